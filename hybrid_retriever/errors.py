@@ -1,0 +1,17 @@
+"""The package's own errors. Each message names the cause and, where there is one, the cure."""
+
+
+class HybridRetrieverError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+
+class InputError(HybridRetrieverError, ValueError):
+    """A document, query, filter, file or setting that cannot be used."""
+
+
+class ModelError(HybridRetrieverError):
+    """A model that does not load, returns bad vectors, or is not the one an index was built by."""
+
+
+class StorageError(HybridRetrieverError):
+    """An index that is missing, damaged, too new, read-only, or busy for too long."""

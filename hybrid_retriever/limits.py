@@ -1,0 +1,55 @@
+"""Bounds on input, all well above real use. Past them, input is refused before any work."""
+
+import operator
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any
+
+from hybrid_retriever.errors import InputError
+
+DOCUMENT_CHARACTERS = 100_000_000
+TITLE_CHARACTERS = 10_000
+ID_BYTES = 1_024
+METADATA_CHARACTERS = 10_000_000
+QUERY_CHARACTERS = 1_000_000
+HITS = 1_000_000
+NESTING = 32  # of filters and of metadata
+
+
+def whole_number(name: str, value: Any, least: int = 1, most: int = HITS) -> int:
+    """Return `value` as an int, or refuse it by `name`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
+        raise InputError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
+    return operator.index(value)
+
+
+def text(name: str, value: Any, most: int) -> str:
+    """Return `value` if it is a string that UTF-8 can hold, or refuse it by `name`."""
+    if not isinstance(value, str):
+        raise InputError(f"{name} must be a string, not {type(value).__name__}")
+    if len(value) > most:
+        raise InputError(f"{name} has {len(value):,} characters; the limit is {most:,}")
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"{name} has a lone surrogate at character {error.start}; "
+                "decode its source with the right encoding"
+            ) from None
+    return value
+
+
+def number(name: str, value: Any, least: float = 0, most: float = 1e6) -> float:
+    """Return `value` as a float, or refuse it by `name`. NaN is refused too."""
+    if not isinstance(value, Real) or not least <= float(value) <= most:
+        raise InputError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
+    return float(value)
+
+
+def texts(name: str, values: Any) -> list[str]:
+    """Return query-sized strings as a list. A lone string is one item, never its characters."""
+    if not isinstance(values, Iterable):
+        raise InputError(f"{name} must be strings, not {type(values).__name__}")
+    items = [values] if isinstance(values, str | bytes) else values
+    return [text(f"each of {name}", item, QUERY_CHARACTERS) for item in items]

@@ -1,0 +1,189 @@
+"""Turns text into terms, the same way for passages and for queries."""
+
+import functools
+import unicodedata
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+from typing import Literal, TypeAlias
+
+import regex
+import Stemmer
+
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.text.languages import stop_words
+
+VERSION = 1  # raise it with any change to the terms produced: stored postings are then rebuilt
+
+# What a term does in a passage. A plain word does both. An identifier counts once, as a whole,
+# while its parts hold the positions, so that "retry count" is a phrase in max_retry_count.
+POSITIONAL, COUNTED = 1, 2
+WORD = POSITIONAL | COUNTED
+
+Term: TypeAlias = tuple[str, int]
+AnalyzerLike: TypeAlias = Literal["standard", "plain"] | Callable[[str], Iterable[str]]
+
+UNSPACED = (
+    r"[[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+    r"&&[\p{Lo}\p{Nl}ー々]]"
+)
+LETTERS = rf"[[\p{{L}}\p{{N}}]--{UNSPACED}][[\p{{L}}\p{{N}}\p{{M}}]--{UNSPACED}]*+"
+TOKEN = regex.compile(
+    rf"(?P<unspaced>{UNSPACED}\p{{M}}*+)+"
+    rf"|{LETTERS}(?:(?:[-./@\\']|::?|_++){LETTERS}){{0,30}}(?:(?:\+\+?|\#)(?![\p{{L}}\p{{N}}]))?"
+    r"|\p{Emoji_Presentation}",
+    regex.VERSION1,
+)
+# An identifier comes apart at these joints, loosest first, and each stage is a term.
+JOINTS = [
+    regex.compile(pattern)
+    for pattern in (
+        r"[/@\\:']+",
+        r"(?<!\d)\.|\.(?!\d)",  # 3.14 and 192.168.0.1 stay whole
+        r"-",
+        r"_+",
+        r"(?<=\p{Ll})(?=\p{Lu})|(?<=\p{Lu})(?=\p{Lu}\p{Ll}{2})|(?<=\p{L})(?=\d)|(?<=\d)(?=\p{L})",
+    )
+]
+LONGEST_IDENTIFIER = (
+    200  # longer runs are data, such as base64: one term, neither split nor stemmed
+)
+INVISIBLE = regex.compile(r"[\p{Default_Ignorable_Code_Point}\u0640--\u200b]", regex.VERSION1)
+# Marks are accents in these scripts, or optional vowels. In Indic scripts and Thai they spell.
+ACCENTS = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Arabic}\p{Hebrew}е])\p{Mn}+")
+STROKES = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})
+PUNCTUATION = str.maketrans("’ʼ‐‑", "''--", "™®©")
+ONLY_LETTERS = regex.compile(r"[\p{L}\p{M}]+")
+DIGIT = regex.compile(r"\d")
+PLAIN_WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*")
+
+
+class Analyzer(ABC):
+    """Analysis in two steps, so that the costly second runs once for each distinct chunk."""
+
+    stamp: str  # equal stamps give equal terms
+    separators: bytes | None = None  # ASCII characters that, like white space, end any term
+
+    def chunks(self, text: str) -> Iterable[str]:
+        return text.split()
+
+    @abstractmethod
+    def terms(self, chunk: str) -> list[Term]: ...
+
+    def is_stop_word(self, chunk: str, starts_sentence: bool) -> bool:
+        return False
+
+
+class StandardAnalyzer(Analyzer):
+    separators = b'!"$%&()*,;<=>?[]^`{|}~'
+
+    def __init__(self, language: str | None) -> None:
+        languages = sorted(set(Stemmer.algorithms()) & stop_words().keys())
+        if language is not None and language not in languages:
+            raise InputError(
+                f"unknown language {language!r}; use one of {', '.join(languages)}, "
+                "or None for no stemming and no stop words"
+            )
+        self.stamp = f"standard {VERSION} {language} {Stemmer.version() if language else ''}"
+        self._stem: Callable[[str], str] = (
+            Stemmer.Stemmer(language, 0).stemWord if language else str
+        )
+        self._stop_words = {_fold(word) for word in stop_words().get(language or "", ())}
+
+    def terms(self, chunk: str) -> list[Term]:
+        if not chunk.isascii():
+            chunk = _normalize(chunk)
+        elif chunk.isalpha() and chunk[1:].islower() and len(chunk) < LONGEST_IDENTIFIER:
+            return [(self._stem(chunk.lower()), WORD)]  # most words; the rest would agree
+        terms: list[Term] = []
+        for match in TOKEN.finditer(chunk):
+            if letters := match.captures("unspaced"):
+                terms += [(letter, WORD) for letter in letters]
+                terms += [(first + second, 0) for first, second in pairwise(letters)]
+            elif len(word := match[0]) >= LONGEST_IDENTIFIER:
+                terms.append((_fold(word), WORD))
+            else:
+                self._take_apart(word[:-2] if word.endswith(("'s", "'S")) else word, terms)
+        return terms
+
+    def is_stop_word(self, chunk: str, starts_sentence: bool) -> bool:
+        """Capitals mark a name: the "IT" budget, vitamin "A", "The Who"."""
+        word = _normalize(chunk).strip("\"'.,;:!?()¿¡«»“”„").removesuffix("'s")
+        is_name = word[1:].isupper() or (word[:1].isupper() and not starts_sentence)
+        return not is_name and _fold(word) in self._stop_words
+
+    def _take_apart(
+        self, word: str, terms: list[Term], joint: int = 0, role: int = COUNTED
+    ) -> None:
+        folded = _fold(word)
+        term = self._stem(folded) if _is_wordlike(folded) else folded
+        if not (word.isdigit() or (word.isalpha() and (word[1:].islower() or word.isupper()))):
+            for level in range(joint, len(JOINTS)):
+                if len(parts := JOINTS[level].split(word)) > 1:
+                    terms.append((term, role))
+                    for part in parts:
+                        self._take_apart(part, terms, level + 1, 0)
+                    return
+        terms.append((term, role | POSITIONAL))
+
+
+class PlainAnalyzer(Analyzer):
+    """Lower-cases, and splits at anything but letters and digits."""
+
+    stamp = f"plain {VERSION}"
+    separators = bytes(byte for byte in range(128) if not chr(byte).isalnum())
+
+    def terms(self, chunk: str) -> list[Term]:
+        return [(word.lower(), WORD) for word in PLAIN_WORD.findall(chunk)]
+
+
+class CustomAnalyzer(Analyzer):
+    """A user's function from a text to its terms."""
+
+    def __init__(self, function: Callable[[str], Iterable[str]]) -> None:
+        self._function = function
+        # Code cannot be stored, so it is recognised by what it does.
+        probe = "The Cafés' libraries ran 2 getUser_ID-checks (v1.2), не так ли? 图书馆"
+        self.stamp = f"custom {VERSION} {self.chunks(probe)}"
+
+    def chunks(self, text: str) -> list[str]:
+        result = self._function(text) if text else []
+        terms = list(result)
+        if isinstance(result, str) or not all(isinstance(term, str) for term in terms):
+            raise InputError("an analyzer must return a list of strings")
+        return terms
+
+    def terms(self, chunk: str) -> list[Term]:
+        return [(chunk, WORD)]
+
+
+def make_analyzer(analyzer: AnalyzerLike, language: str | None) -> Analyzer:
+    if callable(analyzer):
+        return CustomAnalyzer(analyzer)
+    if analyzer not in ("standard", "plain"):
+        raise InputError(f'analyzer must be "standard", "plain" or a function, not {analyzer!r}')
+    return _built_in(analyzer, language)
+
+
+@functools.cache
+def _built_in(name: str, language: str | None) -> Analyzer:
+    return StandardAnalyzer(language) if name == "standard" else PlainAnalyzer()
+
+
+def _normalize(text: str) -> str:
+    if text.isascii():
+        return text
+    return unicodedata.normalize("NFKC", INVISIBLE.sub("", text).translate(PUNCTUATION))
+
+
+def _fold(word: str) -> str:
+    if word.isascii():
+        return word.lower()
+    bare = ACCENTS.sub("", unicodedata.normalize("NFD", word.casefold())).translate(STROKES)
+    bare = DIGIT.sub(lambda digit: str(unicodedata.decimal(digit[0], 0)), bare)
+    return unicodedata.normalize("NFC", bare)
+
+
+def _is_wordlike(word: str) -> bool:
+    """Whether to stem it. A code such as E1234s or ERR_TIMEOUTS must match exactly."""
+    return word.isalpha() or (not word.isascii() and bool(ONLY_LETTERS.fullmatch(word)))
