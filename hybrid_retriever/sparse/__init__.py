@@ -1,0 +1,1 @@
+"""The keyword leg: BM25 over array postings."""

@@ -1,0 +1,66 @@
+"""The keyword leg on its own."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+import numpy as np
+
+from hybrid_retriever import limits
+from hybrid_retriever.documents import RankedList
+from hybrid_retriever.parallel import map_threads
+from hybrid_retriever.sparse.formula import Formula, Statistics, Totals
+from hybrid_retriever.sparse.postings import Postings
+from hybrid_retriever.sparse.query import parse_query
+from hybrid_retriever.sparse.scoring import LivePostings, Scorer, sum_totals
+from hybrid_retriever.sparse.tokens import concatenate, tokenize
+from hybrid_retriever.text.analyzers import AnalyzerLike, make_analyzer
+from hybrid_retriever.tiers import LARGEST_PART, parts_to_merge
+
+
+class BM25Index:
+    """Exact BM25 over texts, in memory. A text's id is its row number, in order of addition."""
+
+    def __init__(
+        self,
+        k1: float = 1.2,
+        b: float = 0.75,
+        analyzer: AnalyzerLike = "standard",
+        language: str | None = "english",
+    ) -> None:
+        self._formula = Formula(k1, b)
+        self._analyzer = make_analyzer(analyzer, language)
+        self._state: tuple[list[LivePostings], Totals] = ([], Totals())
+
+    def __len__(self) -> int:
+        return self._state[1].passages
+
+    def add(self, texts: str | Iterable[str]) -> None:
+        """Append texts, all or none. Threads may search meanwhile, but only one may add."""
+        parts = list(self._state[0])
+        passages = (
+            ("", limits.text(f"text {number}", text, limits.DOCUMENT_CHARACTERS))
+            for number, text in enumerate([texts] if isinstance(texts, str) else texts)
+        )
+        while len((stream := tokenize(self._analyzer, islice(passages, LARGEST_PART))).offsets) > 1:
+            if count := parts_to_merge([*(part.size for part in parts), len(stream.offsets) - 1]):
+                stream = concatenate(
+                    [*(part.postings.stream for part in parts[1 - count :]), stream]
+                )
+                del parts[1 - count :]
+            parts.append(LivePostings(Postings.build(stream)))
+        self._state = parts, sum_totals([part.totals for part in parts])
+
+    def search(self, query: str, k: int = 10) -> RankedList:
+        """The best `k` texts that match at least one term."""
+        k = limits.whole_number("k", k)
+        parsed = parse_query(
+            self._analyzer, limits.text("the query", query, limits.QUERY_CHARACTERS)
+        )
+        parts, totals = self._state
+        frequencies = np.zeros(len(parsed.terms))
+        numbers = [part.look_up(parsed.terms, frequencies) for part in parts]
+        scorer = Scorer(parsed, Statistics(totals, frequencies), self._formula, k)
+        return RankedList.join(list(map(scorer.best, parts, numbers)), [p.size for p in parts], k)
+
+    def search_many(self, queries: Iterable[str], k: int = 10) -> list[RankedList]:
+        return map_threads(lambda query: self.search(query, k), limits.texts("queries", queries))
