@@ -1,0 +1,1 @@
+"""The dense leg: encoders and FAISS."""

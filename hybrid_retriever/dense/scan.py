@@ -1,0 +1,133 @@
+"""Cosine search over a fixed set of unit vectors, in FAISS."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import faiss
+import numpy as np
+
+from hybrid_retriever.documents import Array, RankedList
+
+COMPRESS_FROM = 20_000  # vectors; below this an exact scan is well under the encoder's time
+LEAST_DIMENSION = 128  # two bits a dimension cannot tell shorter vectors apart
+TRAINING_VECTORS = 4_096
+EXACT_UP_TO = 2_000  # allowed rows; scoring these costs about as much as a compressed scan
+NO_CODES = np.empty(0, np.uint8)
+
+
+class Vectors(NamedTuple):
+    """Vectors and, if there are many, their 4-bit product codes in FAISS's fast-scan layout."""
+
+    vectors: Array
+    centroids: Array = NO_CODES
+    packed: Array = NO_CODES
+
+    @classmethod
+    def build(cls, vectors: Array) -> "Vectors":
+        size, dimension = vectors.shape
+        if size < COMPRESS_FROM or dimension < LEAST_DIMENSION:
+            return cls(vectors)
+        index = _empty_index(dimension)
+        with _one_thread():
+            index.train(_rotate(vectors[:: size // TRAINING_VECTORS][:TRAINING_VECTORS]))
+            for first in range(0, size, 16_384):
+                index.add(_rotate(vectors[first : first + 16_384]))
+        centroids = faiss.vector_to_array(index.pq.centroids)
+        return cls(vectors, centroids, faiss.AlignedTable_to_array(index.codes))
+
+
+class Scanner:
+    def __init__(self, data: Vectors) -> None:
+        self.vectors = data.vectors
+        self.size, self.dimension = data.vectors.shape
+        self.is_compressed = len(data.packed) > 0
+        self._data = data
+
+    def score(self, query: Array, rows: Array, k: int) -> RankedList:
+        """The exact best `k` of `rows`, which ascend. A score never depends on the other rows."""
+        scores = np.empty(len(rows), np.float32)
+        if len(rows):
+            pointers = map(faiss.swig_ptr, (scores, query, self.vectors, rows))
+            faiss.fvec_inner_products_by_idx(*pointers, self.dimension, 1, len(rows))
+        if len(rows) > 4 * k:
+            near = np.flatnonzero(scores >= np.partition(scores, -k)[-k])
+            rows, scores = rows[near], scores[near]
+        best = (-scores).argsort(kind="stable")[:k]
+        return RankedList(rows[best], scores[best])
+
+    def shortlist(self, rotated: Array, allowed: Array | None, size: int) -> tuple[Array, Array]:
+        """Approximate distances, and rows. Padding has row -1, and the largest distance."""
+        parameters = None
+        if allowed is not None:
+            # The selector goes to the bare index: FAISS's own refining wrapper ignores it.
+            bitmap = np.packbits(allowed, bitorder="little")
+            selector = faiss.IDSelectorBitmap(len(bitmap), faiss.swig_ptr(bitmap))
+            parameters = faiss.SearchParameters(sel=selector)
+        distances, rows = self._index.search(rotated, size, params=parameters)
+        return distances[0], rows[0]
+
+    @functools.cached_property
+    def _index(self) -> Any:
+        index = _empty_index(self.dimension)
+        faiss.copy_array_to_vector(self._data.centroids, index.pq.centroids)
+        faiss.copy_array_to_AlignedTable(self._data.packed, index.codes)
+        index.is_trained = True
+        index.ntotal, index.ntotal2 = self.size, -(-self.size // index.bbs) * index.bbs
+        if (index.codes.size(), index.pq.centroids.size()) != (
+            index.ntotal2 * index.M2 // 2,
+            index.d * index.ksub,
+        ):
+            raise IndexError("the codes do not match the vectors")
+        return index
+
+
+def nearest(
+    scanners: Sequence[Scanner], masks: Sequence[Array | None], query: Array, k: int
+) -> list[RankedList]:
+    """For each scanner, its allowed rows that may be among the best `k` of all."""
+    size = 2 * k + 100  # of the shortlist that is scored exactly
+    chosen: list[Array] = []
+    shortlists: dict[int, tuple[Array, Array]] = {}
+    rotated = None
+    with _one_thread():
+        for number, (scanner, mask) in enumerate(zip(scanners, masks, strict=True)):
+            allowed = scanner.size if mask is None else np.count_nonzero(mask)
+            if scanner.is_compressed and allowed > max(EXACT_UP_TO, 4 * size):
+                rotated = _rotate(query[None]) if rotated is None else rotated
+                shortlists[number] = scanner.shortlist(rotated, mask, size)
+                chosen.append(NO_CODES)
+            else:
+                chosen.append(np.arange(scanner.size) if mask is None else np.flatnonzero(mask))
+        if shortlists:
+            distances = np.concatenate([distances for distances, _ in shortlists.values()])
+            # Each scanner has its own codebook and error, so the common cut is a generous one.
+            cut = min(2 * size, len(distances)) - 1
+            farthest = np.partition(distances, cut)[cut]
+            for number, (distances, rows) in shortlists.items():
+                chosen[number] = np.sort(rows[(distances <= farthest) & (rows >= 0)])
+        return [s.score(query, rows, k) for s, rows in zip(scanners, chosen, strict=True)]
+
+
+def _empty_index(dimension: int) -> Any:
+    # Distance ranks unit vectors as cosine does, and ignores the offset that all of them share.
+    even = dimension + dimension % 2
+    index = faiss.IndexPQFastScan(even, even // 2, 4, faiss.METRIC_L2)
+    index.pq.cp.niter = 10
+    return index
+
+
+def _rotate(vectors: Array) -> Array:
+    return np.pad(vectors, ((0, 0), (0, 1))) if vectors.shape[1] % 2 else vectors
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """OpenMP's threads hang a forked child. The setting is this thread's, and is put back."""
+    before = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(1)
+    try:
+        yield
+    finally:
+        faiss.omp_set_num_threads(before)

@@ -1,0 +1,1 @@
+"""Models compiled for ONNX Runtime, for encoders and rerankers alike."""

@@ -1,0 +1,91 @@
+"""What an index remembers: how it was built, and how it ranks."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self, TypedDict
+
+from hybrid_retriever import limits
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.sparse.formula import Formula
+
+DEFAULT_MODEL = "ibm-granite/granite-embedding-small-english-r2"
+CUSTOM = "custom"  # stands for an analyzer that is a function, and so cannot be stored
+
+
+class RankingOptions(TypedDict, total=False):
+    """The fields of `Ranking`, as keyword arguments."""
+
+    k1: float
+    b: float
+    title_weight: float
+    title_b: float
+    idf: float
+    proximity: float
+    weights: Mapping[str, float]
+    rrf_k: float
+    depth: int
+
+
+@dataclass(frozen=True)
+class Ranking(Formula):
+    """Settings that change without re-indexing. A leg absent from `weights` gets its own."""
+
+    weights: Mapping[str, float] = field(default_factory=dict)
+    rrf_k: float = 10
+    depth: int = 100
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.weights, Mapping):
+            raise InputError('weights must map names to numbers, as in {"sparse": 2, "dense": 1}')
+        weights = {name: limits.number(f"weight {name!r}", w) for name, w in self.weights.items()}
+        object.__setattr__(self, "weights", weights)
+        object.__setattr__(self, "rrf_k", limits.number("rrf_k", self.rrf_k))
+        object.__setattr__(self, "depth", limits.whole_number("depth", self.depth))
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        if not changes:
+            return self
+        if unknown := changes.keys() - RankingOptions.__annotations__.keys():
+            raise InputError(f"unknown option {min(unknown)!r}")
+        return dataclasses.replace(self, **changes)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Settings that only a re-index changes."""
+
+    model: str | None = DEFAULT_MODEL
+    custom_model: bool = False  # an `Encoder` object: its name cannot load it
+    language: str | None = "english"
+    analyzer: str = "standard"
+    passage_tokens: int | None = None
+    overlap: int = 0
+
+    def __post_init__(self) -> None:
+        if self.passage_tokens is not None:
+            size = limits.whole_number("passage_tokens", self.passage_tokens, least=8)
+            object.__setattr__(self, "passage_tokens", size)
+        object.__setattr__(self, "overlap", limits.whole_number("overlap", self.overlap, least=0))
+
+
+@dataclass(frozen=True)
+class Space:
+    """What the first vectors showed of the space that all vectors must share."""
+
+    dimension: int | None = None
+    probe: list[float] | None = None  # the model's vector for a fixed text
+    languages: list[str] = field(default_factory=list)  # that it reads; empty for any
+
+
+@dataclass(frozen=True)
+class Settings:
+    recipe: Recipe = field(default_factory=Recipe)
+    ranking: Ranking = field(default_factory=Ranking)
+    space: Space = field(default_factory=Space)
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        recipe, ranking, space = stored["recipe"], stored["ranking"], stored["space"]
+        return cls(Recipe(**recipe), Ranking(**ranking), Space(**space))
