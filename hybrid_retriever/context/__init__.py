@@ -1,0 +1,1 @@
+"""What follows fusion: reranking, diversity and packing to a token budget."""

@@ -1,0 +1,1 @@
+"""A query's way from the two legs to hits."""

@@ -1,0 +1,47 @@
+"""What a search needs of an index. One snapshot provides it, and so can a set of shards."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from hybrid_retriever.documents import Array, Hit
+from hybrid_retriever.settings import Settings
+from hybrid_retriever.sparse.formula import Formula, Statistics
+from hybrid_retriever.sparse.query import KeywordQuery
+from hybrid_retriever.store.segment import Entry
+from hybrid_retriever.store.view import Candidate
+from hybrid_retriever.text.analyzers import Analyzer
+
+
+class Corpus(Protocol):
+    """One committed state, seen through a filter. `View` documents the methods."""
+
+    settings: Settings
+    analyzer: Analyzer
+
+    @property
+    def passages(self) -> int: ...
+
+    @property
+    def foreign(self) -> int: ...
+
+    def statistics(self, terms: Array) -> Statistics: ...
+
+    def sparse(
+        self, query: KeywordQuery, statistics: Statistics, formula: Formula, depth: int
+    ) -> list[Candidate]: ...
+
+    def closeness(
+        self, query: KeywordQuery, weights: Array, candidates: Sequence[Candidate]
+    ) -> list[float]: ...
+
+    def dense(self, vector: Array, depth: int) -> list[Candidate]: ...
+
+    def passages_of(self, ids: Sequence[str]) -> list[Candidate]: ...
+
+    def read(self, candidates: Sequence[Candidate]) -> list[Hit]: ...
+
+    def vectors(self, candidates: Sequence[Candidate]) -> Array: ...
+
+    def shapes(self, terms: Array, candidate: Candidate) -> Array: ...
+
+    def entry(self, id: str) -> Entry | None: ...

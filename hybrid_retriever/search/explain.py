@@ -1,0 +1,132 @@
+"""Why a document ranks where it does."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hybrid_retriever.documents import Hit
+from hybrid_retriever.fusion import share
+from hybrid_retriever.search import legs, pipeline
+from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.pipeline import Fused, Query
+from hybrid_retriever.search.request import Request
+from hybrid_retriever.sparse.query import parse_query
+from hybrid_retriever.store.view import Candidate
+from hybrid_retriever.text.display import printable, text_table
+
+
+class TermScore(NamedTuple):
+    term: str
+    weight: float  # in the query: 2 if it is there twice, 0 for a stop word
+    tf: int
+    title_tf: int
+    df: int
+    idf: float
+    length_factor: float  # of the body; its tf is divided by this
+    contribution: float
+
+
+class ListShare(NamedTuple):
+    name: str
+    weight: float
+    rank: int | None
+    score: float | None
+    share: float  # of the fused score
+    why_absent: str = ""
+
+
+@dataclass
+class Explanation:
+    """`terms` and `proximity` sum to the sparse score, and the shares of `lists` to `score`."""
+
+    id: str
+    summary: str
+    rank: int | None = None  # after fusion, even beyond k
+    score: float = 0.0  # before any reranking
+    passage: Hit | None = None  # the one that `terms` describe
+    terms: list[TermScore] = field(default_factory=list)
+    proximity: float = 0.0
+    lists: list[ListShare] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        blocks = [printable(f"{self.id}: {self.summary}")]
+        if self.lists:
+            blocks.append(text_table(ListShare._fields, self.lists))
+        if self.terms:
+            bonus = ("(proximity)", *[None] * 6, self.proximity)
+            blocks.append(text_table(TermScore._fields, [*self.terms, bonus]))
+        return "\n\n".join(blocks)
+
+
+def explain(corpus: Corpus, phrasings: list[Query], request: Request, id: str) -> Explanation:
+    passages = corpus.passages_of([id])
+    if not passages:
+        if corpus.entry(id):
+            return Explanation(id, "filtered out, by the filter or a required phrase")
+        return Explanation(id, "not in the index")
+
+    fused = pipeline.rank(corpus, phrasings, request)
+    key = next((key for key in fused.order if key[0] == id.encode()), None)
+    sparse = next((leg.candidates for leg in fused.legs if leg.name == "sparse"), {})
+    if key and (key in sparse or request.unit == "passage"):
+        passages = [sparse.get(key) or fused.passage(key)]
+    passage, terms = _best_match(corpus, phrasings[0].text, request, passages)
+
+    result = Explanation(id, "", passage=corpus.read([passage])[0], terms=terms)
+    bm25 = sum(term.contribution for term in terms)
+    if key in sparse and -sparse[key].loss > bm25 * (1 + 1e-5):  # beyond float32 rounding
+        result.proximity = -sparse[key].loss - bm25
+    result.lists = [_share(fused, leg, key, request, matches=bm25 > 0) for leg in fused.legs]
+    if key is None:
+        reasons = "; ".join(f"{each.name}: {each.why_absent}" for each in result.lists)
+        result.summary = f"not found ({reasons or 'no leg ran'})"
+        return result
+    result.rank, result.score = fused.order.index(key) + 1, fused.scores[key]
+    returned = [hit.id for hit in pipeline.choose(corpus, phrasings[0], request, fused)]
+    result.summary = f"rank {result.rank} with score {result.score:.4g}, "
+    if id in returned:
+        result.summary += f"returned as hit {returned.index(id) + 1}"
+    elif result.rank > request.k:
+        result.summary += f"beyond k={request.k}"
+    else:
+        result.summary += "dropped after fusion, by a floor, the reranker or diversity"
+    return result
+
+
+def _best_match(
+    corpus: Corpus, text: str, request: Request, passages: list[Candidate]
+) -> tuple[Candidate, list[TermScore]]:
+    query, formula = parse_query(corpus.analyzer, text), request.ranking
+    statistics = corpus.statistics(query.terms)
+    weights, totals = query.weights(formula, statistics), statistics.totals
+    shapes, passage = max(
+        ((corpus.shapes(query.terms, passage), passage) for passage in passages),
+        key=lambda pair: weights @ formula.saturation(pair[0], totals),
+    )
+    columns = (
+        query.counts,
+        shapes[:, 0],
+        shapes[:, 1],
+        statistics.frequencies.astype(int),
+        formula.rarity(statistics),
+        formula.length_factors(shapes[:, 2:], totals)[:, 0],
+        weights * formula.saturation(shapes, totals),
+    )
+    rows = zip(query.labels, *(column.tolist() for column in columns), strict=True)
+    return passage, list(map(TermScore._make, rows))
+
+
+def _share(
+    fused: Fused, leg: legs.Leg, key: legs.Key | None, request: Request, matches: bool
+) -> ListShare:
+    if key is not None and key in leg.ranks:
+        rank, score = fused.ranks(key)[leg.name]
+        part = share(rank, request.ranking.rrf_k, leg.weight) if fused.is_fused else score
+        return ListShare(leg.name, leg.weight, rank, score, part)
+    depth = pipeline.leg_depth(request, fused.is_fused)
+    if leg.name == "sparse" and not matches:
+        why = "no term matched"
+    elif leg.is_search and len(leg.ranks) >= depth:
+        why = f"below the depth of {depth}"
+    else:
+        why = "not in this list"
+    return ListShare(leg.name, leg.weight, None, None, 0.0, why)

@@ -1,0 +1,139 @@
+"""The ranked lists that go into fusion. No leg sees another's results."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count
+from typing import Any, NamedTuple, TypeAlias
+
+from hybrid_retriever.documents import Array
+from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.request import LEGS, Request
+from hybrid_retriever.settings import Ranking
+from hybrid_retriever.sparse.query import parse_query
+from hybrid_retriever.store.filters import Kind, as_date, typed, values_at
+from hybrid_retriever.store.view import Candidate
+from hybrid_retriever.text.languages import is_foreign
+
+PROXIMITY_DEPTH = 50  # fixed, so that k changes no score
+# So light that the list only orders what BM25 cannot tell apart, and fills in behind it.
+UNREADABLE_WEIGHT = 0.02
+
+Key: TypeAlias = tuple[Any, ...]  # (id,) for a document, (id, start) for a passage
+
+
+class Leg(NamedTuple):
+    name: str
+    weight: float
+    candidates: dict[Key, Candidate]
+    ranks: dict[Key, int]
+
+    @property
+    def is_search(self) -> bool:
+        return self.name.partition(":")[0] in LEGS
+
+    @classmethod
+    def of(cls, name: str, weight: float, found: Iterable[Candidate], request: Request) -> "Leg":
+        end = 2 if request.unit == "document" else 3
+        candidates = {candidate[1:end]: candidate for candidate in found}
+        return cls(name, weight, candidates, dict(zip(candidates, count(1))))
+
+
+def leg_weights(corpus: Corpus, query: str, ranking: Ranking) -> dict[str, float]:
+    """The user's weights, or else equal ones, unless the model cannot read the language.
+
+    The query shows its language if it has function words or another script. If it does not, it is
+    taken to be in the language of most passages.
+    """
+    foreign = is_foreign(query, tuple(corpus.settings.space.languages))
+    if foreign is None:
+        foreign = 2 * corpus.foreign > corpus.passages
+    return {"sparse": 1.0, "dense": UNREADABLE_WEIGHT if foreign else 1.0, **ranking.weights}
+
+
+def sparse_leg(corpus: Corpus, text: str, request: Request, depth: int) -> list[Candidate]:
+    query, ranking = parse_query(corpus.analyzer, text), request.ranking
+    statistics = corpus.statistics(query.terms)
+    rescored = PROXIMITY_DEPTH if ranking.proximity and len(query.sequence) > 1 else 0
+
+    def fetch(size: int) -> list[Candidate]:
+        found = corpus.sparse(query, statistics, ranking, max(size, rescored))
+        if top := found[:rescored]:
+            # A bonus only raises the leaders, so they stay ahead of the rest.
+            bonuses = corpus.closeness(query, query.weights(ranking, statistics), top)
+            found[:rescored] = sorted(
+                Candidate(loss - ranking.proximity * bonus, id, start, part, row)
+                for (loss, id, start, part, row), bonus in zip(top, bonuses, strict=True)
+            )
+        return found
+
+    return _deep_enough(fetch, request, depth)
+
+
+def dense_leg(corpus: Corpus, vector: Array, request: Request, depth: int) -> list[Candidate]:
+    return _deep_enough(lambda size: corpus.dense(vector, size), request, depth)
+
+
+def brought_leg(corpus: Corpus, name: str, request: Request, best: dict[bytes, Candidate]) -> Leg:
+    """The user's list of documents, each as its `best` passage so far, or else its first."""
+    ids = [*dict.fromkeys(request.rankings[name])]
+    passages = {each.id: each for each in reversed(corpus.passages_of(ids))} | best
+    found = [passages[id]._replace(loss=-0.0) for id in map(str.encode, ids) if id in passages]
+    return Leg.of(name, request.ranking.weights.get(name, 1.0), found, request)
+
+
+def boost_legs(corpus: Corpus, request: Request, found: dict[Key, Candidate]) -> list[Leg]:
+    """What the legs found, by metadata: largest or latest first. Equal values share a rank."""
+    hits = corpus.read(list(found.values()))
+    legs = []
+    for field, weight in request.boost.items():
+        values = {
+            key: max(numbers)
+            for key, hit in zip(found, hits, strict=True)
+            if (numbers := _numbers(values_at(hit.metadata, field)))
+        }
+        by_document = sorted({key[0]: value for key, value in values.items()}.values())
+        ranks = {
+            key: len(by_document) - bisect_right(by_document, value) + 1
+            for key, value in values.items()
+        }
+        candidates = {key: found[key]._replace(loss=-value) for key, value in values.items()}
+        legs.append(Leg(field, weight, candidates, ranks))
+    return legs
+
+
+def per_document(candidates: Sequence[Candidate], most: int | None) -> Sequence[Candidate]:
+    """`candidates` with at most `most` of each document."""
+    if most is None:
+        return candidates
+    seen: Counter[bytes] = Counter()
+    kept = []
+    for candidate in candidates:
+        seen[candidate.id] += 1
+        if seen[candidate.id] <= most:
+            kept.append(candidate)
+    return kept
+
+
+def _deep_enough(
+    fetch: Callable[[int], list[Candidate]], request: Request, depth: int
+) -> list[Candidate]:
+    """Fetch more until `depth` are left, so that one long document cannot crowd out the rest."""
+    most = 1 if request.unit == "document" else request.max_per_document
+    size = depth if most is None else 2 * depth
+    while True:
+        found = fetch(size)
+        kept = per_document(found, most)
+        if len(kept) >= depth or len(found) < size:
+            return list(kept[:depth])
+        size *= 4
+
+
+def _numbers(values: Iterable[Any]) -> list[float]:
+    numbers = []
+    for kind, value in map(typed, values):
+        if moment := value if kind == Kind.DATE else kind == Kind.STRING and as_date(value):
+            numbers.append(moment.timestamp())
+        elif kind in (Kind.NUMBER, Kind.BOOLEAN):
+            numbers.append(float(value))
+    return numbers

@@ -1,0 +1,144 @@
+"""The reading half of a retriever, shared by one index and a cluster of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Unpack
+
+from hybrid_retriever import limits
+from hybrid_retriever.dense.encoders import Embedder
+from hybrid_retriever.dense.vectors import unit_vector
+from hybrid_retriever.documents import Array, Hit, Vector
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.parallel import in_thread, map_threads
+from hybrid_retriever.search import pipeline
+from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.explain import Explanation, explain
+from hybrid_retriever.search.pipeline import Query
+from hybrid_retriever.search.request import Request, SearchOptions
+from hybrid_retriever.settings import Ranking, Recipe
+from hybrid_retriever.store.filters import Filter, parse_filter
+from hybrid_retriever.store.records import check_id
+
+
+class Searcher(ABC):
+    _overrides: dict[str, Any]  # ranking settings given to this object, above the stored ones
+
+    @abstractmethod
+    def _corpus(self, filter: Filter | None = None, phrases: Sequence[str] = ()) -> Corpus:
+        """The latest committed state."""
+
+    @abstractmethod
+    def _embedder_for(self, recipe: Recipe) -> Embedder: ...
+
+    @property
+    def ranking(self) -> Ranking:
+        """The ranking settings in force."""
+        return self._corpus().settings.ranking.updated(self._overrides)
+
+    def search(
+        self,
+        query: str,
+        k: int = 10,
+        *,
+        embedding: Vector | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> list[Hit]:
+        """The best `k` passages, or documents. `embedding` is a ready vector for the query."""
+        return self._hits(*self._prepare(query, k, embedding, options))
+
+    def search_many(
+        self,
+        queries: Iterable[str],
+        k: int = 10,
+        *,
+        embeddings: Array | Sequence[Vector] | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> list[list[Hit]]:
+        """`search` for each query, on all cores and on one snapshot."""
+        texts = limits.texts("queries", queries)
+        corpus, request = self._begin(k, options)
+        if request.phrasings:
+            raise InputError("phrasings belong to one query; use search")
+        if embeddings is not None and len(embeddings) != len(texts):
+            raise InputError(f"got {len(embeddings)} embeddings for {len(texts)} queries")
+        given = [None] * len(texts) if embeddings is None else list(embeddings)
+        prepared = self._queries(corpus, request, texts, given)
+        if request.rerank:  # which uses all cores by itself
+            return [self._hits(corpus, [query], request) for query in prepared]
+        return map_threads(lambda query: self._hits(corpus, [query], request), prepared)
+
+    async def asearch(
+        self,
+        query: str,
+        k: int = 10,
+        *,
+        embedding: Vector | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> list[Hit]:
+        """`search`, in a thread."""
+        return await in_thread(self.search, query, k, embedding=embedding, **options)
+
+    def explain(
+        self,
+        query: str,
+        id: str,
+        k: int = 10,
+        *,
+        embedding: Vector | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> Explanation:
+        """Why the document ranks where it does in that search, or why it is missing from it."""
+        return explain(*self._prepare(query, k, embedding, options), check_id(id))
+
+    def embed(self, queries: Iterable[str]) -> Array:
+        """The unit vectors of queries, for use as `embeddings` in many searches."""
+        settings = self._corpus().settings
+        texts = limits.texts("queries", queries)
+        if not texts:
+            raise InputError("there are no queries to embed")
+        return self._embedder_for(settings.recipe).embed(texts, settings.space, queries=True)
+
+    def _prepare(
+        self, query: str, k: int, embedding: Vector | None, options: Mapping[str, Any]
+    ) -> tuple[Corpus, list[Query], Request]:
+        query = limits.text("the query", query, limits.QUERY_CHARACTERS)
+        corpus, request = self._begin(k, options)
+        given = [embedding, *(None for _ in request.phrasings)]
+        return corpus, self._queries(corpus, request, [query, *request.phrasings], given), request
+
+    def _begin(self, k: int, options: Mapping[str, Any]) -> tuple[Corpus, Request]:
+        filter = options.get("filter")
+        parsed = None if filter is None or filter == {} else parse_filter(filter)
+        corpus = self._corpus(parsed, limits.texts("phrases", options.get("phrases", ())))
+        request = Request.parse(k, corpus.settings.ranking, {**self._overrides, **options})
+        if request.diversity and corpus.passages and not corpus.settings.space.dimension:
+            raise InputError("diversity needs vectors, and this index has none")
+        return corpus, request
+
+    def _queries(
+        self, corpus: Corpus, request: Request, texts: list[str], given: Sequence[Vector | None]
+    ) -> list[Query]:
+        """Pair texts with vectors, where the search needs them. A blank text has none."""
+        recipe, space = corpus.settings.recipe, corpus.settings.space
+        vectors = [
+            None if each is None else unit_vector("the query's embedding", each, space.dimension)
+            for each in given
+        ]
+        required = request.mode == "dense" or request.min_similarity is not None
+        wanted = request.mode == "hybrid" and request.ranking.weights.get("dense") != 0
+        missing = [i for i, text in enumerate(texts) if vectors[i] is None and text.strip()]
+        if missing and ((required or wanted) and space.dimension if recipe.model else required):
+            made = self._embedder_for(recipe).embed(
+                [texts[i] for i in missing], space, queries=True
+            )
+            for i, vector in zip(missing, made, strict=True):
+                vectors[i] = vector
+        return [
+            Query(text, vector if space.dimension else None)
+            for text, vector in zip(texts, vectors, strict=True)
+        ]
+
+    @staticmethod
+    def _hits(corpus: Corpus, phrasings: list[Query], request: Request) -> list[Hit]:
+        fused = pipeline.rank(corpus, phrasings, request)
+        return pipeline.choose(corpus, phrasings[0], request, fused)

@@ -1,0 +1,1 @@
+"""The catalogue, segments, snapshots and filters."""

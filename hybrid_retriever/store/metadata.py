@@ -1,0 +1,64 @@
+"""Metadata as JSON text that gives back exactly what went in."""
+
+import json
+import math
+from collections.abc import Mapping
+from datetime import date, datetime
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from hybrid_retriever import limits
+from hybrid_retriever.errors import InputError
+
+DATE = "\0date"  # a key that marks a date; users' keys may not begin with NUL
+DATE_IN_JSON = json.dumps(DATE)
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def encode_metadata(metadata: Any) -> str:
+    if not isinstance(metadata, Mapping):
+        raise InputError(f"metadata must be a mapping, not {type(metadata).__name__}")
+    if not metadata:
+        return "{}"
+    text = _to_json(_plain(dict(metadata), "metadata", 0))
+    return limits.text("metadata", text, limits.METADATA_CHARACTERS)
+
+
+def decode_metadata(text: str) -> Any:
+    if text == "{}":
+        return {}
+    return json.loads(text, object_hook=_revive) if DATE_IN_JSON in text else json.loads(text)
+
+
+def _plain(value: Any, path: str, depth: int) -> Any:
+    kind = type(value)  # exactly: a subclass, such as an enum, would come back as its base
+    if value is None or kind in (str, bool) or (kind is float and math.isfinite(value)):
+        return value
+    if kind is int and value.bit_length() <= 1024:
+        return value
+    if kind in (date, datetime):
+        zone = getattr(getattr(value, "tzinfo", None), "key", None)
+        return {DATE: [value.isoformat(), zone]}
+    if depth > limits.NESTING:
+        raise InputError(f"{path} is nested more than {limits.NESTING} deep")
+    if kind is list:
+        return [_plain(item, path, depth + 1) for item in value]
+    if kind is dict:
+        for key in value:
+            if type(key) is not str or key.startswith("\0"):
+                raise InputError(f"{path} has the key {key!r}; keys must be plain strings")
+        return {key: _plain(item, f"{path}.{key}", depth + 1) for key, item in value.items()}
+    raise InputError(
+        f"{path} is {value if kind is float else f'of type {kind.__name__}'}, which cannot be "
+        "stored exactly; use str, int, finite float, bool, None, date, datetime, list or dict"
+    )
+
+
+def _revive(mapping: dict[str, Any]) -> Any:
+    if DATE not in mapping:
+        return mapping
+    written, zone = mapping[DATE]
+    if "T" not in written:
+        return date.fromisoformat(written)
+    moment = datetime.fromisoformat(written)
+    return moment.astimezone(ZoneInfo(zone)) if zone else moment

@@ -1,0 +1,97 @@
+"""A document as the catalogue holds it, and the checks on the way there."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybrid_retriever import limits
+from hybrid_retriever.dense.vectors import unit_vector
+from hybrid_retriever.documents import Document
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.store.metadata import decode_metadata, encode_metadata
+
+FIELDS = {field.name for field in dataclasses.fields(Document)}
+
+
+class Record(NamedTuple):
+    id: str
+    digest: bytes  # of all the other fields
+    markup: bool
+    embedding: bytes | None  # the user's own, as given: a NumPy type code, then the numbers
+    title: str
+    metadata: str
+    text: str
+
+    def document(self) -> Document:
+        metadata, vector = decode_metadata(self.metadata), self.vector()
+        embedding = None if vector is None else vector.tolist()
+        return Document(self.text, self.id, self.title, metadata, embedding, bool(self.markup))
+
+    def vector(self) -> Any:
+        if self.embedding is None:
+            return None
+        return np.frombuffer(self.embedding, "<" + chr(self.embedding[0]), offset=1)
+
+
+def to_record(item: Any) -> tuple[Record, bool]:
+    """Check what a user passed to `add`. Also says whether it came with an id."""
+    if isinstance(item, str):
+        item = {"text": item}
+    elif isinstance(item, Document):
+        item = {name: getattr(item, name) for name in FIELDS}
+    elif not isinstance(item, Mapping):
+        raise InputError(f"expected a Document, a mapping or a string, not {type(item).__name__}")
+    elif unknown := item.keys() - FIELDS:
+        raise InputError(
+            f"unknown key {min(map(str, unknown))!r}; the keys are id, title, text, metadata, "
+            "embedding and markup (put other values in metadata)"
+        )
+    if "text" not in item:
+        raise InputError('"text" is missing')
+    text = limits.text("the text", item["text"], limits.DOCUMENT_CHARACTERS)
+    title = limits.text("the title", _given(item, "title", ""), limits.TITLE_CHARACTERS)
+    metadata = encode_metadata(_given(item, "metadata", {}))
+    markup, embedding = bool(item.get("markup", True)), _pack(item.get("embedding"))
+
+    digest = _digest(markup, embedding, title, metadata, text)
+    if (id := _given(item, "id", "")) != "":
+        return Record(check_id(id), digest, markup, embedding, title, metadata, text), True
+    # The order of metadata keys must not make a second document.
+    ordered = metadata if metadata == "{}" else json.dumps(json.loads(metadata), sort_keys=True)
+    id = _digest(True, None, title, ordered, text).hex()
+    return Record(id, digest, markup, embedding, title, metadata, text), False
+
+
+def check_id(id: Any) -> str:
+    """Whole numbers stand for their decimal strings."""
+    if isinstance(id, int | np.integer) and not isinstance(id, bool):
+        return str(id)
+    checked = limits.text("an id", id, limits.ID_BYTES)
+    if "\0" in checked or len(checked.encode()) > limits.ID_BYTES:
+        raise InputError(f"an id must have at most {limits.ID_BYTES:,} bytes, and no NUL")
+    return checked
+
+
+def _given(item: Mapping[str, Any], key: str, default: Any) -> Any:
+    value = item.get(key)
+    return default if value is None else value
+
+
+def _pack(embedding: Any) -> bytes | None:
+    if embedding is None:
+        return None
+    unit_vector("the embedding", embedding, None)
+    exact = np.asarray(embedding, "<d")
+    with np.errstate(over="ignore"):
+        short = exact.astype("<f")
+    return b"f" + short.tobytes() if (short == exact).all() else b"d" + exact.tobytes()
+
+
+def _digest(markup: bool, embedding: bytes | None, title: str, metadata: str, text: str) -> bytes:
+    vector = embedding or b""
+    content = f"{markup} {len(vector)} {len(title)} {len(metadata)} {title}{metadata}{text}"
+    return hashlib.sha256(content.encode() + vector).digest()[:16]

@@ -1,0 +1,180 @@
+"""An immutable set of documents, with everything that a search reads of them.
+
+Documents are sorted by id, and a row is a passage. So rows ascend by (id, start), which is the
+order that breaks ties.
+"""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybrid_retriever.dense.scan import Scanner, Vectors
+from hybrid_retriever.documents import Array, Passage
+from hybrid_retriever.sparse.postings import Postings
+from hybrid_retriever.sparse.tokens import tokenize
+from hybrid_retriever.store.columns import Columns
+from hybrid_retriever.store.filters import Filter
+from hybrid_retriever.store.metadata import decode_metadata
+from hybrid_retriever.text.analyzers import Analyzer
+from hybrid_retriever.text.chunking import caption
+
+LAYOUT = 1  # of the derived arrays; raise it when they change, and they are rebuilt
+NO_FINGERPRINT = b""
+
+
+def stamp(analyzer: Analyzer) -> str:
+    return f"{LAYOUT} {analyzer.stamp}"
+
+
+def fingerprint(encoder_input: str) -> bytes:
+    """Names a text, to find a vector that was made from it. NumPy would drop a trailing NUL."""
+    return hashlib.sha256(encoder_input.encode()).digest()[:15] + b"."
+
+
+class Embedded(NamedTuple):
+    vector: Array | None = None  # a blank passage has none
+    fingerprint: bytes = NO_FINGERPRINT  # nor has a user's own vector a fingerprint
+    foreign: bool = False  # in a language that the model does not read
+
+
+class Entry(NamedTuple):
+    """A document, ready to go into a segment."""
+
+    id: str
+    title: str
+    metadata: str
+    text: str
+    passages: Sequence[Passage]
+    embedded: Sequence[Embedded]
+
+
+def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Array]:
+    entries = sorted(entries, key=lambda entry: entry.id)  # code point order is UTF-8's too
+    rows = [(entry, passage) for entry in entries for passage in entry.passages]
+    embedded = [each for entry in entries for each in entry.embedded]
+    dimension = next((len(each.vector) for each in embedded if each.vector is not None), 0)
+    vectors = np.zeros((len(rows), dimension), np.float32)
+    for row, each in enumerate(embedded if dimension else ()):
+        if each.vector is not None:
+            vectors[row] = each.vector
+    fingerprints = np.array([each.fingerprint for each in embedded], "S")
+    counts = [len(entry.passages) for entry in entries]
+    fields = ((caption(e.title, p.headings), e.text[p.start : p.end]) for e, p in rows)
+    return {
+        "ids": np.array([entry.id.encode() for entry in entries]),
+        "first_rows": np.cumsum([0, *counts]),
+        "owners": np.repeat(np.arange(len(entries)), counts),
+        **_strings("titles", (entry.title for entry in entries)),
+        **_strings("metadata", (entry.metadata + "," for entry in entries)),
+        **_strings("texts", (entry.text for entry in entries)),
+        **_strings("places", (json.dumps(p[2:]) if p.headings or p.page else "" for _, p in rows)),
+        "spans": np.array([span for entry in entries for span in _spans(entry)], np.uint32),
+        "has_vector": np.array([each.vector is not None for each in embedded]),
+        "foreign": np.array([each.foreign for each in embedded]),
+        "fingerprints": fingerprints,
+        "fingerprint_order": fingerprints.argsort(),
+        **Vectors.build(vectors)._asdict(),
+        **Postings.build(tokenize(analyzer, fields))._asdict(),
+    }
+
+
+class Segment:
+    def __init__(self, name: str, arrays: Mapping[str, Array]) -> None:
+        self.name = name
+        self.arrays = arrays
+        self.ids, self.owners, self.spans = arrays["ids"], arrays["owners"], arrays["spans"]
+        self.has_vector, self.foreign = arrays["has_vector"], arrays["foreign"]
+        self._columns = Columns()
+
+    @functools.cached_property
+    def postings(self) -> Postings:
+        return Postings._make(self.arrays[name] for name in Postings._fields)
+
+    @functools.cached_property
+    def scanner(self) -> Scanner:
+        return Scanner(Vectors._make(self.arrays[name] for name in Vectors._fields))
+
+    def find(self, ids: Sequence[str]) -> Array:
+        """The numbers of those documents that are here, live or not."""
+        return _find(self.ids, [id.encode() for id in ids])[1]
+
+    def rows(self, documents: Iterable[int]) -> Array:
+        first = self.arrays["first_rows"]
+        rows = [row for document in documents for row in range(*first[document : document + 2])]
+        return np.array(rows, np.int64)
+
+    def matching(self, filter: Filter) -> Array:
+        """A mask over the documents."""
+        return self._columns.mask(filter, self._all_metadata)
+
+    def vectors_of(self, fingerprints: Sequence[bytes]) -> dict[bytes, Array]:
+        order = self.arrays["fingerprint_order"]
+        found, rows = _find(self.arrays["fingerprints"], fingerprints, order)
+        return dict(zip(found.tolist(), self.arrays["vectors"][rows], strict=True))
+
+    def read(self, row: int) -> tuple[Passage, str, str, str]:
+        """A passage, its text, and its document's title and metadata."""
+        document = self.owners[row]
+        start, end, first_byte, last_byte = self.spans[row].tolist()
+        at = self.arrays["texts_at"][document]
+        text = str(self.arrays["texts"][at + first_byte : at + last_byte].data, "utf-8")
+        title, metadata = self._string("titles", document), self._string("metadata", document)
+        return self._passage(row, start, end), text, title, metadata[:-1]
+
+    def entry(self, document: int) -> Entry:
+        """A document as it was built in. This reads durable arrays only."""
+        arrays = self.arrays
+        passages, embedded = [], []
+        for row in range(*arrays["first_rows"][document : document + 2].tolist()):
+            passages.append(self._passage(row, *self.spans[row, :2].tolist()))
+            vector = arrays["vectors"][row] if self.has_vector[row] else None
+            embedded.append(Embedded(vector, arrays["fingerprints"][row], self.foreign[row]))
+        title, metadata, text = (self._string(n, document) for n in ("titles", "metadata", "texts"))
+        return Entry(self.ids[document].decode(), title, metadata[:-1], text, passages, embedded)
+
+    def _passage(self, row: int, start: int, end: int) -> Passage:
+        if place := self._string("places", row):
+            headings, page = json.loads(place)
+            return Passage(start, end, tuple(headings), page)
+        return Passage(start, end)
+
+    def _string(self, name: str, number: int) -> str:
+        start, end = self.arrays[name + "_at"][number : number + 2].tolist()
+        return str(self.arrays[name][start:end].data, "utf-8") if end > start else ""
+
+    def _all_metadata(self) -> Any:
+        """Each is stored with a comma after it, so that all parse as one list."""
+        return decode_metadata(f"[{str(self.arrays['metadata'][:-1].data, 'utf-8')}]")
+
+
+def _strings(name: str, strings: Iterable[str]) -> dict[str, Array]:
+    encoded = [string.encode() for string in strings]
+    ends = np.cumsum([0, *map(len, encoded)])
+    return {name: np.frombuffer(b"".join(encoded), np.uint8), name + "_at": ends}
+
+
+def _spans(entry: Entry) -> list[tuple[int, int, int, int]]:
+    """Each passage in characters, then in bytes: it is read without decoding its document."""
+    text = entry.text
+    if text.isascii():
+        return [(p.start, p.end, p.start, p.end) for p in entry.passages]
+    byte_at, last = {0: 0}, 0
+    for edge in sorted({edge for passage in entry.passages for edge in passage[:2]}):
+        byte_at[edge], last = byte_at[last] + len(text[last:edge].encode()), edge
+    return [(p.start, p.end, byte_at[p.start], byte_at[p.end]) for p in entry.passages]
+
+
+def _find(
+    stored: Array, wanted: Sequence[bytes], order: Array | None = None
+) -> tuple[Array, Array]:
+    """Those of `wanted` that are among the sorted `stored`, and where."""
+    # With a longer key, NumPy would first widen a copy of the whole stored array.
+    keys = np.array([key for key in wanted if len(key) <= stored.itemsize], stored.dtype)
+    at = np.minimum(stored.searchsorted(keys, sorter=order), len(stored) - 1)
+    at = at if order is None else order[at]
+    there = stored[at] == keys
+    return keys[there], at[there]

@@ -1,0 +1,65 @@
+"""Holds a write until it commits, in bounded memory and in files without names.
+
+Nothing here is visible in the folder, so a writer that dies while staging leaves nothing behind.
+"""
+
+import marshal
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO
+
+from hybrid_retriever.store.files import SegmentFile, write_arrays
+from hybrid_retriever.store.records import Record
+from hybrid_retriever.store.segment import Entry, build_arrays, stamp
+from hybrid_retriever.text.analyzers import Analyzer
+from hybrid_retriever.tiers import LARGEST_PART
+
+SPOOL_BYTES = 4 << 20
+SEGMENT_CHARACTERS = 100_000_000
+
+
+class Staging(ExitStack):
+    def __init__(self, folder: Path | None, analyzer: Analyzer) -> None:
+        super().__init__()
+        self._folder = folder
+        self._analyzer = analyzer
+        self._segments: list[tuple[SegmentFile, IO[bytes]]] = []
+        self._entries: list[Entry] = []
+        self._passages = self._characters = 0
+        self._records = self._spool()
+        self._batches: list[tuple[int, int, bool]] = []
+
+    def add_entries(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            self._entries.append(entry)
+            self._passages += len(entry.passages)
+            self._characters += len(entry.text) + len(entry.metadata)
+            if self._passages >= LARGEST_PART or self._characters >= SEGMENT_CHARACTERS:
+                self.seal()
+
+    def seal(self) -> list[tuple[SegmentFile, IO[bytes]]]:
+        """Build a segment of the entries that wait, and return all segments."""
+        if self._entries:
+            arrays, content = build_arrays(self._entries, self._analyzer), self._spool()
+            self._segments.append((write_arrays(arrays, stamp(self._analyzer), content), content))
+        self._entries, self._passages, self._characters = [], 0, 0
+        return self._segments
+
+    def add_records(self, records: Sequence[Record], changed: bool) -> None:
+        if records:
+            start = self._records.seek(0, 2)
+            size = self._records.write(marshal.dumps(list(map(tuple, records))))
+            self._batches.append((start, size, changed))
+
+    def records(self, changed: bool) -> Iterator[list[Record]]:
+        for start, size, _ in [batch for batch in self._batches if batch[2] == changed]:
+            self._records.seek(start)
+            yield list(map(Record._make, marshal.loads(self._records.read(size))))
+
+    def _spool(self) -> IO[bytes]:
+        limit = SPOOL_BYTES if self._folder else 0  # zero never goes to disk
+        return self.enter_context(
+            tempfile.SpooledTemporaryFile(limit, dir=self._folder and str(self._folder))
+        )
