@@ -61,5 +61,5 @@ class Staging(ExitStack):
     def _spool(self) -> IO[bytes]:
         limit = SPOOL_BYTES if self._folder else 0  # zero never goes to disk
         return self.enter_context(
-            tempfile.SpooledTemporaryFile(limit, dir=self._folder and str(self._folder))
+            tempfile.SpooledTemporaryFile(limit, dir=str(self._folder or ""))
         )
