@@ -1,0 +1,5 @@
+"""Speed and quality, beside the peers. Needs the `benchmarks` extra."""
+
+import os
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

@@ -1,0 +1,152 @@
+"""The peers, each as a careful user would set it up. Results are row numbers, best first."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import faiss
+import numpy as np
+import Stemmer
+
+from benchmarks.vectors import MINILM, encode, plain_vectors
+from hybrid_retriever.documents import Array
+from hybrid_retriever.parallel import cores
+
+DEPTH = 100  # hits a leg, as in this package
+RRF_K = 60
+
+
+def joined(title: str, text: str) -> str:
+    """A document as the peers index it."""
+    return f"{title}\n{text}".strip()
+
+
+class Bm25s:
+    """bm25s on numba, with stemming and stop words, on one thread."""
+
+    library = "bm25s"
+
+    def __init__(self, texts: Sequence[str], **options: Any) -> None:
+        self._library = import_module(self.library)
+        self._stemmer = Stemmer.Stemmer("english")
+        self._size = len(texts)
+        self._index = self._library.BM25(backend="numba", **options)
+        self._index.index(self._tokenize(texts, return_ids=True), show_progress=False)
+
+    def search_many(self, queries: Sequence[str], k: int) -> Any:
+        """The library's own result: rows and scores. It pads with rows that score zero."""
+        tokens = self._tokenize(queries, return_ids=False)
+        return self._index.retrieve(tokens, k=min(k, self._size), show_progress=False, n_threads=0)
+
+    def search(self, query: str, k: int) -> Array:
+        rows, scores = self.search_many([query], k)
+        matches: Array = rows[scores > 0]
+        return matches
+
+    def _tokenize(self, texts: Sequence[str], return_ids: bool) -> Any:
+        return self._library.tokenize(
+            list(texts), stemmer=self._stemmer, return_ids=return_ids, show_progress=False
+        )
+
+
+class Bm25q(Bm25s):
+    """Its fastest mode, whose scores are approximate."""
+
+    library = "bm25q"
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        super().__init__(texts, quantize="adaptive")
+
+
+class Tantivy:
+    """In memory, with stemming and stop words, without positions or counting of matches."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        import tantivy
+        from tantivy import Filter
+
+        analyzer = tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.simple())
+        for step in (Filter.lowercase(), Filter.stopword("english"), Filter.stemmer("english")):
+            analyzer = analyzer.filter(step)
+        schema = tantivy.SchemaBuilder()
+        schema.add_text_field("text", tokenizer_name="english", index_option="freq")
+        schema.add_integer_field("row", fast=True)
+        self._index = tantivy.Index(schema.build())
+        self._index.register_tokenizer("english", analyzer.build())
+        writer = self._index.writer(heap_size=2_000_000_000, num_threads=cores())
+        for row, text in enumerate(texts):
+            writer.add_document(tantivy.Document(text=text, row=row))
+        writer.commit()
+        writer.wait_merging_threads()
+        self._index.reload()
+        self._searcher = self._index.searcher()
+
+    def search(self, query: str, k: int) -> list[Any]:
+        parsed = self._index.parse_query(words_only(query), ["text"])
+        hits = self._searcher.search(parsed, k, count=False).hits
+        return self._searcher.fast_field_values("row", [address for _, address in hits])
+
+
+def words_only(query: str) -> str:
+    """For peers that would read punctuation and capitals as query syntax."""
+    return re.sub(r"[\W_]+", " ", query.lower())
+
+
+class Glue:
+    """What a careful user writes: bm25s, `SentenceTransformer.encode`, `IndexFlatIP` and RRF.
+
+    `vectors` stand in for those of `texts`, which otherwise come through the cache.
+    """
+
+    def __init__(
+        self, texts: Sequence[str], model: str = MINILM, vectors: Array | None = None
+    ) -> None:
+        self.texts = texts
+        self.model = model
+        self.sparse = Bm25s(texts)
+        vectors = plain_vectors(model, texts) if vectors is None else vectors
+        self.dense = faiss.IndexFlatIP(vectors.shape[1])
+        self.dense.add(vectors)
+
+    def search(self, query: str, k: int = 10, vector: Array | None = None) -> list[int]:
+        """`vector` stands in for the query's, where time is not measured."""
+        vector = encode(self.model, [query])[0] if vector is None else vector
+        nearest = self.dense.search(vector[None], min(DEPTH, len(self.texts)))[1][0]
+        scores: defaultdict[int, float] = defaultdict(float)
+        for leg in (self.sparse.search(query, DEPTH), nearest):
+            for rank, row in enumerate(leg.tolist(), 1):
+                scores[row] += 1 / (RRF_K + rank)
+        return sorted(scores, key=scores.__getitem__, reverse=True)[:k]
+
+
+class Lance:
+    """LanceDB's hybrid search with RRF. A table already in `folder` is used again."""
+
+    # Below this many rows its exact scan is the faster way; the search settings keep recall high.
+    INDEX_FROM = 50_000
+
+    def __init__(self, texts: Sequence[str], model: str, vectors: Array, folder: Path) -> None:
+        import lancedb
+        import pyarrow as pa
+        from lancedb.index import FTS, IvfSq
+
+        self.model = model
+        database = lancedb.connect(folder)
+        if not (folder / "complete").exists():
+            column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+            rows = pa.table({"row": np.arange(len(texts)), "text": texts, "vector": column})
+            table = database.create_table("passages", rows, mode="overwrite")
+            table.create_index("text", config=FTS())
+            if len(texts) >= self.INDEX_FROM:
+                table.create_index("vector", config=IvfSq())
+            (folder / "complete").touch()
+        self._table = database.open_table("passages")
+
+    def search(self, query: str, k: int = 10) -> list[int]:
+        search = self._table.search(query_type="hybrid").vector(encode(self.model, [query])[0])
+        # Its limit is also each leg's depth.
+        hits = search.text(words_only(query)).select(["row", "text"]).limit(DEPTH).to_arrow()
+        return [hit["row"] for hit in hits.slice(0, k).to_pylist()]
