@@ -1,0 +1,3 @@
+from hybrid_retriever.cli import main
+
+main()
