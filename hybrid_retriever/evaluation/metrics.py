@@ -1,0 +1,70 @@
+"""Measures at a cut-off, as trec_eval defines them. A grade above zero is relevant."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from typing import Literal
+
+import numpy as np
+
+from hybrid_retriever.documents import Array
+from hybrid_retriever.errors import InputError
+
+Metric = Literal["ndcg", "mrr", "recall", "precision", "map"]
+TITLES: dict[Metric, str] = {
+    "ndcg": "nDCG",
+    "mrr": "MRR",
+    "recall": "Recall",
+    "precision": "P",
+    "map": "MAP",
+}
+
+
+def check_metric(metric: Metric) -> Metric:
+    if metric not in list(TITLES):
+        raise InputError(f"metric must be one of {', '.join(TITLES)}, not {metric!r}")
+    return metric
+
+
+class Judge:
+    """Scores one ranking for each query, given each query's grades by document id."""
+
+    def __init__(self, grades: Sequence[Mapping[str, int]], k: int) -> None:
+        self.k = k
+        self.grades = [{id: g for id, g in each.items() if g > 0} for each in grades]
+        # A query with nothing relevant scores zero, whatever it is divided by.
+        self._relevant = np.array([len(each) or 1 for each in self.grades])
+        ideal = padded([sorted(each.values(), reverse=True)[:k] for each in self.grades])
+        self._ideal = np.maximum(_dcg(ideal), 1)
+
+    def score(self, rankings: Iterable[Iterable[str]]) -> dict[Metric, Array]:
+        gains = [
+            [grades.get(id, 0) for id in islice(ids, self.k)]
+            for grades, ids in zip(self.grades, rankings, strict=True)
+        ]
+        return self.score_gains(padded(gains))
+
+    def score_gains(self, gains: Array) -> dict[Metric, Array]:
+        """`gains` has a row for each query: the grades of its hits, best hit first."""
+        gains = gains[:, : self.k]
+        ranks, is_relevant = np.arange(1, gains.shape[1] + 1), gains > 0
+        found = is_relevant.cumsum(axis=1)
+        return {
+            "ndcg": _dcg(gains) / self._ideal,
+            "mrr": (is_relevant / ranks).max(axis=1),
+            "recall": found[:, -1] / self._relevant,
+            "precision": found[:, -1] / self.k,
+            "map": (is_relevant * found / ranks).sum(axis=1) / self._relevant,
+        }
+
+
+def padded(rows: Sequence[Sequence[float]], fill: float = 0) -> Array:
+    """Rows of any lengths as a matrix with at least one column."""
+    matrix = np.full((len(rows), max([1, *map(len, rows)])), fill, np.float64)
+    for target, row in zip(matrix, rows, strict=True):
+        target[: len(row)] = row
+    return matrix
+
+
+def _dcg(gains: Array) -> Array:
+    dcg: Array = (gains / np.log2(np.arange(gains.shape[1]) + 2)).sum(axis=1)
+    return dcg

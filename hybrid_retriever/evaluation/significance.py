@@ -1,0 +1,53 @@
+"""Fisher's paired randomisation test, which assumes nothing of how scores are distributed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hybrid_retriever.documents import Array
+
+SIGNIFICANT = 0.05
+EXACT_QUERIES = 14  # up to this many differences, every assignment of signs is tried
+SAMPLES = 2**EXACT_QUERIES
+BLOCK = 256
+ROUNDING = 1e-9
+
+
+class Comparison(NamedTuple):
+    """One system against a baseline, over the same queries."""
+
+    gain: float  # in the mean
+    p_value: float  # two-sided
+    wins: int
+    losses: int
+    ties: int
+
+    @property
+    def significant(self) -> bool:
+        return self.p_value < SIGNIFICANT
+
+
+def compare(scores: Array, baseline: Array) -> Comparison:
+    differences = scores - baseline
+    changed = differences[np.abs(differences) > ROUNDING]
+    wins = int(np.count_nonzero(changed > 0))
+    gain = float(changed.sum() / len(scores))
+    return Comparison(
+        gain, _p_value(changed), wins, len(changed) - wins, len(scores) - len(changed)
+    )
+
+
+def _p_value(differences: Array) -> float:
+    """How often swapping the two systems, query by query at random, gives as large a gap."""
+    count, total = len(differences), differences.sum()
+
+    def as_large(swaps: Array) -> int:
+        gaps = total - 2 * (swaps * differences).sum(axis=1)
+        return int(np.count_nonzero(np.abs(gaps) >= abs(total) - ROUNDING))
+
+    if count <= EXACT_QUERIES:
+        swaps = np.arange(1 << count)[:, None] >> np.arange(count) & 1
+        return as_large(swaps) / len(swaps)
+    random = np.random.default_rng(0)
+    blocks = (random.integers(2, size=(BLOCK, count), dtype=bool) for _ in range(SAMPLES // BLOCK))
+    return (sum(map(as_large, blocks)) + 1) / (SAMPLES + 1)  # the observed signs are one sample
