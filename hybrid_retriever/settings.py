@@ -32,7 +32,7 @@ class Ranking(Formula):
     """Settings that change without re-indexing. A leg absent from `weights` gets its own."""
 
     weights: Mapping[str, float] = field(default_factory=dict)
-    rrf_k: float = 10
+    rrf_k: float = 7
     depth: int = 100
 
     def __post_init__(self) -> None:

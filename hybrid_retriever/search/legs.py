@@ -16,8 +16,8 @@ from hybrid_retriever.store.view import Candidate
 from hybrid_retriever.text.languages import is_foreign
 
 PROXIMITY_DEPTH = 50  # fixed, so that k changes no score
-# So light that the list only orders what BM25 cannot tell apart, and fills in behind it.
-UNREADABLE_WEIGHT = 0.02
+# So light that the list cannot displace BM25's best hit, but still fills in behind its matches.
+UNREADABLE_WEIGHT = 0.05
 
 Key: TypeAlias = tuple[Any, ...]  # (id,) for a document, (id, start) for a passage
 

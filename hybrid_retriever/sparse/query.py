@@ -10,7 +10,7 @@ from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.tokens import term_hash
 from hybrid_retriever.text.analyzers import POSITIONAL, Analyzer
 
-PART_WEIGHT = 0.5
+PART_WEIGHT = 0.5  # of an identifier's part, beside the whole
 LONGEST_CACHED_CHUNK = 64
 
 
@@ -52,16 +52,10 @@ def _read(
     analyzer: Analyzer, chunk: str, starts_sentence: bool
 ) -> tuple[list[tuple[str, int, float, int]], bool, bool]:
     terms = [
-        (
-            term,
-            term_hash(term),
-            1.0 if role != POSITIONAL and (role or WHOLE) else PART_WEIGHT,
-            role & POSITIONAL,
-        )
+        (term, term_hash(term), PART_WEIGHT if role == POSITIONAL else 1.0, role & POSITIONAL)
         for term, role in analyzer.terms(chunk)
     ]
     return terms, analyzer.is_stop_word(chunk, starts_sentence), chunk.endswith((".", "?", "!"))
 
 
-WHOLE = 1
 _read_cached = functools.lru_cache(maxsize=1 << 15)(_read)
