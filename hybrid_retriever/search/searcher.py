@@ -1,10 +1,13 @@
 """The reading half of a retriever, shared by one index and a cluster of them."""
 
+import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 from hybrid_retriever import limits
+from hybrid_retriever.context.packing import Packer
+from hybrid_retriever.context.sources import Context
 from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.dense.vectors import unit_vector
 from hybrid_retriever.documents import Array, Hit, Vector
@@ -77,6 +80,34 @@ class Searcher(ABC):
     ) -> list[Hit]:
         """`search`, in a thread."""
         return await in_thread(self.search, query, k, embedding=embedding, **options)
+
+    def context(
+        self,
+        query: str,
+        max_tokens: int = 2000,
+        *,
+        count_tokens: Callable[[str], int] | None = None,
+        neighbours: int = 0,
+        parent: bool = False,
+        k: int | None = None,
+        embedding: Vector | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> Context:
+        """The best passages as numbered sources, in at most `max_tokens` by `count_tokens`.
+
+        Each hit brings `neighbours` passages on either side, or with `parent` its whole document,
+        where there is room. With no `k`, it takes as many hits as fill the budget.
+        """
+        corpus, phrasings, request = self._prepare(query, k or 0, embedding, options)
+        packer = Packer(corpus, query, max_tokens, count_tokens, neighbours, parent)
+        wanted = max(10, max_tokens // 100) if k is None else k
+        while True:
+            request = dataclasses.replace(request, k=min(wanted, limits.HITS))
+            hits = self._hits(corpus, phrasings, request)
+            context, is_full = packer.pack(hits)
+            if is_full or k is not None or len(hits) < wanted:
+                return context
+            wanted *= 4
 
     def explain(
         self,

@@ -1,0 +1,54 @@
+"""Cuts a text that is too long down to the part that answers a query best."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import regex
+
+from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.sparse.query import parse_query
+from hybrid_retriever.text.analyzers import UNSPACED
+
+Span = tuple[int, int]
+
+SENTENCE = regex.compile(r"\S.*?(?:[.!?؟।][\"'”’)\]]*(?=\s)|[。！？]|(?=[\n\r\f])|\Z)")
+WORD = regex.compile(rf"{UNSPACED}\p{{M}}*|[\S--{UNSPACED}]{{1,40}}", regex.VERSION1)
+
+
+class Excerpts:
+    def __init__(self, corpus: Corpus, query: str) -> None:
+        self._analyzer = corpus.analyzer
+        parsed = parse_query(corpus.analyzer, query)
+        weights = parsed.weights(corpus.settings.ranking, corpus.statistics(parsed.terms))
+        self._weights: dict[str, float] = dict(zip(parsed.labels, weights.tolist(), strict=True))
+
+    def best(self, text: str, fits: Callable[[Span], bool], in_words: bool) -> Span | None:
+        """The best sentence and as many around it as fit. If it is too long, maybe its words."""
+        within = (0, len(text))
+        for pattern in (SENTENCE, WORD) if in_words else (SENTENCE,):
+            pieces = [match.span() for match in pattern.finditer(text, *within)]
+            if not pieces:
+                break
+            spans = self._growing(text, pieces)
+            if fitting := bisect_left(spans, True, key=lambda span: not fits(span)):
+                return spans[fitting - 1]
+            within = spans[0]
+        return None
+
+    def _growing(self, text: str, pieces: list[Span]) -> list[Span]:
+        """The best piece, then ever wider spans: two pieces onwards for each one backwards."""
+        scores = [self._score(text[start:end]) for start, end in pieces]
+        first = last = scores.index(max(scores))
+        spans = [pieces[first]]
+        while len(spans) < len(pieces):
+            if first and (last + 1 == len(pieces) or len(spans) % 3 == 2):
+                first -= 1
+            else:
+                last += 1
+            spans.append((pieces[first][0], pieces[last][1]))
+        return spans
+
+    def _score(self, text: str) -> float:
+        analyzer = self._analyzer
+        terms = {term for chunk in analyzer.chunks(text) for term, _ in analyzer.terms(chunk)}
+        return sum(self._weights[term] for term in sorted(terms & self._weights.keys()))
