@@ -38,7 +38,8 @@ class Bm25s:
 
     def search_many(self, queries: Sequence[str], k: int) -> Any:
         """The library's own result: rows and scores. It pads with rows that score zero."""
-        tokens = self._tokenize(queries, return_ids=False)
+        # It refuses a query with no tokens, but ignores a token that it does not know.
+        tokens = [each or ["?"] for each in self._tokenize(queries, return_ids=False)]
         return self._index.retrieve(tokens, k=min(k, self._size), show_progress=False, n_threads=0)
 
     def search(self, query: str, k: int) -> Array:
@@ -125,8 +126,7 @@ class Glue:
 class Lance:
     """LanceDB's hybrid search with RRF. A table already in `folder` is used again."""
 
-    # Below this many rows its exact scan is the faster way; the search settings keep recall high.
-    INDEX_FROM = 50_000
+    INDEX_FROM = 50_000  # rows; from here it gets an approximate index, whatever its recall
 
     def __init__(self, texts: Sequence[str], model: str, vectors: Array, folder: Path) -> None:
         import lancedb
@@ -147,6 +147,6 @@ class Lance:
 
     def search(self, query: str, k: int = 10) -> list[int]:
         search = self._table.search(query_type="hybrid").vector(encode(self.model, [query])[0])
-        # Its limit is also each leg's depth.
-        hits = search.text(words_only(query)).select(["row", "text"]).limit(DEPTH).to_arrow()
-        return [hit["row"] for hit in hits.slice(0, k).to_pylist()]
+        # Its limit is also each leg's depth. Like glue, it is spared fetching the texts.
+        hits = search.text(words_only(query)).select(["row"]).limit(DEPTH).to_arrow()
+        return list(hits["row"][:k].to_pylist())
