@@ -17,7 +17,7 @@ def evaluate(
     k: int = 10,
     *,
     embeddings: Embeddings | None = None,
-    progress: Callable[[int], object] | None = None,
+    progress: Callable[[float], object] | None = None,
     **options: Unpack[SearchOptions],
 ) -> Evaluation:
     """Score the best `k` documents of sparse, dense and hybrid search, as trec_eval would.
@@ -25,7 +25,7 @@ def evaluate(
     `queries` maps ids to texts, and `qrels` maps those ids to the relevant documents: one id,
     several, or ids with grades. Two lists in the same order work too. Queries without labels are
     left out. `options` go to every search, and `mode` scores that mode alone. `embeddings` are
-    ready vectors for the queries. `progress` is called with 1 after each mode.
+    ready vectors for the queries. `progress` is called with each share of the work that is done.
     """
     if options.pop("unit", "document") != "document":
         raise InputError("labels name documents, so evaluate ranks documents; leave out unit=")
@@ -39,11 +39,12 @@ def evaluate(
         available += ["dense", "hybrid"]
 
     runs: dict[str, dict[str, list[str]]] = {}
-    for mode in [asked] if asked else available:
+    modes = [asked] if asked else available
+    for mode in modes:
         rankings = labelled.run(k, mode=mode, **options)
         runs[mode] = dict(zip(labelled.queries, rankings, strict=True))
         if progress:
-            progress(1)
+            progress(1 / len(modes))
     return Evaluation(
         labelled.judge.k, labelled.queries, labelled.qrels, runs, missing, labelled.unlabelled
     )

@@ -79,7 +79,7 @@ def write_trec(
     folder: PathLike, runs: Mapping[str, Mapping[str, Sequence[str]]], qrels: Grades
 ) -> list[Path]:
     """trec_eval orders by score and not by rank, so scores count down and never tie."""
-    files = {
+    files: dict[str, list[tuple[object, ...]]] = {
         f"{name}.run": [
             (query, "Q0", id, rank, len(ids) + 1 - rank, name)
             for query, ids in run.items()
@@ -87,13 +87,13 @@ def write_trec(
         ]
         for name, run in runs.items()
     }
-    labels = [(query, 0, *label) for query, grades in qrels.items() for label in grades.items()]
+    files["qrels.txt"] = [(query, 0, *each) for query in qrels for each in qrels[query].items()]
     folder = Path(folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
-    for name, rows in {**files, "qrels.txt": labels}.items():
+    for name, rows in files.items():
         lines = (" ".join(map(_one_word, row)) + "\n" for row in rows)
         (folder / name).write_text("".join(lines), encoding="utf-8", newline="\n")
-    return [folder / name for name in (*files, "qrels.txt")]
+    return [folder / name for name in files]
 
 
 def _one_word(value: object) -> str:

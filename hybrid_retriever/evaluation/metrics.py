@@ -19,10 +19,11 @@ TITLES: dict[Metric, str] = {
 }
 
 
-def check_metric(metric: Metric) -> Metric:
-    if metric not in list(TITLES):
-        raise InputError(f"metric must be one of {', '.join(TITLES)}, not {metric!r}")
-    return metric
+def check_metric(name: str) -> Metric:
+    for metric in TITLES:
+        if metric == name:
+            return metric
+    raise InputError(f"metric must be one of {', '.join(TITLES)}, not {name!r}")
 
 
 class Judge:

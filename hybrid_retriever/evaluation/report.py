@@ -74,9 +74,13 @@ class Evaluation(Report):
         lost = np.max(list(scores.values()), axis=0) - scores[self.mode]
         rows = np.flatnonzero((lost > ROUNDING) | (scores[self.mode] == 0))
         worst = rows[(-lost[rows]).argsort(kind="stable")][: limits.whole_number("count", count)]
-        queries = list(self.queries.items())
+        ids = list(self.queries)
         return [
-            Loss(*queries[row], {mode: float(each[row]) for mode, each in scores.items()})
+            Loss(
+                ids[row],
+                self.queries[ids[row]],
+                {mode: float(each[row]) for mode, each in scores.items()},
+            )
             for row in worst
         ]
 

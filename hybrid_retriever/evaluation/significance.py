@@ -39,15 +39,16 @@ def compare(scores: Array, baseline: Array) -> Comparison:
 
 def _p_value(differences: Array) -> float:
     """How often swapping the two systems, query by query at random, gives as large a gap."""
-    count, total = len(differences), differences.sum()
+    count: int = len(differences)
+    total = differences.sum()
 
     def as_large(swaps: Array) -> int:
         gaps = total - 2 * (swaps * differences).sum(axis=1)
         return int(np.count_nonzero(np.abs(gaps) >= abs(total) - ROUNDING))
 
     if count <= EXACT_QUERIES:
-        swaps = np.arange(1 << count)[:, None] >> np.arange(count) & 1
-        return as_large(swaps) / len(swaps)
+        ways = 1 << count
+        return as_large(np.arange(ways)[:, None] >> np.arange(count) & 1) / ways
     random = np.random.default_rng(0)
     blocks = (random.integers(2, size=(BLOCK, count), dtype=bool) for _ in range(SAMPLES // BLOCK))
     return (sum(map(as_large, blocks)) + 1) / (SAMPLES + 1)  # the observed signs are one sample

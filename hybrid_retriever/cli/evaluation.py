@@ -1,0 +1,195 @@
+"""The commands `eval` and `tune`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hybrid_retriever.cli.common import (
+    FilterOption,
+    JsonOption,
+    LanguageOption,
+    ModelOption,
+    OptionalIndexOption,
+    note,
+    open_retriever,
+    parse_filters,
+    print_json,
+    progress,
+)
+from hybrid_retriever.errors import InputError
+
+if TYPE_CHECKING:
+    from hybrid_retriever.evaluation.files import CorpusFile, Grades
+    from hybrid_retriever.retriever import HybridRetriever
+
+BATCH = 1_000  # documents in each commit, so that an interrupted run resumes
+
+LabelsArgument = Annotated[
+    Path,
+    typer.Argument(
+        metavar="LABELS",
+        help="A BEIR folder, a CSV of question and document id, or (with --qrels) queries.",
+    ),
+]
+QrelsOption = Annotated[
+    Path | None, typer.Option("--qrels", metavar="FILE", help="TREC qrels for a file of queries.")
+]
+SplitOption = Annotated[
+    str | None,
+    typer.Option("--split", metavar="NAME", help="Of a BEIR folder's qrels.  [default: test]"),
+]
+CutoffOption = Annotated[
+    int, typer.Option("-k", min=1, metavar="N", help="How many documents count for each query.")
+]
+
+
+def eval_command(
+    labels: LabelsArgument,
+    index: OptionalIndexOption = None,
+    qrels: QrelsOption = None,
+    split: SplitOption = None,
+    k: CutoffOption = 10,
+    filter: FilterOption = None,
+    rerank: Annotated[bool, typer.Option("--rerank", help="Rerank with a cross-encoder.")] = False,
+    runs: Annotated[
+        Path | None, typer.Option("--runs", metavar="DIR", help="Write TREC runs and qrels here.")
+    ] = None,
+    model: ModelOption = None,
+    language: LanguageOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Score sparse, dense and hybrid search on labelled queries.
+
+    A BEIR folder's corpus is indexed in memory, or into --index, which the next run reuses. Other
+    labels need the --index that they describe.
+
+    \b
+    Examples:
+      hybrid-retriever eval scifact/ --index scifact-index --runs runs/
+      hybrid-retriever eval questions.csv --index kb
+      hybrid-retriever eval topics.tsv --qrels qrels.txt --index kb --json
+    """
+    from hybrid_retriever.evaluation import evaluate
+
+    tests = parse_filters(filter)
+    with (
+        _labelled_index(labels, qrels, split, index, model=model, language=language) as given,
+        progress("Searching", 1) as advance,
+    ):
+        result = evaluate(*given, k, filter=tests, rerank=rerank, progress=advance)
+    _show(result, as_json)
+    if runs:
+        note("Wrote " + ", ".join(map(str, result.write_runs(runs))))
+
+
+def tune_command(
+    labels: LabelsArgument,
+    index: OptionalIndexOption = None,
+    qrels: QrelsOption = None,
+    split: SplitOption = None,
+    k: CutoffOption = 10,
+    metric: Annotated[
+        str, typer.Option("--metric", metavar="NAME", help="ndcg, mrr, recall, precision or map.")
+    ] = "ndcg",
+    filter: FilterOption = None,
+    save: Annotated[
+        bool, typer.Option("--save", help="Store the settings in the index, if they gain.")
+    ] = False,
+    plot: Annotated[
+        Path | None,
+        typer.Option("--plot", metavar="FILE", help="Draw k1 against b, as PNG, SVG or PDF."),
+    ] = None,
+    model: ModelOption = None,
+    language: LanguageOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Look for better ranking settings on labelled queries.
+
+    It searches k1, b, the title's weight, the legs' weights and RRF's k, and recommends them only
+    if they gain significantly on queries they were not tuned on. Labels are as for eval.
+
+    \b
+    Examples:
+      hybrid-retriever tune questions.csv --index kb --save
+      hybrid-retriever tune scifact/ --split train --plot surface.png
+    """
+    from hybrid_retriever.evaluation import tune
+    from hybrid_retriever.evaluation.metrics import check_metric
+    from hybrid_retriever.evaluation.surface import new_figure
+
+    # Refuse what can be refused before the long work begins.
+    tests, measure = parse_filters(filter), check_metric(metric)
+    if save and index is None:
+        raise InputError("--save needs --index, as an index in memory is gone afterwards")
+    if plot and plot.suffix[1:].lower() not in new_figure().canvas.get_supported_filetypes():
+        raise InputError(f"--plot {plot} names no image format; end it in .png, .svg or .pdf")
+    with _labelled_index(labels, qrels, split, index, model=model, language=language) as given:
+        with progress("Tuning", 1) as advance:
+            result = tune(*given, k, metric=measure, filter=tests, progress=advance)
+        saved = save and result.save()
+    _show(result, as_json)
+    if save:
+        note(f"Saved in {index}." if saved else "Nothing was saved.")
+    elif result.improved:
+        note("To store them, run this again with --save" + ("." if index else " and --index."))
+    if plot:
+        plot.parent.mkdir(parents=True, exist_ok=True)
+        result.plot().savefig(plot, dpi=150)
+
+
+def _show(result: Any, as_json: bool) -> None:
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        print(result, flush=True)
+
+
+@contextmanager
+def _labelled_index(
+    labels: Path, qrels: Path | None, split: str | None, index: Path | None, **options: Any
+) -> Iterator[tuple["HybridRetriever", dict[str, str], "Grades"]]:
+    from hybrid_retriever.evaluation import files
+
+    corpus = None
+    if not labels.exists():
+        raise InputError(f"there is no file or folder {labels}")
+    if labels.is_dir():
+        if qrels:
+            raise InputError("--qrels goes with a file of queries; for a BEIR folder, use --split")
+        corpus, queries, grades = files.read_beir(labels, split or "test")
+    elif split:
+        raise InputError(f"--split is for a BEIR folder, and {labels} is a file")
+    elif index is None:
+        raise InputError(f"{labels} holds no documents; name the index it describes with --index")
+    elif qrels:
+        queries, grades = files.read_queries(labels), files.read_qrels(qrels)
+    else:
+        queries, grades = files.read_labels(labels)
+    with open_retriever(index, create=corpus is not None, **options) as retriever:
+        if corpus is not None:
+            _fill(retriever, corpus, index)
+        yield retriever, queries, grades
+
+
+def _fill(retriever: "HybridRetriever", corpus: "CorpusFile", index: Path | None) -> None:
+    """Add what the index lacks of the corpus. An index of anything else is left alone."""
+    present, total = set(), 0
+    for document in corpus:
+        total += 1
+        stored = retriever.get(document.id)
+        if stored and (stored.title, stored.text) == (document.title, document.text):
+            present.add(document.id)
+    if len(present) < len(retriever):
+        raise InputError(
+            f"{index} holds documents that are not in {corpus.path}; give the corpus a folder of "
+            "its own, or score this index by passing a file of queries and --qrels"
+        )
+    if len(present) < total:
+        lacking = (document for document in corpus if document.id not in present)
+        with progress("Indexing", total - len(present)) as advance:
+            while batch := list(islice(lacking, BATCH)):
+                retriever.add(batch, progress=advance)

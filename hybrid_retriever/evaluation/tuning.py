@@ -1,0 +1,155 @@
+"""Tunes ranking settings to labelled queries, and says whether the gain is real."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hybrid_retriever.evaluation.display import Report, Table, p_text
+from hybrid_retriever.evaluation.labels import Embeddings, Labelled, Qrels, Queries
+from hybrid_retriever.evaluation.metrics import TITLES, Metric, check_metric
+from hybrid_retriever.evaluation.report import missing_note
+from hybrid_retriever.evaluation.significance import Comparison, compare
+from hybrid_retriever.evaluation.surface import Surface
+from hybrid_retriever.evaluation.trials import Trials
+from hybrid_retriever.search.searcher import Searcher
+from hybrid_retriever.settings import RankingOptions
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+FOLDS = 5
+FEWEST_QUERIES = 30
+
+
+@dataclass(repr=False)
+class Tuning(Report):
+    """What `tune` found. It prints as a table."""
+
+    measure: str  # such as "nDCG@10"
+    queries: int  # those with a relevant document in the index
+    current: RankingOptions  # the defaults, unless the index has other settings
+    best: RankingOptions  # on all the queries, which may be by chance
+    before: float  # the mean with the current settings
+    held_out: Comparison  # each query, under settings that were chosen without it
+    surface: Surface
+    missing: list[str]  # relevant documents that the index lacks
+    _retriever: Any
+
+    @property
+    def improved(self) -> bool:
+        """Whether there are enough labels, and a significant gain on held-out queries."""
+        is_real = self.held_out.gain > 0 and self.held_out.significant
+        return self.queries >= FEWEST_QUERIES and is_real and self.best != self.current
+
+    @property
+    def settings(self) -> RankingOptions:
+        """The recommendation, as keyword arguments for `search` or `configure`."""
+        return self.best if self.improved else self.current
+
+    @property
+    def verdict(self) -> str:
+        if self.improved:
+            return "Use the best settings: they gain significantly on held-out queries."
+        reason = "tuning gains nothing significant on held-out queries"
+        if self.queries < FEWEST_QUERIES:
+            reason = f"tuning needs {FEWEST_QUERIES} labelled queries, and has {self.queries}"
+        return f"Keep the current settings: {reason}."
+
+    def save(self) -> bool:
+        """Store the best settings in the index if they are recommended. Returns whether it did."""
+        if self.improved:
+            self._retriever.configure(**self.best)
+        return self.improved
+
+    def plot(self, axes: "Axes | None" = None) -> "Figure":
+        """The keyword leg's score over k1 and b, as a heat map."""
+        return self.surface.plot(self.measure, (self.current["k1"], self.current["b"]), axes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What the table and the plot show, ready for JSON."""
+        fields = {name: value for name, value in vars(self).items() if name != "_retriever"}
+        return fields | {
+            "held_out": self.held_out._asdict(),
+            "surface": {**self.surface._asdict(), "scores": self.surface.scores.tolist()},
+            "improved": self.improved,
+            "settings": self.settings,
+            "verdict": self.verdict,
+        }
+
+    def _blocks(self) -> list[str | Table]:
+        gain, p_value, *counts = self.held_out
+        means = [f"{self.before:.4f}", f"{self.before + gain:.4f}", f"{gain:+.4f}"]
+        header = [f"{self.queries:,} held-out queries", "current", "tuned", "gain", "p"]
+        rows = zip(self.current, self.current.values(), self.best.values(), strict=True)
+        return [
+            Table(
+                ["setting", "current", "best"],
+                [[name, _shown(current), _shown(best)] for name, current, best in rows],
+            ),
+            Table(
+                [*header, "wins", "losses", "ties"],
+                [[self.measure, *means, p_text(p_value), *counts]],
+            ),
+            *missing_note(self.missing),
+            self.verdict,
+        ]
+
+
+def tune(
+    retriever: Searcher,
+    queries: Queries,
+    qrels: Qrels,
+    k: int = 10,
+    *,
+    metric: Metric = "ndcg",
+    filter: Mapping[str, Any] | None = None,
+    embeddings: Embeddings | None = None,
+    progress: Callable[[float], object] | None = None,
+) -> Tuning:
+    """Search k1, b, the title's weight, the legs' weights and RRF's k. Nothing is changed.
+
+    The arguments are those of `evaluate`. The gain is cross-validated: each fifth of the queries
+    is searched with the settings that were best on the rest.
+    """
+    labelled = Labelled(retriever, queries, qrels, k)
+    measure = f"{TITLES[check_metric(metric)]}@{k}"
+    missing = labelled.missing()
+    labelled.embed(embeddings)
+    trials = Trials(labelled, metric, filter)
+    advance = progress or (lambda share: None)
+
+    grid, means = trials.grid(), []
+    for setting in grid:
+        means.append(trials.scores(setting, "sparse").mean())
+        advance(0.5 / len(grid))
+
+    folds = np.random.default_rng(0).permutation(len(labelled.queries)) % FOLDS
+    rankings: dict[int, list[str]] = {}
+    for fold in range(FOLDS):
+        rows = np.flatnonzero(folds == fold)
+        found = trials.run(trials.best(folds != fold), trials.mode, k, rows)
+        rankings.update(zip(rows.tolist(), found, strict=True))
+        advance(0.5 / FOLDS)
+    tuned = labelled.judge.score(rankings[row] for row in sorted(rankings))[metric]
+
+    before, absent = trials.scores(trials.current, trials.mode), set(missing)
+    return Tuning(
+        measure=measure,
+        queries=sum(not absent.issuperset(grades) for grades in labelled.judge.grades),
+        current=trials.current.options(),
+        best=trials.best(np.ones(len(folds), bool)).options(),
+        before=float(before.mean()),
+        held_out=compare(tuned, before),
+        surface=Surface(trials.k1s, trials.bs, np.reshape(means, (len(trials.k1s), -1))),
+        missing=missing,
+        _retriever=retriever,
+    )
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{leg} {weight:g}" for leg, weight in value.items()) or "automatic"
+    return f"{value:g}"
