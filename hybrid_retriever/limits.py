@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 from hybrid_retriever.errors import InputError
 
@@ -11,6 +11,7 @@ DOCUMENT_CHARACTERS = 100_000_000
 TITLE_CHARACTERS = 10_000
 ID_BYTES = 1_024
 METADATA_CHARACTERS = 10_000_000
+KEY_CHARACTERS = 1_024  # in a filter
 QUERY_CHARACTERS = 1_000_000
 HITS = 1_000_000
 NESTING = 32  # of filters and of metadata
@@ -37,12 +38,12 @@ def text(name: str, value: Any, most: int) -> str:
                 f"{name} has a lone surrogate at character {error.start}; "
                 "decode its source with the right encoding"
             ) from None
-    return value
+    return value if type(value) is str else str.__str__(value)  # such as NumPy's, or an enum
 
 
 def number(name: str, value: Any, least: float = 0, most: float = 1e6) -> float:
     """Return `value` as a float, or refuse it by `name`. NaN is refused too."""
-    if not isinstance(value, Real) or not least <= float(value) <= most:
+    if not isinstance(value, Real) or not least <= cast(float, value) <= most:
         raise InputError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
     return float(value)
 

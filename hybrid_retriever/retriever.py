@@ -16,13 +16,15 @@ from hybrid_retriever.search.legs import leg_weights
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.search.searcher import Searcher
 from hybrid_retriever.settings import CUSTOM, Ranking, RankingOptions, Recipe, Settings
-from hybrid_retriever.store import merging
+from hybrid_retriever.store import backup, checking, merging
 from hybrid_retriever.store.catalogue import FORMAT
 from hybrid_retriever.store.filters import Filter, parse_filter
 from hybrid_retriever.store.records import check_id
 from hybrid_retriever.store.store import Store
 from hybrid_retriever.store.view import View
 from hybrid_retriever.text.analyzers import AnalyzerLike
+
+TIMEOUT = 60  # seconds
 
 
 class RecipeOptions(TypedDict, total=False):
@@ -55,7 +57,7 @@ class HybridRetriever(Searcher):
         path: str | os.PathLike[str] | None = None,
         *,
         create: bool = True,
-        timeout: float = 60,
+        timeout: float = TIMEOUT,
         **options: Unpack[IndexOptions],
     ) -> None:
         self._open(path, create, timeout, options, faults=None)
@@ -134,13 +136,17 @@ class HybridRetriever(Searcher):
         self, *, progress: writing.Progress | None = None, **options: Unpack[RecipeOptions]
     ) -> None:
         """Build everything again from the stored text, with other settings. All or nothing."""
-        old = self._store.snapshot().settings.recipe
-        recipe = _recipe(old, options)
-        embedder = Embedder(recipe, options.get("model", self._embedder_for(old).source))
-        with self._store.analyzing_with(options.get("analyzer")):
-            same_model = "model" not in options or recipe.model is old.model is None
-            writing.rebuild(self._store, embedder, same_model, progress)
-        self._embedder = embedder
+        with self._store.writing() as old:
+            built = old.settings.recipe
+            recipe = _recipe(built, options)
+            embedder = Embedder(recipe, options.get("model", self._embedder_for(built).source))
+            if recipe != built:  # other threads' searches need it as soon as the commit lands
+                self._embedders[recipe] = embedder
+            same_model = "model" not in options or recipe.model is built.model is None
+            writing.rebuild(
+                self._store, old, embedder, options.get("analyzer"), same_model, progress
+            )
+            self._embedders[recipe] = embedder
 
     def compact(self) -> None:
         """Merge segments, and remove deleted text from the index's files."""
@@ -148,24 +154,19 @@ class HybridRetriever(Searcher):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a consistent copy into a new folder. Searches go on, and writers wait."""
-        self._store.save(Path(path).expanduser().absolute())
+        backup.save(self._store, _folder(path))
 
     @classmethod
     def check(
         cls, path: str | os.PathLike[str], *, repair: bool = False, **options: Unpack[RecipeOptions]
     ) -> list[str]:
         """Verify every checksum, and return the faults. `repair` rebuilds damaged segments."""
-        faults: list[str] = []
         self = cls.__new__(cls)
-        self._open(path, False, 60, options, faults)
+        self._open(path, False, TIMEOUT, options, faults=[])
         with self:
-            if broken := self._store.catalogue.faults():
-                raise StorageError(
-                    f"{self._store.catalogue.path} is damaged ({broken[0]}); restore a backup"
-                )
-            if faults and repair:
+            if (faults := checking.faults_of(self._store)) and repair:
                 self.reindex()
-        return list(dict.fromkeys(faults))
+        return faults
 
     def close(self) -> None:
         self._store.close()
@@ -180,10 +181,11 @@ class HybridRetriever(Searcher):
         """A worker process gets its own connection to the same folder."""
         if self._store.path is None:
             raise TypeError("an in-memory retriever cannot be pickled or copied; save() it first")
-        options = dict(self._overrides)
-        if self._embedder.recipe.custom_model:
-            options["model"] = self._embedder.source
-        if self._store.custom_analyzer:
+        options = {**self._overrides, "timeout": self._store.timeout}
+        recipe = self._store.snapshot().settings.recipe
+        if recipe.custom_model and (model := self._embedder_for(recipe).source) is not None:
+            options["model"] = model
+        if recipe.analyzer == CUSTOM:
             options["analyzer"] = self._store.custom_analyzer
         return functools.partial(type(self), self._store.path, create=False, **options), ()
 
@@ -198,7 +200,7 @@ class HybridRetriever(Searcher):
         building = {k: v for k, v in options.items() if k in RecipeOptions.__annotations__}
         ranking = {k: v for k, v in options.items() if k not in building}
         settings = Settings(_recipe(Recipe(), building), _checked(Ranking().updated(ranking)))
-        folder = None if path is None else Path(path).expanduser().absolute()
+        folder = None if path is None else _folder(path)
         store = self._store = self._store_class(
             folder, building.get("analyzer"), limits.number("timeout", timeout)
         )
@@ -208,16 +210,23 @@ class HybridRetriever(Searcher):
             raise StorageError(f"there is no index at {folder}; check the path, or build one first")
         self._overrides = {} if store.create(settings) else ranking
         stored = store.snapshot().settings
-        self._embedder = _matching_embedder(stored, building)
+        self._embedders = {stored.recipe: _matching_embedder(stored, building)}
 
     def _corpus(self, filter: Filter | None = None, phrases: Sequence[str] = ()) -> View:
         return View(self._store.snapshot(), self._store.verify, filter, phrases)
 
     def _embedder_for(self, recipe: Recipe) -> Embedder:
-        if recipe != (embedder := self._embedder).recipe:  # another process re-indexed
-            same_model = recipe.model == embedder.recipe.model
-            self._embedder = embedder = Embedder(recipe, embedder.source if same_model else None)
-        return embedder
+        if embedder := self._embedders.get(recipe):
+            return embedder
+        # Another process re-indexed. If it kept the model, so does this one.
+        sources = {each.recipe.model: each.source for each in list(self._embedders.values())}
+        return self._embedders.setdefault(recipe, Embedder(recipe, sources.get(recipe.model)))
+
+
+def _folder(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise InputError(f"the path of an index must name a folder, not {path!r:.60}")
+    return Path(path).expanduser().absolute()
 
 
 def _recipe(base: Recipe, options: Mapping[str, Any]) -> Recipe:

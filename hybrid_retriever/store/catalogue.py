@@ -2,20 +2,22 @@
 
 import dataclasses
 import json
+import secrets
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_hexdigest
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.settings import Settings
-from hybrid_retriever.store.database import Connection
-from hybrid_retriever.store.files import SegmentFile
-from hybrid_retriever.store.records import Record
+from hybrid_retriever.store.database import Connection, is_writable
+from hybrid_retriever.store.files import SegmentFile, os_errors
+from hybrid_retriever.store.records import Record, batches
 
 FILE_NAME = "catalogue.sqlite"
 FORMAT = 1
@@ -37,11 +39,19 @@ AMONG = "IN (SELECT value FROM json_each(?))"
 
 
 class Manifest(NamedTuple):
+    """A committed state, as far as it is news to a reader that has an earlier one."""
+
+    inode: int
     generation: int
-    settings: str
+    stored_settings: str
+    settings: Settings
     names: list[str]
-    files: dict[str, SegmentFile]  # of those that the reader did not know
-    deletions: dict[str, Array]  # document numbers, that the reader did not know
+    files: dict[str, SegmentFile]  # of the segments that are new
+    deletions: dict[str, Array]  # document numbers that are new
+
+    @property
+    def version(self) -> tuple[int, int]:
+        return self.inode, self.generation
 
 
 class Catalogue:
@@ -49,64 +59,58 @@ class Catalogue:
         self.path = folder and folder / FILE_NAME
         self.writer = Connection(self.path, timeout)
         self.reader = Connection(self.path, timeout) if folder else self.writer
+        self._attempted = 0  # the last generation that this object went to commit
+
+    @property
+    def is_read_only(self) -> bool:
+        return bool(self.path and self.path.parent.exists() and not is_writable(self.path))
 
     def exists(self) -> bool:
         """Whether an index was created here. Refuses a file that this release cannot read."""
-        if self.path and not self.path.exists():
-            return False
+        with os_errors(self.path):
+            if self.path and not self.path.exists():
+                return False
         with self.reader as connection:
-            application, version, tables = connection.execute(
-                "SELECT *, (SELECT count(*) FROM sqlite_schema)"
-                " FROM pragma_application_id, pragma_user_version"
-            ).fetchone()
-        if tables and application != APPLICATION:
-            raise StorageError(f"{self.path} is not the catalogue of an index")
-        if version > FORMAT:
-            raise StorageError(
-                f"{self.path} has format {version}, and this release reads up to {FORMAT}; "
-                "upgrade hybrid-retriever"
-            )
-        return bool(tables)
+            return self._check_format(connection)
 
     def create(self, settings: Settings, journal: str) -> None:
+        if self.path:
+            with os_errors(self.path):
+                self.path.touch()
         with self.writer as connection:
             connection.execute(f"PRAGMA journal_mode = {journal}")
         with self.writer.transaction("IMMEDIATE") as connection:
             for statement in SCHEMA:
                 connection.execute(statement)
-            connection.execute("INSERT INTO state VALUES (0, ?)", [_to_json(settings)])
+            # Counting starts at random, so a reader cannot take a new index for the one before it.
+            self._attempted = secrets.randbits(48)
+            row = [self._attempted, _sealed(dataclasses.asdict(settings))]
+            connection.execute("INSERT INTO state VALUES (?, ?)", row)
 
-    def generation(self) -> int:
+    def is_at(self, manifest: Manifest) -> bool:
+        """Whether nothing was committed since."""
+        if self.path is None and manifest.generation == self._attempted:
+            return True  # without waiting for the one connection, which a writer may hold
         with self.reader as connection:
-            return int(connection.execute("SELECT generation FROM state").fetchall()[0][0])
+            rows = connection.execute("SELECT generation FROM state").fetchall()
+            return rows == [(manifest.generation,)] and self.reader.inode == manifest.inode
 
-    def segment_names(self) -> list[str]:
+    def segment_names(self) -> set[str]:
         with self.reader as connection:
-            return [name for (name,) in connection.execute("SELECT name FROM segments")]
+            return {name for (name,) in connection.execute("SELECT name FROM segments")}
 
-    def manifest(self, known: Iterable[str], since: int) -> Manifest:
-        """The state now, for a reader that has the `known` segments as of generation `since`."""
-        known = set(known)
-        files, deletions = {}, {}
+    def manifest(self, seen: Manifest | None) -> Manifest:
         with self.reader.transaction() as connection:
-            [(generation, settings)] = connection.execute("SELECT * FROM state")
-            names = [name for (name,) in connection.execute("SELECT name FROM segments")]
-            for name in names:
-                if name not in known:
-                    [row] = connection.execute("SELECT * FROM segments WHERE name = ?", [name])
-                    files[name] = SegmentFile._make([*row[:-1], json.loads(row[-1])])
-                rows = connection.execute(
-                    "SELECT documents FROM deletions WHERE segment = ? AND generation > ?",
-                    [name, since if name in known else -1],
-                )
-                if deleted := b"".join(documents for (documents,) in rows):
-                    deletions[name] = np.frombuffer(deleted, "<u4")
-        return Manifest(generation, settings, names, files, deletions)
+            self._check_format(connection)
+            try:
+                return self._read_manifest(connection, seen)
+            except (TypeError, ValueError) as error:
+                raise StorageError(f"{self.path} is damaged ({error}); restore a backup") from error
 
     def get(self, id: str) -> Record | None:
         with self.reader as connection:
             rows = connection.execute("SELECT * FROM documents WHERE id = ?", [id]).fetchall()
-        return Record._make(rows[0]) if rows else None
+        return self._record(rows[0]) if rows else None
 
     def digests(self, ids: Sequence[str]) -> dict[str, bytes]:
         with self.reader as connection:
@@ -114,22 +118,23 @@ class Catalogue:
             return dict(connection.execute(query, [json.dumps(ids)]))
 
     def records(self) -> Iterator[Record]:
-        """Every document, a page at a time. The caller holds the write lock."""
-        last = ""
+        """Every document, in order of id, a batch at a time. The caller holds the write lock."""
+        last, query = "", "SELECT * FROM documents WHERE id > ? ORDER BY id"
         while True:
-            with self.reader as connection:
-                query = "SELECT * FROM documents WHERE id > ? ORDER BY id LIMIT 256"
-                page = list(map(Record._make, connection.execute(query, [last])))
-            if not page:
+            with self.reader as connection, closing(connection.execute(query, [last])) as rows:
+                batch = next(batches(map(self._record, rows)), None)
+            if not batch:
                 return
-            yield from page
-            last = page[-1].id
+            yield from batch
+            last = batch[-1].id
 
     @contextmanager
     def changes(self) -> Iterator["Changes"]:
         with self.writer.transaction("IMMEDIATE") as connection:
             query = "UPDATE state SET generation = generation + 1 RETURNING generation"
-            yield Changes(connection, connection.execute(query).fetchall()[0][0])
+            [(generation,)] = connection.execute(query)
+            yield Changes(connection, generation)
+            self._attempted = generation
 
     def faults(self) -> list[str]:
         with self.writer as connection:
@@ -143,15 +148,59 @@ class Catalogue:
         if blocked:
             raise StorageError(f"another program is holding {self.path}; compact again later")
 
-    def copy_to(self, path: Path) -> None:
+    def copy_to(self, path: Path, journal: str) -> None:
         with self.writer as connection:
-            connection.execute("VACUUM INTO ?", [str(path)])
-            with closing(sqlite3.connect(path)) as copy:
-                copy.execute("PRAGMA journal_mode = WAL")
+            try:
+                connection.execute("VACUUM INTO ?", [str(path)])
+                with closing(sqlite3.connect(path)) as copy:
+                    copy.execute(f"PRAGMA journal_mode = {journal}").fetchall()
+            except sqlite3.Error as error:
+                raise StorageError(f"cannot copy the index to {path.parent}: {error}") from error
 
     def close(self) -> None:
         self.reader.close()
         self.writer.close()
+
+    def _check_format(self, connection: sqlite3.Connection) -> bool:
+        """Also says whether the file has any tables yet."""
+        query = "SELECT *, EXISTS (SELECT * FROM sqlite_schema)"
+        [(application, version, has_tables)] = connection.execute(
+            f"{query} FROM pragma_application_id, pragma_user_version"
+        )
+        if has_tables and application != APPLICATION:
+            raise StorageError(f"{self.path} is not the catalogue of an index")
+        if version > FORMAT:
+            raise StorageError(
+                f"{self.path} has format {version}, and this release reads up to {FORMAT}; "
+                "upgrade hybrid-retriever"
+            )
+        return bool(has_tables)
+
+    def _read_manifest(self, connection: sqlite3.Connection, seen: Manifest | None) -> Manifest:
+        [(generation, stored)] = connection.execute("SELECT * FROM state")
+        if seen and (seen.inode != self.reader.inode or seen.generation > generation):
+            seen = None  # the folder was replaced, perhaps by a backup
+        is_same = seen and seen.stored_settings == stored
+        settings = seen.settings if seen and is_same else Settings.from_dict(_unsealed(stored))
+        names = [name for (name,) in connection.execute("SELECT name FROM segments")]
+        files, deletions = {}, {}
+        for name in names:
+            since = seen.generation if seen and name in seen.names else -1
+            if since < 0:
+                [row] = connection.execute("SELECT * FROM segments WHERE name = ?", [name])
+                files[name] = SegmentFile._make([*row[:-1], _unsealed(row[-1])])
+            query = "SELECT documents FROM deletions WHERE segment = ? AND generation > ?"
+            if deleted := b"".join(part for (part,) in connection.execute(query, [name, since])):
+                deletions[name] = np.frombuffer(deleted, "<u4")
+        return Manifest(self.reader.inode, generation, stored, settings, names, files, deletions)
+
+    def _record(self, row: Sequence[object]) -> Record:
+        if not (record := Record._make(row)).is_intact():
+            raise StorageError(
+                f"document {record.id!r} is damaged in {self.path}; delete it and add it again, "
+                "or restore a backup"
+            )
+        return record
 
 
 class Changes(NamedTuple):
@@ -161,17 +210,18 @@ class Changes(NamedTuple):
     generation: int
 
     def put_documents(self, records: Iterable[Sequence[object]]) -> None:
-        self.connection.executemany("REPLACE INTO documents VALUES (?, ?, ?, ?, ?, ?, ?)", records)
+        self.connection.executemany("INSERT INTO documents VALUES (?, ?, ?, ?, ?, ?, ?)", records)
 
-    def delete_documents(self, ids: Sequence[str]) -> None:
-        self.connection.execute(f"DELETE FROM documents WHERE id {AMONG}", [json.dumps(ids)])
+    def delete_documents(self, ids: Sequence[str]) -> int:
+        query = f"DELETE FROM documents WHERE id {AMONG}"
+        return self.connection.execute(query, [json.dumps(ids)]).rowcount
 
     def mask(self, segment: str, documents: Array) -> None:
         row = [segment, self.generation, documents.astype("<u4").tobytes()]
         self.connection.execute("INSERT INTO deletions VALUES (?, ?, ?)", row)
 
     def add_segment(self, file: SegmentFile) -> None:
-        row = [*file[:-1], json.dumps(file.layout)]
+        row = [*file[:-1], _sealed(file.layout)]
         self.connection.execute("INSERT INTO segments VALUES (?, ?, ?, ?, ?)", row)
 
     def drop_segment(self, name: str) -> None:
@@ -179,8 +229,18 @@ class Changes(NamedTuple):
         self.connection.execute("DELETE FROM deletions WHERE segment = ?", [name])
 
     def put_settings(self, settings: Settings) -> None:
-        self.connection.execute("UPDATE state SET settings = ?", [_to_json(settings)])
+        stored = _sealed(dataclasses.asdict(settings))
+        self.connection.execute("UPDATE state SET settings = ?", [stored])
 
 
-def _to_json(settings: Settings) -> str:
-    return json.dumps(dataclasses.asdict(settings))
+def _sealed(value: Any) -> str:
+    """JSON after its checksum. SQLite keeps none, and array sizes go unchecked into FAISS."""
+    text = json.dumps(value)
+    return f"{xxh3_64_hexdigest(text.encode())} {text}"
+
+
+def _unsealed(stored: str) -> Any:
+    checksum, _, text = stored.partition(" ")
+    if checksum != xxh3_64_hexdigest(text.encode()):
+        raise ValueError("a checksum is wrong")
+    return json.loads(text)

@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,21 +11,30 @@ from pathlib import Path
 
 from hybrid_retriever.errors import StorageError
 
+CLOCK_TICK = 2  # seconds; on some file systems, changes this close together get the same time
+
 
 class Connection:
-    """One connection, opened on demand and lent to one thread at a time."""
+    """One connection, opened on demand and lent to one thread at a time. Uses do not nest.
+
+    It follows its path: if the file is replaced, the next use opens the new one.
+    """
 
     def __init__(self, path: Path | None, timeout: float) -> None:
+        self.inode = 0  # of the file at the last use
         self._path = path
         self._timeout = timeout
         self._lock = threading.RLock()
         self._open: sqlite3.Connection | None = None
-        self._is_frozen = False
-        _connections.add(self)
+        self._frozen_at: object = None
+        with _forking:
+            _connections[self] = None
 
     def __enter__(self) -> sqlite3.Connection:
         self._lock.acquire()
         try:
+            if self._path:
+                self._follow(self._path)
             self._open = self._open or self._connect()
         except BaseException as error:
             self.__exit__(type(error), error, None)
@@ -35,12 +45,11 @@ class Connection:
         try:
             if self._open and self._open.in_transaction:
                 self._open.rollback()
-            if self._is_frozen:
-                self.close()
         finally:
             self._lock.release()
-        if isinstance(error, sqlite3.Error):
-            raise StorageError(f"cannot use {self._path or 'the index'}: {error}") from error
+        if isinstance(error, sqlite3.Error | OSError):
+            cause = getattr(error, "strerror", None) or error
+            raise StorageError(f"cannot use {self._path or 'the index'}: {cause}") from error
 
     @contextmanager
     def transaction(self, mode: str = "") -> Iterator[sqlite3.Connection]:
@@ -51,45 +60,70 @@ class Connection:
 
     def close(self) -> None:
         with self._lock:
-            if self._open:
-                self._open.close()
-            self._open = None
+            opened, self._open, self._frozen_at = self._open, None, None
+            if opened:
+                opened.close()
 
     __del__ = close
 
+    def _follow(self, path: Path) -> None:
+        inode = os.stat(path).st_ino
+        if inode != self.inode or (self._frozen_at and self._frozen_at != _last_change(path)):
+            self.close()
+        self.inode = inode
+
     def _connect(self) -> sqlite3.Connection:
-        uri = (
-            self._path.as_uri() + self._read_only_options(self._path) if self._path else ":memory:"
-        )
+        if (path := self._path) is None:
+            return self._connect_to(":memory:")
+        if is_writable(path):
+            return self._connect_to(f"{path.as_uri()}?mode=rw")
+        while _beside(path, "-journal").exists() or _is_shared(path):
+            try:
+                return self._connect_to(f"{path.as_uri()}?mode=ro")
+            except sqlite3.OperationalError:
+                if _beside(path, "-journal").exists() or _is_shared(path):
+                    raise  # otherwise a writer has just left, and took its files along
+        # SQLite cannot make its shared memory here, so it is told that nothing will change, and
+        # `_follow` sees to the rest. "immutable" would miss the commits that are still in a log.
+        self._frozen_at = _last_change(path)
+        options = "mode=ro&vfs=unix-none" if _beside(path, "-wal").exists() else "immutable=1"
+        return self._connect_to(f"{path.as_uri()}?{options}")
+
+    def _connect_to(self, uri: str) -> sqlite3.Connection:
         connection = sqlite3.connect(
             uri, self._timeout, isolation_level=None, check_same_thread=False, uri=True
         )
-        if "unix-none" in uri:  # keeps the log's index in this process
-            connection.execute("PRAGMA locking_mode = EXCLUSIVE")
-        connection.execute("PRAGMA synchronous = FULL")
-        connection.execute("PRAGMA journal_size_limit = 16000000")
+        try:
+            if uri.endswith("unix-none"):  # keeps the log's index in this process
+                connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+            connection.execute("PRAGMA synchronous = FULL")
+            connection.execute("PRAGMA journal_size_limit = 16000000")
+        except BaseException:
+            connection.close()
+            raise
         return connection
-
-    def _read_only_options(self, path: Path) -> str:
-        self._is_frozen = False
-        if is_writable(path):
-            return ""
-        log = path.with_name(path.name + "-wal")
-        if log.exists() and path.with_name(path.name + "-shm").exists():
-            return "?mode=ro"  # a writer may be at work; its shared memory is there to read
-        # SQLite cannot make its shared memory here, so it is told that nothing will change. In
-        # case something does, such a connection lasts for one use.
-        self._is_frozen = True
-        if log.exists():  # "immutable" would miss the commits in the log
-            return "?mode=ro&vfs=unix-none"
-        return "?immutable=1"
 
 
 def is_writable(path: Path) -> bool:
     return os.access(path.parent, os.W_OK) and (os.access(path, os.W_OK) or not path.exists())
 
 
-_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(path.name + suffix)
+
+
+def _is_shared(path: Path) -> bool:
+    """Whether a writer may be at work. Its shared memory is then there to read."""
+    return _beside(path, "-wal").exists() and _beside(path, "-shm").exists()
+
+
+def _last_change(path: Path) -> object:
+    """Compares equal only if nobody wrote in between. A writer first makes a file in the folder."""
+    latest = max(os.stat(path).st_mtime, os.stat(os.path.dirname(path)).st_mtime)
+    return [latest] if abs(time.time() - latest) > CLOCK_TICK else object()
+
+
+_connections: "weakref.WeakKeyDictionary[Connection, None]" = weakref.WeakKeyDictionary()
 _paused: list[Connection] = []
 _forking = threading.Lock()
 
@@ -97,7 +131,7 @@ _forking = threading.Lock()
 def _pause() -> None:
     """A child must not inherit an open file: SQLite would count on locks it does not hold."""
     _forking.acquire()
-    for connection in list(_connections):
+    for connection in list(_connections):  # oldest first, the order in which a thread may hold two
         connection._lock.acquire()
         _paused.append(connection)
         if connection._path:

@@ -4,8 +4,8 @@ import mmap
 import os
 import secrets
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -47,52 +47,65 @@ def damaged(path: Path | str, cause: object) -> StorageError:
     )
 
 
+@contextmanager
+def os_errors(folder: Path | None) -> Iterator[None]:
+    """For work on the index's own files. An encoder's or a generator's errors stay their own."""
+    try:
+        yield
+    except OSError as error:
+        where = error.filename or folder
+        raise StorageError(f"cannot use {where}: {error.strerror or error}") from error
+
+
 class Folder:
     """Where segment files are kept: a folder or, with no path, memory."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
         self._memory: dict[str, bytes] = {}
+        self._verified: set[str] = set()
 
-    def put(self, file: SegmentFile, content: IO[bytes]) -> None:
+    def describe(self, file: SegmentFile) -> str:
+        return str(self.path / file.name) if self.path else file.name
+
+    def put(self, file: SegmentFile, content: IO[bytes] | mmap.mmap) -> None:
         """Store a file durably, so that a transaction may name it."""
-        content.seek(0)
-        if self.path is None:
-            self._memory[file.name] = content.read()
-            return
-        with (self.path / file.name).open("xb") as out:
-            shutil.copyfileobj(content, out, 1 << 20)
-            out.flush()
-            os.fsync(out.fileno())
+        with os_errors(self.path):
+            content.seek(0)
+            if self.path is None:
+                self._memory[file.name] = content.read()
+                return
+            with (self.path / file.name).open("xb") as out:
+                shutil.copyfileobj(content, out, 1 << 20)
+                out.flush()
+                os.fsync(out.fileno())
         self.sync()
 
     def sync(self) -> None:
         if self.path and os.name == "posix":  # Windows cannot open a folder, and needs no sync
-            descriptor = os.open(self.path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            with os_errors(self.path):
+                descriptor = os.open(self.path, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
 
     def read(self, file: SegmentFile, verify: bool = False) -> bytes | mmap.mmap:
-        if self.path is None:
-            return self._memory[file.name]
-        path = self.path / file.name
-        try:
-            with path.open("rb") as opened:
-                if (size := os.fstat(opened.fileno()).st_size) != file.size:
-                    raise damaged(path, f"it has {size:,} bytes, not {file.size:,}")
-                small = size <= READ_WHOLE_UP_TO
-                content = (
-                    opened.read()
-                    if small
-                    else mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
-                )
-        except FileNotFoundError:
-            raise damaged(path, "it is missing") from None
-        if (small or verify) and xxh3_64_hexdigest(content) != file.checksum:
-            raise damaged(path, "its checksum is wrong")
+        """A small file's bytes, verified, or a large one mapped, and verified on request."""
+        with os_errors(self.path):
+            try:
+                content = self._load(file)
+            except (FileNotFoundError, KeyError):
+                raise damaged(self.describe(file), "it is missing") from None
+        if (verify or isinstance(content, bytes)) and xxh3_64_hexdigest(content) != file.checksum:
+            raise damaged(self.describe(file), "its checksum is wrong")
         return content
+
+    def verify_once(self, file: SegmentFile) -> None:
+        """Before a write relies on a file that was too large to verify as it opened."""
+        if file.size > READ_WHOLE_UP_TO and file.name not in self._verified:
+            self.read(file, verify=True)
+            self._verified.add(file.name)
 
     def arrays(self, file: SegmentFile, verify: bool = False) -> dict[str, Array]:
         content = self.read(file, verify)
@@ -105,7 +118,19 @@ class Folder:
     def keep_only(self, names: set[str]) -> None:
         """Remove merged files, and those of writes that never committed."""
         self._memory = {name: self._memory[name] for name in names & self._memory.keys()}
-        for name in os.listdir(self.path) if self.path else ():
-            if self.path and name.endswith(SUFFIX) and name not in names:
+        if self.path:
+            with os_errors(self.path):
+                unused = {name for name in os.listdir(self.path) if name.endswith(SUFFIX)} - names
+            for name in unused:
                 with suppress(OSError):  # Windows keeps a mapped file; a later write removes it
                     os.unlink(self.path / name)
+
+    def _load(self, file: SegmentFile) -> bytes | mmap.mmap:
+        if self.path is None:
+            return self._memory[file.name]
+        with (self.path / file.name).open("rb") as opened:
+            if (size := os.fstat(opened.fileno()).st_size) != file.size:
+                raise damaged(self.describe(file), f"it has {size:,} bytes, not {file.size:,}")
+            if size <= READ_WHOLE_UP_TO:
+                return opened.read()
+            return mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from datetime import UTC, date, datetime, time
+from datetime import date, datetime, time, timedelta, timezone
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
@@ -60,6 +60,7 @@ def parse_filter(filter: Any, depth: int = 0) -> Filter:
                 f"unknown filter operator {key!r}; use a metadata key, $and, $or or $not"
             )
         else:
+            key = limits.text("a filter's key", key, limits.KEY_CHARACTERS)
             members.append(_parse_condition(key, condition, depth))
     return Group("$and", members)
 
@@ -80,7 +81,8 @@ def typed(value: Any) -> Value:
         return Kind.NUMBER, value
     if isinstance(value, date):
         moment = value if isinstance(value, datetime) else datetime.combine(value, time())
-        return Kind.DATE, moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+        # A fixed offset: two times in one named zone would compare by their clocks alone.
+        return Kind.DATE, moment.replace(tzinfo=timezone(moment.utcoffset() or timedelta()))
     return (Kind.NULL if value is None else Kind.CONTAINER), 0
 
 
@@ -147,6 +149,8 @@ def _parse_test(key: str, operator: Any, operand: Any, depth: int) -> Filter:
 
 
 def _operand(key: str, operand: Any) -> Value:
+    if isinstance(operand, np.datetime64):  # as an item, nanoseconds would be a number
+        operand = operand.astype("datetime64[us]").item() or math.nan
     value = typed(operand.item() if isinstance(operand, np.generic) else operand)
     if value[0] == Kind.CONTAINER or (isinstance(value[1], float) and math.isnan(value[1])):
         raise InputError(

@@ -1,35 +1,35 @@
 """Keeps segments few, and mostly live. Nothing is embedded again."""
 
-import logging
-
-from hybrid_retriever.errors import StorageError
 from hybrid_retriever.store.segment import stamp
 from hybrid_retriever.store.snapshot import Part, Snapshot
-from hybrid_retriever.store.staging import Staging
-from hybrid_retriever.store.store import Store
+from hybrid_retriever.store.staging import SEGMENT_CHARACTERS, Staging
+from hybrid_retriever.store.store import Store, housekeeping
 from hybrid_retriever.tiers import LARGEST_PART, parts_to_merge
-
-log = logging.getLogger(__name__)
 
 
 def tidy(store: Store) -> None:
-    """Merge what is due, after a commit. That commit stands even if there is no room to merge."""
-    snapshot = store.snapshot()
-    due = {part for part in snapshot.parts if _is_worn(part, snapshot)}
-    if count := parts_to_merge([part.passages for part in snapshot.parts]):
-        due.update(snapshot.parts[-count:])
-    try:
+    """Merge what is due, after a commit."""
+    with housekeeping("Segments were left unmerged"):
+        snapshot = store.snapshot()
+        parts = sorted(snapshot.parts, key=_size, reverse=True)
+        due = {part for part in parts if _is_worn(part, snapshot)}
+        if count := parts_to_merge(list(map(_size, parts))):
+            due.update(parts[-count:])
         _merge(store, snapshot, due)
-    except (OSError, StorageError) as error:
-        log.warning("Segments were left unmerged: %s", error)
 
 
 def compact(store: Store) -> None:
     with store.writing() as snapshot:
-        small = [part for part in snapshot.parts if part.passages < LARGEST_PART]
+        small = [part for part in snapshot.parts if _size(part) < LARGEST_PART]
         due = {p for p in snapshot.parts if p.live_rows is not None or _is_worn(p, snapshot)}
         _merge(store, snapshot, due.union(small) if len(small) > 1 else due)
         store.catalogue.scrub()
+
+
+def _size(part: Part) -> int:
+    """In passages, with long ones counting as several: a merge must fit into one segment."""
+    characters = len(part.segment.arrays["texts"]) + len(part.segment.arrays["metadata"])
+    return max(part.passages, characters * LARGEST_PART // SEGMENT_CHARACTERS + 1)
 
 
 def _is_worn(part: Part, snapshot: Snapshot) -> bool:

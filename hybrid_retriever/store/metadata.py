@@ -32,13 +32,16 @@ def decode_metadata(text: str) -> Any:
 
 def _plain(value: Any, path: str, depth: int) -> Any:
     kind = type(value)  # exactly: a subclass, such as an enum, would come back as its base
-    if value is None or kind in (str, bool) or (kind is float and math.isfinite(value)):
+    if kind is str:
+        return limits.text(path, value, limits.METADATA_CHARACTERS)
+    if value is None or kind is bool or (kind is float and math.isfinite(value)):
         return value
     if kind is int and value.bit_length() <= 1024:
         return value
     if kind in (date, datetime):
-        zone = getattr(getattr(value, "tzinfo", None), "key", None)
-        return {DATE: [value.isoformat(), zone]}
+        zone = getattr(value, "tzinfo", None)
+        name = zone.key if isinstance(zone, ZoneInfo) else None
+        return {DATE: [value.isoformat(), name, getattr(value, "fold", 0)]}
     if depth > limits.NESTING:
         raise InputError(f"{path} is nested more than {limits.NESTING} deep")
     if kind is list:
@@ -57,8 +60,8 @@ def _plain(value: Any, path: str, depth: int) -> Any:
 def _revive(mapping: dict[str, Any]) -> Any:
     if DATE not in mapping:
         return mapping
-    written, zone = mapping[DATE]
+    written, zone, fold = mapping[DATE]
     if "T" not in written:
         return date.fromisoformat(written)
     moment = datetime.fromisoformat(written)
-    return moment.astimezone(ZoneInfo(zone)) if zone else moment
+    return moment.replace(tzinfo=ZoneInfo(zone) if zone else moment.tzinfo, fold=fold)

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +15,13 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.store.metadata import decode_metadata, encode_metadata
 
 FIELDS = {field.name for field in dataclasses.fields(Document)}
+BATCH_DOCUMENTS = 256
+BATCH_CHARACTERS = 1_000_000
 
 
 class Record(NamedTuple):
     id: str
-    digest: bytes  # of all the other fields
+    digest: bytes  # of the fields that follow
     markup: bool
     embedding: bytes | None  # the user's own, as given: a NumPy type code, then the numbers
     title: str
@@ -30,6 +32,12 @@ class Record(NamedTuple):
         metadata, vector = decode_metadata(self.metadata), self.vector()
         embedding = None if vector is None else vector.tolist()
         return Document(self.text, self.id, self.title, metadata, embedding, bool(self.markup))
+
+    def is_intact(self) -> bool:
+        try:
+            return self.digest == _digest(bool(self.markup), *self[3:])
+        except TypeError:
+            return False
 
     def vector(self) -> Any:
         if self.embedding is None:
@@ -58,8 +66,8 @@ def to_record(item: Any) -> tuple[Record, bool]:
     markup, embedding = bool(item.get("markup", True)), _pack(item.get("embedding"))
 
     digest = _digest(markup, embedding, title, metadata, text)
-    if (id := _given(item, "id", "")) != "":
-        return Record(check_id(id), digest, markup, embedding, title, metadata, text), True
+    if id := check_id(_given(item, "id", "")):
+        return Record(id, digest, markup, embedding, title, metadata, text), True
     # The order of metadata keys must not make a second document.
     ordered = metadata if metadata == "{}" else json.dumps(json.loads(metadata), sort_keys=True)
     id = _digest(True, None, title, ordered, text).hex()
@@ -68,12 +76,25 @@ def to_record(item: Any) -> tuple[Record, bool]:
 
 def check_id(id: Any) -> str:
     """Whole numbers stand for their decimal strings."""
-    if isinstance(id, int | np.integer) and not isinstance(id, bool):
+    if isinstance(id, int | np.integer) and not isinstance(id, bool) and abs(int(id)) < 1e300:
         return str(id)
     checked = limits.text("an id", id, limits.ID_BYTES)
     if "\0" in checked or len(checked.encode()) > limits.ID_BYTES:
         raise InputError(f"an id must have at most {limits.ID_BYTES:,} bytes, and no NUL")
     return checked
+
+
+def batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    batch: list[Record] = []
+    characters = 0
+    for record in records:
+        batch.append(record)
+        characters += len(record.text) + len(record.metadata)
+        if len(batch) == BATCH_DOCUMENTS or characters >= BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
 
 
 def _given(item: Mapping[str, Any], key: str, default: Any) -> Any:

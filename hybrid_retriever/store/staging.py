@@ -4,13 +4,14 @@ Nothing here is visible in the folder, so a writer that dies while staging leave
 """
 
 import marshal
+import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
-from hybrid_retriever.store.files import SegmentFile, write_arrays
+from hybrid_retriever.store.files import SegmentFile, os_errors, write_arrays
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.segment import Entry, build_arrays, stamp
 from hybrid_retriever.text.analyzers import Analyzer
@@ -43,23 +44,33 @@ class Staging(ExitStack):
         """Build a segment of the entries that wait, and return all segments."""
         if self._entries:
             arrays, content = build_arrays(self._entries, self._analyzer), self._spool()
-            self._segments.append((write_arrays(arrays, stamp(self._analyzer), content), content))
+            with os_errors(self._folder):
+                file = write_arrays(arrays, stamp(self._analyzer), content)
+            self._segments.append((file, content))
         self._entries, self._passages, self._characters = [], 0, 0
         return self._segments
 
     def add_records(self, records: Sequence[Record], changed: bool) -> None:
         if records:
-            start = self._records.seek(0, 2)
-            size = self._records.write(marshal.dumps(list(map(tuple, records))))
+            with os_errors(self._folder):
+                start = self._records.seek(0, os.SEEK_END)
+                size = self._records.write(marshal.dumps(list(map(tuple, records))))
             self._batches.append((start, size, changed))
 
     def records(self, changed: bool) -> Iterator[list[Record]]:
         for start, size, _ in [batch for batch in self._batches if batch[2] == changed]:
-            self._records.seek(start)
-            yield list(map(Record._make, marshal.loads(self._records.read(size))))
+            with os_errors(self._folder):
+                self._records.seek(start)
+                rows = marshal.loads(self._records.read(size))
+            yield list(map(Record._make, rows))
 
     def _spool(self) -> IO[bytes]:
         limit = SPOOL_BYTES if self._folder else 0  # zero never goes to disk
-        return self.enter_context(
-            tempfile.SpooledTemporaryFile(limit, dir=str(self._folder or ""))
-        )
+        spool = tempfile.SpooledTemporaryFile(limit, dir=str(self._folder or ""))  # noqa: SIM115
+        self.callback(_discard, spool)
+        return spool
+
+
+def _discard(spool: IO[bytes]) -> None:
+    with suppress(OSError):  # closing flushes, which fails once more on a full disk
+        spool.close()

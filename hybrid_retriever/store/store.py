@@ -1,24 +1,23 @@
 """An index's files: opening them, taking snapshots, and committing changes."""
 
-import json
+import logging
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from io import BytesIO
 from pathlib import Path
 
+from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.settings import CUSTOM, Recipe, Settings
 from hybrid_retriever.store.catalogue import FILE_NAME, Catalogue, Changes, Manifest
-from hybrid_retriever.store.database import is_writable
-from hybrid_retriever.store.files import Folder, SegmentFile
+from hybrid_retriever.store.files import Folder, SegmentFile, damaged, os_errors
+from hybrid_retriever.store.locks import LOCK_NAME, ThreadLock, WriteLock
 from hybrid_retriever.store.segment import Segment, build_arrays, stamp
 from hybrid_retriever.store.snapshot import Part, Snapshot
 from hybrid_retriever.store.staging import Staging
 from hybrid_retriever.text.analyzers import Analyzer, AnalyzerLike, make_analyzer
 
-LOCK_NAME = "write.lock"
+log = logging.getLogger(__name__)
 
 
 class Store:
@@ -26,24 +25,29 @@ class Store:
 
     def __init__(self, path: Path | None, analyzer: AnalyzerLike | None, timeout: float) -> None:
         self.path = path
+        self.timeout = timeout
         self.folder = Folder(path)
         self.catalogue = Catalogue(path, timeout)
         self.custom_analyzer = analyzer if callable(analyzer) else None
         self.faults: list[str] | None = None  # set to a list, it collects damage instead of raising
-        self._timeout = timeout
-        self._snapshot: Snapshot | None = None
-        self._settings_json = ""
+        self._seen: tuple[Manifest, Snapshot] | None = None
         self._is_closed = False
-        self._locks: dict[tuple[int, str], threading.Lock] = {}
+        self._write_lock = WriteLock(path, timeout)
+        self._refresh_lock = ThreadLock()
 
     def create(self, settings: Settings) -> bool:
         """Make an empty index, unless there is one already. Says whether it did."""
         if self.catalogue.exists():
             return False
-        if self.path:
-            with self.os_errors():
+        try:
+            if self.path:
                 claim_folder(self.path)
-        with self._write_lock():
+        except StorageError:
+            if not self.catalogue.exists():  # or another process has just made and filled it
+                raise
+            return False
+        self.check_writable()
+        with self._write_lock.held():
             if self.catalogue.exists():
                 return False
             self.catalogue.create(settings, self.journal)
@@ -53,21 +57,24 @@ class Store:
     def snapshot(self) -> Snapshot:
         """The latest committed state, whichever process committed it."""
         self.check_open()
-        seen = self._snapshot
-        # In memory only this object commits, and it has refreshed by the time a write returns.
-        if seen and (self.path is None or seen.generation == self.catalogue.generation()):
-            return seen
-        return self._refresh()
+        if (seen := self._seen) and self.catalogue.is_at(seen[0]):
+            return seen[1]
+        with self._refresh_lock():
+            return self._refresh()
 
     @contextmanager
     def writing(self) -> Iterator[Snapshot]:
         """Hold the write lock. The snapshot stays current until this thread commits."""
-        with self._write_lock():
+        self.check_writable()
+        with self._write_lock.held():
+            snapshot = self.snapshot()  # a damaged index is refused before anything is removed
+            self._remove_orphans()  # they may be what filled the disk
             try:
-                yield self._refresh()
+                yield snapshot
             finally:
-                self.folder.keep_only({*self.catalogue.segment_names()})
-                self._refresh()
+                with housekeeping("Unused files were left in place"):
+                    self._remove_orphans()
+                    self.snapshot()  # so that the writer pays for it, and not the next search
 
     @contextmanager
     def committing(self, staging: Staging | None = None) -> Iterator[Changes]:
@@ -79,51 +86,34 @@ class Store:
             for file, _ in staged:
                 changes.add_segment(file)
             yield changes
-        self._refresh()
-
-    def save(self, path: Path) -> None:
-        with self.os_errors(), nullcontext() if self.is_read_only else self._write_lock():
-            if (path / FILE_NAME).exists():
-                raise StorageError(f"{path} already holds an index; save to a new folder")
-            claim_folder(path)
-            copy, draft = Folder(path), path / (FILE_NAME + ".draft")
-            try:
-                self.catalogue.copy_to(draft)
-                for part in self._refresh().parts:
-                    copy.put(part.file, BytesIO(self.folder.read(part.file, verify=True)))
-                with draft.open("r+b") as written:
-                    os.fsync(written.fileno())
-            except BaseException:
-                copy.keep_only(set())
-                draft.unlink(missing_ok=True)
-                raise
-            draft.rename(path / FILE_NAME)  # only now is it an index
-            copy.sync()
-
-    def analyzer_for(self, recipe: Recipe) -> Analyzer:
-        if recipe.analyzer != CUSTOM:
-            return make_analyzer(recipe.analyzer, recipe.language)  # type: ignore[arg-type]
-        if self.custom_analyzer is None:
-            raise InputError(f"{self.path} was built with a custom analyzer; pass it as analyzer=")
-        return make_analyzer(self.custom_analyzer, None)
 
     @contextmanager
-    def analyzing_with(self, analyzer: AnalyzerLike | None) -> Iterator[None]:
-        """Adopt a new custom analyzer, unless the work inside fails."""
+    def still(self) -> Iterator[Snapshot]:
+        """Keep writers out, if this user is allowed to take their lock."""
+        with nullcontext() if self.catalogue.is_read_only else self._write_lock.held():
+            yield self.snapshot()
+
+    def analyzer_for(self, recipe: Recipe, custom: AnalyzerLike | None = None) -> Analyzer:
+        if recipe.analyzer != CUSTOM:
+            return make_analyzer(recipe.analyzer, recipe.language)  # type: ignore[arg-type]
+        if (function := custom or self.custom_analyzer) is None:
+            raise InputError(f"{self.path} was built with a custom analyzer; pass it as analyzer=")
+        return make_analyzer(function, None)
+
+    @contextmanager
+    def adopting(self, analyzer: AnalyzerLike | None, old: Snapshot) -> Iterator[None]:
+        """Switch to a custom analyzer, which searches need as soon as the commit inside lands."""
         before = self.custom_analyzer
-        self.custom_analyzer = analyzer if callable(analyzer) else before
         try:
+            self.custom_analyzer = analyzer if callable(analyzer) else before
             yield
         except BaseException:
-            self.custom_analyzer = before
+            if self.snapshot() is old:
+                self.custom_analyzer = before
             raise
 
     def verify(self, part: Part) -> None:
         self.folder.read(part.file, verify=True)
-
-    @property
-    def is_read_only(self) -> bool:
-        return bool(self.catalogue.path and not is_writable(self.catalogue.path))
 
     def check_open(self) -> None:
         if self._is_closed:
@@ -131,101 +121,85 @@ class Store:
 
     def check_writable(self) -> None:
         self.check_open()
-        if self.is_read_only:
+        if self.catalogue.is_read_only:
             raise StorageError(f"{self.path} is read-only; it can be searched, but not changed")
 
-    @contextmanager
-    def os_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            where = error.filename or self.path
-            raise StorageError(f"cannot use {where}: {error.strerror or error}") from error
-
     def close(self) -> None:
-        self._is_closed, self._snapshot = True, None
+        self._is_closed, self._seen = True, None
         self.catalogue.close()
         self.folder = Folder(self.path)
 
-    def _refresh(self) -> Snapshot:
-        with self._thread_lock("refresh"), self.os_errors():
-            while True:
-                old = self._snapshot
-                known = {part.file.name: part for part in old.parts} if old else {}
-                manifest = self.catalogue.manifest(known, old.generation if old else -1)
-                if old and old.generation == manifest.generation:
-                    return old
-                try:
-                    self._snapshot = self._advance(old, known, manifest)
-                except StorageError:  # perhaps a merge removed a file since the manifest was read
-                    if self.catalogue.generation() == manifest.generation:
-                        raise
-                else:
-                    self._settings_json = manifest.settings
-                    return self._snapshot
+    def _remove_orphans(self) -> None:
+        self.folder.keep_only(self.catalogue.segment_names())
 
-    def _advance(self, old: Snapshot | None, known: dict[str, Part], now: Manifest) -> Snapshot:
-        unchanged = old and now.settings == self._settings_json
-        settings = (
-            old.settings if old and unchanged else Settings.from_dict(json.loads(now.settings))
-        )
-        analyzer = self.analyzer_for(settings.recipe)
+    def _refresh(self) -> Snapshot:
+        while True:
+            seen = self._seen
+            manifest = self.catalogue.manifest(seen[0] if seen else None)
+            if seen and seen[0].version == manifest.version:
+                return seen[1]
+            try:
+                snapshot = self._advance(seen[1] if seen else None, manifest)
+            except StorageError:  # perhaps a merge removed a file since the manifest was read
+                if self.catalogue.is_at(manifest):
+                    raise
+            else:
+                self._seen = manifest, snapshot
+                return snapshot
+
+    def _advance(self, old: Snapshot | None, now: Manifest) -> Snapshot:
+        analyzer = self.analyzer_for(now.settings.recipe)
+        known = {part.file.name: part for part in old.parts} if old else {}
         parts = []
         for name in now.names:
             try:
-                part = known.get(name) or self._open_part(now.files[name], analyzer)
+                if name in now.files:
+                    parts.append(
+                        self._open_part(now.files[name], analyzer, now.deletions.get(name))
+                    )
+                elif name in known:
+                    parts.append(self._without(known[name], now.deletions.get(name)))
             except StorageError as error:
-                if self.faults is None:
+                if self.faults is None or not self.catalogue.is_at(now):
                     raise
                 self.faults.append(str(error))
-                continue
-            parts.append(part.without(now.deletions[name]) if name in now.deletions else part)
         parts.sort(key=lambda part: -part.passages)
-        return Snapshot(now.generation, settings, analyzer, parts)
+        return Snapshot(now.generation, now.settings, analyzer, parts)
 
-    def _open_part(self, file: SegmentFile, analyzer: Analyzer) -> Part:
-        name = str(self.path / file.name) if self.path else file.name
-        segment = Segment(name, self.folder.arrays(file, verify=self.faults is not None))
-        if file.stamp != stamp(analyzer):  # rebuilt in memory; the next write stores the result
-            arrays = build_arrays(map(segment.entry, range(len(segment.ids))), analyzer)
-            segment = Segment(name, arrays)
-        return Part(file, segment)
+    def _open_part(self, file: SegmentFile, analyzer: Analyzer, deleted: Array | None) -> Part:
+        is_stale = file.stamp != stamp(analyzer)
+        arrays = self.folder.arrays(file, verify=is_stale or self.faults is not None)
+        segment = Segment(self.folder.describe(file), arrays)
+        if is_stale:  # rebuilt in memory; the next write stores the result
+            entries = map(segment.entry, range(len(segment.ids)))
+            segment = Segment(segment.name, build_arrays(entries, analyzer))
+        return self._without(Part(file, segment), deleted)
 
-    @contextmanager
-    def _write_lock(self) -> Iterator[None]:
-        self.check_writable()
-        busy = StorageError(
-            f"another writer has held {self.path or 'the index'} for {self._timeout:g} s; "
-            "try again, or raise timeout="
-        )
-        if self.path is None:
-            if not (lock := self._thread_lock("write")).acquire(timeout=self._timeout):
-                raise busy
-            try:
-                yield
-            finally:
-                lock.release()
-            return
-        from filelock import FileLock, Timeout
+    @staticmethod
+    def _without(part: Part, deleted: Array | None) -> Part:
+        try:
+            return part if deleted is None else part.without(deleted)
+        except (IndexError, TypeError, ValueError) as error:
+            raise damaged(part.segment.name, "its deletions do not fit it") from error
 
-        with self.os_errors():
-            try:
-                held = FileLock(self.path / LOCK_NAME).acquire(self._timeout, poll_interval=0.005)
-            except Timeout:
-                raise busy from None
-            with held:
-                yield
 
-    def _thread_lock(self, purpose: str) -> threading.Lock:
-        """By process: a forked child would inherit a lock, but not the thread that holds it."""
-        return self._locks.setdefault((os.getpid(), purpose), threading.Lock())
+@contextmanager
+def housekeeping(consequence: str) -> Iterator[None]:
+    """For work after a commit. That commit stands, so an error must not look like its failure."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s: %s", consequence, error)
 
 
 def claim_folder(path: Path) -> None:
-    path.mkdir(parents=True, exist_ok=True)
-    ours = (FILE_NAME, LOCK_NAME, ".DS_Store", ".gitkeep", "lost+found")
-    if others := sorted(name for name in os.listdir(path) if not name.startswith(ours)):
+    """Make a folder for a new index, or see that nothing in it could be overwritten."""
+    with os_errors(path):
+        path.mkdir(parents=True, exist_ok=True)
+        names = set(os.listdir(path))
+    ours = [FILE_NAME + suffix for suffix in ("", "-journal", "-wal", "-shm")]
+    if others := names - {*ours, LOCK_NAME, ".DS_Store", ".gitkeep", ".gitignore", "lost+found"}:
         raise StorageError(
-            f"{path} holds {others[0]!r} but no usable {FILE_NAME}, so it is not an index; "
+            f"{path} holds {min(others)!r} but no usable {FILE_NAME}, so it is not an index; "
             "for a new one, choose an empty folder"
         )

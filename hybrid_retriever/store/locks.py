@@ -1,0 +1,58 @@
+"""Locks that a fork cannot leave held."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from hybrid_retriever.errors import StorageError
+from hybrid_retriever.store.files import os_errors
+
+LOCK_NAME = "write.lock"
+
+
+class ThreadLock:
+    """One for each process: a child would inherit a lock, but not the thread that holds it."""
+
+    def __init__(self) -> None:
+        self._locks: dict[int, threading.Lock] = {}
+
+    def __call__(self) -> threading.Lock:
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+
+class WriteLock:
+    """Admits one writer, of any thread or process. The system frees it if the holder dies."""
+
+    def __init__(self, folder: Path | None, timeout: float) -> None:
+        self._folder = folder
+        self._timeout = timeout
+        self._in_memory = ThreadLock()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not self._acquire(stack):
+                raise StorageError(
+                    f"another writer has held {self._folder or 'the index'} for "
+                    f"{self._timeout:g} s; try again, or raise timeout="
+                )
+            yield
+
+    def _acquire(self, stack: ExitStack) -> bool:
+        if self._folder is None:
+            lock = self._in_memory()
+            if acquired := lock.acquire(timeout=self._timeout):
+                stack.callback(lock.release)
+            return acquired
+        from filelock import FileLock, Timeout  # slow to import, and searches do without
+
+        file = FileLock(self._folder / LOCK_NAME)
+        stack.callback(file.release)
+        with os_errors(self._folder):
+            try:
+                file.acquire(self._timeout, poll_interval=0.005)
+            except Timeout:
+                return False
+        return True
