@@ -16,7 +16,19 @@ from hybrid_retriever.errors import HybridRetrieverError
 
 PROGRAM = "hybrid-retriever"
 # The command `name` is the function `name_command` of its module.
-MODULES: dict[str, str] = {}
+MODULES = {
+    "index": "indexing",
+    "search": "searching",
+    "context": "searching",
+    "explain": "searching",
+    "info": "upkeep",
+    "forget": "indexing",
+    "check": "upkeep",
+    "compact": "upkeep",
+    "reindex": "upkeep",
+    "eval": "evaluation",
+    "tune": "evaluation",
+}
 HELP = """Search by keywords and by meaning at once: BM25 and FAISS, merged by rank.
 
 \b

@@ -42,6 +42,12 @@ LanguageOption = Annotated[
         help="For stemming and stop words: english, german... or none.",
     ),
 ]
+PassageTokensOption = Annotated[
+    int | None, typer.Option(metavar="N", help="The most tokens in a passage.")
+]
+OverlapOption = Annotated[
+    int | None, typer.Option(metavar="N", help="Tokens that consecutive passages share.")
+]
 FilterOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -104,6 +110,10 @@ def _parse_test(test: str) -> Any:
         value = written
     # A shell leaves no quotes, so year=2024 stands for both the number and the string.
     return {key: {operator: [value, written] if operator in ("$in", "$nin") else value}}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def print_json(value: Any) -> None:

@@ -1,0 +1,92 @@
+"""Shows hits to a person: where each is from, why it matched, and its best few lines."""
+
+import os
+import re
+import shutil
+import sys
+import textwrap
+from collections.abc import Sequence
+
+import typer
+
+from hybrid_retriever.documents import Hit
+from hybrid_retriever.sparse.query import parse_query
+from hybrid_retriever.text.analyzers import Analyzer
+from hybrid_retriever.text.chunking import caption
+from hybrid_retriever.text.display import printable
+
+EXCERPT_CHARACTERS = 280
+WIDEST = 100
+INDENT = "   "
+WORD = re.compile(r"\S+")
+CORE = re.compile(r"\w(?:.*\w)?")  # a word without the punctuation around it
+RULE = re.compile(r"^[ \t]*([=\-~^*#`+])\1{2,}[ \t]*$", re.MULTILINE)  # as under a heading
+
+
+class HitPrinter:
+    def __init__(self, analyzer: Analyzer, query: str, whole: bool) -> None:
+        parsed = parse_query(analyzer, query)
+        self._terms = {term for term, n in zip(parsed.labels, parsed.counts, strict=True) if n}
+        self._analyzer = analyzer
+        self._whole = whole
+        self._width = min(shutil.get_terminal_size().columns, WIDEST) - len(INDENT)
+        self._has_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+
+    def print(self, hits: Sequence[Hit]) -> None:
+        for rank, hit in enumerate(hits, 1):
+            place = f"page {hit.page}" if hit.page else f"{hit.start}-{hit.end}"
+            legs = ", ".join(f"{name} #{leg.rank}" for name, leg in hit.legs.items())
+            source = typer.style(f"{rank}. {_one_line(hit.id)}", fg="cyan", bold=True)
+            lines = [source + typer.style(f"  {place}  ({legs})", dim=True)]
+            if not hit.id.endswith(heading := caption(hit.title, hit.headings)):
+                lines += [typer.style(line, bold=True) for line in self._wrap(heading)]
+            if self._whole:
+                lines += map(self._highlight, printable(hit.text).splitlines())
+            else:
+                lines += map(self._highlight, self._wrap(self._excerpt(hit)))
+            typer.echo(f"\n{INDENT}".join(lines) + "\n", color=self._has_colour)
+
+    def _excerpt(self, hit: Hit) -> str:
+        """The stretch with the most different terms of the query; among equals, the first."""
+        text = _one_line(RULE.sub("", hit.text))
+        if hit.headings:  # which are shown above
+            text = text.lstrip("# ").removeprefix(f"{hit.headings[-1]} ")
+        found = [(m.start(), terms) for m in WORD.finditer(text) if (terms := self._found(m[0]))]
+
+        def variety(start: int) -> int:
+            shown = range(start, start + EXCERPT_CHARACTERS - 20)
+            return len({term for at, terms in found if at in shown for term in terms})
+
+        last = max(0, len(text) - EXCERPT_CHARACTERS)
+        starts = [min(last, max(0, at - EXCERPT_CHARACTERS // 5)) for at, _ in found[:200]]
+        start = max([0, *starts], key=variety)
+        start = text.rfind(" ", max(0, start - 20), start) + 1 or start
+        end = start + EXCERPT_CHARACTERS
+        if end + 20 >= len(text):
+            return "…" * bool(start) + text[start:]
+        return "…" * bool(start) + text[start : max(end, text.find(" ", end, end + 20))] + "…"
+
+    def _found(self, word: str) -> set[str]:
+        chunks = self._analyzer.chunks(word)
+        return {term for chunk in chunks for term, _ in self._analyzer.terms(chunk)} & self._terms
+
+    def _highlight(self, line: str) -> str:
+        def mark(word: re.Match[str]) -> str:
+            terms = self._found(word[0])
+            # Where no spaces part the words, the terms themselves are marked.
+            inner = [term for term in terms if len(term) <= 2 and not term.isascii()]
+            pattern = re.compile("|".join(map(re.escape, inner))) if inner else CORE
+            return pattern.sub(_marked, word[0]) if terms else word[0]
+
+        return WORD.sub(mark, line)
+
+    def _wrap(self, text: str) -> list[str]:
+        return textwrap.wrap(_one_line(text), max(self._width, 20), break_on_hyphens=False)
+
+
+def _marked(match: re.Match[str]) -> str:
+    return typer.style(match[0], fg="yellow", bold=True)
+
+
+def _one_line(text: str) -> str:
+    return printable(" ".join(text.split()))

@@ -1,0 +1,168 @@
+"""The commands that put files into an index, and take them out."""
+
+import dataclasses
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hybrid_retriever.cli.common import (
+    IndexOption,
+    JsonOption,
+    LanguageOption,
+    ModelOption,
+    OverlapOption,
+    PassageTokensOption,
+    counted,
+    note,
+    open_retriever,
+    print_json,
+    progress,
+    recipe_options,
+)
+from hybrid_retriever.errors import InputError
+
+if TYPE_CHECKING:
+    from hybrid_retriever.retriever import HybridRetriever
+    from hybrid_retriever.sync import SyncResult
+
+IdColumnOption = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="In tables and JSON: the id, or 'none' to number records."),
+]
+TitleColumnOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The title, or 'none'.")
+]
+TextColumnOption = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="The text. Repeat it to join several.")
+]
+EncodingOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Of text files, where it is detected wrongly.")
+]
+ExcludeOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATTERN", help="Leave files out, as a line of .gitignore would."),
+]
+GitignoreOption = Annotated[
+    bool | None,
+    typer.Option("--gitignore/--no-gitignore", help="Honour .gitignore files, as by default."),
+]
+
+
+def index_command(
+    index: IndexOption,
+    sources: Annotated[
+        list[Path] | None,
+        typer.Argument(help="Files and folders. By default, those it has."),
+    ] = None,
+    model: ModelOption = None,
+    language: LanguageOption = None,
+    passage_tokens: PassageTokensOption = None,
+    overlap: OverlapOption = None,
+    id_column: IdColumnOption = None,
+    title_column: TitleColumnOption = None,
+    text_column: TextColumnOption = None,
+    encoding: EncodingOption = None,
+    exclude: ExcludeOption = None,
+    gitignore: GitignoreOption = None,
+    json: JsonOption = False,
+) -> int:
+    """Index files and folders, or bring their index up to date.
+
+    Only changed files are read, and the documents of deleted ones are removed. The index remembers
+    its sources and their options. If a file cannot be read, the rest go on and the status is 1.
+
+    \b
+    Examples:
+      hybrid-retriever index docs/ notes.md --index kb
+      hybrid-retriever index faq.csv --index kb --title-column question --text-column answer
+      hybrid-retriever index --index kb
+    """
+    reading = read_options(
+        id_column,
+        title_column,
+        text_column,
+        encoding=encoding,
+        exclude=exclude,
+        gitignore=gitignore,
+    )
+    recipe = {"language": language, "passage_tokens": passage_tokens, "overlap": overlap}
+    with open_for_sources(index, sources, model=model, **recipe) as retriever:
+        result = sync_files(retriever, sources, reading)
+        documents = len(retriever)
+    if json:
+        print_json(dataclasses.asdict(result) | {"documents": documents})
+    else:
+        failures = f"; {len(result.failed):,} failed" if result.failed else ""
+        print(
+            f"Read {result.files_read:,} of {counted(result.files, 'file')}{failures}. "
+            f"{counted(result.added, 'document')} added, {result.updated:,} updated, "
+            f"{result.removed:,} removed; the index has {documents:,}."
+        )
+    return 1 if result.failed else 0
+
+
+def forget_command(
+    index: IndexOption,
+    sources: Annotated[list[Path], typer.Argument(help="As `info` lists them.")],
+) -> None:
+    """Remove sources and their documents from an index. The files stay.
+
+    \b
+    Example:
+      hybrid-retriever forget old-docs/ --index kb
+    """
+    from hybrid_retriever.sync import forget
+
+    with open_retriever(index) as retriever:
+        removed = forget(retriever, sources)
+        print(f"{counted(removed, 'document')} removed; the index has {len(retriever):,}.")
+
+
+def read_options(id: str | None, title: str | None, text: list[str] | None, **others: Any) -> Any:
+    from hybrid_retriever.readers.files import checked_options
+
+    given = recipe_options(id_column=id, title_column=title, text_columns=text, **others)
+    return checked_options(given)
+
+
+def open_for_sources(
+    index: Path | None, sources: list[Path] | None, model: Any, **options: Any
+) -> "HybridRetriever":
+    """Like `open_retriever`, but a mistyped source or model leaves no new index behind."""
+    from hybrid_retriever.dense.encoders import describe
+    from hybrid_retriever.readers.folders import locate
+
+    for source in sources or ():
+        locate(source)
+    if sources and recipe_options(model).get("model") and not (index and any(index.glob("*"))):
+        from hybrid_retriever.dense.transformer import TransformerEncoder
+
+        model = TransformerEncoder(describe(model)["model"])
+    return open_retriever(index, create=bool(sources), model=model, **options)
+
+
+def sync_files(
+    retriever: "HybridRetriever", sources: list[Path] | None, reading: Any
+) -> "SyncResult":
+    """Sync with a progress bar, and say what was left out."""
+    from hybrid_retriever.readers.formats import ending
+    from hybrid_retriever.sync import sync
+
+    with progress("Indexing") as advance:
+        result = sync(retriever, sources or None, progress=advance, **reading)
+    for name, cause in result.failed.items():
+        note(f"error: {name}: {cause}")
+    if result.skipped and (result.files_read or not result.files):
+        kinds = Counter(ending(Path(name)) for name in result.skipped)
+        commonest = ", ".join(kind for kind, _ in kinds.most_common(6))
+        note(f"Skipped {counted(len(result.skipped), 'file')} of other kinds: {commonest}")
+    if not (result.files or result.removed or result.failed):
+        raise InputError(
+            "found no files to read; hidden files, links and what .gitignore names are left out "
+            "(see --no-gitignore)"
+            if sources
+            else "this index has no files; name a SOURCE"
+        )
+    return result

@@ -1,0 +1,255 @@
+"""The commands that ask an index a question."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hybrid_retriever.cli.common import (
+    FilterOption,
+    IndexOption,
+    JsonOption,
+    LanguageOption,
+    ModelOption,
+    OptionalIndexOption,
+    note,
+    open_retriever,
+    parse_filters,
+    print_json,
+)
+from hybrid_retriever.cli.indexing import (
+    IdColumnOption,
+    TextColumnOption,
+    TitleColumnOption,
+    open_for_sources,
+    read_options,
+    sync_files,
+)
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.text.display import printable
+
+if TYPE_CHECKING:
+    from hybrid_retriever.retriever import HybridRetriever
+
+Mode = StrEnum("Mode", "hybrid sparse dense")
+Unit = StrEnum("Unit", "passage document")
+
+QueryArgument = Annotated[
+    str, typer.Argument(metavar="QUERY", help="Plain text, or - to read standard input.")
+]
+SourcesArgument = Annotated[
+    list[Path] | None,
+    typer.Argument(help="Files and folders to search, with no index."),
+]
+CountOption = Annotated[int, typer.Option("-k", metavar="N", help="How many hits.")]
+ModeOption = Annotated[Mode, typer.Option(help="Both legs, keywords alone, or vectors alone.")]
+UnitOption = Annotated[Unit, typer.Option(help="With 'document', each appears once.")]
+PhraseOption = Annotated[
+    list[str] | None, typer.Option(metavar="WORDS", help="Words that a hit must have, in order.")
+]
+RerankOption = Annotated[bool, typer.Option("--rerank", help="Reorder with a cross-encoder.")]
+DiversityOption = Annotated[
+    float, typer.Option(metavar="0..1", help="Prefer passages unlike those above them.")
+]
+PerDocumentOption = Annotated[
+    int | None, typer.Option(metavar="N", help="The most passages of one document.")
+]
+SimilarityOption = Annotated[
+    float | None, typer.Option(metavar="COSINE", help="Drop passages less like the query.")
+]
+
+
+def search_command(
+    query: QueryArgument,
+    sources: SourcesArgument = None,
+    index: OptionalIndexOption = None,
+    k: CountOption = 10,
+    filter: FilterOption = None,
+    phrase: PhraseOption = None,
+    mode: ModeOption = Mode.hybrid,
+    unit: UnitOption = Unit.passage,
+    rerank: RerankOption = False,
+    diversity: DiversityOption = 0,
+    max_per_document: PerDocumentOption = None,
+    min_similarity: SimilarityOption = None,
+    full: Annotated[bool, typer.Option("--full", help="Show whole passages.")] = False,
+    json: JsonOption = False,
+    model: ModelOption = None,
+    language: LanguageOption = None,
+    id_column: IdColumnOption = None,
+    title_column: TitleColumnOption = None,
+    text_column: TextColumnOption = None,
+) -> None:
+    """Search an index, or files.
+
+    From standard input, each line is a query. With --json, each gets one line: its list of hits.
+
+    \b
+    Examples:
+      hybrid-retriever search "why ERR_CONN_RESET?" --index kb --filter format=pdf
+      hybrid-retriever search "how do I reset it?" docs/
+      hybrid-retriever search - --index kb --json < questions.txt
+    """
+    from hybrid_retriever.cli.hits import HitPrinter
+
+    options = _options(filter, phrase, mode, rerank, diversity, max_per_document, min_similarity)
+    options["unit"] = unit.value
+    columns = (id_column, title_column, text_column)
+    with _searchable(index, sources, mode, model, language, columns) as retriever:
+        for text in (line.strip() for line in _standard_input()) if query == "-" else [query]:
+            hits = retriever.search(text, k, **options)
+            if json:
+                print_json(_plain(hits))
+            elif text or query != "-":
+                if query == "-":
+                    print(printable(f"> {text}\n"), flush=True)
+                HitPrinter(retriever._corpus().analyzer, text, full).print(hits)
+                if not hits:
+                    note("No hits.")
+
+
+def context_command(
+    query: QueryArgument,
+    sources: SourcesArgument = None,
+    index: OptionalIndexOption = None,
+    max_tokens: Annotated[
+        int, typer.Option(metavar="N", help="The budget, labels and all.")
+    ] = 2000,
+    neighbours: Annotated[
+        int, typer.Option(metavar="N", help="Add this many passages on either side of a hit.")
+    ] = 0,
+    parent: Annotated[
+        bool, typer.Option("--parent", help="Give whole documents, where they fit.")
+    ] = False,
+    filter: FilterOption = None,
+    phrase: PhraseOption = None,
+    mode: ModeOption = Mode.hybrid,
+    rerank: RerankOption = False,
+    diversity: DiversityOption = 0,
+    max_per_document: PerDocumentOption = None,
+    min_similarity: SimilarityOption = None,
+    json: JsonOption = False,
+    model: ModelOption = None,
+    language: LanguageOption = None,
+    id_column: IdColumnOption = None,
+    title_column: TitleColumnOption = None,
+    text_column: TextColumnOption = None,
+) -> None:
+    """Print the best passages as numbered sources, ready for a prompt.
+
+    \b
+    Example:
+      hybrid-retriever context "how do I reset it?" --index kb --max-tokens 1500
+    """
+    options = _options(filter, phrase, mode, rerank, diversity, max_per_document, min_similarity)
+    columns = (id_column, title_column, text_column)
+    with _searchable(index, sources, mode, model, language, columns) as retriever:
+        context = retriever.context(
+            _whole(query), max_tokens, neighbours=neighbours, parent=parent, **options
+        )
+    if json:
+        print_json(_plain(context))
+    elif context.text:
+        print(printable(context.text))
+    else:
+        note("No hits, or none that fit.")
+
+
+def explain_command(
+    query: QueryArgument,
+    id: Annotated[str, typer.Argument(metavar="ID", help="A document's, as hits show it.")],
+    index: IndexOption,
+    k: CountOption = 10,
+    filter: FilterOption = None,
+    phrase: PhraseOption = None,
+    mode: ModeOption = Mode.hybrid,
+    unit: UnitOption = Unit.passage,
+    rerank: RerankOption = False,
+    diversity: DiversityOption = 0,
+    max_per_document: PerDocumentOption = None,
+    min_similarity: SimilarityOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Say why a document ranks where it does, or why it was not found.
+
+    \b
+    Example:
+      hybrid-retriever explain "how do I reset it?" docs/setup.md --index kb
+    """
+    options = _options(filter, phrase, mode, rerank, diversity, max_per_document, min_similarity)
+    options["unit"] = unit.value
+    with open_retriever(index) as retriever:
+        explanation = retriever.explain(_whole(query), id, k, **options)
+    if json:
+        print_json(_plain(explanation))
+    else:
+        print(explanation)
+
+
+@contextmanager
+def _searchable(
+    index: Path | None,
+    sources: list[Path] | None,
+    mode: Mode,
+    model: str | None,
+    language: str | None,
+    columns: tuple[str | None, str | None, list[str] | None],
+) -> Iterator["HybridRetriever"]:
+    if bool(index) == bool(sources):
+        raise InputError(
+            "give either --index DIR or files to search, and put quotes around a query of "
+            "several words"
+        )
+    if index:
+        with open_retriever(index, model=model, language=language) as retriever:
+            yield retriever
+        return
+    model = "none" if mode == "sparse" and not model else model
+    with open_for_sources(None, sources, model, language=language) as retriever:
+        if sync_files(retriever, sources, read_options(*columns)).failed and not len(retriever):
+            raise typer.Exit(1)
+        yield retriever
+
+
+def _options(
+    filters: list[str] | None,
+    phrases: list[str] | None,
+    mode: Mode,
+    rerank: bool,
+    diversity: float,
+    max_per_document: int | None,
+    min_similarity: float | None,
+) -> dict[str, Any]:
+    return {
+        "filter": parse_filters(filters),
+        "phrases": phrases or (),
+        "mode": mode.value,
+        "rerank": rerank,
+        "diversity": diversity,
+        "max_per_document": max_per_document,
+        "min_similarity": min_similarity,
+    }
+
+
+def _standard_input() -> Iterator[str]:
+    return (line.lstrip("\ufeff") for line in sys.stdin)
+
+
+def _whole(query: str) -> str:
+    return "".join(_standard_input()).strip() if query == "-" else query
+
+
+def _plain(value: Any) -> Any:
+    """Results as JSON's types. A named tuple becomes an object."""
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value

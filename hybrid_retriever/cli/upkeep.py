@@ -1,0 +1,116 @@
+"""The commands that inspect and maintain an index."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hybrid_retriever.cli.common import (
+    IndexOption,
+    JsonOption,
+    LanguageOption,
+    ModelOption,
+    OverlapOption,
+    PassageTokensOption,
+    counted,
+    note,
+    open_retriever,
+    print_json,
+    progress,
+    recipe_options,
+)
+from hybrid_retriever.errors import StorageError
+from hybrid_retriever.text.display import printable
+
+
+def info_command(index: IndexOption, json: JsonOption = False) -> None:
+    """Show an index's size, settings and sources.
+
+    \b
+    Example:
+      hybrid-retriever info --index kb
+    """
+    from hybrid_retriever.store.sources import Ledger
+
+    with open_retriever(index) as retriever:
+        facts = retriever.info()
+        sources = Ledger(retriever._store.catalogue).sources().values()
+    facts["bytes"] = _size(index)
+    if json:
+        print_json(facts | {"sources": {source.name: str(source.root) for source in sources}})
+        return
+    rows = [(name.replace("_", " "), _plain(value)) for name, value in facts.items()]
+    rows += [("source", f"{source.name} = {source.root}") for source in sources]
+    width = max(len(name) for name, _ in rows)
+    for name, value in rows:
+        print(printable(f"{name:{width}}  {value}"))
+
+
+def check_command(
+    index: IndexOption,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Rebuild what is damaged from the stored text.")
+    ] = False,
+) -> None:
+    """Verify every file of an index. The status is 1 if damage remains.
+
+    \b
+    Example:
+      hybrid-retriever check --index kb --repair
+    """
+    from hybrid_retriever.retriever import HybridRetriever
+
+    with progress("Checking"):
+        faults = HybridRetriever.check(index, repair=repair)
+    for fault in faults:
+        note(fault)
+    if faults and not repair:
+        raise StorageError(f"found {counted(len(faults), 'fault')}; run check --repair")
+    print(f"Repaired {counted(len(faults), 'fault')}." if faults else "No faults.")
+
+
+def compact_command(index: IndexOption) -> None:
+    """Merge an index's segments, and erase deleted text from its files.
+
+    \b
+    Example:
+      hybrid-retriever compact --index kb
+    """
+    with open_retriever(index) as retriever, progress("Compacting"):
+        before = _size(index)
+        retriever.compact()
+    print(f"Compacted from {before / 1e6:,.1f} MB to {_size(index) / 1e6:,.1f} MB.")
+
+
+def reindex_command(
+    index: IndexOption,
+    model: ModelOption = None,
+    language: LanguageOption = None,
+    passage_tokens: PassageTokensOption = None,
+    overlap: OverlapOption = None,
+) -> None:
+    """Rebuild an index with another model or settings.
+
+    It works from the stored text. It is all or nothing, and searches go on meanwhile.
+
+    \b
+    Example:
+      hybrid-retriever reindex --index kb --model sentence-transformers/all-MiniLM-L6-v2
+    """
+    options = recipe_options(model, language, passage_tokens=passage_tokens, overlap=overlap)
+    with open_retriever(index) as retriever:
+        with progress("Reindexing", len(retriever)) as advance:
+            retriever.reindex(progress=advance, **options)
+        print(f"Reindexed {counted(len(retriever), 'document')}.")
+
+
+def _size(index: Path) -> int:
+    return sum(file.stat().st_size for file in index.expanduser().iterdir())
+
+
+def _plain(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {_plain(each)}" for name, each in value.items()) or "none"
+    if isinstance(value, list):
+        return ", ".join(value) or "any"
+    return f"{value:,}" if isinstance(value, int) else "none" if value is None else str(value)

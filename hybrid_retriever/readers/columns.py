@@ -1,0 +1,92 @@
+"""Which columns of a record are its id, title and text. The others are its metadata."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from hybrid_retriever.documents import Document
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.readers.files import File, ReadOptions
+
+# The usual names. One in the first group settles it, whatever else is there.
+ID_NAMES = (["_id"], ["id"], ["doc_id", "docid"])
+TITLE_NAMES = (["title"],)
+TEXT_NAMES = (
+    ["text"],
+    ["body", "content", "contents", "page_content"],
+    ["abstract", "description"],
+)
+
+
+class Columns(NamedTuple):
+    id: str | None
+    title: str | None
+    text: list[str]
+
+    @classmethod
+    def choose(cls, names: Collection[str], options: ReadOptions) -> "Columns":
+        def one(role: str, usual: Sequence[list[str]]) -> str | None:
+            if f"{role}_column" not in options:
+                return _usual(role, names, usual)
+            wanted = options.get(f"{role}_column")
+            return _named(str(wanted), names) if wanted else None
+
+        text = [_named(wanted, names) for wanted in options.get("text_columns", ())]
+        if not text:
+            if not (usual := _usual("text", names, TEXT_NAMES)):
+                raise InputError(f"which of {_listed(names)} is the text? Say with --text-column")
+            text = [usual]
+        return cls(one("id", ID_NAMES), one("title", TITLE_NAMES), text)
+
+    def has(self, name: str) -> bool:
+        return name in (self.id, self.title) or name in self.text
+
+    def document(self, record: Mapping[str, Any], file: File, number: int) -> Document:
+        metadata = {name: value for name, value in record.items() if not self.has(name)}
+        if isinstance(metadata.get("metadata"), dict):  # as in BEIR's files
+            nested = metadata.pop("metadata")
+            metadata |= nested
+        return Document(
+            "\n\n".join(filter(None, (_cell(record, name) for name in self.text))),
+            _cell(record, self.id) or f"{file.name}#{number}",
+            _cell(record, self.title),
+            metadata,
+        )
+
+
+def text_names(options: ReadOptions) -> set[str]:
+    """The names, folded, that a text column may have."""
+    usual = [name for group in TEXT_NAMES for name in group]
+    return set(map(fold, options.get("text_columns") or usual))
+
+
+def fold(name: str) -> str:
+    return "_".join(name.casefold().replace("-", " ").split())
+
+
+def _named(wanted: str, names: Collection[str]) -> str:
+    matches = [wanted] if wanted in names else [n for n in names if fold(n) == fold(wanted)]
+    if len(matches) != 1:
+        raise InputError(f"there is no column {wanted!r}, only {_listed(names)}")
+    return matches[0]
+
+
+def _usual(role: str, names: Collection[str], groups: Sequence[list[str]]) -> str | None:
+    for group in groups:
+        if len(found := [name for name in names if fold(name) in group]) > 1:
+            raise InputError(f"which of {_listed(found)} is the {role}? Say with --{role}-column")
+        if found:
+            return found[0]
+    return None
+
+
+def _cell(record: Mapping[str, Any], name: str | None) -> str:
+    value = None if name is None else record.get(name)
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "\n".join(value)
+    if isinstance(value, dict | list):
+        raise InputError(f"{name!r} holds a nested {type(value).__name__}, not text")
+    return "" if value is None else str(value)
+
+
+def _listed(names: Collection[str]) -> str:
+    return f"{', '.join(map(repr, names)):.300}"

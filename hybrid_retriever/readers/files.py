@@ -1,0 +1,96 @@
+"""A file to read, and the options for reading it."""
+
+import codecs
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO, TypeAlias, TypedDict, cast
+
+from hybrid_retriever import limits
+from hybrid_retriever.documents import Document
+from hybrid_retriever.errors import InputError
+
+SAMPLE_BYTES = 1_000_000
+# What editors and Windows save. Every rarer encoding on the list would be one more wrong guess.
+ENCODINGS = [
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1258))),
+    *("gb18030", "big5hkscs"),
+]
+
+# A reader yields the error of a bad record and goes on. It raises when the rest is lost too.
+Items: TypeAlias = Iterator[Document | InputError]
+
+
+class ReadOptions(TypedDict, total=False):
+    id_column: str | None  # None numbers the records instead
+    title_column: str | None
+    text_columns: str | Sequence[str]
+    encoding: str
+    exclude: str | Sequence[str]  # patterns, as in .gitignore
+    gitignore: bool
+
+
+class BinaryFile(InputError):
+    """Its name promises text, as that of a video in a .ts file does."""
+
+
+class File(NamedTuple):
+    path: Path
+    name: str  # the source's name, then the path within it
+    options: ReadOptions
+    is_source: bool = False  # named by the user, not found in a folder
+
+    def open(self) -> TextIO:
+        """The file as text, with line feeds for line ends."""
+        import chardet
+
+        with self.path.open("rb") as raw:
+            sample = raw.read(SAMPLE_BYTES)
+        encoding = self.options.get("encoding") or chardet.detect(
+            sample, include_encodings=ENCODINGS, max_bytes=SAMPLE_BYTES, compat_names=False
+        ).get("encoding")
+        encoding = "utf-8-sig" if encoding in (None, "ascii", "utf-8") else str(encoding)
+        if "\0" in sample.decode(encoding, "replace"):
+            raise BinaryFile("it is a binary file, not text")
+        return self.path.open(encoding=encoding)
+
+    def text(self) -> str:
+        with self.open() as stream:
+            text = stream.read(limits.DOCUMENT_CHARACTERS + 1)
+        if len(text) > limits.DOCUMENT_CHARACTERS:
+            raise InputError(
+                f"it has over {limits.DOCUMENT_CHARACTERS:,} characters; "
+                "split it, or save it as JSON Lines"
+            )
+        return text
+
+    def document(self, text: str, format: str, title: str = "", markup: bool = True) -> Items:
+        """The whole file as one document, unless it is blank."""
+        if text.strip():
+            parts = self.name.split("/")
+            folders = ["/".join(parts[:end]) for end in range(1, len(parts))]
+            metadata = {"source": self.name, "format": format, "folder": folders}
+            title = " ".join(title.split())[: limits.TITLE_CHARACTERS] or parts[-1]
+            yield Document(text, self.name, title, metadata, markup=markup)
+
+
+def checked_options(options: Mapping[str, Any]) -> ReadOptions:
+    """The same options, in a form that JSON keeps."""
+    checked = dict(options)
+    for name, value in options.items():
+        if name not in ReadOptions.__annotations__:
+            raise InputError(f"unknown option {name!r}")
+        if name in ("text_columns", "exclude"):
+            checked[name] = limits.texts(name, value)
+        elif name == "gitignore":
+            checked[name] = bool(value)
+        elif value is not None:
+            limits.text(name, value, limits.ID_BYTES)
+    if encoding := checked.get("encoding"):
+        try:
+            io.TextIOWrapper(io.BytesIO(), encoding)
+        except LookupError:
+            raise InputError(f"unknown encoding {encoding!r}; try utf-8 or cp1252") from None
+        checked["encoding"] = codecs.lookup(encoding).name
+    return cast(ReadOptions, checked)

@@ -1,0 +1,50 @@
+"""Which reader a file gets, and what is said when it fails."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.readers import prose, records, tables
+from hybrid_retriever.readers.files import File, Items
+
+CODE = """asm astro bash bat c cc cjs clj cmake cpp cs css cu cxx dart el elm erl ex exs f90 fish fs
+go gradle graphql groovy h hh hpp hs java jl js jsx kt kts lisp lua m mjs ml mm nim nix php pl pm
+proto ps1 py pyi pyx r rb rs scala scm scss sh sol sql svelte swift tex tf toml ts tsx v vb vue xml
+yaml yml zig zsh dockerfile makefile"""
+ENDINGS: dict[Callable[[File], Items], str] = {
+    prose.read_text: "txt text adoc org authors changelog contributing license news readme",
+    prose.read_markdown: "md markdown mdx qmd rmd",
+    prose.read_rst: "rst",
+    prose.read_code: CODE,
+    prose.read_html: "html htm xhtml",
+    prose.read_pdf: "pdf",
+    prose.read_docx: "docx",
+    records.read_json: "json",
+    records.read_json_lines: "jsonl ndjson",
+    tables.read_table: "csv tsv",
+}
+READERS = {ending: reader for reader, endings in ENDINGS.items() for ending in endings.split()}
+
+
+def ending(path: Path) -> str:
+    """The extension, or the whole of a name that has none, such as Makefile."""
+    return path.name.rpartition(".")[2].lower()
+
+
+def read_file(file: File) -> Items:
+    """Never raises for a bad file: the error is the last item."""
+    try:
+        yield from READERS.get(ending(file.path), prose.read_text)(file)
+    except InputError as error:
+        yield error
+    except OSError as error:
+        yield InputError(error.strerror or str(error))
+    except UnicodeError as error:
+        yield InputError(
+            f"it is not all {getattr(error, 'encoding', 'one encoding')}; "
+            "name its encoding with --encoding"
+        )
+    except ImportError as error:
+        yield InputError(f"reading it needs {error.name}: pip install 'hybrid-retriever[files]'")
+    except Exception as error:  # parsers fail on broken files in ways that none of them lists
+        yield InputError(f"it is damaged, or not what its name says ({error!s:.200})")

@@ -1,0 +1,119 @@
+"""CSV and TSV: a document for each row."""
+
+import csv
+import logging
+from collections.abc import Iterator
+from itertools import islice, zip_longest
+from typing import NamedTuple
+
+from hybrid_retriever import limits
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.readers.cells import ColumnType
+from hybrid_retriever.readers.columns import Columns, fold, text_names
+from hybrid_retriever.readers.files import File, Items
+
+log = logging.getLogger(__name__)
+
+DELIMITERS = "\t,;|"
+ROWS_TO_HEADER = 30
+
+
+class Layout(NamedTuple):
+    delimiter: str
+    has_quotes: bool = True
+    line: int = 0  # where the header ends
+    header: tuple[str, ...] = ()
+
+
+def read_table(file: File) -> Items:
+    """Reads the file twice, first to learn the type of each column."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.DOCUMENT_CHARACTERS))
+    if not (layout := _find_header(file)):
+        return
+    names = [name or f"column {place}" for place, name in enumerate(layout.header, 1)]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise InputError(f"line {layout.line}: two columns are named {twice!r}; rename one")
+    columns = Columns.choose(names, file.options)
+    try:
+        types = _learn_types(file, layout, names, columns)
+    except InputError:
+        if layout.delimiter != "\t":
+            raise
+        layout = layout._replace(has_quotes=False)  # spreadsheets quote TSV, and scripts do not
+        types = _learn_types(file, layout, names, columns)
+    for name, kind in types.items():
+        if kind.doubt:
+            log.warning("%s: column %r is kept as text, as %s", file.name, name, kind.doubt)
+
+    for number, (line, cells) in enumerate(rows(file, layout), 1):
+        if len(cells) > len(names):
+            yield InputError(
+                f"line {line}: {len(cells)} cells under a header of {len(names)}; "
+                f"put quotes around a cell that holds {layout.delimiter!r}"
+            )
+            continue
+        record = {
+            name: types[name].value(cell) if name in types else cell
+            for name, cell in zip_longest(names, cells, fillvalue="")
+        }
+        document = columns.document(record, file, number)
+        if document.text or document.title:  # else it is a total, or a note under the table
+            yield document
+
+
+def early_rows(file: File, delimiter: str) -> list[tuple[int, tuple[str, ...]]]:
+    """Those among which the header must be."""
+    return list(islice(rows(file, Layout(delimiter), strict=False), ROWS_TO_HEADER))
+
+
+def _find_header(file: File) -> Layout | None:
+    """The first row that names a text column: this settles the delimiter too."""
+    candidates = [
+        Layout(delimiter, True, line, cells)
+        for delimiter in DELIMITERS
+        for line, cells in early_rows(file, delimiter)
+    ]
+    wanted = text_names(file.options)
+
+    def likelihood(layout: Layout) -> tuple[bool, bool, int]:
+        names = set(map(fold, layout.header))
+        return bool(wanted & names), len(names - {""}) > 1, -layout.line
+
+    return max(candidates, key=likelihood, default=None)
+
+
+def _learn_types(
+    file: File, layout: Layout, names: list[str], columns: Columns
+) -> dict[str, ColumnType]:
+    types = {name: ColumnType(layout.delimiter) for name in names if not columns.has(name)}
+    for line, cells in rows(file, layout):
+        record = dict(zip(names, cells, strict=False))
+        if len(cells) <= len(names) and any(map(record.get, [*columns.text, columns.title or ""])):
+            for name, kind in types.items():
+                kind.see(record.get(name, ""), line)
+    return types
+
+
+def rows(file: File, layout: Layout, strict: bool = True) -> Iterator[tuple[int, tuple[str, ...]]]:
+    """The rows under the header, with their lines, and without empty cells at their ends."""
+    with file.open() as stream:
+        reader = csv.reader(
+            stream,
+            delimiter=layout.delimiter,
+            quoting=csv.QUOTE_MINIMAL if layout.has_quotes else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=strict,
+        )
+        line = 0
+        try:
+            for row in reader:
+                line, cells = reader.line_num, [cell.strip() for cell in row]
+                while cells and not cells[-1]:
+                    cells.pop()
+                if cells and line > layout.line and tuple(cells) != layout.header:
+                    yield line, tuple(cells)
+        except csv.Error as error:
+            raise InputError(
+                f"line {line + 1}: its quotes do not pair up ({error}); "
+                'inside a quoted cell, write " as ""'
+            ) from None

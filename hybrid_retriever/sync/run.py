@@ -1,0 +1,235 @@
+"""One sync: reads the changed files, adds their documents in batches, and removes the rest."""
+
+import json
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import NamedTuple, TypeAlias
+
+from hybrid_retriever.documents import Document
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.readers.files import BinaryFile, File
+from hybrid_retriever.readers.folders import Listing
+from hybrid_retriever.readers.formats import read_file
+from hybrid_retriever.retriever import HybridRetriever
+from hybrid_retriever.store.records import to_record
+from hybrid_retriever.store.sources import Claim, Ledger
+
+READERS_VERSION = 1  # raise it when a reader's output changes: every file is then read again
+CLOCK_TICK = 2  # seconds, on the coarsest file system
+# An interruption loses one batch, and each batch costs a segment and its share of the merges.
+BATCH_SECONDS = 15
+FIRST_BATCH_CHARACTERS = 50_000
+PAGE_DOCUMENTS, PAGE_CHARACTERS = 2000, 2_000_000  # claimed in one transaction
+
+Progress: TypeAlias = Callable[[int, int], object]
+
+
+@dataclass
+class SyncResult:
+    """Counts are of documents, but `files` and `files_read` of files."""
+
+    added: int = 0
+    updated: int = 0
+    removed: int = 0
+    files: int = 0
+    files_read: int = 0
+    skipped: list[str] = field(default_factory=list)  # binaries, and kinds with no reader
+    failed: dict[str, str] = field(default_factory=dict)  # by file or folder, the cause
+
+
+@dataclass
+class Reading:
+    """How far a changed file has got."""
+
+    file: File
+    stamp: str | None
+    bytes_left: int  # for progress
+    is_whole: bool = True  # so that an id which it did not have is really gone
+    is_blocked: bool = False  # another file has one of its ids
+    problems: int = 0
+    first_problem: str = ""
+
+    def complain(self, problem: str) -> None:
+        self.problems += 1
+        self.first_problem = self.first_problem or problem
+
+    def fail(self, problem: str) -> None:
+        self.is_whole = False
+        self.complain(problem)
+
+
+class Step(NamedTuple):
+    reading: Reading
+    document: Document | None = None  # None marks the file's end
+    digest: bytes = b""
+    size: int = 0
+
+
+class Run:
+    def __init__(self, retriever: HybridRetriever, ledger: Ledger, progress: Progress | None):
+        self.result = SyncResult()
+        self.gone: set[str] = set()
+        self._retriever = retriever
+        self._ledger = ledger
+        self._progress = progress
+        self._changed: list[Reading] = []
+        self._finished: list[Reading] = []
+        self._number = 0
+        self._bytes_unreported = self._bytes_in_all = self._characters = 0
+
+    def compare(self, listing: Listing, stamps: dict[str, str | None]) -> None:
+        """Note which files of one source have changed, and which are gone."""
+        self.result.files += len(listing.files)
+        self.result.skipped += listing.skipped
+        self.result.failed |= listing.unreadable
+        settings = listing.files and json.dumps(listing.files[0].options, sort_keys=True)
+        for file in listing.files:
+            stamp, size = _stamp(file, f"{READERS_VERSION} {settings}")
+            if stamp is None or stamp != stamps.get(file.name):
+                self._changed.append(Reading(file, stamp, size))
+        unseen = tuple(f"{folder}/" for folder in listing.unreadable)
+        missing = stamps.keys() - {file.name for file in listing.files}
+        self.gone.update(name for name in missing if not name.startswith(unseen))
+
+    def execute(self) -> None:
+        self.result.files_read = len(self._changed)
+        self._bytes_in_all = sum(reading.bytes_left for reading in self._changed)
+        self._index(self._changed)
+        # Only now, so that a renamed file finds its vectors still there.
+        if self.gone:
+            self._settle([*self.gone], {}, self.gone)
+        if self.result.removed:  # a record may have moved to a file that was read before its own
+            blocked = [reading for reading in self._changed if reading.is_blocked]
+            self._index([Reading(reading.file, reading.stamp, 0) for reading in blocked])
+
+    def _index(self, readings: list[Reading]) -> None:
+        self._number = secrets.randbits(47) + 1
+        documents = chain.from_iterable(map(self._claim, _pages(self._steps(readings))))
+        characters = FIRST_BATCH_CHARACTERS
+        for first in documents:
+            started = time.monotonic()
+            batch = self._batch(chain([first], documents), characters, started + BATCH_SECONDS)
+            result = self._retriever.add(batch, progress=lambda count: self._report())
+            self.result.added += result.added
+            self.result.updated += result.updated
+            self._finish()
+            # The first batch also loads the model, which only makes the second a cautious one.
+            speed = self._characters / max(time.monotonic() - started, 0.001)
+            characters = int(min(8 * characters, speed * BATCH_SECONDS))
+        self._finish()
+
+    def _steps(self, readings: list[Reading]) -> Iterator[Step]:
+        for reading in readings:
+            for item in read_file(reading.file):
+                if isinstance(item, BinaryFile) and not reading.file.is_source:
+                    reading.is_whole = False
+                    self.result.skipped.append(reading.file.name)
+                elif isinstance(item, InputError):
+                    reading.fail(str(item))
+                else:
+                    try:
+                        record, _ = to_record(item)  # here, or one bad document refuses a batch
+                    except InputError as error:
+                        reading.fail(f"id {item.id!r:.80}: {error}")
+                        continue
+                    size = len(record.text) + len(record.title) + len(record.metadata)
+                    yield Step(reading, item, record.digest, size)
+            yield Step(reading)
+
+    def _batch(self, documents: Iterator[Document], most: int, until: float) -> Iterator[Document]:
+        self._characters = 0
+        for document in documents:
+            yield document
+            self._characters += len(document.text) + len(document.title) + 1
+            if self._characters >= most or time.monotonic() > until:
+                return
+
+    def _claim(self, page: list[Step]) -> Iterator[Document]:
+        """Record who owns the ids of `page`, then yield those documents that the index lacks."""
+        ids = [step.document.id for step in page if step.document]
+        claims, digests = self._ledger.claims(ids), self._retriever._store.catalogue.digests(ids)
+        won: dict[str, Claim] = {}
+        is_new = []
+        for reading, document, digest, _ in page:
+            is_new.append(False)
+            if document:
+                id, mine = document.id, Claim(reading.file.name, self._number)
+                differs = digests.get(id) != digest
+                if holder := self._holder(claims.get(id), mine, id in digests and differs):
+                    reading.is_blocked |= claims.get(id) != mine
+                    reading.complain(
+                        f"the id {id!r:.80} is taken by {holder}, which was kept; make the ids "
+                        "unique, or number the records with --id-column none"
+                    )
+                else:
+                    claims[id] = won[id] = mine
+                    is_new[-1] = differs
+        if won:
+            self._ledger.claim(won)
+        for (reading, document, _, size), new in zip(page, is_new, strict=True):
+            share = min(size, reading.bytes_left) if document else reading.bytes_left
+            reading.bytes_left -= share
+            self._bytes_unreported += share
+            if document is None:
+                self._finished.append(reading)
+            elif new:
+                yield document
+        if not any(is_new):
+            self._report()
+
+    def _holder(self, claim: Claim | None, mine: Claim, is_stored: bool) -> str | None:
+        if claim is None:
+            return "a document that no file brought" if is_stored else None
+        if claim == mine:
+            return "an earlier record"
+        return None if claim.file == mine.file or claim.file in self.gone else claim.file
+
+    def _finish(self) -> None:
+        """Close the files whose last document is now committed."""
+        finished, self._finished = self._finished, []
+        for reading in finished:
+            name, more = reading.file.name, reading.problems - 1
+            self.result.failed.pop(name, None)
+            if reading.problems:
+                others = f" (and {more:,} more)" if more else ""
+                self.result.failed[name] = reading.first_problem + others
+        if whole := [reading for reading in finished if reading.is_whole]:
+            stamps = {each.file.name: None if each.problems else each.stamp for each in whole}
+            self._settle([*stamps], stamps, ())
+        self._report()
+
+    def _settle(self, files: list[str], stamps: dict[str, str | None], gone: Iterable[str]) -> None:
+        if stale := self._ledger.ids(files, except_run=self._number):
+            self.result.removed += self._retriever.delete(stale)
+        self._ledger.settle(stale, stamps, gone)
+
+    def _report(self) -> None:
+        if self._progress and self._bytes_in_all:
+            self._progress(self._bytes_unreported, self._bytes_in_all)
+        self._bytes_unreported = 0
+
+
+def _stamp(file: File, settings: str) -> tuple[str | None, int]:
+    """What changes when the file does, and its size. One this fresh may change unnoticed."""
+    try:
+        status = file.path.stat()
+    except OSError:
+        return None, 0
+    if abs(time.time() - status.st_mtime) < CLOCK_TICK:
+        return None, status.st_size
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {settings}", status.st_size
+
+
+def _pages(steps: Iterator[Step]) -> Iterator[list[Step]]:
+    page: list[Step] = []
+    characters = 0
+    for step in steps:
+        page.append(step)
+        characters += step.size
+        if len(page) == PAGE_DOCUMENTS or characters >= PAGE_CHARACTERS:
+            yield page
+            page, characters = [], 0
+    yield page
