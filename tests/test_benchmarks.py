@@ -1,0 +1,129 @@
+"""The benchmarks run, and what they report is right. No timing is asserted."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+from conftest import MINILM
+
+for library in ("matplotlib", "psutil", "threadpoolctl"):
+    pytest.importorskip(library)
+
+from benchmarks import __main__ as speed  # noqa: E402
+from benchmarks import quality, report  # noqa: E402
+from benchmarks.collection import Collection, derive  # noqa: E402
+from benchmarks.results import OURS, Results, Row, comparison  # noqa: E402
+from benchmarks.timing import in_turns  # noqa: E402
+from benchmarks.vectors import cached  # noqa: E402
+
+DOCUMENTS = {
+    "ferry": "The ferry leaves the harbour at noon.",
+    "bread": "Knead the dough, then bake the bread for an hour.",
+    "tax": "Income tax returns are due in April.",
+    "comet": "The comet passes the sun every seventy years.",
+}
+QUERIES = {"q1": "ferries leaving", "q2": "baking bread", "q3": "comet orbit", "unjudged": "tax"}
+# Each query finds its document first. The last has another that no system can find.
+QRELS = [("q1", "ferry"), ("q2", "bread"), ("q3", "comet"), ("q3", "absent")]
+NDCG = f"{(2 + 1 / (1 + 1 / math.log2(3))) / 3:.3f}"
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("HYBRID_RETRIEVER_BENCHMARKS", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "tiny"
+    (folder / "qrels").mkdir(parents=True)
+    for name, texts in {"corpus": DOCUMENTS, "queries": QUERIES}.items():
+        lines = [json.dumps({"_id": id, "text": text}) for id, text in texts.items()]
+        (folder / f"{name}.jsonl").write_text("\n".join(lines))
+    (folder / "qrels" / "test.tsv").write_text("".join(f"{q}\t{d}\t1\n" for q, d in QRELS))
+    return folder
+
+
+def test_every_system_finds_the_right_documents(folder, tmp_path):
+    file, chart = tmp_path / "results.json", tmp_path / "chart.svg"
+    # bm25q shares its code with bm25s, and would compile for as long again.
+    common = [str(folder), "--json", str(file), "--without", "bm25q", "--only"]
+    speed.main([*common, "query", "bm25"])
+    speed.main([*common, "indexing", "filters", "dense"])
+    sections = Results.load(file).sections
+    assert list(sections) == ["query", "bm25", "indexing", "filters", "dense"]
+
+    judged = [row for row in sections["query"] + sections["bm25"] if "query" in row.case]
+    installed = set(filter(Collection(folder).has, ["glue", "lancedb", "bm25s", "tantivy"]))
+    assert {row.system.lower() for row in judged} == {OURS, *installed}
+    assert all(row.note.endswith(f"nDCG@10 {NDCG}") for row in judged)
+    assert [row.note for row in sections["dense"]] == ["recall@4 1.000"] * 2
+    assert all(row.note.endswith("over 4") for row in sections["indexing"])
+
+    report.main([str(file), "--chart", str(chart)])
+    assert "IndexFlatIP" in chart.read_text()
+    with pytest.raises(SystemExit):  # results of another sample must not mix with these
+        speed.main([*common, "dense", "--sample", "2"])
+
+
+def test_derived_vectors_are_declared_and_never_judged(folder, capsys):
+    speed.main([str(folder), "--sample", "2", "--without", "lancedb", "--only", "query"])
+    printed = capsys.readouterr().out
+    assert "2 documents were embedded" in printed
+    assert "whole query" in printed
+    assert "nDCG" not in printed
+
+
+def test_quality_tables(folder, capsys):
+    quality.main([str(folder), "--model", MINILM, "--ablate", "--exact"])
+    printed = capsys.readouterr().out
+    for name in ("sparse", "dense", "hybrid", "hybrid, exact", "rrf_k=60"):
+        assert f"| {name} | {NDCG} | {NDCG} |" in printed
+
+
+def test_an_ablation_changes_the_search(folder, minilm):
+    data, variants = Collection(folder), {"sparse": {"mode": "sparse"}}
+    for recipe, found in [({}, ["ferry"]), ({"analyzer": "plain"}, [])]:
+        searches = quality.searches(data, ["ferries"], minilm, variants, **recipe)
+        assert searches["sparse"]("ferries") == found
+
+
+def test_the_cache_embeds_once_for_each_model_path_and_text():
+    seen = []
+
+    def encode(texts):
+        seen.extend(texts)
+        return [[len(text), len(seen)] for text in texts]
+
+    assert cached("m", "p", ["bb", "a", "bb"], encode).tolist() == [[2, 2], [1, 2], [2, 2]]
+    assert cached("m", "p", ["ccc", "a"], encode).tolist() == [[3, 3], [1, 2]]
+    assert cached("m", "other", ["a"], encode).tolist() == [[1, 4]]
+    assert cached("other", "p", ["a"], encode).tolist() == [[1, 5]]
+
+
+def test_derived_vectors_are_new_and_spread_like_the_real_ones():
+    real = np.random.default_rng(0).normal(0.5, 1, (500, 64)).astype(np.float32)
+    real /= np.linalg.norm(real, axis=1, keepdims=True)
+    vectors = derive(real, 3000)
+    assert np.array_equal(vectors[:500], real)
+    assert len(np.unique(vectors, axis=0)) == 3000
+    assert np.allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5)
+    assert np.allclose(vectors[500:].mean(axis=0), real.mean(axis=0), atol=0.02)
+
+
+def test_systems_take_turns_after_warming_up():
+    calls = []
+    systems = {name: lambda n, name=name: calls.append(f"{name}{n}") or n for name in "ab"}
+    timed = in_turns(systems, [1, 2, 3], warm_up=[0], turn=2)
+    assert " ".join(calls) == "a0 b0 a1 a2 b1 b2 a3 b3"
+    assert timed["b"].results == [1, 2, 3]
+
+
+def test_ratios_are_their_cost_over_ours_and_growth_is_large_over_small():
+    def run(documents, ours):
+        rows = [Row("search", OURS, ours, "ms"), Row("search", "glue", 8, "ms")]
+        return Results("c", documents, "m", 10, "", {"query": rows})
+
+    assert "| search | glue | 8 ms | 4.00x |" in comparison(run(100, 2).rows)
+    assert "| search | 2 ms | 6 ms | 3.00x |" in report.growth(run(100, 2), run(1000, 6))
