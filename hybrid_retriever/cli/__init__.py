@@ -28,6 +28,7 @@ MODULES = {
     "reindex": "upkeep",
     "eval": "evaluation",
     "tune": "evaluation",
+    "mcp": "mcp",
 }
 HELP = """Search by keywords and by meaning at once: BM25 and FAISS, merged by rank.
 

@@ -1,0 +1,23 @@
+"""The `mcp` command."""
+
+from hybrid_retriever.cli.common import FilterOption, IndexOption, open_retriever, parse_filters
+from hybrid_retriever.errors import InputError
+
+
+def mcp_command(index: IndexOption, filter: FilterOption = None) -> None:
+    """Serve an index to agents: search, context and get, over MCP on standard input and output.
+
+    It is read-only. A call can narrow --filter but never widen it, and a document outside it
+    looks like one that does not exist.
+
+    \b
+    Example:
+      hybrid-retriever mcp --index kb --filter tenant=acme
+    """
+    try:
+        from hybrid_retriever.integrations.mcp import mcp_server
+    except ModuleNotFoundError as error:
+        raise InputError(str(error)) from error
+
+    with open_retriever(index) as retriever:
+        mcp_server(retriever, parse_filters(filter)).run("stdio")

@@ -1,0 +1,181 @@
+"""What the adapters share: a framework's chunks go in, and come back whole."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from hybrid_retriever import limits
+from hybrid_retriever.documents import AddResult, Document, Hit
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.retriever import HybridRetriever, IndexOptions
+
+CHUNK = "_chunk"  # the metadata key that marks a chunk, and holds the adapters' notes on it
+ATTEMPTS = 3  # at a search whose winners are rewritten before they can be read
+
+Trail = list[str | int]  # the keys and positions that lead to a value in metadata
+
+
+@runtime_checkable
+class Retriever(Protocol):
+    """A `HybridRetriever`, or a cluster of them."""
+
+    def add(self, documents: Iterable[Document], /) -> AddResult: ...
+
+    def delete(self, ids: Any = None, *, filter: Mapping[str, Any] | None = None) -> int: ...
+
+    def get(self, id: str, /) -> Document | None: ...
+
+    def search(self, query: str, k: int, /) -> list[Hit]: ...
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        cure = f"pip install 'hybrid-retriever[{extra}]'"
+        raise ModuleNotFoundError(f"{error}; run: {cure}", name=error.name) from error
+
+
+def checked(retriever: Retriever) -> Retriever:
+    if not isinstance(retriever, Retriever):
+        raise InputError(f"retriever must be a HybridRetriever, not {type(retriever).__name__}")
+    return retriever
+
+
+def with_retriever(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`options`, with `path` and the options of an index turned into a `retriever`."""
+    index = {
+        name: options[name] for name in options.keys() & {"path", *IndexOptions.__annotations__}
+    }
+    if "retriever" not in options:
+        rest = {name: options[name] for name in options.keys() - index.keys()}
+        return {"retriever": HybridRetriever(**index), **rest}
+    if index:
+        raise InputError(f"a given retriever has its own settings; leave out {min(index)}")
+    return dict(options)
+
+
+def to_chunk(
+    id: str, text: str, metadata: Mapping[str, Any], title: str = "", **notes: Any
+) -> Document:
+    """The document that stores a chunk. `notes` are whatever else its framework needs back."""
+    if CHUNK in metadata:
+        raise InputError(
+            f"the metadata key {CHUNK!r} is reserved; rename it in {id or 'the chunk'}"
+        )
+    tuples: list[Trail] = []
+    stored = _storable({**metadata, CHUNK: notes}, [], tuples)
+    notes = stored.pop(CHUNK)
+    values = dict(fields(stored))
+    shape = {
+        "tuples": tuples,
+        "lists": [key for key, value in values.items() if isinstance(value, list)],
+        "filled": [key for key, value in values.items() if isinstance(value, dict) or _any(value)],
+    }
+    stored[CHUNK] = {"length": len(text), **{k: v for k, v in shape.items() if v}, **notes}
+    return Document(text, id, title, stored)
+
+
+def unpack(metadata: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """Take stored metadata apart: the user's own, and the notes if it is a chunk's."""
+    if (notes := notes_of(metadata)) is None:
+        return metadata, None
+    for *way, last in notes.get("tuples", ()):
+        holder = metadata
+        for step in way:
+            holder = holder[step]
+        holder[last] = tuple(holder[last])
+    del metadata[CHUNK]
+    return metadata, notes
+
+
+def notes_of(metadata: Mapping[str, Any]) -> dict[str, Any] | None:
+    notes = metadata.get(CHUNK)
+    return notes if isinstance(notes, dict) and "length" in notes else None
+
+
+def fields(metadata: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that a filter can name, with its dotted key."""
+    for key, value in metadata.items():
+        yield f"{prefix}{key}", value
+        if isinstance(value, dict):
+            yield from fields(value, f"{prefix}{key}.")
+
+
+def warn_of_embeddings() -> None:
+    warnings.warn(
+        "these chunks have embeddings from an unknown model, which are left out: the index embeds "
+        "with its own model, so the embedding step before it can go",
+        stacklevel=3,
+    )
+
+
+def find(retriever: Retriever, query: str, k: int, **options: Any) -> list[Hit]:
+    """`search`, but a chunk comes once and whole. Other documents come as passages."""
+    k = limits.whole_number("k", k, least=0)
+    search: Any = retriever.search
+    # Spare hits cost less than a second search, except in stages whose work grows with k.
+    depth = k if options.get("rerank") or options.get("diversity") else 2 * k
+    attempts = ATTEMPTS
+    while True:
+        hits = search(query, min(depth, limits.HITS), **options)
+        best = _once_each(hits)[:k]
+        if len(best) < k and len(hits) == depth:
+            depth *= 4
+            continue
+        found = [hit for hit in best if _make_whole(retriever, hit)]
+        attempts -= 1
+        if len(found) == len(best) or not attempts:
+            return found
+
+
+def passage_id(hit: Hit) -> str:
+    """An id for frameworks that merge results with equal ids."""
+    return f"{hit.id}#{hit.start}" if hit.start else hit.id
+
+
+def origin(hit: Hit, page_key: str) -> dict[str, Any]:
+    """What a passage knows of its place in its document."""
+    known = {"title": hit.title, "headings": " > ".join(hit.headings), page_key: hit.page}
+    return {key: value for key, value in known.items() if value}
+
+
+def _once_each(hits: Sequence[Hit]) -> list[Hit]:
+    best: dict[tuple[str, int], Hit] = {}
+    for hit in hits:
+        best.setdefault((hit.id, 0 if notes_of(hit.metadata) else hit.start), hit)
+    return list(best.values())
+
+
+def _make_whole(retriever: Retriever, hit: Hit) -> bool:
+    """False if the chunk changed since the search, so that it may now be outside the filter."""
+    notes = notes_of(hit.metadata)
+    if notes is None or (hit.start, hit.end) == (0, notes["length"]):
+        return True
+    now = retriever.get(hit.id)
+    if now is None or now.metadata != hit.metadata or now.text[hit.start : hit.end] != hit.text:
+        return False
+    hit.text, hit.start, hit.end = now.text, 0, len(now.text)
+    return True
+
+
+def _any(value: Any) -> bool:
+    return isinstance(value, list) and bool(value)
+
+
+def _storable(value: Any, trail: Trail, tuples: list[Trail]) -> Any:
+    """A copy with lists for tuples, which splitters write. Inner tuples are noted first."""
+    if len(trail) > limits.NESTING:
+        raise InputError(f"metadata is nested more than {limits.NESTING} deep")
+    if isinstance(value, dict):
+        return {key: _storable(item, [*trail, key], tuples) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_storable(item, [*trail, at], tuples) for at, item in enumerate(value)]
+        if isinstance(value, tuple):
+            tuples.append(trail)
+        return items
+    return value.item() if isinstance(value, np.generic) else value

@@ -1,0 +1,86 @@
+"""Builds the retriever's filters so that they compare as Python does, as the frameworks' do.
+
+The retriever lets a list stand for each of its items, and tells True from 1. A chunk's notes say
+which of its keys hold lists, so that the difference can be undone.
+"""
+
+import operator
+from collections.abc import Iterable, Mapping
+from itertools import accumulate
+from typing import Any
+
+from hybrid_retriever.integrations.chunks import CHUNK
+
+Filter = Mapping[str, Any]
+
+NOTHING: Filter = {CHUNK: {"$in": []}}
+ORDERS = {">": "$gt", ">=": "$gte", "<": "$lt", "<=": "$lte"}
+_PYTHON_ORDERS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
+
+
+def together(*filters: Filter | None) -> Filter | None:
+    """All the filters that were given: one can narrow another, but never widen it."""
+    given = [each for each in filters if each is not None and each != {}]
+    return all_of(given) if given else None
+
+
+def all_of(filters: Iterable[Filter]) -> Filter:
+    members = list(filters)
+    return _group("$and", members) if members else negated(NOTHING)
+
+
+def any_of(filters: Iterable[Filter]) -> Filter:
+    members = list(filters)
+    return _group("$or", members) if members else NOTHING
+
+
+def negated(filter: Filter) -> Filter:
+    return {"$not": filter}
+
+
+def either(condition: Filter, then: Filter, otherwise: Filter) -> Filter:
+    return any_of([all_of([condition, then]), all_of([negated(condition), otherwise])])
+
+
+def exists(key: str) -> Filter:
+    return {key: {"$exists": True}}
+
+
+def holds(key: str, values: Iterable[Any]) -> Filter:
+    """The value, or an item of the list, equals one of `values`."""
+    listed = list(values)
+    twins = [
+        twin for twin in (False, True, 0, 1) if any(_is_number(v) and v == twin for v in listed)
+    ]
+    return {key: {"$in": listed + twins}}
+
+
+def equals(key: str, values: Iterable[Any]) -> Filter:
+    return single(key, holds(key, values))
+
+
+def is_none(key: str) -> Filter:
+    """Missing, or None."""
+    return any_of([negated(exists(key)), equals(key, [None])])
+
+
+def ordered(key: str, sign: str, value: Any) -> Filter:
+    """`sign` is one of `ORDERS`."""
+    if not _is_number(value):
+        return single(key, {key: {ORDERS[sign]: value}})
+    truths = [truth for truth in (False, True) if _PYTHON_ORDERS[sign](truth, value)]
+    return single(key, any_of([{key: {ORDERS[sign]: value + 0}}, {key: {"$in": truths}}]))
+
+
+def single(key: str, filter: Filter) -> Filter:
+    """`filter`, where `key` is neither a list nor inside one."""
+    way = list(accumulate(key.split("."), "{}.{}".format))
+    return all_of([filter, {f"{CHUNK}.lists": {"$nin": way}}])
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def _group(name: str, members: list[Filter]) -> Filter:
+    return members[0] if len(members) == 1 else {name: members}

@@ -1,0 +1,320 @@
+"""A LangChain retriever and vector store."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from hybrid_retriever import limits
+from hybrid_retriever.documents import Document as Stored
+from hybrid_retriever.documents import Hit
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.integrations import chunks
+from hybrid_retriever.integrations.chunks import Retriever, needs_extra
+from hybrid_retriever.integrations.filters import together
+from hybrid_retriever.parallel import in_thread
+from hybrid_retriever.store.records import to_record
+
+with needs_extra("langchain"):
+    from langchain_core.documents import Document
+    from langchain_core.embeddings import Embeddings
+    from langchain_core.retrievers import BaseRetriever
+    from langchain_core.vectorstores import VectorStore, VectorStoreRetriever
+    from pydantic import ConfigDict, Field
+
+# Where LangChain's `Embeddings` classes keep what chooses their model, and the vectors' size.
+MODEL_FIELDS = (
+    *("model", "model_name", "model_id", "model_path", "repo_id", "deployment", "endpoint_name"),
+    *("size", "dimensions", "output_dimensionality"),
+)
+
+
+class LangChainEncoder:
+    """LangChain `Embeddings` as a retriever's `model`. The index remembers `name`."""
+
+    def __init__(self, embeddings: Embeddings, name: str | None = None) -> None:
+        self.embeddings = embeddings
+        self.name = name or _name_of(embeddings)
+        if not self.name:
+            raise InputError(
+                f"{type(embeddings).__name__} does not say which model it runs, and an index must "
+                'remember that; pass LangChainEncoder(embeddings, name="...") in its place'
+            )
+
+    def encode_documents(self, texts: Sequence[str]) -> list[list[float]]:
+        return self.embeddings.embed_documents(list(texts))
+
+    def encode_queries(self, texts: Sequence[str]) -> list[list[float]]:
+        return [self.embeddings.embed_query(text) for text in texts]
+
+
+class LangChainRetriever(BaseRetriever):
+    """`invoke` also takes `k`, `filter` and any option of `search`. Filters add up."""
+
+    model_config = ConfigDict(extra="forbid")  # a misspelt filter must not go unnoticed
+
+    retriever: Retriever
+    k: int = 4
+    filter: Any = None
+    search_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def model_post_init(self, context: Any, /) -> None:
+        super().model_post_init(context)
+        _translate(self.filter)
+
+    @classmethod
+    def from_documents(
+        cls,
+        documents: Iterable[Document],
+        embedding: Embeddings | LangChainEncoder | None = None,
+        *,
+        ids: Sequence[str | None] | None = None,
+        **options: Any,
+    ) -> Self:
+        """`options` are this class's fields, and `path` and the options of a `HybridRetriever`."""
+        self = cls(**_with_retriever(embedding, options))
+        self.add_documents(documents, ids=ids)
+        return self
+
+    @classmethod
+    def from_texts(
+        cls,
+        texts: Iterable[str],
+        embedding: Embeddings | LangChainEncoder | None = None,
+        metadatas: Iterable[dict[str, Any]] | None = None,
+        **options: Any,
+    ) -> Self:
+        return cls.from_documents(_documents(texts, metadatas), embedding, **options)
+
+    def add_documents(
+        self, documents: Iterable[Document], *, ids: Sequence[str | None] | None = None
+    ) -> list[str]:
+        return _add(self.retriever, documents, ids)
+
+    async def aadd_documents(
+        self, documents: Iterable[Document], *, ids: Sequence[str | None] | None = None
+    ) -> list[str]:
+        return await in_thread(self.add_documents, documents, ids=ids)
+
+    def _get_relevant_documents(
+        self, query: str, *, run_manager: Any, verbose: bool = False, **options: Any
+    ) -> list[Document]:
+        options = _merged({"k": self.k, "filter": self.filter}, self.search_kwargs, options)
+        return [document for document, _ in _search(self.retriever, query, **options)]
+
+    async def _aget_relevant_documents(
+        self, query: str, *, run_manager: Any, **options: Any
+    ) -> list[Document]:
+        return await in_thread(self._get_relevant_documents, query, run_manager=None, **options)
+
+
+class LangChainVectorStore(VectorStore):
+    """A vector store whose searches are hybrid.
+
+    `options` are those of a `HybridRetriever`, or else `retriever=`, a ready one.
+    """
+
+    def __init__(
+        self,
+        embedding: Embeddings | LangChainEncoder | None = None,
+        path: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        options = _with_retriever(embedding, options if path is None else {"path": path, **options})
+        self.retriever = chunks.checked(options.pop("retriever"))
+        if options:
+            raise InputError(f"unknown option {min(options)!r}")
+        self._embeddings = (
+            embedding.embeddings if isinstance(embedding, LangChainEncoder) else embedding
+        )
+
+    @classmethod
+    def from_texts(
+        cls,
+        texts: Iterable[str],
+        embedding: Embeddings | LangChainEncoder | None = None,
+        metadatas: Iterable[dict[str, Any]] | None = None,
+        *,
+        ids: Sequence[str | None] | None = None,
+        **options: Any,
+    ) -> Self:
+        self = cls(embedding, **options)
+        self.add_texts(texts, metadatas, ids=ids)
+        return self
+
+    @property
+    def embeddings(self) -> Embeddings | None:
+        return self._embeddings
+
+    def add_texts(
+        self,
+        texts: Iterable[str],
+        metadatas: Iterable[dict[str, Any]] | None = None,
+        *,
+        ids: Sequence[str | None] | None = None,
+        **_: Any,  # such as the batch_size of LangChain's indexing API
+    ) -> list[str]:
+        return _add(self.retriever, _documents(texts, metadatas), ids)
+
+    def delete(self, ids: list[str] | None = None, **options: Any) -> bool:
+        """By `ids`, or by `filter=`. With neither, nothing is deleted: it is an error."""
+        if "filter" in options:
+            options["filter"] = _translate(options["filter"])
+        self.retriever.delete(ids, **options)
+        return True
+
+    def get_by_ids(self, ids: Sequence[str], /) -> list[Document]:
+        found = map(self.retriever.get, [ids] if isinstance(ids, str) else ids)
+        return [
+            Document(stored.text, id=stored.id, metadata=chunks.unpack(stored.metadata)[0])
+            for stored in found
+            if stored
+        ]
+
+    def similarity_search(self, query: str, k: int = 4, **options: Any) -> list[Document]:
+        return [document for document, _ in self.similarity_search_with_score(query, k, **options)]
+
+    def similarity_search_with_score(
+        self, query: str, k: int = 4, **options: Any
+    ) -> list[tuple[Document, float]]:
+        """With fused scores: higher is better, and they order the results but measure nothing."""
+        return _search(self.retriever, query, k, **options)
+
+    def similarity_search_by_vector(
+        self, embedding: list[float], k: int = 4, **options: Any
+    ) -> list[Document]:
+        if self._embeddings is None:
+            raise InputError(
+                "this store embeds by itself, and cannot tell which model made the vector; "
+                "search by text, or build the store with your Embeddings"
+            )
+        return self.similarity_search("", k, embedding=embedding, mode="dense", **options)
+
+    def max_marginal_relevance_search(
+        self, query: str, k: int = 4, fetch_k: int = 20, lambda_mult: float = 0.5, **options: Any
+    ) -> list[Document]:
+        """The retriever's `diversity`, which sizes its own shortlist in place of `fetch_k`."""
+        diversity = 1 - limits.number("lambda_mult", lambda_mult, most=1)
+        return self.similarity_search(query, k, diversity=diversity, **options)
+
+    def as_retriever(self, **options: Any) -> VectorStoreRetriever:
+        tags = options.pop("tags", None) or self._get_retriever_tags()
+        return _StoreRetriever(vectorstore=self, tags=tags, **options)
+
+    def _similarity_search_with_relevance_scores(
+        self, query: str, k: int = 4, **options: Any
+    ) -> list[tuple[Document, float]]:
+        """Cosines from the dense leg alone: a threshold on fused ranks would mean nothing."""
+        if options.setdefault("mode", "dense") != "dense":
+            raise InputError("relevance scores are cosines; for a hybrid search use min_similarity")
+        found = self.similarity_search_with_score(query, k, **options)
+        return [(document, min(max(score, 0), 1)) for document, score in found]
+
+    async def _asimilarity_search_with_relevance_scores(
+        self, query: str, k: int = 4, **options: Any
+    ) -> list[tuple[Document, float]]:
+        return await in_thread(self._similarity_search_with_relevance_scores, query, k, **options)
+
+
+class _StoreRetriever(VectorStoreRetriever):
+    """LangChain's own lets the filter of a call replace the one in `search_kwargs`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    def _get_relevant_documents(
+        self, query: str, *, run_manager: Any, **options: Any
+    ) -> list[Document]:
+        options = _merged(self.search_kwargs, options)
+        return super()._get_relevant_documents(query, run_manager=run_manager, **options)
+
+    async def _aget_relevant_documents(
+        self, query: str, *, run_manager: Any, **options: Any
+    ) -> list[Document]:
+        return await in_thread(self._get_relevant_documents, query, run_manager=None, **options)
+
+
+def _name_of(embeddings: Any) -> str:
+    """The class and its model's fields; empty if it has none."""
+    if inner := getattr(embeddings, "underlying_embeddings", None):  # a cache
+        return _name_of(inner)
+    values = {name: getattr(embeddings, name, None) for name in MODEL_FIELDS}
+    known = [f"{name}={value}" for name, value in values.items() if isinstance(value, str | int)]
+    return f"{type(embeddings).__name__}({', '.join(known)})" if known else ""
+
+
+def _with_retriever(embedding: Any, options: dict[str, Any]) -> dict[str, Any]:
+    if embedding is not None:
+        if options.keys() & {"model", "retriever"}:
+            raise InputError("give one of embedding, model and retriever: each brings a model")
+        options = {**options, "model": embedding}
+    if isinstance(model := options.get("model"), Embeddings):
+        lasts = options.get("path") is not None  # an index in memory never meets another model
+        name = _name_of(model) or (None if lasts else type(model).__name__)
+        options = {**options, "model": LangChainEncoder(model, name)}
+    return chunks.with_retriever(options)
+
+
+def _documents(texts: Iterable[str], metadatas: Iterable[dict[str, Any]] | None) -> list[Document]:
+    listed = [texts] if isinstance(texts, str) else list(texts)
+    given = _one_each("metadatas", metadatas, len(listed))
+    return [Document(text, metadata=each or {}) for text, each in zip(listed, given, strict=True)]
+
+
+def _one_each(name: str, values: Iterable[Any] | None, count: int) -> list[Any]:
+    listed = [None] * count if values is None else [values] if type(values) is str else [*values]
+    if len(listed) != count:
+        raise InputError(f"got {len(listed)} {name} for {count} documents; nothing was added")
+    return listed
+
+
+def _add(
+    retriever: Retriever, documents: Iterable[Document], ids: Sequence[str | None] | None
+) -> list[str]:
+    listed = list(documents)
+    stored: list[Stored] = [
+        chunks.to_chunk(
+            document.id or "" if id is None else id, document.page_content, document.metadata
+        )
+        for document, id in zip(listed, _one_each("ids", ids, len(listed)), strict=True)
+    ]
+    retriever.add(stored)
+    return [to_record(chunk)[0].id if chunk.id == "" else str(chunk.id) for chunk in stored]
+
+
+def _search(
+    retriever: Retriever, query: str, k: int, filter: Any = None, **options: Any
+) -> list[tuple[Document, float]]:
+    hits = chunks.find(retriever, query, k, filter=_translate(filter), **options)
+    return [(_document(hit), hit.score) for hit in hits]
+
+
+def _document(hit: Hit) -> Document:
+    metadata, notes = chunks.unpack(hit.metadata)
+    if notes is None:
+        metadata = {**chunks.origin(hit, "page"), "start_index": hit.start, **metadata}
+    return Document(hit.text, id=hit.id, metadata=metadata)
+
+
+def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later options win, but all filters hold."""
+    options = {name: value for layer in layers for name, value in layer.items()}
+    return {**options, "filter": together(*(layer.get("filter") for layer in layers))}
+
+
+def _translate(filter: Any) -> Any:
+    """LangChain's FAISS store writes `$neq` for `$ne`, and a bare list for `$in`."""
+    if callable(filter):
+        raise InputError(
+            'a function cannot filter before ranking; write a mapping, as in {"tenant": "acme"}'
+        )
+    if not isinstance(filter, Mapping):
+        return filter  # None, or something for the retriever to refuse
+    translated = {}
+    for key, value in filter.items():
+        if key in ("$and", "$or") and isinstance(value, list | tuple):
+            value = [_translate(each) for each in value]
+        elif isinstance(value, list) and not str(key).startswith("$"):
+            value = {"$in": value}
+        else:
+            value = _translate(value)
+        translated["$ne" if key == "$neq" and "$ne" not in filter else key] = value
+    return translated

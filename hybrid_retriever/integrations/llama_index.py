@@ -1,0 +1,211 @@
+"""A LlamaIndex retriever."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import date
+from typing import Any, Self
+
+from hybrid_retriever import limits
+from hybrid_retriever.documents import Document, Hit
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.integrations import chunks
+from hybrid_retriever.integrations.chunks import CHUNK, Retriever, needs_extra
+from hybrid_retriever.integrations.filters import (
+    NOTHING,
+    ORDERS,
+    Filter,
+    all_of,
+    any_of,
+    either,
+    equals,
+    exists,
+    holds,
+    negated,
+    ordered,
+    single,
+    together,
+)
+from hybrid_retriever.parallel import in_thread
+from hybrid_retriever.store.records import check_id
+
+with needs_extra("llama-index"):
+    from llama_index.core.base.base_retriever import BaseRetriever
+    from llama_index.core.constants import DATA_KEY, DEFAULT_SIMILARITY_TOP_K, TYPE_KEY
+    from llama_index.core.schema import (
+        BaseNode,
+        MetadataMode,
+        NodeRelationship,
+        NodeWithScore,
+        QueryBundle,
+        RelatedNodeInfo,
+        TextNode,
+    )
+    from llama_index.core.storage.docstore.utils import json_to_doc
+    from llama_index.core.vector_stores import MetadataFilter, MetadataFilters
+
+SOURCE = f"{CHUNK}.source"
+SOURCE_KEYS = ("ref_doc_id", "doc_id", "document_id")  # LlamaIndex's stores add these to a node
+LIST_OPERATORS = ("contains", "any", "all")
+
+
+class LlamaIndexRetriever(BaseRetriever):
+    """`search_kwargs` go to `search`, and other options to LlamaIndex's `BaseRetriever`."""
+
+    def __init__(
+        self,
+        retriever: Retriever,
+        similarity_top_k: int = DEFAULT_SIMILARITY_TOP_K,
+        filters: MetadataFilters | None = None,
+        search_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.retriever = chunks.checked(retriever)
+        self.similarity_top_k = similarity_top_k
+        self.filters = filters
+        self.search_kwargs = dict(search_kwargs or {})
+        _translate(filters)  # refuses a bad one now, and not at the first query
+
+    @classmethod
+    def from_nodes(cls, nodes: Iterable[BaseNode], **options: Any) -> Self:
+        """`options` are this class's, and `path` and the options of a `HybridRetriever`."""
+        self = cls(**chunks.with_retriever(options))
+        self.insert_nodes(nodes)
+        return self
+
+    def insert_nodes(self, nodes: Iterable[BaseNode]) -> None:
+        """Upsert by node id."""
+        listed = [nodes] if isinstance(nodes, BaseNode) else list(nodes)
+        if any(node.embedding is not None for node in listed):
+            chunks.warn_of_embeddings()
+        self.retriever.add(map(_to_chunk, listed))
+
+    async def ainsert_nodes(self, nodes: Iterable[BaseNode]) -> None:
+        await in_thread(self.insert_nodes, nodes)
+
+    def delete_ref_doc(self, ref_doc_id: str) -> int:
+        """Remove the nodes that were cut from one document. Returns how many there were."""
+        return self.retriever.delete(filter={SOURCE: check_id(ref_doc_id)})
+
+    async def adelete_ref_doc(self, ref_doc_id: str) -> int:
+        return await in_thread(self.delete_ref_doc, ref_doc_id)
+
+    def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
+        # The bundle's own embedding may be another retriever's, and so another model's.
+        query, options = query_bundle.query_str, dict(self.search_kwargs)
+        if rewrites := [text for text in query_bundle.custom_embedding_strs or () if text != query]:
+            options["phrasings"] = (
+                limits.texts("phrasings", options.get("phrasings", ())) + rewrites
+            )
+        self._refuse_substrings(query, options)
+        options["filter"] = together(options.get("filter"), _translate(self.filters))
+        hits = chunks.find(self.retriever, query, self.similarity_top_k, **options)
+        return [NodeWithScore(node=_node(hit), score=hit.score) for hit in hits]
+
+    async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
+        return await in_thread(self._retrieve, query_bundle)
+
+    def _refuse_substrings(self, query: str, options: Mapping[str, Any]) -> None:
+        """On a string, LlamaIndex's list operators look for a substring. Only the data tells."""
+        for key in set(_list_keys(self.filters)):
+            strings = all_of([exists(CHUNK), single(key, {key: {"$gte": ""}})])
+            probe = {name: options[name] for name in options.keys() & {"mode", "phrasings"}}
+            if chunks.find(self.retriever, query, 1, filter=strings, **probe):
+                raise InputError(
+                    f"some nodes hold a string in {key!r}, and a substring test cannot be "
+                    "translated; store lists there, or filter with == or in"
+                )
+
+
+def _to_chunk(node: BaseNode) -> Document:
+    """Metadata that LlamaIndex would embed becomes the title, which both legs read."""
+    data = node.model_dump(exclude={"id_", "metadata", "embedding"}, exclude_defaults=True)
+    data.pop("text", None)
+    for resource in ("text_resource", "image_resource", "audio_resource", "video_resource"):
+        if (media := getattr(node, resource, None)) is not None:
+            if media.data is not None:
+                raise InputError(f"node {node.node_id!r} holds binary data; only text is stored")
+            data[resource] = media.model_dump(mode="json", exclude={"text", "embeddings"})
+    return chunks.to_chunk(
+        node.node_id,
+        node.get_content(MetadataMode.NONE),
+        node.metadata,
+        node.get_metadata_str(MetadataMode.EMBED)[: limits.TITLE_CHARACTERS],
+        source=node.ref_doc_id,
+        type=str(getattr(node.get_type(), "value", node.get_type())),
+        node=data,
+    )
+
+
+def _node(hit: Hit) -> BaseNode:
+    metadata, notes = chunks.unpack(hit.metadata)
+    if notes is None:
+        return TextNode(
+            id_=chunks.passage_id(hit),
+            text=hit.text,
+            metadata={**chunks.origin(hit, "page_label"), **metadata},
+            relationships={NodeRelationship.SOURCE: RelatedNodeInfo(node_id=hit.id)},
+            start_char_idx=hit.start,
+            end_char_idx=hit.end,
+        )
+    if "node" not in notes:  # another framework's chunk
+        return TextNode(id_=hit.id, text=hit.text, metadata=metadata)
+    data = {**notes["node"], "id_": hit.id, "metadata": metadata}
+    data.get("text_resource", data)["text"] = hit.text
+    return json_to_doc({TYPE_KEY: notes["type"], DATA_KEY: data})
+
+
+def _translate(filters: MetadataFilters | MetadataFilter | None) -> Filter | None:
+    if filters is None:
+        return None
+    if isinstance(filters, MetadataFilter):
+        key = filters.key
+        if key in SOURCE_KEYS:
+            return either(exists(key), _test(key, filters), _test(SOURCE, filters))
+        return _test(key, filters)
+    if not isinstance(filters, MetadataFilters):
+        raise InputError(f"filters must be MetadataFilters, not {type(filters).__name__}")
+    members = [translated for each in filters.filters if (translated := _translate(each))]
+    if filters.condition == "not":
+        return negated(any_of(members))
+    return any_of(members) if filters.condition == "or" and members else all_of(members)
+
+
+def _test(key: str, filter: MetadataFilter) -> Filter:
+    """As LlamaIndex's own evaluator: a missing or None value passes only !=, nin and is_empty."""
+    operator, value = filter.operator.value, filter.value
+    is_list = isinstance(value, list)
+    if operator == "is_empty":
+        return negated(_filled(key))
+    if operator in ("==", "!=") and not is_list:
+        equal = NOTHING if value is None else equals(key, [value])
+        return equal if operator == "==" else negated(equal)
+    if operator in ORDERS and not is_list and value is not None:
+        return ordered(key, operator, value)
+    if operator == "contains" and not is_list and value is not None:
+        return holds(key, [value])
+    if isinstance(value, list):
+        if operator in ("in", "nin"):
+            return equals(key, value) if operator == "in" else negated(equals(key, value))
+        if operator == "any":
+            return holds(key, value)
+        if operator == "all":
+            there = all_of([exists(key), negated(equals(key, [None]))])
+            return all_of([there, *(holds(key, [each]) for each in value)])
+    raise InputError(
+        f"the filter `{filter.key} {operator} {value!r:.60}` cannot be translated; use ==, !=, <, "
+        "<=, >, >= or contains with one value, in, nin, any or all with a list, or is_empty"
+    )
+
+
+def _filled(key: str) -> Filter:
+    tests = [{"$gt": ""}, {"$gte": -math.inf}, {"$gte": date.min}, {"$in": [False, True]}]
+    return any_of([{f"{CHUNK}.filled": key}, *({key: test} for test in tests)])
+
+
+def _list_keys(filters: MetadataFilters | MetadataFilter | None) -> Iterator[str]:
+    if isinstance(filters, MetadataFilters):
+        for each in filters.filters:
+            yield from _list_keys(each)
+    elif filters is not None and filters.operator.value in LIST_OPERATORS:
+        yield from (filters.key, SOURCE) if filters.key in SOURCE_KEYS else (filters.key,)

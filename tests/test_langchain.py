@@ -1,0 +1,235 @@
+from datetime import date
+
+import numpy as np
+import pytest
+from conftest import WordEncoder
+from langchain_core.documents import Document
+from langchain_core.embeddings import DeterministicFakeEmbedding, Embeddings
+from langchain_core.indexing import InMemoryRecordManager, index
+from langchain_core.language_models import ParrotFakeChatModel
+from langchain_core.output_parsers import StrOutputParser
+from langchain_core.prompts import ChatPromptTemplate
+from langchain_core.runnables import RunnablePassthrough
+from langchain_tests.integration_tests import (
+    RetrieversIntegrationTests,
+    VectorStoreIntegrationTests,
+)
+from pydantic import ValidationError
+
+from hybrid_retriever import HybridRetriever
+from hybrid_retriever.errors import InputError, ModelError
+from hybrid_retriever.integrations.langchain import (
+    LangChainEncoder,
+    LangChainRetriever,
+    LangChainVectorStore,
+)
+
+NOTES = [
+    Document("Reset the router.", id="a", metadata={"tenant": "acme", "year": 2023}),
+    Document("Reset the password.", id="b", metadata={"tenant": "acme", "year": 2024}),
+    Document("Reset the vault.", id="c", metadata={"tenant": "bolt", "year": 2024}),
+    Document("Invoices go out monthly.", id="d"),
+]
+LONG = "\n\n".join(f"Step {n}: " + "turn the valve slowly. " * 30 for n in range(20))
+
+
+class WordEmbeddings(Embeddings):
+    """A user's own class, which does not say what model it runs."""
+
+    def embed_documents(self, texts):
+        return [vector.tolist() for vector in WordEncoder().encode_queries(texts)]
+
+    def embed_query(self, text):
+        return self.embed_documents([text])[0]
+
+
+def ids(documents):
+    return "".join(sorted(document.id for document in documents))
+
+
+@pytest.fixture
+def store():
+    return LangChainVectorStore.from_documents(NOTES, WordEmbeddings())
+
+
+class TestStandardRetriever(RetrieversIntegrationTests):
+    retriever_constructor = LangChainRetriever
+    retriever_query_example = "reset"
+
+    @property
+    def retriever_constructor_params(self):
+        return {"retriever": LangChainRetriever.from_documents(NOTES, WordEmbeddings()).retriever}
+
+
+class TestStandardVectorStore(VectorStoreIntegrationTests):
+    @pytest.fixture
+    def vectorstore(self):
+        return LangChainVectorStore(self.get_embeddings())
+
+
+async def test_a_chain_with_a_real_model(minilm):
+    retriever = LangChainRetriever.from_documents(NOTES, model=minilm, k=1)
+    chain = (
+        {"context": retriever | (lambda found: found[0].page_content), "q": RunnablePassthrough()}
+        | ChatPromptTemplate.from_template("{q} {context}")
+        | ParrotFakeChatModel()
+        | StrOutputParser()
+    )
+    expected = "When am I billed? Invoices go out monthly."
+    assert chain.invoke("When am I billed?") == await chain.ainvoke("When am I billed?") == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"unit": "document"}, {"diversity": 0.1}])
+def test_long_chunks_come_back_once_and_whole(options):
+    metadata = {"span": (1, (2, 3)), "on": date(2024, 1, 2), "deep": [{"pair": (1, 2)}]}
+    chunks = [Document(f" {LONG} {n} ", id=str(n), metadata=metadata) for n in range(4)]
+    retriever = LangChainRetriever.from_documents(chunks, model=WordEncoder(), k=3)
+    assert retriever.retriever.info()["passages"] > 40
+    found = retriever.invoke("valve", **options)
+    assert len(set(ids(found))) == len(found) == 3
+    assert all(document in chunks for document in found)
+    assert len(retriever.invoke("valve", k=9, **options)) == 4
+
+
+def test_files_come_as_passages_beside_chunks():
+    core = HybridRetriever(model=None)
+    core.add({"id": "manual", "title": "Manual", "text": LONG, "metadata": {"team": "ops"}})
+    retriever = LangChainRetriever(retriever=core, k=100)
+    retriever.add_documents([Document(LONG, id="chunk")])
+    found = retriever.invoke("valve")
+    assert [each for each in found if each.id == "chunk"] == [Document(LONG, id="chunk")]
+    passages = [each for each in found if each.id == "manual"]
+    assert len(passages) > 10
+    for passage in passages:
+        assert LONG.startswith(passage.page_content, passage.metadata.pop("start_index"))
+        assert passage.metadata == {"title": "Manual", "team": "ops"}
+
+
+@pytest.mark.parametrize("change", ["move", "rewrite", "delete"])
+def test_a_write_between_search_and_get_leaks_nothing(change):
+    class Raced(HybridRetriever):
+        def get(self, id):
+            if pending and pending.pop() == "delete":
+                self.delete("x")
+            else:
+                retriever.add_documents([changed])
+            return super().get(id)
+
+    acme, pending = {"tenant": "acme"}, [change]
+    other = Document("One valve among many other things.", id="y", metadata=acme)
+    changed = Document(LONG, id="x", metadata={"tenant": "bolt"})
+    if change == "rewrite":
+        changed = Document(LONG.replace("valve", "lever"), id="x", metadata=acme)
+    retriever = LangChainRetriever(retriever=Raced(model=None), k=1, filter=acme)
+    retriever.add_documents([Document(LONG, id="x", metadata=acme), other])
+    assert retriever.invoke("valve") == [other]
+    assert not pending
+
+
+@pytest.mark.parametrize(
+    ("filter", "expected"),
+    [
+        ({}, "abcd"),
+        ({"tenant": ["bolt", "other"]}, "c"),
+        ({"tenant": []}, ""),
+        ({"tenant": {"$neq": "acme"}}, "cd"),
+        ({"$or": [{"year": {"$lt": 2024}}, {"$not": {"tenant": {"$neq": "bolt"}}}]}, "ac"),
+        ({"tenant": {"$in": ["acme"]}, "year": {"$nin": [2023]}}, "b"),
+    ],
+)
+def test_filters_in_the_syntax_of_langchains_faiss_store(store, filter, expected):
+    assert ids(store.similarity_search("reset", filter=filter)) == expected
+
+
+@pytest.mark.parametrize("filter", [lambda _: True, "tenant = 1", [], {"tenant": {"$like": "a"}}])
+def test_other_filters_are_refused(store, filter):
+    with pytest.raises(InputError):
+        store.as_retriever().invoke("reset", filter=filter)
+
+
+async def test_a_call_narrows_a_fixed_filter(store):
+    fixed = {"filter": {"tenant": "acme"}}
+    for retriever in (
+        LangChainRetriever(retriever=store.retriever, **fixed),
+        LangChainRetriever(retriever=store.retriever, search_kwargs=fixed),
+        store.as_retriever(search_kwargs=fixed),
+        store.as_retriever(search_kwargs=fixed, search_type="mmr"),
+    ):
+        for filter, expected in [(None, "ab"), ({"year": 2024}, "b"), ({"tenant": "bolt"}, "")]:
+            assert ids(retriever.invoke("reset", filter=filter)) == expected
+            assert ids(await retriever.ainvoke("reset", filter=filter)) == expected
+
+
+def test_a_misplaced_filter_is_an_error(store):
+    with pytest.raises(ValidationError, match="filters"):
+        LangChainRetriever(retriever=store.retriever, filters={"tenant": "acme"})
+    with pytest.raises(ValidationError, match="filter"):
+        store.as_retriever(filter={"tenant": "acme"})
+    with pytest.raises(InputError, match="filters"):
+        store.similarity_search("reset", filters={"tenant": "acme"})
+
+
+def test_an_index_tells_embeddings_apart(tmp_path):
+    class Hosted(DeterministicFakeEmbedding):
+        model: str
+
+    LangChainVectorStore.from_documents(NOTES, Hosted(model="one", size=8), path=tmp_path)
+    again = LangChainVectorStore(Hosted(model="one", size=8), tmp_path)
+    assert again.similarity_search("vault", k=1) == [NOTES[2]]
+    with pytest.raises(ModelError, match=r"model=one.*model=two"):
+        LangChainVectorStore(Hosted(model="two", size=8), tmp_path)
+
+
+def test_embeddings_without_a_model_name_need_one_on_disk(tmp_path):
+    with pytest.raises(InputError, match="name="):
+        LangChainVectorStore(WordEmbeddings(), tmp_path / "kb")
+    assert not list(tmp_path.iterdir())
+    store = LangChainVectorStore(LangChainEncoder(WordEmbeddings(), "words-v2"), tmp_path / "kb")
+    assert store.retriever.info()["model"] == "words-v2"
+
+
+async def test_relevance_is_a_cosine(store):
+    query, text = WordEncoder().encode_queries(["the vault.", "Reset the vault."])
+    cosine = query @ text / np.linalg.norm(query) / np.linalg.norm(text)
+    expected = [(NOTES[2], pytest.approx(cosine, abs=1e-5))]
+    options = {"query": "the vault.", "score_threshold": float(cosine) - 0.01}
+    assert store.similarity_search_with_relevance_scores(**options) == expected
+    assert await store.asimilarity_search_with_relevance_scores(**options) == expected
+
+
+def test_a_vector_is_taken_only_from_the_stores_own_embeddings(store):
+    vector = store.embeddings.embed_query("Reset the vault.")
+    assert store.similarity_search_by_vector(vector, k=1) == [NOTES[2]]
+    with pytest.raises(InputError, match="which model"):
+        LangChainVectorStore(retriever=store.retriever).similarity_search_by_vector(vector)
+
+
+def test_delete_needs_ids_or_a_filter(store):
+    for arguments in ({}, {"filter": {}}, {"filter": None}):
+        with pytest.raises(InputError):
+            store.delete(**arguments)
+    store.delete(filter={"tenant": ["acme"]})
+    assert ids(store.get_by_ids(list("abcd"))) == "cd"
+
+
+def test_texts_without_ids_are_not_added_twice():
+    retriever = LangChainRetriever.from_texts(["x", "x"], metadatas=[{"n": 1}, {}], model=None)
+    [id] = retriever.add_documents([Document("x", metadata={"n": np.int64(1)})])
+    assert len(retriever.retriever) == 2
+    assert retriever.invoke("x", filter={"n": 1}) == [Document("x", id=id, metadata={"n": 1})]
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"ids": ["1"]}, {"ids": ["1", "1"]}, {"metadatas": [{}, {"_chunk": 1}]}]
+)
+def test_a_bad_batch_adds_nothing(store, arguments):
+    with pytest.raises(InputError):
+        store.add_texts(["x", "y"], **arguments)
+    assert len(store.retriever) == len(NOTES)
+
+
+def test_langchains_indexing_api():
+    store, records = LangChainVectorStore(model=None), InMemoryRecordManager("notes")
+    index(NOTES, records, store, key_encoder="sha256")
+    result = index(NOTES[:1], records, store, cleanup="full", key_encoder="sha256")
+    assert (result["num_deleted"], len(store.retriever)) == (3, 1)
