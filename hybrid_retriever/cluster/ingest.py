@@ -1,0 +1,116 @@
+"""Feeds all shards at once, and reads its source no faster than they commit."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+from hybrid_retriever import writing
+from hybrid_retriever.cluster.layout import by_shard
+from hybrid_retriever.cluster.link import Call, Link, ShardAway
+from hybrid_retriever.documents import AddResult
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.settings import Space
+from hybrid_retriever.store.intake import checked_records
+from hybrid_retriever.store.records import Record, batches
+
+COPY_BATCH = 2048  # documents; nothing is embedded, so larger than an ingest's
+
+
+def add(
+    links: Sequence[Link], model: Any, items: Any, progress: writing.Progress | None
+) -> AddResult:
+    total = AddResult()
+
+    def rounds() -> Iterator[list[Call]]:
+        space = links[0].read("settings").result().space
+        stream = batches(_records(items))
+        while records := list(chain(*islice(stream, len(links)))):
+            space = _agreed_space(links[0], space, model, records)
+            groups = by_shard(records, len(links), lambda record: record.id)
+            yield [links[n].write("add_batch", group, model, space) for n, group in groups.items()]
+
+    def count(result: AddResult) -> None:
+        nonlocal total
+        total = AddResult(*map(sum, zip(total, result, strict=True)))
+        if progress:
+            progress(sum(result))
+
+    try:
+        _run(rounds(), count)
+    except Exception as error:
+        error.add_note(
+            f"At least {sum(total):,} documents of this call are stored. Run it again for the "
+            "rest: what is stored is not embedded again."
+        )
+        raise
+    return total
+
+
+def copy(
+    sources: Sequence[Link], targets: Sequence[Link], progress: writing.Progress | None
+) -> None:
+    """Only ids pass through the driver: each target fetches its documents from the source."""
+
+    def rounds() -> Iterator[list[Call]]:
+        size = COPY_BATCH * len(targets)
+        for source in sources:
+            ids = source.write("ids").result()
+            for first in range(0, len(ids), size):
+                some = map(bytes.decode, ids[first : first + size].tolist())
+                groups = by_shard(some, len(targets), str)
+                yield [targets[n].write("copy_from", source, group) for n, group in groups.items()]
+
+    _run(rounds(), progress or (lambda count: None))
+    space = sources[0].read("settings").result().space
+    for call in [target.write("adopt_space", space) for target in targets]:
+        call.result()
+
+
+def _run(rounds: Iterable[list[Call]], done: Callable[[Any], object]) -> None:
+    """A round has a batch for each shard. While one is at work, the next is read and queued."""
+    waiting: deque[Call] = deque()
+    try:
+        for calls in rounds:
+            waiting += calls
+            while len(waiting) > len(calls):
+                done(waiting.popleft().result())
+        while waiting:
+            done(waiting.popleft().result())
+    except Exception as error:
+        if not isinstance(error, ShardAway):
+            _finish(waiting, done)
+        raise
+    finally:
+        for call in waiting:
+            call.cancel()
+
+
+def _finish(waiting: deque[Call], done: Callable[[Any], object]) -> None:
+    """After an error, let the batches that are under way land before the caller goes on."""
+    while waiting:
+        try:
+            done(waiting.popleft().result())
+        except ShardAway:  # each of the rest might be waited for as long
+            return
+        except Exception:  # the first error is the one to report
+            continue
+
+
+def _records(items: Any) -> Iterator[Record]:
+    is_dataset = hasattr(items, "iter_rows")  # asking by type would import ray.data
+    try:
+        yield from checked_records(items.iter_rows() if is_dataset else items)
+    except InputError as error:  # here, earlier batches were added
+        raise InputError(str(error).removesuffix("; nothing was added")) from None
+
+
+def _agreed_space(first: Link, space: Space, model: Any, records: Sequence[Record]) -> Space:
+    """Fix the vector space for the whole cluster, before any shard stores a vector."""
+    recipe = first.layout.recipe
+    own = next((len(record.vector()) for record in records if record.embedding), None)
+    is_model_known = space.dimension if recipe.custom_model else space.probe
+    with_model = bool(recipe.model and not is_model_known and not all(r.embedding for r in records))
+    if with_model or (own and not space.dimension):
+        space = first.write("claim_space", own, model, with_model).result()
+    return space

@@ -1,0 +1,271 @@
+"""`HybridRetriever`'s calls, over shards. Like it, this wires parts and holds no algorithm."""
+
+import dataclasses
+import functools
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar, Unpack, cast
+
+import ray
+
+from hybrid_retriever import limits, writing
+from hybrid_retriever.cluster import ingest
+from hybrid_retriever.cluster.corpus import ShardedCorpus
+from hybrid_retriever.cluster.layout import (
+    MOST_SHARDS,
+    Layout,
+    ShardStore,
+    by_shard,
+    creating,
+    shard_of,
+)
+from hybrid_retriever.cluster.link import Link, check_connected
+from hybrid_retriever.cluster.owner import placement
+from hybrid_retriever.cluster.shard import ViewLost
+from hybrid_retriever.dense.encoders import Embedder, describe
+from hybrid_retriever.documents import AddResult, Document, DocumentLike
+from hybrid_retriever.errors import InputError, StorageError
+from hybrid_retriever.parallel import in_thread
+from hybrid_retriever.retriever import (
+    TIMEOUT,
+    IndexOptions,
+    RecipeOptions,
+    _checked,
+    _folder,
+    _matching_embedder,
+    _recipe,
+)
+from hybrid_retriever.search.legs import leg_weights
+from hybrid_retriever.search.searcher import Searcher
+from hybrid_retriever.settings import Ranking, RankingOptions, Recipe, Settings
+from hybrid_retriever.store.filters import Filter, parse_filter
+from hybrid_retriever.store.records import check_id
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _starting_again(search: F) -> F:
+    """If a shard restarts under a search, the whole search runs again, on new views."""
+
+    def kept(value: Any) -> Any:
+        return list(value) if isinstance(value, Iterator) else value
+
+    @functools.wraps(search)
+    def patient(*given: Any, **named: Any) -> Any:
+        arguments, options = [*map(kept, given)], {name: kept(v) for name, v in named.items()}
+        for _ in range(2):
+            try:
+                return search(*arguments, **options)
+            except ViewLost:
+                continue
+        return search(*arguments, **options)
+
+    return cast(F, patient)
+
+
+class ClusterRetriever(Searcher):
+    """An index in `shards` parts, on the Ray cluster that the program is connected to.
+
+    It ranks as a single index does. `path` is a folder that every node sees at that same path.
+    `shards` is needed only to create it. A call waits `timeout` seconds for a shard that is away.
+    `actor_options` go to Ray for each shard, as in {"num_gpus": 0.5}. The other options are
+    `HybridRetriever`'s.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        shards: int | None = None,
+        *,
+        timeout: float = TIMEOUT,
+        actor_options: Mapping[str, Any] | None = None,
+        **options: Unpack[IndexOptions],
+    ) -> None:
+        building = {k: v for k, v in options.items() if k in RecipeOptions.__annotations__}
+        ranking = {k: v for k, v in options.items() if k not in building}
+        settings = Settings(_recipe(Recipe(), building), _checked(Ranking().updated(ranking)))
+        folder = _folder(path).resolve()
+        self._timeout = limits.number("timeout", timeout)
+        self._actor_options = dict(actor_options or {})
+        store = ShardStore(folder, options.get("analyzer"), self._timeout)  # it opens no file
+        store.analyzer_for(settings.recipe)  # refuses a bad language before any folder is made
+        check_connected()
+
+        self._overrides = ranking
+        if shards is not None:
+            with creating(folder, _shard_count(shards), settings, self._timeout) as created:
+                self._overrides = {} if created else ranking
+        if not (layout := Layout.read(folder)):
+            raise StorageError(f"there is no cluster at {folder}; check the path, or pass shards=")
+        if shards not in (None, layout.shards):
+            raise InputError(
+                f"{folder} has {layout.shards} shards, not {shards}; leave shards= out, "
+                f"or copy it with reshard(new_path, {shards})"
+            )
+        self._layout = layout
+        self._analyzer = store.analyzer_for(layout.recipe)
+        self._custom_analyzer = store.custom_analyzer
+        self._finished: deque[bytes] = deque()
+        self._open_links = self._attach(layout)
+        try:
+            self._embedder = _matching_embedder(self._corpus().settings, building)
+        except BaseException:
+            self.close()
+            raise
+
+    search = _starting_again(Searcher.search)
+    search_many = _starting_again(Searcher.search_many)
+    context = _starting_again(Searcher.context)
+    explain = _starting_again(Searcher.explain)
+
+    def add(
+        self,
+        documents: DocumentLike | Iterable[DocumentLike] | Any,  # Any: a Ray Dataset
+        *,
+        progress: writing.Progress | None = None,
+    ) -> AddResult:
+        """Upsert by id, on all shards at once. Durable on return.
+
+        Only a shard's batch is all or nothing. After a failure, run the same call again: it
+        neither repeats nor embeds what is stored. `progress` gets the size of each stored batch.
+        """
+        return ingest.add(self._links, self._model, documents, progress)
+
+    async def aadd(self, documents: DocumentLike | Iterable[DocumentLike] | Any) -> AddResult:
+        """`add`, in a thread."""
+        return await in_thread(self.add, documents)
+
+    def delete(
+        self, ids: str | Iterable[str] | None = None, *, filter: Mapping[str, Any] | None = None
+    ) -> int:
+        """Remove documents by id, or by filter: all or nothing on each shard. Returns how many."""
+        if (ids is None) == (filter is None) or isinstance(ids, Mapping):
+            raise InputError("delete takes either ids or filter=; nothing was deleted")
+        if filter is not None:
+            parse_filter(filter)
+            return sum(self._write_all("delete", filter=dict(filter)))
+        listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str | bytes) else [ids]
+        groups = by_shard(map(check_id, listed), self._layout.shards, str)
+        calls = [self._links[shard].write("delete", group) for shard, group in groups.items()]
+        return sum(call.result() for call in calls)
+
+    def get(self, id: str) -> Document | None:
+        """The document as it was added."""
+        link = self._links[shard_of(check_id(id), self._layout.shards)]
+        return cast(Document | None, link.read("get", id).result())
+
+    def __len__(self) -> int:
+        return sum(shard.documents for shard in self._corpus().shards)
+
+    def __bool__(self) -> bool:
+        return True  # even when empty, as a single index
+
+    def info(self) -> dict[str, Any]:
+        """Counts and settings."""
+        corpus = self._corpus()
+        ranking = corpus.settings.ranking.updated(self._overrides)
+        return {
+            "path": str(self._layout.path),
+            "shards": self._layout.shards,
+            "documents": sum(shard.documents for shard in corpus.shards),
+            "passages": corpus.passages,
+            "passages_by_shard": [shard.passages for shard in corpus.shards],
+            **{name: getattr(self._layout.recipe, name) for name in RecipeOptions.__annotations__},
+            "dimension": corpus.settings.space.dimension,
+            **dataclasses.asdict(ranking),
+            "weights": leg_weights(corpus, "", ranking),
+        }
+
+    def configure(self, **options: Unpack[RankingOptions]) -> None:
+        """Store ranking settings for the whole cluster, in one commit."""
+        self._links[0].write("configure", **options).result()
+        self._overrides = {k: v for k, v in self._overrides.items() if k not in options}
+
+    def compact(self) -> None:
+        """Merge segments, and remove deleted text from the shards' files."""
+        self._write_all("compact")
+
+    def reshard(
+        self, path: str | os.PathLike[str], shards: int, *, progress: writing.Progress | None = None
+    ) -> None:
+        """Copy the cluster into a new folder, which opens only once whole. Nothing is embedded.
+
+        Searches go on. What is written meanwhile may be missing from the copy.
+        """
+        folder, stored = _folder(path).resolve(), self._corpus().settings
+        settings = Settings(stored.recipe, stored.ranking)
+        with creating(folder, _shard_count(shards), settings, self._timeout) as layout:
+            if not layout:
+                raise StorageError(f"{folder} already holds a cluster; reshard to a new folder")
+            ingest.copy(self._links, self._attach(layout, num_gpus=0, lifetime=None), progress)
+
+    def close(self) -> None:
+        """Ray stops the actors that this object started. Other drivers then start their own."""
+        for link in self._open_links:
+            link.actor = None
+        self._open_links = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A Ray task or actor gets its own driver for the same shards."""
+        options = {
+            **self._overrides,
+            "timeout": self._timeout,
+            "actor_options": self._actor_options,
+        }
+        if self._layout.recipe.custom_model and self._embedder.source:
+            options["model"] = self._embedder.source
+        if self._custom_analyzer:
+            options["analyzer"] = self._custom_analyzer
+        return functools.partial(type(self), self._layout.path, **options), ()
+
+    @property
+    def _links(self) -> list[Link]:
+        if not self._open_links:
+            raise StorageError("the retriever is closed")
+        return self._open_links
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        """The model as shards get it: a name to load, or else an object in Ray's store."""
+        source = self._embedder.source
+        if (
+            source is None
+            or isinstance(source, str | os.PathLike)
+            or hasattr(source, "library_class")
+        ):
+            return describe(source)["model"]
+        check_connected()
+        try:
+            return ray.put(source)
+        except TypeError as error:
+            raise InputError(
+                "the model cannot be sent to the shards, as it cannot be pickled; "
+                "let it make its connections and locks on first use"
+            ) from error
+
+    def _attach(self, layout: Layout, **forced: Any) -> list[Link]:
+        options, cores = placement(layout, self._actor_options | forced)
+        return [
+            Link(layout, number, self._custom_analyzer, options, cores, self._timeout)
+            for number in range(layout.shards)
+        ]
+
+    def _write_all(self, method: str, **options: Any) -> list[Any]:
+        return [call.result() for call in [link.write(method, **options) for link in self._links]]
+
+    def _corpus(self, filter: Filter | None = None, phrases: Sequence[str] = ()) -> ShardedCorpus:
+        return ShardedCorpus(self._links, self._analyzer, filter, phrases, self._finished)
+
+    def _embedder_for(self, recipe: Recipe) -> Embedder:
+        return self._embedder
+
+
+def _shard_count(shards: int) -> int:
+    return limits.whole_number("shards", shards, most=MOST_SHARDS)

@@ -1,0 +1,149 @@
+"""One shard: an ordinary index, with the few calls that a cluster needs beside."""
+
+import dataclasses
+import pickle
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import ray
+
+from hybrid_retriever import writing
+from hybrid_retriever.cluster.layout import ShardStore
+from hybrid_retriever.dense.encoders import PROBE, Embedder
+from hybrid_retriever.documents import AddResult, Array
+from hybrid_retriever.errors import StorageError
+from hybrid_retriever.retriever import HybridRetriever
+from hybrid_retriever.settings import Settings, Space
+from hybrid_retriever.store import merging
+from hybrid_retriever.store.filters import Filter
+from hybrid_retriever.store.records import Record
+from hybrid_retriever.store.segment import Entry
+from hybrid_retriever.store.staging import Staging
+from hybrid_retriever.store.view import View
+from hybrid_retriever.text.analyzers import AnalyzerLike
+
+if TYPE_CHECKING:
+    from hybrid_retriever.cluster.link import Link
+
+ABANDONED_AFTER = 600  # seconds; then a view is dropped, in case its driver has died
+
+
+class ViewLost(StorageError):
+    """The rows that a search has found so far no longer mean anything."""
+
+
+class Pinned(NamedTuple):
+    """What a search knows of a shard from the start."""
+
+    settings: Settings | None
+    documents: int
+    passages: int
+    foreign: int
+
+
+class Shard(HybridRetriever):
+    _store_class = ShardStore
+
+    def __init__(self, folder: Path, analyzer: AnalyzerLike | None) -> None:
+        # Never created here: a folder that is lost or not mounted must not pass for an empty one.
+        options: dict[str, Any] = {"analyzer": analyzer} if analyzer else {}
+        super().__init__(folder, create=False, **options)
+        self._views: dict[bytes, tuple[View, float]] = {}
+        self._model: Any = None
+        self.publish()
+        self._embedder = self._embedder_for(self.settings().recipe)
+
+    def publish(self) -> None:
+        """After a write. No one else commits, so searches need never wait for SQLite's journal."""
+        self._published = self._store.snapshot()
+
+    def pin(
+        self,
+        token: bytes,
+        filter: Filter | None,
+        phrases: Sequence[str],
+        finished: Sequence[bytes],
+        with_settings: bool,
+    ) -> Pinned:
+        """Keep the present state for the search `token`, and let go of those that are over."""
+        now = time.monotonic()
+        stale = [key for key, (_, at) in self._views.copy().items() if now - at > ABANDONED_AFTER]
+        for key in (*finished, *stale):
+            self._views.pop(key, None)
+        view = self._corpus(filter, phrases)
+        self._views[token] = view, now
+        settings = view.settings if with_settings else None
+        return Pinned(settings, view.snapshot.documents, view.passages, view.foreign)
+
+    def look(self, token: bytes, call: bytes) -> Any:
+        """Call a method of a pinned view."""
+        if not (pinned := self._views.get(token)):
+            raise ViewLost(f"{self._store.path} restarted in the middle of a search; search again")
+        self._views[token] = pinned[0], time.monotonic()
+        method, arguments = pickle.loads(call)
+        return getattr(pinned[0], method)(*arguments)
+
+    def settings(self) -> Settings:
+        return self._published.settings
+
+    def claim_space(self, dimension: int | None, model: Any, with_model: bool) -> Space:
+        """The space for all shards. Asked of the first, which thus lets only one writer decide."""
+        space = self.settings().space
+        if with_model:
+            embedder = self._embedder_from(model)
+            space = embedder.space(embedder.embed([PROBE], space, queries=False).shape[1])
+        else:
+            space = Space(dimension)
+        self.adopt_space(space)
+        return self.settings().space
+
+    def adopt_space(self, space: Space) -> None:
+        own = self.settings().space
+        if (space.dimension and not own.dimension) or (space.probe and not own.probe):
+            with self._store.writing() as now, self._store.committing() as changes:
+                changes.put_settings(dataclasses.replace(now.settings, space=space))
+            self.publish()
+
+    def add_batch(self, records: Sequence[Record], model: Any, space: Space) -> AddResult:
+        self.adopt_space(space)  # from here on, the index itself refuses other vectors
+        documents = map(Record.document, records)
+        return writing.add(self._store, self._embedder_from(model), documents, None)
+
+    def ids(self) -> Array:
+        """Of all documents, to copy them: so damage is refused, before it gets a new checksum."""
+        parts = self._store.snapshot().parts
+        for part in parts:
+            self._store.verify(part)
+        return np.concatenate([np.empty(0, "S1"), *(p.segment.ids[p.live] for p in parts)])
+
+    def export(self, ids: Sequence[str]) -> list[tuple[Record | None, Entry]]:
+        """Run it as a write, so that records and entries are of one state."""
+        parts = self._store.snapshot().parts
+        entries = [part.segment.entry(number) for part in parts for number in part.find(ids)]
+        return [(self._store.catalogue.get(entry.id), entry) for entry in entries]
+
+    def copy_from(self, source: "Link", ids: Sequence[str]) -> int:
+        """Take documents from another cluster's shard, with their passages and vectors."""
+        here = self._store.catalogue.digests(ids)  # the call may be a repeat
+        if exported := source.write("export", [id for id in ids if id not in here]).result():
+            records, entries = zip(*exported, strict=True)
+            store = self._store
+            with store.writing() as now, Staging(store.path, now.analyzer) as staging:
+                staging.add_entries(entries)
+                with store.committing(staging) as changes:
+                    changes.put_documents(records)
+                merging.tidy(store)
+        return len(ids)
+
+    def _corpus(self, filter: Filter | None = None, phrases: Sequence[str] = ()) -> View:
+        return View(self._published, self._store.verify, filter, phrases)
+
+    def _embedder_from(self, model: Any) -> Embedder:
+        """Each write names its model, as the drivers that share a shard may each hold their own."""
+        if model != self._model:
+            source = ray.get(model) if isinstance(model, ray.ObjectRef) else model
+            self._embedder, self._model = Embedder(self._embedder.recipe, source), model
+        return self._embedder

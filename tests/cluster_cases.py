@@ -1,0 +1,421 @@
+"""Tests on a real Ray cluster of two nodes. test_cluster.py runs them, cut off from the network."""
+
+import asyncio
+import os
+import random
+import shutil
+import signal
+import sqlite3
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from datetime import date
+from pathlib import Path
+
+import local_ray
+import pytest
+import ray
+from conftest import MINILM, WordEncoder
+from filelock import FileLock
+
+from hybrid_retriever import HybridRetriever, evaluate
+from hybrid_retriever.cluster import ClusterRetriever
+from hybrid_retriever.cluster.layout import shard_of
+from hybrid_retriever.errors import InputError, ModelError, StorageError
+
+WORDS = [f"w{number}" for number in range(150)]
+QUERIES = ["w0 w1", "w3 w40 w7", "w149", "absent", ""]
+SEARCHES = [
+    {},
+    {"mode": "sparse", "k": 300},
+    {"mode": "dense", "k": 40},
+    {"unit": "document"},
+    {"filter": {"tenant": "b", "day": {"$gte": date(2020, 1, 10)}}},
+    {"filter": {"tenant": "nobody"}},
+    {"phrases": "w0 w1", "weights": {"sparse": 3}, "k1": 2, "depth": 20},
+    {"phrasings": ["w9 w2"], "boost": {"day": 0.5}, "rankings": {"clicks": ["d9", "d4", "x"]}},
+    {"diversity": 0.5, "max_per_document": 1, "min_similarity": 0.1},
+]
+
+
+def notes(count, seed=0, prefix="d"):
+    """Skewed words and lengths, so that no shard's own statistics equal the whole's."""
+    rng = random.Random(seed)
+
+    def words(most):
+        return " ".join(rng.choices(WORDS, [1 / n for n in range(1, 151)], k=rng.randint(1, most)))
+
+    return [
+        {
+            "id": f"{prefix}{number}",
+            "title": words(3) if number % 3 else "",
+            "text": f"{words(60)} {prefix}{number}" if number % 10 else "w0 w1 tied",
+            "metadata": {"tenant": rng.choice("abc"), "day": date(2020, 1, rng.randint(1, 28))},
+        }
+        for number in range(count)
+    ]
+
+
+def lines(count):
+    """Documents of one passage, each with a text of its own."""
+    return [{"id": f"n{number}", "text": f"line n{number}"} for number in range(count)]
+
+
+class Watched(WordEncoder):
+    """Lists in `folder` what any process embeds. A file there gives a text an order."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+
+    def order(self, action, text):
+        (self.folder / action).write_text(text)
+
+    def embedded(self):
+        texts = [text for log in self.folder.glob("*.log") for text in log.read_text().splitlines()]
+        return Counter(text for text in texts if text.startswith("line"))
+
+    def encode_documents(self, texts):
+        if self._is_ordered("die", texts):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self._is_ordered("fail", texts):
+            raise ConnectionError("the embeddings service is down")
+        if self._is_ordered("hold", texts):
+            until(lambda: (self.folder / "go").exists())
+        with (self.folder / f"{os.getpid()}.log").open("a") as log:
+            log.writelines(text + "\n" for text in texts)
+        return WordEncoder.encode_queries(self, texts)
+
+    def _is_ordered(self, action, texts):
+        try:
+            if (self.folder / action).read_text() in texts:
+                (self.folder / action).unlink()
+                return True
+        except FileNotFoundError:
+            pass
+        return False
+
+
+class Meddling(WordEncoder):
+    """Acts once in the middle of a search: after its shards are pinned, before its legs run."""
+
+    def __init__(self, action):
+        super().__init__()
+        self.actions = [action]
+
+    def encode_queries(self, texts):
+        while self.actions:
+            self.actions.pop()()
+        return super().encode_queries(texts)
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def actors(cluster):
+    return [ray._private.state.actors(link.actor._actor_id.hex()) for link in cluster._links]
+
+
+def kill(cluster, shard):
+    os.kill(actors(cluster)[shard]["Pid"], signal.SIGKILL)
+
+
+def assert_ranks_alike(cluster, single, searches=SEARCHES):
+    """Hits are compared whole and exactly: order, text, metadata, scores, and each leg's."""
+    assert len(cluster) == len(single)
+    for options in searches:
+        for query in QUERIES:
+            assert cluster.search(query, **options) == single.search(query, **options), options
+
+
+@pytest.fixture(scope="module", autouse=True)
+def nodes():
+    with local_ray.two_nodes() as cluster:
+        yield cluster
+
+
+def filled(make):
+    retriever = make(model=WordEncoder(), passage_tokens=32)
+    for part in (notes(400)[:300], notes(400)[300:]):
+        retriever.add(part)
+    return retriever
+
+
+@pytest.fixture(scope="module")
+def single():
+    """The oracle. A test that changes `three` changes this likewise."""
+    return filled(HybridRetriever)
+
+
+@pytest.fixture(scope="module")
+def three(nodes, tmp_path_factory):
+    path = tmp_path_factory.mktemp("données 索引")
+    with filled(lambda **options: ClusterRetriever(path, 3, **options)) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def ingesting(nodes, tmp_path_factory):
+    with ClusterRetriever(tmp_path_factory.mktemp("ingest"), 2, model=WordEncoder()) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def watched(ingesting, tmp_path):
+    """An empty cluster of two shards, and its encoder."""
+    ingesting.delete(filter={"any": {"$exists": False}})
+    ingesting.compact()  # which forgets the vectors too
+    encoder = Watched(tmp_path)
+    return ClusterRetriever(ingesting.info()["path"], model=encoder), encoder
+
+
+def test_shards_are_ordinary_indexes_on_both_nodes(three, single):
+    assert {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}
+    assert len({actor["Address"]["NodeID"] for actor in actors(three)}) == 2
+    assert three.info()["passages"] == single.info()["passages"] > len(single)
+    for number, folder in enumerate(sorted(Path(three.info()["path"]).glob("shard-*/"))):
+        with closing(sqlite3.connect(folder / "catalogue.sqlite")) as catalogue:
+            assert catalogue.execute("PRAGMA journal_mode").fetchall() == [("delete",)]
+        with HybridRetriever(folder, create=False) as shard:
+            hits = shard.search("w0", 1000, mode="sparse")
+        assert {shard_of(hit.id, 3) for hit in hits} == {number}
+    assert number == 2
+
+
+def test_one_and_three_shards_rank_as_a_single_index(three, single, tmp_path):
+    with filled(lambda **options: ClusterRetriever(tmp_path, 1, **options)) as one:
+        assert single.search(QUERIES[0], **SEARCHES[4])
+        for cluster in (one, three):
+            assert_ranks_alike(cluster, single)
+        results = [
+            (
+                each.delete([f"d{number}" for number in range(20, 500, 3)]),
+                each.delete(filter={"tenant": "c"}),
+                each.delete("d1"),
+                each.add(notes(30, seed=1)),
+            )
+            for each in (single, one, three)
+        ]
+        assert results[0] == results[1] == results[2]
+        for cluster in (one, three):
+            assert_ranks_alike(cluster, single)
+
+
+def test_the_other_calls_answer_as_a_single_index(three, single):
+    assert three.get("d3") == single.get("d3") is not None
+    assert three.get("absent") is None
+    assert three.search_many(iter(QUERIES)) == single.search_many(QUERIES)
+    assert asyncio.run(three.asearch("w1 w2")) == single.search("w1 w2")
+    for options in ({}, {"neighbours": 1}, {"parent": True}):
+        assert three.context("w3 w40", 400, **options) == single.context("w3 w40", 400, **options)
+    for id in (single.search("w3 w40")[0].id, "d2", "absent"):
+        assert three.explain("w3 w40", id) == single.explain("w3 w40", id)
+    labelled = {"q": "w3 d7"}, {"q": {"d7": 1, "d8": 1}}
+    assert str(evaluate(three, *labelled)) == str(evaluate(single, *labelled))
+
+
+def test_bad_input_is_refused_as_it_was_raised(three, tmp_path):
+    path, before = three.info()["path"], len(three)
+    for call, message in [
+        (lambda: ClusterRetriever(path, 2), "has 3 shards, not 2"),
+        (lambda: ClusterRetriever(path, language="german"), "built with language"),
+        (lambda: ClusterRetriever(tmp_path / "new", 0), "shards must be"),
+        (lambda: ClusterRetriever(tmp_path / "new", 1, colour=1), "unknown option"),
+        (lambda: three.search("w1", phrases="?!"), "^a required phrase"),
+        (lambda: three.delete(), "either ids or filter"),
+        (lambda: three.delete(filter={}), "non-empty"),
+        (lambda: three.add([*lines(2), *lines(1)]), r"item 2 \(id 'n0'\)"),
+        (lambda: three.configure(k1=-1), "^k1 must be"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
+    with pytest.raises(StorageError, match="no cluster at"):
+        ClusterRetriever(tmp_path / "new")
+    with pytest.raises(ModelError, match="two models"):
+        ClusterRetriever(path, model=WordEncoder("other"))
+    with pytest.raises(InputError, match="cannot be pickled"):
+        ClusterRetriever(path, model=Meddling(threading.Lock())).add("new")
+    assert len(three) == before
+    assert not (tmp_path / "new").exists()
+
+
+def test_ranking_settings_are_one_for_all_drivers(three, single):
+    other = ClusterRetriever(three.info()["path"], model=WordEncoder())
+    own = ClusterRetriever(three.info()["path"], rrf_k=1)
+    for each in (three, single):
+        each.configure(weights={"dense": 0.4}, b=0.3)
+    assert_ranks_alike(other, single, [{}])
+    assert (own.ranking.rrf_k, own.ranking.b) == (1, 0.3)
+    assert ray.get(ray.remote(lambda copy: copy.search("w1 w2")).remote(three)) == single.search(
+        "w1 w2"
+    )
+
+
+def test_a_search_reads_one_state_while_shards_change(three, single):
+    expected = single.search("w3 w40")
+    best = [hit.id for hit in expected]
+    meddling = Meddling(lambda: (three.delete(best), three.compact()))
+    assert ClusterRetriever(three.info()["path"], model=meddling).search("w3 w40") == expected
+    single.delete(best)
+    assert three.search("w3 w40") == single.search("w3 w40") != expected
+
+
+def test_finished_searches_leave_no_views_behind(ingesting):
+    for _ in range(20):
+        ingesting.search("line")
+    views = ingesting._links[0].actor.__ray_call__.remote(lambda owner: len(owner._shard._views))
+    assert ray.get(views) <= 2
+
+
+def test_a_search_starts_again_if_a_shard_dies_under_it(three, single):
+    before = actors(three)[1]["Pid"]
+    cluster = ClusterRetriever(three.info()["path"], model=Meddling(lambda: kill(three, 1)))
+    assert cluster.search_many(iter(QUERIES)) == single.search_many(QUERIES)
+    assert actors(three)[1]["Pid"] != before
+
+
+def test_resharding_embeds_nothing_and_ranks_alike(three, single, tmp_path):
+    encoder, copied = Watched(tmp_path), []
+    source = ClusterRetriever(three.info()["path"], model=encoder)
+    source.reshard(tmp_path / "two", 2, progress=copied.append)
+    assert sum(copied) == len(single)
+    with ClusterRetriever(tmp_path / "two", model=encoder) as two:
+        assert two.info()["shards"] == 2
+        assert_ranks_alike(two, single)
+        assert two.add(single.get("d3")).unchanged == 1
+    assert not list(tmp_path.glob("*.log"))
+    with pytest.raises(StorageError, match="already holds a cluster"):
+        three.reshard(tmp_path / "two", 2)
+
+
+def test_a_shard_killed_in_mid_ingest_loses_nothing(watched):
+    cluster, encoder = watched
+    documents, pids = lines(2000), [actor["Pid"] for actor in actors(cluster)]
+    encoder.order("die", "line n1300")
+    assert sum(cluster.add(documents)) == len(cluster) == 2000
+    assert [actor["Pid"] in pids for actor in actors(cluster)].count(False) == 1
+    assert encoder.embedded() == Counter(document["text"] for document in documents)
+    single = HybridRetriever(model=WordEncoder())
+    single.add(documents)
+    assert cluster.search("line n1300", 2000) == single.search("line n1300", 2000)
+
+
+def test_a_failed_ingest_is_completed_by_running_it_again(watched):
+    cluster, encoder = watched
+    documents = lines(2000)
+    encoder.order("fail", "line n700")
+    with pytest.raises(ConnectionError, match="service is down") as failure:
+        cluster.add(documents)
+    stored = len(cluster)
+    assert 512 < stored < 2000
+    assert f"{stored:,} documents" in failure.value.__notes__[0]
+    assert cluster.get("n700") is None
+    assert cluster.add(documents) == (2000 - stored, 0, stored)
+    assert encoder.embedded() == Counter(document["text"] for document in documents)
+
+
+def test_a_slow_shard_holds_back_the_source_but_no_search(watched):
+    cluster, encoder = watched
+    cluster.add("early bird")
+    source = iter(lines(3000))
+    encoder.order("hold", "line n0")
+    other = 1 - shard_of("n0", 2)
+    its_share = sum(shard_of(f"n{number}", 2) == other for number in range(1024))
+    with ThreadPoolExecutor() as pool:
+        adding = pool.submit(cluster.add, source)
+        try:
+            until(lambda: len(cluster) == 1 + its_share)  # both work at once
+            assert cluster.search("early bird")[0].text == "early bird"
+            assert source.__length_hint__() == 3000 - 2 * 2 * 256  # two batches a shard
+        finally:
+            encoder.order("go", "")
+        assert adding.result().added == 3000
+
+
+def test_a_ray_dataset_is_ingested(watched):
+    pytest.importorskip("pyarrow")
+    cluster, _ = watched
+    rows = [{**line, "metadata": {"number": n}} for n, line in enumerate(lines(600))]
+    assert cluster.add(ray.data.from_items(rows, override_num_blocks=3).map(dict)).added == 600
+    assert [hit.id for hit in cluster.search("line", filter={"number": 7})] == ["n7"]
+
+
+def test_racing_drivers_cannot_mix_dimensions(tmp_path):
+    ids = [next(id for id in map(str, range(99)) if shard_of(id, 2) == n) for n in range(2)]
+    drivers, ready = [], threading.Barrier(2)
+
+    def add(number):
+        def documents():
+            ready.wait()  # by now, both have seen a cluster without vectors
+            yield {"id": ids[number], "text": "a-b", "embedding": [1] * (3 + number)}
+
+        driver = ClusterRetriever(tmp_path, 2, model=None, analyzer=lambda text: text.split())
+        drivers.append(driver)
+        return driver.add(documents())
+
+    with ThreadPoolExecutor() as pool:
+        errors = [adding.exception() for adding in [pool.submit(add, n) for n in range(2)]]
+    [error] = filter(None, errors)
+    assert isinstance(error, InputError) and "dimensions" in str(error)
+    assert actors(drivers[0])[0]["Pid"] == actors(drivers[1])[0]["Pid"]
+    # The other shard has no vectors, and takes part all the same.
+    drivers[0].add({"id": ids[errors.index(error)], "text": "a-b"})
+    assert len(drivers[0].search("a-b", diversity=0.5)) == 2
+    assert not drivers[0].search("a")
+
+
+def test_a_folder_has_one_owner_and_outlives_its_first_driver(tmp_path):
+    first = ClusterRetriever(tmp_path, 1, model=None)
+    second, hasty = ClusterRetriever(tmp_path), ClusterRetriever(tmp_path, timeout=3)
+    first.add("oak desk")
+    first.close()
+    with pytest.raises(StorageError, match="closed"):
+        len(first)
+    with FileLock(tmp_path / "shard-0000.lock", 60):  # as another Ray cluster would
+        with pytest.raises(StorageError, match=r"shard 0 .* away for 3 s"):
+            hasty.add("tin cup")
+        with pytest.raises(StorageError, match="in use by another Ray cluster"):
+            ClusterRetriever(tmp_path, timeout=15)
+    assert [hit.text for hit in second.search("oak tin")] == ["oak desk"]
+
+
+def test_a_lost_folder_is_not_taken_for_an_empty_shard(ingesting, tmp_path):
+    shutil.copytree(ingesting.info()["path"], tmp_path / "copy")
+    shutil.rmtree(tmp_path / "copy" / "shard-0000")
+    with pytest.raises(StorageError, match="shard-0000 is missing"):
+        ClusterRetriever(tmp_path / "copy")
+
+
+def test_a_real_model_on_a_gpu_node_that_is_lost_and_replaced(nodes, minilm, tmp_path):
+    """The GPU is one of Ray's logical resources: this tests placement, not CUDA."""
+    texts = ["The cat sleeps.", "Invoices are due in March.", "A dog barks.", "Rain is forecast."]
+    single = HybridRetriever(model=minilm)
+    single.add(texts)
+    node = local_ray.add_node(nodes, num_gpus=1)
+    until(lambda: ray.available_resources().get("GPU"))
+    with ClusterRetriever(tmp_path, 2, model=MINILM) as cluster:
+        assert {actor["Address"]["NodeID"] for actor in actors(cluster)} == {node.node_id}
+        until(lambda: not ray.available_resources().get("GPU"))  # half each
+        cluster.add(texts)
+        assert cluster.search("kitten") == single.search("kitten")
+        assert cluster.search("kitten")[0].text == texts[0]
+
+        hasty = ClusterRetriever(tmp_path, timeout=3)
+        nodes.remove_node(node, allow_graceful=False)
+        until(lambda: all(actor["State"] != "ALIVE" for actor in actors(cluster)))
+        started = time.monotonic()
+        with pytest.raises(StorageError, match=r"shard 0 .* away for 3 s"):
+            hasty.search("cat", mode="sparse")
+        assert time.monotonic() - started > 2.5
+
+        with ThreadPoolExecutor() as pool:
+            waiting = pool.submit(cluster.search, "kitten")
+            node = local_ray.add_node(nodes, num_gpus=1)
+            assert waiting.result() == single.search("kitten")
+    nodes.remove_node(node, allow_graceful=False)
