@@ -1,8 +1,5 @@
 """Labelled collections on disk: BEIR folders, TREC files, and a table of questions."""
 
-import csv
-import json
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,9 +9,24 @@ from urllib.parse import quote
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.evaluation import rows
+from hybrid_retriever.evaluation.rows import PathLike, Rows, reading
+from hybrid_retriever.readers.files import File
+from hybrid_retriever.readers.tables import DELIMITERS, Layout, early_rows
 
-PathLike: TypeAlias = str | os.PathLike[str]
 Grades: TypeAlias = dict[str, dict[str, int]]  # query id, then document id, to grade
+
+QUERY_ID = "queryid qid questionid topicid"
+QUESTION = "question query questiontext querytext questions queries text"
+DOCUMENT = """documentid docid corpusid docno pid relevantid relevantdocumentid relevantdocid
+expectedid articleid document doc relevantdocument relevantdoc expecteddocument article"""
+GRADE = """grade relevance score relevancescore relevancegrade rel rating label judgement judgment
+relevant isrelevant"""
+CORPUS_ROLES = {"id": "id docid", "text": "text contents", "title": "title", "metadata": "metadata"}
+QUERY_ROLES = {"id": f"id {QUERY_ID}", "text": QUESTION}
+QRELS_ROLES = {"query": f"{QUERY_ID} query topic", "document": DOCUMENT, "grade": GRADE}
+LABEL_ROLES = {"query": QUESTION, "document": f"{DOCUMENT} source file id", "grade": GRADE}
+VERDICTS = {"yes": 1, "true": 1, "no": 0, "false": 0}
 
 
 class Labels(NamedTuple):
@@ -29,13 +41,13 @@ class CorpusFile:
     path: Path
 
     def __iter__(self) -> Iterator[Document]:
-        for id, record in _records(self.path):
-            yield Document(
-                record["text"], id, record.get("title") or "", record.get("metadata") or {}
-            )
+        with reading(self.path) as file:
+            for id, row in _identified(rows.json_rows(file, CORPUS_ROLES)):
+                yield Document(row["text"], id, row.get("title") or "", row.get("metadata") or {})
 
     def __len__(self) -> int:
-        return sum(1 for _ in _lines(self.path))
+        with reading(self.path) as file:
+            return sum(1 for _ in rows.lines(file))
 
 
 class Collection(NamedTuple):
@@ -47,31 +59,45 @@ class Collection(NamedTuple):
 def read_beir(folder: PathLike, split: str = "test") -> Collection:
     """corpus.jsonl, qrels/SPLIT.tsv, and those of queries.jsonl that the split labels."""
     folder = Path(folder).expanduser()
-    qrels, queries = (
-        read_qrels(folder / "qrels" / f"{split}.tsv"),
-        read_queries(folder / "queries.jsonl"),
-    )
+    splits = {path.stem: path for path in sorted(folder.glob("qrels/*.tsv"))}
+    if not (splits and (folder / "corpus.jsonl").is_file()):
+        raise InputError(
+            f"{folder} is not a BEIR folder, with corpus.jsonl, queries.jsonl and qrels/test.tsv"
+        )
+    if split not in splits:
+        raise InputError(f"{folder} has no split {split!r}, only {', '.join(splits)}")
+    qrels, queries = read_qrels(splits[split]), read_queries(folder / "queries.jsonl")
+    if unknown := qrels.keys() - queries.keys():
+        raise InputError(
+            f"{splits[split]} labels query {min(unknown)!r}, which queries.jsonl lacks"
+        )
     labelled = {id: text for id, text in queries.items() if id in qrels}
     return Collection(CorpusFile(folder / "corpus.jsonl"), labelled, qrels)
 
 
 def read_queries(path: PathLike) -> dict[str, str]:
-    return {id: record["text"] for id, record in _records(Path(path))}
+    """Texts by id, from JSON Lines, a table with a header, or lines of id, tab and text."""
+    with reading(path) as file:
+        if next(rows.lines(file), (0, ""))[1].startswith(("{", "[")):
+            found = rows.json_rows(file, QUERY_ROLES)
+        else:
+            found = rows.table_rows(file, QUERY_ROLES, 2) or _topic_rows(file)
+        if not (queries := {id: row["text"] for id, row in _identified(found)}):
+            raise InputError("it has no queries")
+        return queries
 
 
 def read_qrels(path: PathLike) -> Grades:
-    qrels: Grades = {}
-    for line in _lines(Path(path)):
-        query, *_, document, grade = line.split()
-        if grade != "score":
-            qrels.setdefault(query, {})[document] = int(grade)
-    return qrels
+    """Grades by query id and document id, from TREC qrels or a table with a header, as BEIR's."""
+    with reading(path) as file:
+        qrels = _grades(rows.table_rows(file, QRELS_ROLES, 3) or _trec_rows(file))
+    return {query: grades for query, grades in qrels.items() if grades}
 
 
 def read_labels(path: PathLike) -> Labels:
-    qrels: Grades = {}
-    for question, document in list(csv.reader(_lines(Path(path))))[1:]:
-        qrels.setdefault(question, {})[document] = 1
+    """A table with a row for each question and relevant document id, and perhaps a grade."""
+    with reading(path) as file:
+        qrels = _grades(rows.table_rows(file, LABEL_ROLES, 2) or _bare_rows(file))
     return Labels({question: question for question in qrels}, qrels)
 
 
@@ -90,8 +116,8 @@ def write_trec(
     files["qrels.txt"] = [(query, 0, *each) for query in qrels for each in qrels[query].items()]
     folder = Path(folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
-    for name, rows in files.items():
-        lines = (" ".join(map(_one_word, row)) + "\n" for row in rows)
+    for name, table in files.items():
+        lines = (" ".join(map(_one_word, row)) + "\n" for row in table)
         (folder / name).write_text("".join(lines), encoding="utf-8", newline="\n")
     return [folder / name for name in files]
 
@@ -100,13 +126,77 @@ def _one_word(value: object) -> str:
     return re.sub(r"\s", lambda space: quote(space[0]), str(value))
 
 
-def _records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    for record in map(json.loads, _lines(path)):
-        yield str(record["_id"]), record
+def _topic_rows(file: File) -> Rows:
+    for number, line in rows.lines(file):
+        id, tab, text = line.partition("\t")
+        if not tab:
+            raise InputError(
+                f"line {number}: expected an id, a tab and the query, or a header id,text"
+            )
+        yield number, {"id": id.strip(), "text": text.strip()}
 
 
-def _lines(path: Path) -> Iterator[str]:
-    if not path.is_file():
-        raise InputError(f"there is no file {path}")
-    with path.open(encoding="utf-8-sig") as file:
-        yield from filter(str.strip, file)
+def _trec_rows(file: File) -> Rows:
+    """Query, an unused column that may be absent, document and grade."""
+    widths = {3, 4}
+    for number, line in rows.lines(file):
+        if line.startswith("#"):
+            continue
+        if len(fields := re.split(r"\s*\t\s*", line)) not in widths:  # tabs let ids hold spaces
+            fields = line.split()
+        if len(fields) not in widths:
+            raise InputError(
+                f"line {number}: {len(fields)} fields, where TREC qrels have a query id, 0, "
+                "a document id and a grade"
+            )
+        widths = {len(fields)}
+        yield number, {"query": fields[0], "document": fields[-2], "grade": fields[-1]}
+
+
+def _bare_rows(file: File) -> Rows:
+    """Two columns need no header, if the first row is plainly a question and not a header."""
+    for delimiter in DELIMITERS:
+        for _, cells in early_rows(file, delimiter)[:1]:
+            if len(cells) == 2 and (cells[0].endswith(("?", "？")) or len(cells[0].split()) > 3):
+                return rows.rows_under(file, Layout(delimiter), {"query": 0, "document": 1})
+    raise InputError("it needs a header that names its columns, as in question,document_id")
+
+
+def _identified(found: Rows) -> Iterator[tuple[str, dict[str, Any]]]:
+    seen: set[str] = set()
+    for line, row in found:
+        if type(row.get("id")) not in (str, int) or row["id"] == "":
+            raise InputError(f'line {line}: it needs an "_id", as a string or a whole number')
+        if not isinstance(row.get("text"), str):
+            raise InputError(f'line {line}: it needs a "text", as a string')
+        if (id := str(row["id"])) in seen:
+            raise InputError(f"line {line}: an earlier line has the id {id!r} too")
+        seen.add(id)
+        yield id, row
+
+
+def _grades(found: Rows) -> Grades:
+    qrels: Grades = {}
+    for line, row in found:
+        query, document = " ".join(row["query"].split()), row["document"]
+        if not query:
+            raise InputError(f"line {line}: the query is blank; repeat it on each of its rows")
+        grades = qrels.setdefault(query, {})
+        if document:  # else the query is yet to be labelled
+            grade = _grade(line, row.get("grade", "1"))
+            if grades.setdefault(document, grade) != grade:
+                raise InputError(
+                    f"line {line}: {document!r} has the grade {grade} here, and "
+                    f"{grades[document]} earlier for the same query; keep one"
+                )
+    if not any(qrels.values()):
+        raise InputError("it has no labels")
+    return qrels
+
+
+def _grade(line: int, cell: str) -> int:
+    if whole := re.fullmatch(r"([-+]?\d{1,9})([.,]0+)?", cell):
+        return int(whole[1])
+    if cell.lower() not in VERDICTS:
+        raise InputError(f"line {line}: a grade must be a whole number, yes or no, not {cell!r}")
+    return VERDICTS[cell.lower()]

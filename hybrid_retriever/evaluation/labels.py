@@ -35,7 +35,7 @@ class Labelled:
                 f"and those in qrels {list(grades)[:3]}"
             )
         self.judge = Judge(list(self.qrels.values()), limits.whole_number("k", k))
-        self.vectors: Embeddings | None = None
+        self.vectors: list[Any] | None = None
 
     def missing(self) -> list[str]:
         """The relevant documents that the index lacks. If it lacks all, the ids must be wrong."""
@@ -66,10 +66,13 @@ class Labelled:
                 raise InputError(f"got {len(given)} embeddings for {count} queries")
             self.vectors = [given[row] for row in self._rows]
             return
+        texts = self.queries.values()
         try:
-            self.vectors = self.retriever.embed(self.queries.values())
+            made = self.retriever.embed(texts)
         except InputError:  # the texts are checked already, so the index is for keywords only
-            self.vectors = None
+            return
+        # A blank query finds nothing in a search, so it must find nothing here.
+        self.vectors = [v if text.strip() else None for text, v in zip(texts, made, strict=True)]
 
     def run(self, k: int, rows: Iterable[int] | None = None, **options: Any) -> list[list[str]]:
         """The ids of the best `k` documents for each query, or for those at `rows`."""

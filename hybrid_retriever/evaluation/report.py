@@ -11,8 +11,9 @@ from hybrid_retriever import limits
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation.display import Report, Table, p_text
-from hybrid_retriever.evaluation.files import PathLike, write_trec
+from hybrid_retriever.evaluation.files import write_trec
 from hybrid_retriever.evaluation.metrics import TITLES, Judge, Metric, check_metric
+from hybrid_retriever.evaluation.rows import PathLike
 from hybrid_retriever.evaluation.significance import ROUNDING, Comparison, compare
 
 QUERY_WIDTH = 48
@@ -112,11 +113,8 @@ class Evaluation(Report):
             )
         ]
         if tests := self._against_legs():
-            header = ["hybrid against", ndcg, "p", "significant", "wins", "losses", "ties"]
-            rows = [
-                [leg, f"{t.gain:+.4f}", p_text(t.p_value), "yes" if t.significant else "no", *t[2:]]
-                for leg, t in tests.items()
-            ]
+            header = ["hybrid against", ndcg, "p", "wins", "losses", "ties"]
+            rows = [[leg, f"{t.gain:+.4f}", p_text(t.p_value), *t[2:]] for leg, t in tests.items()]
             blocks.append(Table(header, rows))
         if losses := self.losses():
             rows = [[_named(loss), *_fixed(loss.scores)] for loss in losses]

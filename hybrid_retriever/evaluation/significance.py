@@ -6,9 +6,7 @@ import numpy as np
 
 from hybrid_retriever.documents import Array
 
-SIGNIFICANT = 0.05
-EXACT_QUERIES = 14  # up to this many differences, every assignment of signs is tried
-SAMPLES = 2**EXACT_QUERIES
+SAMPLES = 16_384  # if there are no more ways to swap than this, each is tried
 BLOCK = 256
 ROUNDING = 1e-9
 
@@ -21,10 +19,6 @@ class Comparison(NamedTuple):
     wins: int
     losses: int
     ties: int
-
-    @property
-    def significant(self) -> bool:
-        return self.p_value < SIGNIFICANT
 
 
 def compare(scores: Array, baseline: Array) -> Comparison:
@@ -39,15 +33,13 @@ def compare(scores: Array, baseline: Array) -> Comparison:
 
 def _p_value(differences: Array) -> float:
     """How often swapping the two systems, query by query at random, gives as large a gap."""
-    count: int = len(differences)
-    total = differences.sum()
+    count, total = len(differences), differences.sum()
 
     def as_large(swaps: Array) -> int:
         gaps = total - 2 * (swaps * differences).sum(axis=1)
         return int(np.count_nonzero(np.abs(gaps) >= abs(total) - ROUNDING))
 
-    if count <= EXACT_QUERIES:
-        ways = 1 << count
+    if (ways := 1 << count) <= SAMPLES:
         return as_large(np.arange(ways)[:, None] >> np.arange(count) & 1) / ways
     random = np.random.default_rng(0)
     blocks = (random.integers(2, size=(BLOCK, count), dtype=bool) for _ in range(SAMPLES // BLOCK))

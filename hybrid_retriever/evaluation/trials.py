@@ -70,7 +70,7 @@ class Trials:
         self.mode = "sparse" if labelled.vectors is None else "hybrid"
         self._labelled, self._metric, self._filter = labelled, metric, filter
         self._depth = max(ranking.depth, labelled.judge.k)
-        self.scores, self._fusions = cache(self._search), cache(self._fuse)
+        self.scores, self.fusions = cache(self._search), cache(self._fuse)
         self._dense = cache(lambda: labelled.run(self._depth, mode="dense", filter=filter))
 
     def grid(self) -> list[Setting]:
@@ -92,7 +92,7 @@ class Trials:
         keywords = pick((curve._replace(title_weight=weight) for weight in titles), by_keywords)
         if self.mode == "sparse":
             return keywords
-        fusions = self._fusions(keywords)
+        fusions = self.fusions(keywords)
         fixed = pick(fusions, fusions.__getitem__)
         # Automatic weights vary with the query, so only a real search can score them.
         kept = (keywords, keywords._replace(rrf_k=fixed.rrf_k))

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 FOLDS = 5
 FEWEST_QUERIES = 30
+# Stricter than the usual 0.05. Folds share most of their training queries, so their gains are
+# not independent, and on random labels the paired test passes twice as often as it should.
+SIGNIFICANT = 0.01
 
 
 @dataclass(repr=False)
@@ -41,7 +44,7 @@ class Tuning(Report):
     @property
     def improved(self) -> bool:
         """Whether there are enough labels, and a significant gain on held-out queries."""
-        is_real = self.held_out.gain > 0 and self.held_out.significant
+        is_real = self.held_out.gain > 0 and self.held_out.p_value < SIGNIFICANT
         return self.queries >= FEWEST_QUERIES and is_real and self.best != self.current
 
     @property
@@ -53,7 +56,7 @@ class Tuning(Report):
     def verdict(self) -> str:
         if self.improved:
             return "Use the best settings: they gain significantly on held-out queries."
-        reason = "tuning gains nothing significant on held-out queries"
+        reason = f"no gain on held-out queries is significant (p < {SIGNIFICANT})"
         if self.queries < FEWEST_QUERIES:
             reason = f"tuning needs {FEWEST_QUERIES} labelled queries, and has {self.queries}"
         return f"Keep the current settings: {reason}."

@@ -1,0 +1,88 @@
+"""The rows of a file of labels, by role, whatever its columns are called."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.readers.files import File
+from hybrid_retriever.readers.records import parse_line
+from hybrid_retriever.readers.tables import DELIMITERS, Layout, early_rows, rows
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Roles: TypeAlias = Mapping[str, str]  # each role's usual names, folded, the likeliest first
+Rows: TypeAlias = Iterator[tuple[int, dict[str, Any]]]  # with their line numbers
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[File]:
+    """Whatever goes wrong inside becomes an error that names the file."""
+    path = Path(path).expanduser()
+    try:
+        yield File(path, path.name, {})
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeError:
+        raise InputError(f"{path}: its encoding is mixed; save it as UTF-8") from None
+
+
+def lines(file: File) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers."""
+    with file.open() as stream:
+        for number, line in enumerate(stream, 1):
+            if line := line.lstrip("\ufeff").strip():  # joined files keep their byte-order marks
+                yield number, line
+
+
+def json_rows(file: File, roles: Roles) -> Rows:
+    for number, line in lines(file):
+        if not isinstance(record := parse_line(line), dict):
+            cause = record if isinstance(record, InputError) else "not a JSON object"
+            raise InputError(f"line {number}: {cause}; write one object on each line")
+        values = list(record.values())
+        yield number, {role: values[place] for role, place in _places(record, roles).items()}
+
+
+def table_rows(file: File, roles: Roles, required: int) -> Rows | None:
+    """The rows under a header that names the first `required` roles, or None if there is none."""
+    needed = set(islice(roles, required))
+    for delimiter in DELIMITERS:
+        for line, cells in early_rows(file, delimiter):
+            if needed <= (places := _places(cells, roles)).keys():
+                return rows_under(file, Layout(delimiter, True, line, cells), places)
+    return None
+
+
+def rows_under(file: File, layout: Layout, places: Mapping[str, int]) -> Rows:
+    try:
+        found = list(rows(file, layout))
+    except InputError:
+        if layout.delimiter != "\t":
+            raise
+        found = list(rows(file, layout._replace(has_quotes=False)))  # as scripts write TSV
+    width = len(layout.header) or len(places)
+    for line, cells in found:
+        if len(cells) > width:
+            raise InputError(
+                f"line {line}: {len(cells)} cells, not {width}; give each document a row of its "
+                f"own, and put quotes around a cell that holds {layout.delimiter!r}"
+            )
+        yield line, {role: cells[at] if at < len(cells) else "" for role, at in places.items()}
+
+
+def _places(names: Iterable[str], roles: Roles) -> dict[str, int]:
+    folded = [re.sub(r"[\W_]", "", name).casefold() for name in names]
+    if folded[:1] == ["id"] and "id" not in roles:
+        folded[0] = ""  # it numbers the rows, and names no document
+    places: dict[str, int] = {}
+    for role, usual in roles.items():
+        found = (folded.index(name) for name in usual.split() if name in folded)
+        if free := [place for place in found if place not in places.values()]:
+            places[role] = free[0]
+    return places
