@@ -1,7 +1,7 @@
 """Sections that time each leg alone. Searches run on one thread."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import faiss
@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from benchmarks.collection import Collection
 from benchmarks.peers import Bm25q, Bm25s, Tantivy
 from benchmarks.results import OURS, Row
-from benchmarks.timing import in_turns
+from benchmarks.timing import Systems, in_turns
 from benchmarks.vectors import CachedEncoder
 from hybrid_retriever import BM25Index, DenseIndex
 
@@ -21,7 +21,7 @@ KEYWORD_PEERS = {"bm25s": Bm25s, "bm25q": Bm25q, "tantivy": Tantivy}
 
 def bm25(data: Collection) -> Iterator[Row]:
     """Build, and the mean query of the best round, with analysis in both."""
-    builders: dict[str, Callable[[Sequence[str]], Any]] = {OURS: _bm25_index}
+    builders: Systems[Sequence[str]] = {OURS: _bm25_index}
     builders |= {name: peer for name, peer in KEYWORD_PEERS.items() if data.has(name)}
     indexes = {}
     for name, built in in_turns(builders, [data.texts], warm_up=[data.texts[:100]]).items():
@@ -41,7 +41,7 @@ def dense(data: Collection) -> Iterator[Row]:
     ours.add(vectors)
     flat.add(vectors)
     k = min(100, len(vectors))
-    systems: dict[str, Callable[[Any], Any]] = {
+    systems: Systems[Any] = {
         OURS: lambda vector: ours.search(vector, k).ids,
         "IndexFlatIP": lambda vector: flat.search(vector[None], k)[1][0],
     }

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import worker
 from benchmarks.collection import Collection
 from benchmarks.results import OURS, Row
-from benchmarks.timing import in_turns
+from benchmarks.timing import Systems, in_turns
 from hybrid_retriever import HybridRetriever
 
 COMMAND = Path(sysconfig.get_path("scripts")) / "hybrid-retriever"
@@ -29,7 +29,7 @@ def run(*command: object, **environment: str) -> subprocess.CompletedProcess[str
 
 def start(data: Collection) -> Iterator[Row]:
     """A search of the stored index from the command line, with warm caches; the median."""
-    systems = {
+    systems: Systems[str] = {
         OURS: functools.partial(run, COMMAND, "search", "--index", data.index, "--"),
         "import sentence_transformers": lambda _: run(
             sys.executable, "-c", "import sentence_transformers"

@@ -3,9 +3,10 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
+Systems: TypeAlias = dict[str, Callable[[T], Any]]
 
 
 class Timed(NamedTuple):

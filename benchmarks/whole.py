@@ -4,13 +4,12 @@ import dataclasses
 import functools
 import random
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from benchmarks.collection import Collection
 from benchmarks.peers import Glue, Lance
 from benchmarks.results import OURS, Row
-from benchmarks.timing import in_turns
+from benchmarks.timing import Systems, in_turns
 from benchmarks.vectors import MINILM, encode
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.dense.encoders import Embedder
@@ -27,7 +26,7 @@ def build(data: Collection) -> Iterator[Row]:
 
 def query(data: Collection) -> Iterator[Row]:
     """Text in, ten hits out; the median."""
-    peers: dict[str, Callable[[str], Any]] = {}
+    peers: Systems[str] = {}
     if data.has("glue"):
         peers["glue"] = Glue(data.texts, data.model, data.vectors).search
         if data.model != MINILM:
@@ -38,7 +37,8 @@ def query(data: Collection) -> Iterator[Row]:
     queries = data.queries()
     with HybridRetriever(data.index) as retriever:
         # Documents are what the peers return, and what is judged.
-        systems = {OURS: functools.partial(retriever.search, unit="document"), **peers}
+        systems: Systems[str] = {OURS: functools.partial(retriever.search, unit="document")}
+        systems |= peers
         timed = in_turns(systems, list(queries.values()), warm_up=data.warm_up, turn=TURN)
     for name, times in timed.items():
         found = [[h.id for h in r] if name == OURS else data.ids(r) for r in times.results]
@@ -63,7 +63,8 @@ def indexing(data: Collection) -> Iterator[Row]:
     def embed(model: str, documents: Sequence[Document]) -> None:
         encode(model, [text for document in documents for text in passages[document.id]])
 
-    systems = {OURS: index, "encode alone": functools.partial(embed, data.model)}
+    systems: Systems[Sequence[Document]] = {OURS: index}
+    systems["encode alone"] = functools.partial(embed, data.model)
     if data.model != MINILM:
         systems["encode alone on MiniLM"] = functools.partial(embed, MINILM)
     count = sum(map(len, passages.values()))
@@ -82,7 +83,7 @@ def filters(data: Collection) -> Iterator[Row]:
             least = rng.uniform(0, 1 - share)
             retriever.search(text, filter={"draw": {"$gte": least, "$lt": least + share}})
 
-        systems: dict[str, Callable[[str], Any]] = {"no filter": retriever.search}
+        systems: Systems[str] = {"no filter": retriever.search}
         systems |= {f"filter keeps {s:.1%}": functools.partial(search, s) for s in SHARES}
         timed = in_turns(systems, list(data.queries().values()), warm_up=data.warm_up, turn=TURN)
     unfiltered = timed.pop("no filter").median_ms

@@ -1,0 +1,200 @@
+"""Each interface's way to do each feature. A job takes its round's number, and gives a result."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.processes import COMMAND, run
+from hybrid_retriever import Document, HybridRetriever, evaluate, tune
+from hybrid_retriever.dense.encoders import Embedder
+from hybrid_retriever.readers import read
+from hybrid_retriever.settings import Recipe
+from hybrid_retriever.sync import sync
+
+os.environ.setdefault("HAYSTACK_TELEMETRY_ENABLED", "False")
+
+Jobs = dict[str, Callable[[int], object]]
+
+# With no model, or the encoder's time would hide the interface's.
+INDEX_ALL = "index all, keywords only"
+K = 10
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Documents as a folder of files, their index, and a question for some of them."""
+
+    root: Path
+    model: str
+    retriever: HybridRetriever
+    documents: list[Document]
+    questions: list[str]  # each is answered by the document at its place
+
+    def fresh(self, interface: str, round: int) -> str:
+        """A document's text that the index has not seen."""
+        return f"{interface} {round}. {self.documents[round].text}"
+
+    def edit_file(self, interface: str, round: int) -> None:
+        (self.root / "files" / "edited.txt").write_text(self.fresh(interface, round), "utf-8")
+
+
+@contextmanager
+def python(space: Workspace) -> Iterator[Jobs]:
+    retriever, documents, questions = space.retriever, space.documents, space.questions
+    answers = [document.id for document in documents[: len(questions)]]
+    chunker = Embedder(Recipe(space.model)).chunker()
+    book = Document("\n\n".join(document.text for document in documents))
+
+    def index_all(round: int) -> int:
+        with HybridRetriever(space.root / f"python-{round}", model=None) as new:
+            return sync(new, [space.root / "files"]).added
+
+    def sync_edit(round: int) -> int:
+        space.edit_file("python", round)
+        return sync(retriever).files_read
+
+    yield {
+        "read text files": lambda _: list(read(space.root / "files")),
+        "read one CSV": lambda _: list(read(space.root / "table.csv")),
+        "chunk each document": lambda _: list(map(chunker.split, documents)),
+        "chunk all as one": lambda _: chunker.split(book),
+        INDEX_ALL: index_all,
+        "upsert one": lambda n: retriever.add(Document(space.fresh("python", n), f"new-{n}")).added,
+        "delete one": lambda n: retriever.delete(f"new-{n}"),
+        "sync, no change": lambda _: sync(retriever).files,
+        "sync, one file changed": sync_edit,
+        "search": lambda n: retriever.search(questions[n], K),
+        "rerank": lambda n: retriever.search(questions[n], K, rerank=True),
+        "context": lambda n: retriever.context(questions[n]).text,
+        "explain": lambda n: str(retriever.explain(questions[n], answers[n])),
+        "evaluate": lambda _: evaluate(retriever, questions, answers).means,
+        "tune": lambda _: str(tune(retriever, questions, answers)),
+    }
+
+
+@contextmanager
+def command(space: Workspace) -> Iterator[Jobs]:
+    root, questions = space.root, space.questions
+
+    def call(name: str, *words: object, index: str = "index") -> str:
+        return run(COMMAND, name, "--index", root / index, *words).stdout
+
+    def sync_edit(round: int) -> str:
+        space.edit_file("command", round)
+        return call("index")
+
+    yield {
+        INDEX_ALL: lambda n: call("index", root / "files", "--model", "none", index=f"command-{n}"),
+        "sync, no change": lambda _: call("index"),
+        "sync, one file changed": sync_edit,
+        "search": lambda n: call("search", "--", questions[n]),
+        "rerank": lambda n: call("search", "--rerank", "--", questions[n]),
+        "context": lambda n: call("context", "--", questions[n]),
+        "explain": lambda n: call("explain", "--", questions[n], space.documents[n].id),
+        "evaluate": lambda _: call("eval", root / "labels.csv"),
+        "tune": lambda _: call("tune", root / "labels.csv"),
+    }
+
+
+@contextmanager
+def langchain(space: Workspace) -> Iterator[Jobs]:
+    from hybrid_retriever.integrations.langchain import LangChainVectorStore
+
+    store = LangChainVectorStore(retriever=space.retriever)
+
+    def add(retriever: HybridRetriever, texts: dict[str, str]) -> None:
+        LangChainVectorStore(retriever=retriever).add_texts(texts.values(), ids=list(texts))
+
+    def search(query: str, **options: Any) -> object:
+        return store.as_retriever(search_kwargs={"k": K, **options}).invoke(query)
+
+    yield _adapter_jobs(space, "langchain", add, search, lambda id: store.delete([id]))
+
+
+@contextmanager
+def llama_index(space: Workspace) -> Iterator[Jobs]:
+    from llama_index.core.schema import NodeRelationship, RelatedNodeInfo, TextNode
+
+    from hybrid_retriever.integrations.llama_index import LlamaIndexRetriever
+
+    def add(retriever: HybridRetriever, texts: dict[str, str]) -> None:
+        source = NodeRelationship.SOURCE
+        LlamaIndexRetriever(retriever).insert_nodes(
+            TextNode(id_=id, text=text, relationships={source: RelatedNodeInfo(node_id=id)})
+            for id, text in texts.items()
+        )
+
+    def search(query: str, **options: Any) -> object:
+        return LlamaIndexRetriever(space.retriever, K, search_kwargs=options).retrieve(query)
+
+    delete = LlamaIndexRetriever(space.retriever).delete_ref_doc
+    yield _adapter_jobs(space, "llama-index", add, search, delete)
+
+
+@contextmanager
+def haystack(space: Workspace) -> Iterator[Jobs]:
+    from haystack import Document as Chunk
+
+    from hybrid_retriever.integrations.haystack import HaystackRetriever, HaystackWriter
+
+    def add(retriever: HybridRetriever, texts: dict[str, str]) -> None:
+        HaystackWriter(retriever).run([Chunk(id=id, content=text) for id, text in texts.items()])
+
+    def search(query: str, **options: Any) -> object:
+        component = HaystackRetriever(space.retriever, top_k=K, search_kwargs=options)
+        return component.run(query)["documents"]
+
+    yield _adapter_jobs(space, "haystack", add, search)
+
+
+@contextmanager
+def mcp(space: Workspace) -> Iterator[Jobs]:
+    """Round trips over stdio to the `mcp` command, which is read-only."""
+    from anyio.from_thread import start_blocking_portal
+    from mcp import Client, StdioServerParameters
+
+    words = ["mcp", "--index", str(space.root / "index")]
+    server = StdioServerParameters(command=str(COMMAND), args=words, env=dict(os.environ))
+    with start_blocking_portal() as loop, loop.wrap_async_context_manager(Client(server)) as client:
+
+        def call(tool: str, field: str, **arguments: object) -> object:
+            result = loop.call(client.call_tool, tool, arguments)
+            return not result.is_error and result.structured_content[field]
+
+        yield {
+            "search": lambda n: call("search", "hits", query=space.questions[n], k=K),
+            "context": lambda n: call("context", "text", query=space.questions[n]),
+        }
+
+
+def _adapter_jobs(
+    space: Workspace,
+    name: str,
+    add: Callable[[HybridRetriever, dict[str, str]], None],
+    search: Callable[..., object],
+    delete: Callable[[str], object] | None = None,
+) -> Jobs:
+    def index_all(round: int) -> int:
+        with HybridRetriever(space.root / f"{name}-{round}", model=None) as new:
+            add(new, {document.id: document.text for document in space.documents})
+            return len(new)
+
+    def change(write: Callable[[str], object], round: int) -> bool:
+        before = len(space.retriever)
+        write(f"{name}-{round}")
+        return len(space.retriever) != before
+
+    def upsert(id: str) -> None:
+        add(space.retriever, {id: space.fresh(id, 0)})
+
+    return {
+        INDEX_ALL: index_all,
+        "upsert one": partial(change, upsert),
+        **({"delete one": partial(change, delete)} if delete else {}),
+        "search": lambda n: search(space.questions[n]),
+        "rerank": lambda n: search(space.questions[n], rerank=True),
+    }
