@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -64,7 +63,7 @@ class Hit:
     legs: dict[str, LegRank]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class RankedList:
     """Row numbers and their scores, best first; ties go to the lower row."""
 
@@ -74,16 +73,8 @@ class RankedList:
     def __len__(self) -> int:
         return len(self.ids)
 
-    @classmethod
-    def join(cls, lists: Sequence["RankedList"], sizes: Sequence[int], k: int) -> "RankedList":
-        """The best `k` of the lists of consecutive parts, which have `sizes` rows."""
-        if len(lists) < 2:
-            return lists[0] if lists else cls(np.empty(0, np.int64), np.empty(0, np.float32))
-        firsts = accumulate(sizes, initial=0)
-        ids = np.concatenate([part.ids + next(firsts) for part in lists])
-        scores = np.concatenate([part.scores for part in lists])
-        best = (-scores).argsort(kind="stable")[:k]
-        return cls(ids[best], scores[best])
+    def head(self, k: int) -> "RankedList":
+        return self if len(self.ids) <= k else RankedList(self.ids[:k], self.scores[:k])
 
 
 class AddResult(NamedTuple):

@@ -1,5 +1,7 @@
 """The dense leg on its own."""
 
+from itertools import accumulate
+
 import numpy as np
 
 from hybrid_retriever import limits
@@ -34,8 +36,8 @@ class DenseIndex:
         k = limits.whole_number("k", k)
         query = unit_vector("the query vector", vector, self.dimension)
         parts = self._parts
-        lists = nearest(parts, [None] * len(parts), query, k)
-        return RankedList.join(lists, [part.size for part in parts], k)
+        first_ids = accumulate([part.size for part in parts], initial=0)
+        return nearest(parts, [None] * len(parts), first_ids, query, k).head(k)
 
     def search_many(self, vectors: Array | list[Vector], k: int = 10) -> list[RankedList]:
         return map_threads(lambda vector: self.search(vector, k), list(vectors))

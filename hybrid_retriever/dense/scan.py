@@ -1,13 +1,13 @@
 """Cosine search over a fixed set of unit vectors, in FAISS."""
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import faiss
 import numpy as np
 
+from hybrid_retriever.caching import cached_property
 from hybrid_retriever.documents import Array, RankedList
 
 COMPRESS_FROM = 20_000  # vectors; below this an exact scan is well under the encoder's time
@@ -45,17 +45,13 @@ class Scanner:
         self.is_compressed = len(data.packed) > 0
         self._data = data
 
-    def score(self, query: Array, rows: Array, k: int) -> RankedList:
-        """The exact best `k` of `rows`, which ascend. A score never depends on the other rows."""
+    def scores(self, query: Array, rows: Array) -> Array:
+        """Exact cosines. Each is computed by itself, so it never depends on the other rows."""
         scores = np.empty(len(rows), np.float32)
         if len(rows):
             pointers = map(faiss.swig_ptr, (scores, query, self.vectors, rows))
             faiss.fvec_inner_products_by_idx(*pointers, self.dimension, 1, len(rows))
-        if len(rows) > 4 * k:
-            near = np.flatnonzero(scores >= np.partition(scores, -k)[-k])
-            rows, scores = rows[near], scores[near]
-        best = (-scores).argsort(kind="stable")[:k]
-        return RankedList(rows[best], scores[best])
+        return scores
 
     def shortlist(self, rotated: Array, allowed: Array | None, size: int) -> tuple[Array, Array]:
         """Approximate distances, and rows. Padding has row -1, and the largest distance."""
@@ -68,7 +64,7 @@ class Scanner:
         distances, rows = self._index.search(rotated, size, params=parameters)
         return distances[0], rows[0]
 
-    @functools.cached_property
+    @cached_property
     def _index(self) -> Any:
         index = _empty_index(self.dimension)
         faiss.copy_array_to_vector(self._data.centroids, index.pq.centroids)
@@ -84,9 +80,15 @@ class Scanner:
 
 
 def nearest(
-    scanners: Sequence[Scanner], masks: Sequence[Array | None], query: Array, k: int
-) -> list[RankedList]:
-    """For each scanner, its allowed rows that may be among the best `k` of all."""
+    scanners: Sequence[Scanner],
+    masks: Sequence[Array | None],
+    first_ids: Iterable[int],
+    query: Array,
+    k: int,
+) -> RankedList:
+    """The best `k` allowed rows of all scanners, and any that tie with the last."""
+    if not scanners:
+        return RankedList(np.empty(0, np.int64), np.empty(0, np.float32))
     size = 2 * k + 100  # of the shortlist that is scored exactly
     chosen: list[Array] = []
     shortlists: dict[int, tuple[Array, Array]] = {}
@@ -107,7 +109,13 @@ def nearest(
             farthest = np.partition(distances, cut)[cut]
             for number, (distances, rows) in shortlists.items():
                 chosen[number] = np.sort(rows[(distances <= farthest) & (rows >= 0)])
-        return [s.score(query, rows, k) for s, rows in zip(scanners, chosen, strict=True)]
+        scores = np.concatenate([s.scores(query, r) for s, r in zip(scanners, chosen, strict=True)])
+    ids = np.concatenate([rows + first for rows, first in zip(chosen, first_ids, strict=False)])
+    if len(scores) > k:
+        near = np.flatnonzero(scores >= np.partition(scores, -k)[-k])
+        ids, scores = ids[near], scores[near]
+    best = (-scores).argsort(kind="stable")
+    return RankedList(ids[best], scores[best])
 
 
 def _empty_index(dimension: int) -> Any:

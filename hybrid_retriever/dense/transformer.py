@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
+from hybrid_retriever.caching import cached_property
 from hybrid_retriever.documents import Array
 from hybrid_retriever.runtime import samples
 from hybrid_retriever.runtime.models import Model

@@ -81,6 +81,8 @@ class Request:
         names = [*LEGS, "rerank", *self.boost, *self.rankings]
         if len(set(names)) < len(names) or not all(isinstance(name, str) for name in names):
             raise InputError(f"each ranked list needs a name of its own, but they are {names}")
+        if self.mode == "hybrid" and not any(self.ranking.weights.get(leg, 1) for leg in LEGS):
+            raise InputError("at least one leg needs a weight above zero")
         if unknown := self.ranking.weights.keys() - {*LEGS, *self.rankings}:
             raise InputError(
                 f"weights are for sparse, dense and rankings, not for {unknown.pop()!r}"

@@ -1,7 +1,7 @@
 """The keyword leg on its own."""
 
 from collections.abc import Iterable
-from itertools import islice
+from itertools import accumulate, islice, repeat
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from hybrid_retriever.parallel import map_threads
 from hybrid_retriever.sparse.formula import Formula, Statistics, Totals
 from hybrid_retriever.sparse.postings import Postings
 from hybrid_retriever.sparse.query import parse_query
-from hybrid_retriever.sparse.scoring import LivePostings, Scorer, sum_totals
+from hybrid_retriever.sparse.scoring import LivePostings, best_rows, sum_totals
 from hybrid_retriever.sparse.tokens import concatenate, tokenize
 from hybrid_retriever.text.analyzers import AnalyzerLike, make_analyzer
 from hybrid_retriever.tiers import LARGEST_PART, parts_to_merge
@@ -59,8 +59,12 @@ class BM25Index:
         parts, totals = self._state
         frequencies = np.zeros(len(parsed.terms))
         numbers = [part.look_up(parsed.terms, frequencies) for part in parts]
-        scorer = Scorer(parsed, Statistics(totals, frequencies), self._formula, k)
-        return RankedList.join(list(map(scorer.best, parts, numbers)), [p.size for p in parts], k)
+        weights = parsed.weights(self._formula, Statistics(totals, frequencies))
+        first_ids = accumulate([part.size for part in parts], initial=0)
+        found = best_rows(
+            parts, numbers, repeat(None), first_ids, weights, self._formula, totals, k
+        )
+        return found.head(k)
 
     def search_many(self, queries: Iterable[str], k: int = 10) -> list[RankedList]:
         return map_threads(lambda query: self.search(query, k), limits.texts("queries", queries))

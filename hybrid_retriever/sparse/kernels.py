@@ -3,14 +3,17 @@
 from typing import Any, TypeAlias
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.sparse.jit import kernel
+from hybrid_retriever.sparse.jit import kernel, unchecked_kernel
 
 Integer: TypeAlias = Any  # a machine integer; numba compiles once for each width
 
+WINDOW = 1 << 15  # rows that are scored together; their sums stay in the processor's cache
+WORDS = WINDOW // 64  # in a bitmap of a window
 SLACK = 1.001  # on upper bounds: more than float32 rounding can add over a query's terms
-SEEK_COST = 24  # a binary search costs about as much as scanning this many postings
+PROBED_SHARE = 0.3  # of the k-th score; beyond it, probing so many rows costs more than a scan
 
 
 @kernel
@@ -43,120 +46,109 @@ def look_up(
 
 
 @kernel
-def top_rows(
-    starts: Array,
-    rows: Array,
-    codes: Array,
+def collect(
+    postings: tuple[Array, Array, Array],
     table: Array,
     ceiling: float,
     numbers: Array,
     weights: Array,
-    order: Array,
     allowed: Array,
-    k: int,
-    floor: float,
-    scores: Array,
-    found: Array,
-) -> tuple[Array, Array]:
-    """The exact best `k` rows that score at least `floor`, by term-at-a-time MaxScore.
+    first_id: int,
+    leaders: Array,
+    scratch: tuple[Array, Array, Array, Array],
+    count: int,
+) -> int:
+    """Add to the `count` results so far the rows that may be among the best k. Return the count.
 
-    Terms come heaviest first, in `order`. Once the rest could not lift an unseen row to the k-th
-    best score, they only update rows that are still in the race. `ceiling` is the table's maximum.
-    An empty `allowed` allows all. `scores` and `found` are scratch; `scores` stays all zero.
+    `leaders` is a min-heap of the k best scores. `numbers` and `weights` give the terms, heaviest
+    first. `ceiling` is the table's maximum. An empty `allowed` allows every row.
+
+    Each window is summed term by term. The lightest terms, which together cannot lift a row far,
+    are only probed for rows that come close without them (MaxScore; Turtle and Flood, 1995).
     """
-    reach = 0.0  # the most that the remaining terms can add
-    for i in order:
-        reach += weights[i] * ceiling * (numbers[i] >= 0)
-    heap = np.empty(k, np.uint64)
-    count: Integer = np.int64(0)
-    gained = 0.0  # the most that any row can have so far
-    for i in order:
-        weight = np.float32(weights[i])
-        if numbers[i] < 0 or weight == 0:
-            continue
-        low, high = starts[numbers[i]], starts[numbers[i] + 1]
-        may_pay = count >= k and gained > reach and 2 * (high - low) > count
-        if may_pay and _select(scores, found[:count], floor, heap) == k:
-            floor = scores[np.uint32(~heap[0])]
-        term_rows, term_codes = rows[low:high], codes[low:high]
-        if reach * SLACK >= floor:
-            for j, row in enumerate(term_rows):
-                gain = weight * table[term_codes[j]]
-                if len(allowed):
-                    gain *= np.float32(allowed[row])
-                found[np.uint64(count)] = row
-                count += (scores[row] == 0) & (gain > 0)
-                scores[row] += gain
-        else:
-            count = _drop_below(scores, found[:count], floor / SLACK - reach)
-            if count * SEEK_COST < high - low:
-                for row in found[:count]:
-                    at = seek(rows, low, high, row)
-                    if at < high and rows[at] == row:
-                        scores[row] += weight * table[codes[at]]
-            else:
-                for j, row in enumerate(term_rows):
-                    if scores[row] > 0:
-                        scores[row] += weight * table[term_codes[j]]
-        reach -= weights[i] * ceiling
-        gained += weights[i] * ceiling
+    starts, rows, codes = postings
+    sums, risen, ids, scores = scratch
+    size = len(numbers)
+    cursors, ends, reach = np.zeros(size, np.int64), np.zeros(size, np.int64), np.zeros(size + 1)
+    last_row = -1
+    for term in range(size - 1, -1, -1):
+        reach[term] = reach[term + 1]  # the most that this term and the later ones can add
+        if numbers[term] >= 0 and weights[term] > 0:
+            cursors[term], ends[term] = starts[numbers[term]], starts[numbers[term] + 1]
+            reach[term] += weights[term] * ceiling
+            last_row = max(last_row, rows[ends[term] - 1])
 
-    size = _select(scores, found[:count], floor, heap)
-    best_rows, best_scores = np.empty(size, np.int64), np.empty(size, np.float32)
-    for last in range(size - 1, -1, -1):
-        best_rows[last] = np.uint32(~heap[0])
-        best_scores[last] = scores[best_rows[last]]
-        _replace_least(heap, last, heap[last])
-    for row in found[:count]:
-        scores[row] = 0
-    return best_rows, best_scores
+    base, width = np.int64(0), WINDOW if leaders[0] else WINDOW // 8  # a small start sets a bar
+    while base <= last_row:
+        scanned = size
+        while scanned and reach[scanned - 1] < PROBED_SHARE * leaders[0]:
+            scanned -= 1
+        bar = np.float32(max(leaders[0] / SLACK - reach[scanned], 1e-30))
+        for term in range(scanned):
+            low = cursors[term]
+            high = cursors[term] = seek(rows, low, min(ends[term], low + width), base + width)
+            _add_term(rows[low:high], codes[low:high], table, weights[term], sums, bar, risen)
+
+        for word in range(base // 64, (base + width) // 64):
+            bits, risen[word % WORDS] = risen[word % WORDS], 0
+            while bits:
+                row = 64 * word + np.int64(trailing_zeros(bits))
+                bits &= bits - 1
+                if len(allowed) and not allowed[row]:
+                    continue
+                score = sums[row % WINDOW]
+                for term in range(scanned, size):
+                    if (score + reach[term]) * SLACK < leaders[0]:
+                        break
+                    at = cursors[term] = seek(rows, cursors[term], ends[term], row)
+                    if at < ends[term] and rows[at] == row:
+                        score += weights[term] * table[codes[at]]
+                if score >= leaders[0]:
+                    ids[count], scores[count] = first_id + row, score
+                    count += 1
+                    _replace_least(leaders, score)
+        count = _drop_losers(ids, scores, count, leaders, first_id)
+        used = sums[base % WINDOW :][: min(width, last_row + 1 - base)]
+        for i in range(len(used)):  # becomes a memset; slice assignment does not
+            used[i] = 0
+        base += width
+        width = min(base, WINDOW)
+    return count
+
+
+@unchecked_kernel
+def _add_term(
+    rows: Array, codes: Array, table: Array, weight: float, sums: Array, bar: Any, risen: Array
+) -> None:
+    """Add a term's scores to `sums`, and set the bits in `risen` of those that reach `bar`."""
+    last_code = np.uint32(len(table) - 1)
+    for i in range(min(len(rows), len(codes))):
+        place = np.uint32(rows[i] & (WINDOW - 1))
+        sums[place] = total = sums[place] + weight * table[min(codes[i], last_code)]
+        if total >= bar:
+            risen[place >> 6] |= 1 << np.int64(place & 63)
 
 
 @kernel
-def _drop_below(scores: Array, found: Array, least: float) -> int:
-    kept = 0
-    for row in found:
-        stays = scores[row] >= least
-        scores[row] *= np.float32(stays)
-        found[np.uint64(kept)] = row
-        kept += stays
+def _drop_losers(ids: Array, scores: Array, count: int, leaders: Array, first_id: int) -> int:
+    """Ties go to the lower row, so k of them are enough. Across parts, the caller decides."""
+    kept = ties = 0
+    for i in range(count):
+        is_tie = scores[i] == leaders[0]
+        ties += is_tie & (ids[i] >= first_id)
+        ids[kept], scores[kept] = ids[i], scores[i]
+        kept += (scores[i] > leaders[0]) | (is_tie & (ties <= len(leaders)))
     return kept
 
 
-@kernel
-def _select(scores: Array, found: Array, floor: float, heap: Array) -> int:
-    """Fill a min-heap with the best rows, and return its size.
-
-    A key is the score's bits above the inverted row: positive floats order as their bits do, and
-    ties go to the lower row.
-    """
-    bits = scores.view(np.uint32)
-    size = 0
-    for row in found:
-        if scores[row] < floor:
-            continue
-        key = np.uint64(bits[row]) << np.uint64(32) | np.uint64(np.uint32(~row))
-        if size < len(heap):
-            at = size
-            size += 1
-            while at and heap[(at - 1) >> 1] > key:
-                heap[at] = heap[(at - 1) >> 1]
-                at = (at - 1) >> 1
-            heap[at] = key
-        elif key > heap[0]:
-            _replace_least(heap, size, key)
-            floor = scores[np.uint32(~heap[0])]
-    return size
-
-
-@kernel
-def _replace_least(heap: Array, size: int, key: Integer) -> None:
-    at = 0
-    while 2 * at + 1 < size:
-        child = 2 * at + 1
-        child += heap[np.uint64(min(child + 1, size - 1))] < heap[np.uint64(child)]
-        if heap[np.uint64(child)] >= key:
+@unchecked_kernel
+def _replace_least(heap: Array, score: float) -> None:
+    at, last = np.uint32(0), np.uint32(len(heap) - 1)
+    while 2 * at < last:
+        left, right = np.uint32(2 * at + 1), min(np.uint32(2 * at + 2), last)
+        child = right if heap[right] < heap[left] else left
+        if heap[child] >= score:
             break
-        heap[np.uint64(at)] = heap[np.uint64(child)]
+        heap[at] = heap[child]
         at = child
-    heap[at] = key
+    heap[at] = score

@@ -2,13 +2,13 @@
 
 import copy
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from hybrid_retriever.documents import Array, RankedList
 from hybrid_retriever.sparse import kernels, positions
-from hybrid_retriever.sparse.formula import Formula, Statistics, Totals
+from hybrid_retriever.sparse.formula import Formula, Totals
 from hybrid_retriever.sparse.postings import Postings
 from hybrid_retriever.sparse.query import KeywordQuery
 from hybrid_retriever.sparse.tokens import ROLE_BITS
@@ -22,6 +22,7 @@ class LivePostings:
 
     def __init__(self, postings: Postings) -> None:
         self.postings = postings
+        self.inverted = postings.starts, postings.rows, postings.codes
         self.size = len(postings.lengths)
         self.totals = _totals(postings.lengths)
         self._deleted = np.frombuffer(b"", np.uint32)  # sorted; a term once for each deleted row
@@ -63,8 +64,10 @@ class LivePostings:
         postings, numbers = self.postings, self.look_up(phrase.terms)
         mask = np.zeros(self.size, np.bool_)
         if numbers.min() >= 0:
-            holders = np.concatenate([postings.rows[self._range(number)] for number in numbers])
-            rows = np.flatnonzero(np.bincount(holders) == len(numbers))
+            held = np.zeros(self.size, np.int32)
+            for number in numbers:
+                held[postings.rows[self._range(number)]] += 1
+            rows = np.flatnonzero(held == len(numbers))
             words = numbers[phrase.sequence]
             mask[rows] = positions.has_phrase(postings.tokens, postings.offsets, rows, words)
         return mask
@@ -85,46 +88,40 @@ class LivePostings:
         return slice(self.postings.starts[number], self.postings.starts[number + 1])
 
 
-class Scorer:
-    """One query's pass over several sets of postings. Each raises the bar for the next."""
+def best_rows(
+    parts: Sequence[LivePostings],
+    numbers: Iterable[Array],
+    masks: Iterable[Array | None],
+    first_ids: Iterable[int],
+    weights: Array,
+    formula: Formula,
+    totals: Totals,
+    k: int,
+) -> RankedList:
+    """The best `k` rows of all parts, and any that tie with the last from another part.
 
-    def __init__(self, query: KeywordQuery, statistics: Statistics, formula: Formula, k: int):
-        self.weights = query.weights(formula, statistics)
-        # One order of addition everywhere gives equal passages equal scores, in any layout.
-        self._order = (-self.weights).argsort(kind="stable")
-        self._formula, self._totals, self._k = formula, statistics.totals, k
-        self._leaders: list[Array] = []
-
-    def best(self, part: LivePostings, numbers: Array, allowed: Array | None = None) -> RankedList:
-        """The rows of `part` that may be among the best k of all."""
-        scratch = _thread.__dict__.pop("scratch", None)  # an error must not leave a dirty one
-        if scratch is None or len(scratch[0]) < part.size:
-            scratch = np.zeros(part.size, np.float32), np.empty(part.size + 1, np.uint32)
-        postings = part.postings
-        rows, scores = kernels.top_rows(
-            postings.starts,
-            postings.rows,
-            postings.codes,
-            *part.table(self._formula, self._totals),
-            numbers,
-            self.weights,
-            self._order,
-            EVERY_ROW if allowed is None else allowed,
-            max(1, min(self._k, part.size)),
-            self._floor(),
-            *scratch,
+    For each part: its `numbers` for the query's terms, its mask, and the id of its first row.
+    """
+    # One order of addition everywhere gives equal passages equal scores, in any layout.
+    order = (-weights).argsort(kind="stable")
+    weights = weights[order].astype(np.float32)
+    leaders = np.zeros(max(1, min(k, totals.passages)), np.float32)
+    room = len(leaders) * (len(parts) + 1) + kernels.WINDOW
+    scratch = _thread.__dict__.pop("scratch", None)  # an error must not leave a dirty one
+    if scratch is None or len(scratch[2]) < room:
+        window = np.zeros(kernels.WINDOW, np.float32), np.zeros(kernels.WORDS, np.int64)
+        scratch = (*window, np.empty(room, np.int64), np.empty(room, np.float32))
+    count = 0
+    for part, terms, mask, first_id in zip(parts, numbers, masks, first_ids, strict=False):
+        allowed = EVERY_ROW if mask is None else mask
+        table = part.table(formula, totals)
+        count = kernels.collect(
+            part.inverted, *table, terms[order], weights, allowed, first_id, leaders, scratch, count
         )
-        _thread.scratch = scratch
-        if len(scores):
-            self._leaders.append(scores)
-        return RankedList(rows, scores)
-
-    def _floor(self) -> float:
-        if len(self._leaders) > 1:
-            self._leaders = [np.sort(np.concatenate(self._leaders))[: -self._k - 1 : -1]]
-        if self._leaders and len(self._leaders[0]) == self._k:
-            return float(self._leaders[0][-1])
-        return 0.0
+    best = (-scratch[3][:count]).argsort(kind="stable")
+    found = RankedList(scratch[2][best], scratch[3][best])
+    _thread.scratch = scratch
+    return found
 
 
 def sum_totals(totals: Sequence[Totals]) -> Totals:

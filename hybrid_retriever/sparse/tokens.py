@@ -10,8 +10,8 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.sparse.jit import kernel
-from hybrid_retriever.text.analyzers import Analyzer
+from hybrid_retriever.sparse.jit import kernel, unchecked_kernel
+from hybrid_retriever.text.analyzers import JOINER, LETTER, SEPARATOR, Analyzer
 
 # A token is its term's number, shifted left past the analyzer's two role bits and this one.
 IN_TITLE = 4
@@ -53,20 +53,66 @@ def concatenate(streams: Sequence[Tokens]) -> Tokens:
     return Tokens(terms, np.concatenate(tokens), sizes.cumsum())
 
 
-def _intern(analyzer: Analyzer, texts: Iterable[str]) -> tuple[Iterable[str], Array, Array]:
+def _intern(analyzer: Analyzer, texts: Iterable[str]) -> tuple[list[str], Array, Array]:
     """The distinct chunks, every text as chunk numbers, and where each text ends."""
-    numbers: defaultdict[str | bytes, int] = defaultdict(count().__next__)
-    stream, ends = array("I"), array("q")
-    blanks = analyzer.separators and bytes.maketrans(
-        analyzer.separators, b" " * len(analyzer.separators)
+    if analyzer.classes is None:
+        numbers: defaultdict[str, int] = defaultdict(count().__next__)
+        stream, ends = array("I"), array("q")
+        for text in texts:
+            stream.extend(map(numbers.__getitem__, analyzer.chunks(text)))
+            ends.append(len(stream))
+        return list(numbers), np.asarray(stream), np.asarray(ends)
+    encoded = list(map(str.encode, texts))
+    sizes = np.fromiter(map(len, encoded), np.int64, len(encoded))
+    joined, classes = (
+        np.frombuffer(each, np.uint8) for each in (b"".join(encoded), analyzer.classes)
     )
-    for text in texts:
-        if text:
-            chunks = text.encode().translate(blanks).split() if blanks else analyzer.chunks(text)
-            stream.extend(map(numbers.__getitem__, chunks))
-        ends.append(len(stream))
-    distinct = (chunk if isinstance(chunk, str) else chunk.decode() for chunk in numbers)
-    return distinct, np.asarray(stream), np.asarray(ends)
+    distinct, *rest = _cut(joined, sizes, classes)
+    return (str(distinct.data, "utf-8").split(" ")[:-1], *rest)
+
+
+@unchecked_kernel
+def _cut(text: Array, sizes: Array, classes: Array) -> tuple[Array, Array, Array]:
+    """`_intern` for UTF-8 and a table of byte classes. The distinct chunks end in spaces.
+
+    A chunk that finds its slot taken replaces the holder, which may then be listed twice. That
+    costs a little analysis, where probing could cost quadratic time on unlucky text.
+    """
+    most = (len(text) + len(sizes)) // 2 + 1
+    stream, ends = np.empty(most, np.uint32), np.empty(len(sizes), np.int64)
+    distinct = np.empty(len(text) + len(sizes), np.uint8)
+    slots = np.zeros((len(text) // 16 + 256, 3), np.uint32)  # start in `distinct`, length, number
+    at = limit = chunks = listed = filled = 0
+    for field, size in enumerate(sizes):
+        limit += size
+        while at < limit:
+            if classes[text[at]] != LETTER:
+                at += 1
+                continue
+            start = end = at
+            code = hashed = np.uint32(0)
+            while at < limit and classes[text[np.uint64(at)]] != SEPARATOR:
+                code = np.uint32((code + text[np.uint64(at)]) * 2654435761)
+                at += 1
+                if classes[text[np.uint64(at - 1)]] != JOINER:
+                    end, hashed = at, code
+            slot = (np.int64(hashed) * len(slots)) >> 32
+            held, length = np.int64(slots[slot, 0]), end - start
+            same = 0
+            if slots[slot, 1] == length:
+                while same < length and distinct[held + same] == text[start + same]:
+                    same += 1
+            if same < length:
+                slots[slot, 0], slots[slot, 1], slots[slot, 2] = filled, length, listed
+                for i in range(length):
+                    distinct[filled + i] = text[start + i]
+                distinct[filled + length] = 32
+                filled += length + 1
+                listed += 1
+            stream[chunks] = slots[slot, 2]
+            chunks += 1
+        ends[field] = chunks
+    return distinct[:filled], stream[:chunks], ends
 
 
 @kernel

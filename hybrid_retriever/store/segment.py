@@ -4,7 +4,6 @@ Documents are sorted by id, and a row is a passage. So rows ascend by (id, start
 order that breaks ties.
 """
 
-import functools
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hybrid_retriever.caching import cached_property
 from hybrid_retriever.dense.scan import Scanner, Vectors
 from hybrid_retriever.documents import Array, Passage
 from hybrid_retriever.sparse.postings import Postings
@@ -90,11 +90,11 @@ class Segment:
         self.has_vector, self.foreign = arrays["has_vector"], arrays["foreign"]
         self._columns = Columns()
 
-    @functools.cached_property
+    @cached_property
     def postings(self) -> Postings:
         return Postings._make(self.arrays[name] for name in Postings._fields)
 
-    @functools.cached_property
+    @cached_property
     def scanner(self) -> Scanner:
         return Scanner(Vectors._make(self.arrays[name] for name in Vectors._fields))
 
@@ -103,9 +103,7 @@ class Segment:
         return _find(self.ids, [id.encode() for id in ids])[1]
 
     def rows(self, documents: Iterable[int]) -> Array:
-        first = self.arrays["first_rows"]
-        rows = [row for document in documents for row in range(*first[document : document + 2])]
-        return np.array(rows, np.int64)
+        return np.array([row for document in documents for row in self._rows(document)], np.int64)
 
     def matching(self, filter: Filter) -> Array:
         """A mask over the documents."""
@@ -129,12 +127,16 @@ class Segment:
         """A document as it was built in. This reads durable arrays only."""
         arrays = self.arrays
         passages, embedded = [], []
-        for row in range(*arrays["first_rows"][document : document + 2].tolist()):
+        for row in self._rows(document):
             passages.append(self._passage(row, *self.spans[row, :2].tolist()))
             vector = arrays["vectors"][row] if self.has_vector[row] else None
             embedded.append(Embedded(vector, arrays["fingerprints"][row], self.foreign[row]))
         title, metadata, text = (self._string(n, document) for n in ("titles", "metadata", "texts"))
         return Entry(self.ids[document].decode(), title, metadata[:-1], text, passages, embedded)
+
+    def _rows(self, document: int) -> range:
+        start, end = self.arrays["first_rows"][document : document + 2].tolist()
+        return range(len(self.owners))[start:end]  # in bounds, even if the file is damaged
 
     def _passage(self, row: int, start: int, end: int) -> Passage:
         if place := self._string("places", row):

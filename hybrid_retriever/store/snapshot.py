@@ -3,10 +3,10 @@
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from hybrid_retriever.caching import cached_property
 from hybrid_retriever.documents import Array
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.formula import Totals

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from itertools import repeat
+from itertools import count, repeat
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -12,13 +12,15 @@ from hybrid_retriever.documents import Array, Hit, RankedList
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
-from hybrid_retriever.sparse.scoring import Scorer
+from hybrid_retriever.sparse.scoring import best_rows
 from hybrid_retriever.store.filters import Filter
 from hybrid_retriever.store.metadata import decode_metadata
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.store.snapshot import Part, Snapshot
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+PART = 1 << 32  # a row's id in a ranked list is its part's number times this, plus the row
 
 
 class Candidate(NamedTuple):
@@ -40,7 +42,7 @@ def _naming_damage(method: F) -> F:
             return method(view, *arguments)
         except InputError:
             raise
-        except (IndexError, ValueError, OverflowError):
+        except (LookupError, ValueError, TypeError, OverflowError, MemoryError):
             for part in view.snapshot.parts:
                 view.verify(part)
             raise
@@ -84,12 +86,12 @@ class View:
     def sparse(
         self, query: KeywordQuery, statistics: Statistics, formula: Formula, depth: int
     ) -> list[Candidate]:
-        scorer = Scorer(query, statistics, formula, depth)
-        lists = {
-            number: scorer.best(part.keywords, part.keywords.look_up(query.terms), mask)
-            for number, (part, mask) in enumerate(zip(self._parts, self._masks, strict=True))
-        }
-        return self._candidates(lists, depth)
+        parts = [part.keywords for part in self._parts]
+        numbers = [part.look_up(query.terms) for part in parts]
+        weights, totals = query.weights(formula, statistics), statistics.totals
+        first_ids = count(0, PART)
+        found = best_rows(parts, numbers, self._masks, first_ids, weights, formula, totals, depth)
+        return self._candidates(found)[:depth]
 
     @_naming_damage
     def closeness(
@@ -111,18 +113,18 @@ class View:
             if part.segment.scanner.dimension:
                 masks[number] = mask
         scanners = [self._parts[number].segment.scanner for number in masks]
-        lists = nearest(scanners, list(masks.values()), vector, depth)
-        return self._candidates(dict(zip(masks, lists, strict=True)), depth)
+        found = nearest(scanners, [*masks.values()], [n * PART for n in masks], vector, depth)
+        return self._candidates(found)[:depth]
 
     @_naming_damage
     def passages_of(self, ids: Sequence[str]) -> list[Candidate]:
         """All that the view allows of these documents, in order of (id, start)."""
-        lists = {}
+        found = [np.empty(0, np.int64)]
         for number, (part, mask) in enumerate(zip(self._parts, self._masks, strict=True)):
             rows = part.segment.rows(part.find(ids).tolist())
-            rows = rows if mask is None else rows[mask[rows]]
-            lists[number] = RankedList(rows, np.zeros(len(rows), np.float32))
-        return self._candidates(lists, None)
+            found.append(number * PART + (rows if mask is None else rows[mask[rows]]))
+        addresses = np.concatenate(found)
+        return self._candidates(RankedList(addresses, np.zeros(len(addresses), np.float32)))
 
     @_naming_damage
     def read(self, candidates: Sequence[Candidate]) -> list[Hit]:
@@ -172,23 +174,20 @@ class View:
             masks.append(mask)
         return masks
 
-    def _candidates(self, lists: dict[int, RankedList], depth: int | None) -> list[Candidate]:
-        """Merge the parts' lists. Only rows that can make the cut become tuples."""
-        least = -np.inf
-        if depth and len(lists) > 1 and sum(map(len, lists.values())) > depth:
-            scores = np.concatenate([found.scores for found in lists.values()])
-            least = np.partition(scores, -depth)[-depth]
+    def _candidates(self, found: RankedList) -> list[Candidate]:
+        numbers, all_rows = np.divmod(found.ids, PART)
+        present = set(numbers.tolist())
         candidates: list[Candidate] = []
-        for number, found in lists.items():
-            if count := int(np.count_nonzero(found.scores >= least)) if len(found) else 0:
-                segment, rows = self._parts[number].segment, found.ids[:count]
-                fields = zip(
-                    (-found.scores[:count]).tolist(),
-                    segment.ids[segment.owners[rows]].tolist(),
-                    segment.spans[rows, 0].tolist(),
-                    repeat(number),
-                    rows.tolist(),
-                )
-                candidates += map(tuple.__new__, repeat(Candidate), fields)  # no Python call each
+        for number in present:
+            here = numbers == number if len(present) > 1 else slice(None)
+            segment, rows = self._parts[number].segment, all_rows[here]
+            fields = zip(
+                (-found.scores[here]).tolist(),
+                segment.ids[segment.owners[rows]].tolist(),
+                segment.spans[rows, 0].tolist(),
+                repeat(number),
+                rows.tolist(),
+            )
+            candidates += map(tuple.__new__, repeat(Candidate), fields)  # no Python call for each
         candidates.sort()
-        return candidates[:depth]
+        return candidates

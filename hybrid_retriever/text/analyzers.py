@@ -1,6 +1,7 @@
 """Turns text into terms, the same way for passages and for queries."""
 
 import functools
+import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -13,7 +14,7 @@ import Stemmer
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.text.languages import stop_words
 
-VERSION = 1  # raise it with any change to the terms produced: stored postings are then rebuilt
+VERSION = 2  # raise it with any change to the terms produced: stored postings are then rebuilt
 
 # What a term does in a passage. A plain word does both. An identifier counts once, as a whole,
 # while its parts hold the positions, so that "retry count" is a phrase in max_retry_count.
@@ -36,14 +37,13 @@ TOKEN = regex.compile(
 )
 # An identifier comes apart at these joints, loosest first, and each stage is a term.
 JOINTS = [
-    regex.compile(pattern)
-    for pattern in (
-        r"[/@\\:']+",
-        r"(?<!\d)\.|\.(?!\d)",  # 3.14 and 192.168.0.1 stay whole
-        r"-",
-        r"_+",
-        r"(?<=\p{Ll})(?=\p{Lu})|(?<=\p{Lu})(?=\p{Lu}\p{Ll}{2})|(?<=\p{L})(?=\d)|(?<=\d)(?=\p{L})",
-    )
+    re.compile(r"[/@\\:']+"),
+    re.compile(r"\.(?:(?<!\d\.)|(?!\d))"),  # 3.14 and 192.168.0.1 stay whole
+    re.compile(r"-"),
+    re.compile(r"_+"),
+    regex.compile(
+        r"(?<=\p{Ll})(?=\p{Lu})|(?<=\p{Lu})(?=\p{Lu}\p{Ll}{2})|(?<=\p{L})(?=\d)|(?<=\d)(?=\p{L})"
+    ),
 ]
 LONGEST_IDENTIFIER = (
     200  # longer runs are data, such as base64: one term, neither split nor stemmed
@@ -58,11 +58,22 @@ DIGIT = regex.compile(r"\d")
 PLAIN_WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*")
 
 
+# Cutting at a separator, or trimming what cannot begin or end a word, changes no term.
+SEPARATOR, JOINER, SUFFIX, LETTER = range(4)
+
+
+def _byte_classes(joiners: str = "", suffixes: str = "") -> bytes:
+    special = dict.fromkeys(joiners, JOINER) | dict.fromkeys(suffixes, SUFFIX)
+    characters = map(chr, range(128))
+    known = [LETTER if each.isalnum() else special.get(each, SEPARATOR) for each in characters]
+    return bytes(known + [LETTER] * 128)
+
+
 class Analyzer(ABC):
     """Analysis in two steps, so that the costly second runs once for each distinct chunk."""
 
     stamp: str  # equal stamps give equal terms
-    separators: bytes | None = None  # ASCII characters that, like white space, end any term
+    classes: bytes | None = None  # of each byte; with them, passages are cut by a kernel
 
     def chunks(self, text: str) -> Iterable[str]:
         return text.split()
@@ -75,7 +86,7 @@ class Analyzer(ABC):
 
 
 class StandardAnalyzer(Analyzer):
-    separators = b'!"$%&()*,;<=>?[]^`{|}~'
+    classes = _byte_classes(joiners="-./@\\':_", suffixes="+#")
 
     def __init__(self, language: str | None) -> None:
         languages = sorted(set(Stemmer.algorithms()) & stop_words().keys())
@@ -91,19 +102,18 @@ class StandardAnalyzer(Analyzer):
         self._stop_words = {_fold(word) for word in stop_words().get(language or "", ())}
 
     def terms(self, chunk: str) -> list[Term]:
-        if not chunk.isascii():
-            chunk = _normalize(chunk)
-        elif chunk.isalpha() and chunk[1:].islower() and len(chunk) < LONGEST_IDENTIFIER:
-            return [(self._stem(chunk.lower()), WORD)]  # most words; the rest would agree
+        if chunk.isascii() and _is_simple(chunk) and len(chunk) < LONGEST_IDENTIFIER:
+            return [(self._stem(chunk.lower()), WORD)]  # most chunks; the long way would agree
         terms: list[Term] = []
-        for match in TOKEN.finditer(chunk):
-            if letters := match.captures("unspaced"):
+        for match in TOKEN.finditer(_normalize(chunk)):
+            if match.lastindex:
+                letters = match.captures("unspaced")
                 terms += [(letter, WORD) for letter in letters]
                 terms += [(first + second, 0) for first, second in pairwise(letters)]
             elif len(word := match[0]) >= LONGEST_IDENTIFIER:
                 terms.append((_fold(word), WORD))
             else:
-                self._take_apart(word[:-2] if word.endswith(("'s", "'S")) else word, terms)
+                self._take_apart(self._without_clitics(word) if "'" in word else word, terms)
         return terms
 
     def is_stop_word(self, chunk: str, starts_sentence: bool) -> bool:
@@ -112,26 +122,39 @@ class StandardAnalyzer(Analyzer):
         is_name = word[1:].isupper() or (word[:1].isupper() and not starts_sentence)
         return not is_name and _fold(word) in self._stop_words
 
+    def _without_clitics(self, word: str) -> str:
+        """Leaves the noun of "baker's", and of "l'homme" in French."""
+        word = word[:-2] if word.endswith(("'s", "'S")) else word
+        article, _, rest = word.partition("'")
+        return rest if len(rest) > 2 and _fold(article) in self._stop_words else word
+
     def _take_apart(
         self, word: str, terms: list[Term], joint: int = 0, role: int = COUNTED
     ) -> None:
         folded = _fold(word)
         term = self._stem(folded) if _is_wordlike(folded) else folded
-        if not (word.isdigit() or (word.isalpha() and (word[1:].islower() or word.isupper()))):
-            for level in range(joint, len(JOINTS)):
+        if not _is_simple(word):
+            for level in range(len(JOINTS) - 1 if word.isalnum() else joint, len(JOINTS)):
                 if len(parts := JOINTS[level].split(word)) > 1:
                     terms.append((term, role))
                     for part in parts:
                         self._take_apart(part, terms, level + 1, 0)
                     return
         terms.append((term, role | POSITIONAL))
+        # Folding first lets "cafe" find "café", but hides endings that are spelled with accents.
+        if (
+            not word.isascii()
+            and word.isalpha()
+            and (stem := _fold(self._stem(word.lower()))) != term
+        ):
+            terms.append((stem, 0))
 
 
 class PlainAnalyzer(Analyzer):
     """Lower-cases, and splits at anything but letters and digits."""
 
     stamp = f"plain {VERSION}"
-    separators = bytes(byte for byte in range(128) if not chr(byte).isalnum())
+    classes = _byte_classes()
 
     def terms(self, chunk: str) -> list[Term]:
         return [(word.lower(), WORD) for word in PLAIN_WORD.findall(chunk)]
@@ -182,6 +205,10 @@ def _fold(word: str) -> str:
     bare = ACCENTS.sub("", unicodedata.normalize("NFD", word.casefold())).translate(STROKES)
     bare = DIGIT.sub(lambda digit: str(unicodedata.decimal(digit[0], 0)), bare)
     return unicodedata.normalize("NFC", bare)
+
+
+def _is_simple(word: str) -> bool:
+    return (word.isalpha() and (word[1:].islower() or word.isupper())) or word.isdigit()
 
 
 def _is_wordlike(word: str) -> bool:
