@@ -9,7 +9,7 @@ from langchain_core.indexing import InMemoryRecordManager, index
 from langchain_core.language_models import ParrotFakeChatModel
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
-from langchain_core.runnables import RunnablePassthrough
+from langchain_core.runnables import ConfigurableField, RunnablePassthrough
 from langchain_tests.integration_tests import (
     RetrieversIntegrationTests,
     VectorStoreIntegrationTests,
@@ -160,6 +160,24 @@ async def test_a_call_narrows_a_fixed_filter(store):
             assert ids(await retriever.ainvoke("reset", filter=filter)) == expected
 
 
+def test_the_filter_can_be_a_configurable_field(store):
+    retriever = LangChainRetriever(retriever=store.retriever)
+    configurable = retriever.configurable_fields(filter=ConfigurableField(id="filter"))
+    config = {"configurable": {"filter": {"tenant": "bolt"}}}
+    assert configurable.batch(["reset", "vault"], config) == [[NOTES[2]]] * 2
+
+
+def test_a_chunk_edited_through_the_retriever_still_reads(store):
+    store.add_texts("valve", [{"span": (1, 2), "pair": (3, 4)}], ids=["v"])
+    stored = store.retriever.get("v")
+    del stored.metadata["span"]
+    stored.metadata["pair"] = "text"
+    store.retriever.add({"id": "v", "text": LONG, "metadata": stored.metadata})
+    assert store.similarity_search("valve", 1) == [
+        Document(LONG, id="v", metadata={"pair": "text"})
+    ]
+
+
 def test_a_misplaced_filter_is_an_error(store):
     with pytest.raises(ValidationError, match="filters"):
         LangChainRetriever(retriever=store.retriever, filters={"tenant": "acme"})
@@ -220,7 +238,13 @@ def test_texts_without_ids_are_not_added_twice():
 
 
 @pytest.mark.parametrize(
-    "arguments", [{"ids": ["1"]}, {"ids": ["1", "1"]}, {"metadatas": [{}, {"_chunk": 1}]}]
+    "arguments",
+    [
+        {"ids": ["1"]},
+        {"ids": ["1", "1"]},
+        {"metadata": [{}, {}]},
+        {"metadatas": [{}, {"_chunk": 1}]},
+    ],
 )
 def test_a_bad_batch_adds_nothing(store, arguments):
     with pytest.raises(InputError):

@@ -1,6 +1,8 @@
 """What the adapters share: a framework's chunks go in, and come back whole."""
 
 import contextlib
+import functools
+import operator
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
@@ -74,7 +76,7 @@ def to_chunk(
     shape = {
         "tuples": tuples,
         "lists": [key for key, value in values.items() if isinstance(value, list)],
-        "filled": [key for key, value in values.items() if isinstance(value, dict) or _any(value)],
+        "filled": [key for key, value in values.items() if _is_filled(value)],
     }
     stored[CHUNK] = {"length": len(text), **{k: v for k, v in shape.items() if v}, **notes}
     return Document(text, id, title, stored)
@@ -85,10 +87,10 @@ def unpack(metadata: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | N
     if (notes := notes_of(metadata)) is None:
         return metadata, None
     for *way, last in notes.get("tuples", ()):
-        holder = metadata
-        for step in way:
-            holder = holder[step]
-        holder[last] = tuple(holder[last])
+        with contextlib.suppress(LookupError, TypeError):  # edited since, through `get` and `add`
+            holder = functools.reduce(operator.getitem, way, metadata)
+            if isinstance(holder[last], list):
+                holder[last] = tuple(holder[last])
     del metadata[CHUNK]
     return metadata, notes
 
@@ -163,8 +165,9 @@ def _make_whole(retriever: Retriever, hit: Hit) -> bool:
     return True
 
 
-def _any(value: Any) -> bool:
-    return isinstance(value, list) and bool(value)
+def _is_filled(value: Any) -> bool:
+    """A container that is not empty in LlamaIndex's sense, where only `[]` is."""
+    return isinstance(value, dict | list) and value != []
 
 
 def _storable(value: Any, trail: Trail, tuples: list[Trail]) -> Any:

@@ -79,7 +79,7 @@ class HaystackRetriever:
         given = [self.filters, filters]
         if isinstance(self.filter_policy, FilterPolicy):
             _parsed(filters)  # the policy takes a malformed filter for none
-            given = [apply_filter_policy(self.filter_policy, *given)]
+            given = [apply_filter_policy(self.filter_policy, self.filters, filters)]
         options = dict(self.search_kwargs)
         options["filter"] = together(options.get("filter"), *map(_parsed, given))
         hits = chunks.find(self.retriever, query, self.top_k if top_k is None else top_k, **options)

@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from hybrid_retriever import limits
-from hybrid_retriever.documents import Document as Stored
 from hybrid_retriever.documents import Hit
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.integrations import chunks
@@ -47,6 +46,10 @@ class LangChainEncoder:
         return [self.embeddings.embed_query(text) for text in texts]
 
 
+EmbeddingsLike: TypeAlias = Embeddings | LangChainEncoder | None
+Ids: TypeAlias = Sequence[str | None] | None
+
+
 class LangChainRetriever(BaseRetriever):
     """`invoke` also takes `k`, `filter` and any option of `search`. Filters add up."""
 
@@ -65,9 +68,9 @@ class LangChainRetriever(BaseRetriever):
     def from_documents(
         cls,
         documents: Iterable[Document],
-        embedding: Embeddings | LangChainEncoder | None = None,
+        embedding: EmbeddingsLike = None,
         *,
-        ids: Sequence[str | None] | None = None,
+        ids: Ids = None,
         **options: Any,
     ) -> Self:
         """`options` are this class's fields, and `path` and the options of a `HybridRetriever`."""
@@ -79,20 +82,16 @@ class LangChainRetriever(BaseRetriever):
     def from_texts(
         cls,
         texts: Iterable[str],
-        embedding: Embeddings | LangChainEncoder | None = None,
+        embedding: EmbeddingsLike = None,
         metadatas: Iterable[dict[str, Any]] | None = None,
         **options: Any,
     ) -> Self:
         return cls.from_documents(_documents(texts, metadatas), embedding, **options)
 
-    def add_documents(
-        self, documents: Iterable[Document], *, ids: Sequence[str | None] | None = None
-    ) -> list[str]:
+    def add_documents(self, documents: Iterable[Document], *, ids: Ids = None) -> list[str]:
         return _add(self.retriever, documents, ids)
 
-    async def aadd_documents(
-        self, documents: Iterable[Document], *, ids: Sequence[str | None] | None = None
-    ) -> list[str]:
+    async def aadd_documents(self, documents: Iterable[Document], *, ids: Ids = None) -> list[str]:
         return await in_thread(self.add_documents, documents, ids=ids)
 
     def _get_relevant_documents(
@@ -115,7 +114,7 @@ class LangChainVectorStore(VectorStore):
 
     def __init__(
         self,
-        embedding: Embeddings | LangChainEncoder | None = None,
+        embedding: EmbeddingsLike = None,
         path: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
@@ -128,32 +127,46 @@ class LangChainVectorStore(VectorStore):
         )
 
     @classmethod
-    def from_texts(
+    def from_documents(
         cls,
-        texts: Iterable[str],
-        embedding: Embeddings | LangChainEncoder | None = None,
-        metadatas: Iterable[dict[str, Any]] | None = None,
+        documents: Iterable[Document],
+        embedding: EmbeddingsLike = None,
         *,
-        ids: Sequence[str | None] | None = None,
+        ids: Ids = None,
         **options: Any,
     ) -> Self:
         self = cls(embedding, **options)
-        self.add_texts(texts, metadatas, ids=ids)
+        self.add_documents(documents, ids=ids)
         return self
+
+    @classmethod
+    def from_texts(
+        cls,
+        texts: Iterable[str],
+        embedding: EmbeddingsLike = None,
+        metadatas: Iterable[dict[str, Any]] | None = None,
+        **options: Any,
+    ) -> Self:
+        return cls.from_documents(_documents(texts, metadatas), embedding, **options)
 
     @property
     def embeddings(self) -> Embeddings | None:
         return self._embeddings
 
+    def add_documents(
+        self, documents: Iterable[Document], *, ids: Ids = None, **options: Any
+    ) -> list[str]:
+        if unknown := options.keys() - {"batch_size"}:  # which LangChain's indexing API passes
+            raise InputError(f"unknown option {min(unknown)!r}; nothing was added")
+        return _add(self.retriever, documents, ids)
+
     def add_texts(
         self,
         texts: Iterable[str],
         metadatas: Iterable[dict[str, Any]] | None = None,
-        *,
-        ids: Sequence[str | None] | None = None,
-        **_: Any,  # such as the batch_size of LangChain's indexing API
+        **options: Any,
     ) -> list[str]:
-        return _add(self.retriever, _documents(texts, metadatas), ids)
+        return self.add_documents(_documents(texts, metadatas), **options)
 
     def delete(self, ids: list[str] | None = None, **options: Any) -> bool:
         """By `ids`, or by `filter=`. With neither, nothing is deleted: it is an error."""
@@ -260,21 +273,21 @@ def _documents(texts: Iterable[str], metadatas: Iterable[dict[str, Any]] | None)
 
 
 def _one_each(name: str, values: Iterable[Any] | None, count: int) -> list[Any]:
-    listed = [None] * count if values is None else [values] if type(values) is str else [*values]
+    if values is None:
+        return [None] * count
+    listed = [values] if isinstance(values, str | Mapping) else list(values)
     if len(listed) != count:
         raise InputError(f"got {len(listed)} {name} for {count} documents; nothing was added")
     return listed
 
 
-def _add(
-    retriever: Retriever, documents: Iterable[Document], ids: Sequence[str | None] | None
-) -> list[str]:
+def _add(retriever: Retriever, documents: Iterable[Document], ids: Ids) -> list[str]:
     listed = list(documents)
-    stored: list[Stored] = [
-        chunks.to_chunk(
-            document.id or "" if id is None else id, document.page_content, document.metadata
-        )
-        for document, id in zip(listed, _one_each("ids", ids, len(listed)), strict=True)
+    if not all(isinstance(each, Document) for each in listed):
+        raise InputError("expected a list of LangChain Documents; nothing was added")
+    stored = [
+        chunks.to_chunk((each.id or "") if id is None else id, each.page_content, each.metadata)
+        for each, id in zip(listed, _one_each("ids", ids, len(listed)), strict=True)
     ]
     retriever.add(stored)
     return [to_record(chunk)[0].id if chunk.id == "" else str(chunk.id) for chunk in stored]

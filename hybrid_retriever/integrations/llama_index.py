@@ -76,6 +76,8 @@ class LlamaIndexRetriever(BaseRetriever):
     def insert_nodes(self, nodes: Iterable[BaseNode]) -> None:
         """Upsert by node id."""
         listed = [nodes] if isinstance(nodes, BaseNode) else list(nodes)
+        if not all(isinstance(node, BaseNode) for node in listed):
+            raise InputError("expected a list of LlamaIndex nodes; nothing was added")
         if any(node.embedding is not None for node in listed):
             chunks.warn_of_embeddings()
         self.retriever.add(map(_to_chunk, listed))
