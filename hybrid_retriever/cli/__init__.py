@@ -1,8 +1,10 @@
 """The `hybrid-retriever` command. Each command imports what it needs only when it runs."""
 
 import contextlib
+import io
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -51,6 +53,9 @@ def main() -> NoReturn:
     """Run the command in a process of its own."""
     for name, value in QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):  # pipes carry UTF-8, whatever the locale
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
     logging.getLogger().addHandler(logging.NullHandler())
@@ -98,7 +103,11 @@ def _app(arguments: Sequence[str]) -> typer.Typer:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, HybridRetrieverError):
-        return str(error)
+        return re.sub(  # the library's cures are written for Python
+            r"call reindex\((\w+)=\.\.\.\)",
+            lambda call: f"run reindex --{call[1].replace('_', '-')}",
+            str(error),
+        )
     if hasattr(error, "format_message"):  # a mistake in the command line
         command = getattr(getattr(error, "ctx", None), "command_path", PROGRAM)
         return f"{error.format_message()} See '{command} --help'."

@@ -154,15 +154,15 @@ def sync_files(
         result = sync(retriever, sources or None, progress=advance, **reading)
     for name, cause in result.failed.items():
         note(f"error: {name}: {cause}")
-    if result.skipped and (result.files_read or not result.files):
-        kinds = Counter(ending(Path(name)) for name in result.skipped)
-        commonest = ", ".join(kind for kind, _ in kinds.most_common(6))
-        note(f"Skipped {counted(len(result.skipped), 'file')} of other kinds: {commonest}")
+    kinds = Counter(ending(Path(name)) for name in result.skipped).most_common(6)
+    skipped = f"{counted(len(result.skipped), 'file')} of other kinds ({', '.join(dict(kinds))})"
     if not (result.files or result.removed or result.failed):
+        if not sources:
+            raise InputError("this index has no files to sync; name a file or folder")
         raise InputError(
-            "found no files to read; hidden files, links and what .gitignore names are left out "
-            "(see --no-gitignore)"
-            if sources
-            else "this index has no files; name a SOURCE"
+            f"found no files to read{f', only {skipped}' if kinds else ''}; hidden files, links "
+            "and what .gitignore names are left out (see --no-gitignore)"
         )
+    if kinds and result.files_read:
+        note(f"Skipped {skipped}.")
     return result

@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 
 Notation: TypeAlias = Callable[[str], Any]  # raises ValueError for a cell in any other
 
-GAPS = {"", "-", "#n/a", "n/a", "na", "nan", "none", "null"}
+GAPS = {"", "-", "n/a", "na", "nan", "none", "null", "#n/a", "#div/0!", "#ref!", "#value!"}
+PATIENCE = 20  # cells of plain text, after which a column is known to be no more than that
+UNITS = ("", "$", "€", "£", "¥", "%")  # one of which may stand in every cell of a column
 BOOLEANS = {"true": True, "false": False}
 DAYS = "%d/%m/%Y|%m/%d/%Y|%d.%m.%Y|%d-%m-%Y|%m-%d-%Y|%Y/%m/%d|%d/%m/%y|%m/%d/%y|%d.%m.%y"
 NAMED_MONTHS = "%d %b %Y|%d %B %Y|%d-%b-%Y|%d-%b-%y|%b %d, %Y|%B %d, %Y"
@@ -20,11 +22,13 @@ class ColumnType:
 
     def __init__(self, delimiter: str) -> None:
         # Where commas separate the cells, they do not mark decimals.
-        self._notations = [n for n in NOTATIONS if delimiter != "," or n is not DECIMAL_COMMA]
+        self._notations = [*NOTATIONS, *(() if delimiter == "," else DECIMAL_COMMA)]
         self._disputes: dict[tuple[Notation, Notation], str] = {}
+        self._typed = self._strays = 0
+        self._first_stray = ""
 
     def see(self, cell: str, line: int) -> None:
-        if not self._notations or cell.lower() in GAPS:
+        if cell.lower() in GAPS or self._strays > self._typed + PATIENCE:
             return
         values = {}
         for notation in self._notations:
@@ -32,24 +36,28 @@ class ColumnType:
                 values[notation] = notation(cell)
             except ValueError:
                 continue
-        self._notations = list(values)
-        for notation in self._notations[1:]:
-            first = self._notations[0]
-            if values[notation] != values[first]:
-                self._disputes.setdefault(
-                    (first, notation),
-                    f"{cell!r} on line {line} may be {values[first]} or {values[notation]}; "
-                    "write dates as 2024-12-31 and numbers as 1234.50",
-                )
+        if not values:
+            self._strays += 1
+            self._first_stray = self._first_stray or f"{cell!r:.40} on line {line}"
+            return
+        self._typed += 1
+        first, *others = self._notations = list(values)
+        for other in others:
+            if values[other] != values[first]:
+                why = f"{cell!r} on line {line} may be {values[first]} or {values[other]}"
+                self._disputes.setdefault((first, other), why)
 
     @functools.cached_property
     def doubt(self) -> str:
-        """Once every cell is seen: why the column stays text, if it can be read in two ways."""
+        """Once every cell is seen: why a column that looks typed stays text."""
+        if self._strays:
+            return f"{self._first_stray} is unlike the rest" if self._strays < self._typed else ""
         left = set(self._notations)
-        return next((why for pair, why in self._disputes.items() if left.issuperset(pair)), "")
+        why = next((why for pair, why in self._disputes.items() if left.issuperset(pair)), "")
+        return why and f"{why}; write dates as 2024-12-31 and numbers as 1234.50"
 
     def value(self, cell: str) -> Any:
-        if not self._notations or self.doubt:
+        if self._strays or self.doubt:
             return cell or None
         return None if cell.lower() in GAPS else self._notations[0](cell)
 
@@ -60,13 +68,13 @@ def _boolean(cell: str) -> bool:
     return BOOLEANS[cell.lower()]
 
 
-def _number(point: str, grouping: str) -> Notation:
+def _number(point: str, grouping: str, unit: str) -> Notation:
     """A leading zero or plus marks a code, such as a postcode or a telephone number."""
     whole = rf"0|[1-9]\d{{0,17}}|[1-9]\d{{0,2}}(?:[{grouping}'’\s]\d{{3}}){{1,5}}"
     pattern = re.compile(rf"([-−]?)({whole})(?:[{point}](\d+))?([eE][-+]\d\d?)?")
 
     def read(cell: str) -> int | float:
-        if not (match := pattern.fullmatch(cell)):
+        if unit not in cell or not (match := pattern.fullmatch(cell.replace(unit, "").strip())):
             raise ValueError(cell)
         sign, digits, fraction, exponent = match.groups("")
         written = (sign and "-") + re.sub(r"\D", "", digits)
@@ -90,11 +98,10 @@ def _date(day: str, time: str) -> Notation:
     return read
 
 
-DECIMAL_COMMA = _number(",", ".")
+DECIMAL_COMMA = [_number(",", ".", unit) for unit in UNITS]
 NOTATIONS = [
     _boolean,
-    _number(".", ","),
-    DECIMAL_COMMA,
+    *(_number(".", ",", unit) for unit in UNITS),
     _iso_date,
     *(_date(day, time) for day in f"{DAYS}|{NAMED_MONTHS}".split("|") for time in TIMES),
 ]

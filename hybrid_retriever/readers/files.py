@@ -3,6 +3,7 @@
 import codecs
 import io
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO, TypeAlias, TypedDict, cast
 
@@ -51,7 +52,8 @@ class File(NamedTuple):
             sample, include_encodings=ENCODINGS, max_bytes=SAMPLE_BYTES, compat_names=False
         ).get("encoding")
         encoding = "utf-8-sig" if encoding in (None, "ascii", "utf-8") else str(encoding)
-        if "\0" in sample.decode(encoding, "replace"):
+        text = sample.decode(encoding, "replace")
+        if "\0" in text and text.count("\0") + text.count("\ufffd") > 1 + len(text) // 100:
             raise BinaryFile("it is a binary file, not text")
         return self.path.open(encoding=encoding)
 
@@ -68,11 +70,14 @@ class File(NamedTuple):
     def document(self, text: str, format: str, title: str = "", markup: bool = True) -> Items:
         """The whole file as one document, unless it is blank."""
         if text.strip():
-            parts = self.name.split("/")
-            folders = ["/".join(parts[:end]) for end in range(1, len(parts))]
-            metadata = {"source": self.name, "format": format, "folder": folders}
-            title = " ".join(title.split())[: limits.TITLE_CHARACTERS] or parts[-1]
+            metadata = {"source": self.name, "format": format, "folder": folders_of(self.name)}
+            title = " ".join(title.split())[: limits.TITLE_CHARACTERS] or self.name.split("/")[-1]
             yield Document(text, self.name, title, metadata, markup=markup)
+
+
+def folders_of(name: str) -> list[str]:
+    """The names of the folders around a file, outermost first."""
+    return list(accumulate(name.split("/")[:-1], "{}/{}".format))
 
 
 def checked_options(options: Mapping[str, Any]) -> ReadOptions:

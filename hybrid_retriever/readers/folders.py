@@ -60,7 +60,7 @@ def list_files(
         read_global_git_ignore=False,
         # Within a repository, the files above it do not count.
         require_git=any(os.path.exists(folder / ".git") for folder in (root, *root.parents)),
-        additional_ignores=[*GENERATED, *options.get("exclude", ())],
+        overrides=[f"!{pattern}" for pattern in (*GENERATED, *options.get("exclude", ()))],
         should_exclude_entry=is_left_out,
     )
     listing, path, prefix = Listing(), root, len(str(root).rstrip(os.sep))

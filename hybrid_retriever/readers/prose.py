@@ -1,6 +1,8 @@
 """Files that are one document each. Headings come out as Markdown, and pages end in form feeds."""
 
+import logging
 import re
+import threading
 from contextlib import closing
 from itertools import islice
 
@@ -8,11 +10,16 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.files import File, Items
 from hybrid_retriever.text.outline import sections
 
+log = logging.getLogger(__name__)
+
 FRONT_MATTER = re.compile(r"---\n(.*?\n)---\n", re.DOTALL)
 TITLE_FIELD = re.compile(r"""^title:[ \t]*["']?(.*?)["']?[ \t]*$""", re.MULTILINE)
 PAGE_FURNITURE = ["nav", "[role=navigation]", "[role=search]", "body > footer", "a.headerlink"]
 INLINE_TAGS = ["a", "b", "em", "i", "mark", "strong"]  # their Markdown would only cost tokens
 OFFICE_CONTAINER = b"\xd0\xcf\x11\xe0"  # of old .doc files, and of encrypted new ones
+NO_TITLE = re.compile(r"untitled$|\(anonymous\)$|microsoft word - ", re.IGNORECASE)
+
+_pdfium = threading.Lock()  # it must never run in two threads
 
 
 def read_text(file: File, format: str = "text") -> Items:
@@ -53,10 +60,16 @@ def read_docx(file: File) -> Items:
 def read_pdf(file: File) -> Items:
     import pypdfium2
 
-    with file.path.open("rb") as stream:
+    with _pdfium, file.path.open("rb") as stream:
         try:
             with closing(pypdfium2.PdfDocument(stream)) as pdf:
                 pages = [page.get_textpage().get_text_range() for page in pdf]
+                pictures = [pypdfium2.raw.FPDF_PAGEOBJ_IMAGE]
+                scans = [
+                    number + 1
+                    for number, text in enumerate(pages)
+                    if not text.strip() and any(pdf[number].get_objects(pictures))
+                ]
                 title = pdf.get_metadata_value("Title")
         except pypdfium2.PdfiumError as error:
             if error.err_code == pypdfium2.raw.FPDF_ERR_PASSWORD:
@@ -65,9 +78,11 @@ def read_pdf(file: File) -> Items:
     text = "".join(page.replace("\f", "\n") + "\f" for page in pages)
     if not text.strip():
         raise InputError("it has no text; if it is a scan, run OCR on it first")
+    if scans:
+        log.warning("%s: these pages are pictures, and are left out: %s", file.name, scans)
     # PDFium marks the hyphen of a word broken over two lines with U+FFFE.
     text = text.replace("\r\n", "\n").replace("\ufffe", "")
-    return file.document(text, "pdf", title, markup=False)
+    return file.document(text, "pdf", "" if NO_TITLE.match(title) else title, markup=False)
 
 
 def _to_markdown(html: str) -> tuple[str, str]:

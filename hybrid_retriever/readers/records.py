@@ -13,8 +13,9 @@ _parse = json.JSONDecoder(parse_constant=lambda name: None, strict=False).decode
 
 
 def read_json_lines(file: File) -> Items:
-    with file.open() as lines:
-        yield from _documents(file, map(parse_line, lines), "line")
+    with file.open() as stream:
+        is_one_list = stream.read(1) == "["
+    return read_json(file) if is_one_list else _read_lines(file)
 
 
 def read_json(file: File) -> Items:
@@ -25,7 +26,7 @@ def read_json(file: File) -> Items:
         value = _parse(text)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":
-            return read_json_lines(file)
+            return _read_lines(file)
         raise InputError(f"line {error.lineno}: not valid JSON ({error.msg})") from None
     if isinstance(value, list):
         return _documents(file, value, "record")
@@ -42,6 +43,11 @@ def read_json(file: File) -> Items:
             return _documents(file, [value], "record")
     readable = json.dumps(value, ensure_ascii=False, indent=1)
     return file.document(readable, "json", file.name, markup=False)
+
+
+def _read_lines(file: File) -> Items:
+    with file.open() as lines:
+        yield from _documents(file, map(parse_line, lines), "line")
 
 
 def _documents(file: File, values: Iterable[Any], unit: str) -> Items:

@@ -25,6 +25,11 @@ class Layout(NamedTuple):
     header: tuple[str, ...] = ()
 
 
+class Row(NamedTuple):
+    line: int
+    cells: dict[str, str]
+
+
 def read_table(file: File) -> Items:
     """Reads the file twice, first to learn the type of each column."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.DOCUMENT_CHARACTERS))
@@ -45,20 +50,12 @@ def read_table(file: File) -> Items:
         if kind.doubt:
             log.warning("%s: column %r is kept as text, as %s", file.name, name, kind.doubt)
 
-    for number, (line, cells) in enumerate(rows(file, layout), 1):
-        if len(cells) > len(names):
-            yield InputError(
-                f"line {line}: {len(cells)} cells under a header of {len(names)}; "
-                f"put quotes around a cell that holds {layout.delimiter!r}"
-            )
-            continue
-        record = {
-            name: types[name].value(cell) if name in types else cell
-            for name, cell in zip_longest(names, cells, fillvalue="")
-        }
-        document = columns.document(record, file, number)
-        if document.text or document.title:  # else it is a total, or a note under the table
-            yield document
+    for number, record in enumerate(_records(file, layout, names, columns), 1):
+        if isinstance(record, InputError):
+            yield record
+        else:
+            typed = {name: kind.value(record.cells[name]) for name, kind in types.items()}
+            yield columns.document(record.cells | typed, file, number)
 
 
 def early_rows(file: File, delimiter: str) -> list[tuple[int, tuple[str, ...]]]:
@@ -86,12 +83,25 @@ def _learn_types(
     file: File, layout: Layout, names: list[str], columns: Columns
 ) -> dict[str, ColumnType]:
     types = {name: ColumnType(layout.delimiter) for name in names if not columns.has(name)}
-    for line, cells in rows(file, layout):
-        record = dict(zip(names, cells, strict=False))
-        if len(cells) <= len(names) and any(map(record.get, [*columns.text, columns.title or ""])):
+    for record in _records(file, layout, names, columns):
+        if isinstance(record, Row):
             for name, kind in types.items():
-                kind.see(record.get(name, ""), line)
+                kind.see(record.cells[name], record.line)
     return types
+
+
+def _records(
+    file: File, layout: Layout, names: list[str], columns: Columns
+) -> Iterator[Row | InputError]:
+    for line, cells in rows(file, layout):
+        named = dict(zip_longest(names, cells, fillvalue=""))
+        if len(cells) > len(names):
+            yield InputError(
+                f"line {line}: {len(cells)} cells under a header of {len(names)}; "
+                f"put quotes around a cell that holds {layout.delimiter!r}"
+            )
+        elif any(named[name] for name in (*columns.text, columns.title) if name):
+            yield Row(line, named)  # one with no text is a total, units, or a note
 
 
 def rows(file: File, layout: Layout, strict: bool = True) -> Iterator[tuple[int, tuple[str, ...]]]:

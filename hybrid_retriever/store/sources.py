@@ -18,7 +18,7 @@ SCHEMA = [
     """CREATE TABLE IF NOT EXISTS source_ids (id TEXT PRIMARY KEY, file TEXT NOT NULL,
        run INTEGER NOT NULL) WITHOUT ROWID""",
     "CREATE INDEX IF NOT EXISTS source_ids_by_file ON source_ids (file)",
-    # Whoever deletes or replaces a document, its file is read again. Nothing has to look for the gaps.
+    # Whoever deletes or replaces a document, its file is read again: no sync looks for gaps.
     """CREATE TRIGGER IF NOT EXISTS source_document_deleted AFTER DELETE ON documents BEGIN
        UPDATE source_files SET stamp = NULL
            WHERE name = (SELECT file FROM source_ids WHERE id = old.id) AND stamp IS NOT NULL;

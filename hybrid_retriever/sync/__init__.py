@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias, Unpack
 
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers.files import ReadOptions, checked_options
+from hybrid_retriever.readers.files import ReadOptions, checked_options, folders_of
 from hybrid_retriever.readers.folders import list_files, locate, readable_name
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.files import os_errors
@@ -42,10 +42,9 @@ def sync(
     roots = None if sources is None else _locate(sources, must_exist=True)
     with _ledger(retriever) as ledger:
         known = ledger.sources()
-        for root in sorted(known if roots is None else roots):
-            source = known.get(root) or _new_source(root, known)
-            known[root] = source._replace(options=source.options | given)
-        chosen = _within(known, set(known) if roots is None else roots)
+        roots = set(known) if roots is None else roots
+        _enrol(roots, given, known)
+        chosen = _within(known, roots)
         ledger.remember(chosen)
 
         run, recorded = Run(retriever, ledger, progress), _files_by_source(ledger, known)
@@ -110,25 +109,33 @@ def _ledger(retriever: HybridRetriever) -> Iterator[Ledger]:
         lock.release()
 
 
-def _new_source(root: Path, known: dict[Path, Source]) -> Source:
-    """Its name is the shortest end of its path that keeps its ids apart from all others.
+def _enrol(roots: set[Path], options: ReadOptions, known: dict[Path, Source]) -> None:
+    """Add the new ones to `known`, and give all of them `options`."""
+    names = {source.name for source in known.values()}
+    folders = {folder for name in names for folder in folders_of(name)}
+    for root in sorted(roots):
+        if root in known:
+            source = known[root]
+        elif outer := next((known[folder] for folder in root.parents if folder in known), None):
+            # It takes over these files, under the names that they have.
+            name = readable_name(f"{outer.name}/{root.relative_to(outer.root)}")
+            source = Source(name, root, outer.options)
+        else:
+            source = Source(_free_name(root, names, folders), root, {})
+        known[root] = source._replace(options=source.options | options)
+        names.add(source.name)
+        folders.update(folders_of(source.name))
 
-    Within another source it takes over its files, under the names that they have.
-    """
-    if outer := next((known[folder] for folder in root.parents if folder in known), None):
-        name = readable_name(f"{outer.name}/{root.relative_to(outer.root)}")
-        return Source(name, root, outer.options)
+
+def _free_name(root: Path, names: set[str], folders: set[str]) -> str:
+    """The shortest end of the path that neither begins another name, nor begins with one."""
     for length in range(1, len(root.parts) + 1):
         name = readable_name(str(Path(*root.parts[-length:])))
-        if not any(_overlap(name, source.name) for source in known.values()):
+        if name not in folders and names.isdisjoint([name, *folders_of(name)]):
             break
     if length > 1:
         log.info("%s is indexed as %s: another source has the shorter name", root, name)
-    return Source(name, root, {})
-
-
-def _overlap(one: str, other: str) -> bool:
-    return one == other or one.startswith(other + "/") or other.startswith(one + "/")
+    return name
 
 
 def _within(known: dict[Path, Source], roots: set[Path]) -> list[Source]:
@@ -149,8 +156,6 @@ def _files_by_source(ledger: Ledger, known: dict[Path, Source]) -> dict[str, dic
     """The recorded stamps. Of the sources around a file, the innermost owns it."""
     files: dict[str, dict[str, str | None]] = {source.name: {} for source in known.values()}
     for name, stamp in ledger.stamps().items():
-        owner = name
-        while owner and owner not in files:
-            owner = owner.rpartition("/")[0]
-        files.setdefault(owner, {})[name] = stamp
+        owner = next(each for each in [name, *folders_of(name)[::-1]] if each in files)
+        files[owner][name] = stamp
     return files

@@ -77,7 +77,8 @@ class Run:
         self._progress = progress
         self._changed: list[Reading] = []
         self._finished: list[Reading] = []
-        self._number = 0
+        self._number = 0  # marks the claims of this reading
+        self._has_released_ids = False
         self._bytes_unreported = self._bytes_in_all = self._characters = 0
 
     def compare(self, listing: Listing, stamps: dict[str, str | None]) -> None:
@@ -101,7 +102,7 @@ class Run:
         # Only now, so that a renamed file finds its vectors still there.
         if self.gone:
             self._settle([*self.gone], {}, self.gone)
-        if self.result.removed:  # a record may have moved to a file that was read before its own
+        if self._has_released_ids:  # a record may have moved to a file that was read earlier
             blocked = [reading for reading in self._changed if reading.is_blocked]
             self._index([Reading(reading.file, reading.stamp, 0) for reading in blocked])
 
@@ -203,6 +204,7 @@ class Run:
 
     def _settle(self, files: list[str], stamps: dict[str, str | None], gone: Iterable[str]) -> None:
         if stale := self._ledger.ids(files, except_run=self._number):
+            self._has_released_ids = True
             self.result.removed += self._retriever.delete(stale)
         self._ledger.settle(stale, stamps, gone)
 

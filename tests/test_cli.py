@@ -1,0 +1,204 @@
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from conftest import MINILM
+
+from hybrid_retriever import cli
+
+COMMAND = [sys.executable, "-m", "hybrid_retriever"]
+FILES = {
+    "net.md": "# Network\n\n## Resets\n\nERR_CONN_RESET means that the peer dropped connections.\n",
+    "pets.txt": "Puppies need a walk every morning.\n",
+    "shop.csv": "id,text,year,shop\nrug,A wool rug,2019,o'hara\nmat,A wool mat,2024,007\n",
+}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command beside `docs` and its index `kb`. Returns its output, or its error."""
+
+    def run(*arguments, status=0):
+        returned, (out, err) = cli.run(arguments), capsys.readouterr()
+        assert returned == status, err
+        return err if status else out
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "docs").mkdir()
+    for name, text in FILES.items():
+        (tmp_path / "docs" / name).write_text(text)
+        os.utime(tmp_path / "docs" / name, (1e9, 1e9))
+    run("index", "docs", "--index", "kb", "--model", "none")
+    return run
+
+
+def ids(output):
+    return [hit["id"] for hit in json.loads(output)]
+
+
+def test_index_says_what_it_did(run):
+    os.remove("docs/pets.txt")
+    assert run("index", "-i", "kb") == (
+        "Read 0 of 2 files. 0 documents added, 0 updated, 1 removed; the index has 3.\n"
+    )
+    assert list(json.loads(run("info", "-i", "kb", "--json"))["sources"]) == ["docs"]
+    assert run("forget", "docs", "-i", "kb") == "3 documents removed; the index has 0.\n"
+
+
+def test_a_bad_file_is_reported_and_the_rest_go_on(run, tmp_path):
+    (tmp_path / "docs/faq.csv").write_text("question,answer\nWhy?,Because of tides.\n")
+    (tmp_path / "docs/new.md").write_text("Lighthouses")
+    assert "error: docs/faq.csv: which of" in run("index", "docs", "-i", "kb", status=1)
+    assert ids(run("search", "lighthouse", "-i", "kb", "--json")) == ["docs/new.md"]
+    run("index", "docs/faq.csv", "-i", "kb", "--text-column", "answer")
+    run("index", "docs", "-i", "kb")
+    assert ids(run("search", "tides", "-i", "kb", "--json")) == ["docs/faq.csv#1"]
+
+
+def test_files_are_searched_by_meaning_with_no_index(run, minilm):
+    [hit] = json.loads(
+        run("search", "dog exercise", "docs", "--model", MINILM, "-k", "1", "--json")
+    )
+    assert (hit["id"], hit["text"].strip()) == ("docs/pets.txt", FILES["pets.txt"].strip())
+    assert (list(hit["legs"]), hit["legs"]["dense"]["rank"]) == (["dense"], 1)
+
+
+def test_a_hit_shows_its_source_its_ranks_and_the_terms(run, monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    plain = run("search", "the connection", "-i", "kb")
+    assert plain.startswith("1. docs/net.md  0-78  (sparse #1)\n   Network\n")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    coloured = run("search", "the connection", "-i", "kb")
+    assert "that the peer dropped \x1b[33m\x1b[1mconnections\x1b[0m." in coloured
+
+
+def test_a_long_passage_is_shown_where_it_matches(run, tmp_path):
+    (tmp_path / "long.txt").write_text("Filler words. " * 60 + "The needle. " + "More. " * 60)
+    shown = run("search", "needle", "long.txt", "--model", "none")
+    assert "needle" in shown and shown.count("…") == 2 and len(shown) < 400
+
+
+@pytest.mark.parametrize(
+    "command", [["search"], ["search", "--full"], ["search", "--json"], ["context"]]
+)
+def test_markup_and_escape_codes_stay_text(run, tmp_path, command):
+    hostile = "[bold]x[/oops] :smile: \x1b[2J \x9b1m \u202e"
+    record = {"id": hostile, "title": hostile, "text": f"needle {hostile}"}
+    (tmp_path / "a.jsonl").write_text(json.dumps(record))
+    shown = run(*command, "needle", "a.jsonl", "--model", "none")
+    assert "[bold]x[/oops] :smile:" in shown
+    assert not set(shown) & set("\x1b\x9b\u202e")
+    if "--json" in command:
+        assert ids(shown) == [hostile]
+
+
+@pytest.mark.parametrize(
+    ("tests", "found"),
+    [
+        (["year=2019"], ["rug"]),
+        (["year >= 2020"], ["mat"]),
+        (["shop=o'hara"], ["rug"]),
+        (["shop=007"], ["mat"]),
+        (["year!=2019", "year<2024"], []),
+        (['{"year": {"$in": [2024]}}'], ["mat"]),
+    ],
+)
+def test_filters(run, tests, found):
+    options = [f"--filter={test}" for test in tests]
+    assert ids(run("search", "wool", "-i", "kb", "--json", *options)) == found
+
+
+def test_each_line_of_input_gets_a_line_of_json(run, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffrug\r\n\nmat\n"))
+    lines = run("search", "-", "-i", "kb", "--json").splitlines()
+    assert list(map(ids, lines)) == [["rug"], [], ["mat"]]
+
+
+def test_context_and_explain(run):
+    context = json.loads(run("context", "puppies", "-i", "kb", "--max-tokens", "80", "--json"))
+    assert [source["id"] for source in context["sources"]] == ["docs/pets.txt"]
+    assert run("context", "puppies", "-i", "kb", "--max-tokens", "80") == context["text"] + "\n"
+    assert "no term matched" in run("explain", "puppies", "rug", "-i", "kb")
+    explained = json.loads(run("explain", "wool rug", "rug", "-i", "kb", "--json"))
+    assert (explained["rank"], explained["terms"][0]["df"]) == (1, 2)
+
+
+def test_upkeep(run, tmp_path):
+    largest = max((tmp_path / "kb").glob("*.seg*"), key=os.path.getsize)
+    largest.write_bytes(largest.read_bytes()[:100])
+    assert largest.name in run("check", "-i", "kb", status=1)
+    run("check", "-i", "kb", "--repair")
+    run("compact", "-i", "kb")
+    assert run("check", "-i", "kb") == "No faults.\n"
+    assert ids(run("search", "puppy", "-i", "kb", "--json")) == ["docs/pets.txt"]
+    run("reindex", "-i", "kb", "--language", "none")
+    assert ids(run("search", "puppy", "-i", "kb", "--json")) == []
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "cause"),
+    [
+        ("search x -i new", 1, "there is no index at"),
+        ("info -i new", 1, "there is no index at"),
+        ("index -i new", 1, "there is no index at"),
+        ("index dcos -i new", 1, "no file or folder at dcos"),
+        ("index docs -i new --model none --language klingon", 1, "unknown language"),
+        ("index docs -i new --encoding klingon", 1, "unknown encoding"),
+        ("index docs -i kb --language german", 1, "run reindex --language"),
+        ("index docs -i docs --model none", 1, "choose an empty folder"),
+        ("index kb -i kb", 1, "found no files"),
+        ("search two words -i kb", 1, "put quotes around"),
+        ("search x -i kb -f year", 1, "write KEY=VALUE"),
+        ("search x -i kb -f {}", 1, "non-empty"),
+        ("search x -i kb -k -1", 1, "k must be"),
+        ("search x -i kb --mode dense", 1, "no model"),
+        ("search x -i kb --mode fuzzy", 2, "search --help"),
+        ("serach", 2, "No such command"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_no_folder(run, line, status, cause):
+    [message] = run(*line.split(), status=status).splitlines()
+    assert message.startswith("error: ") and cause in message
+    assert not os.path.exists("new")
+
+
+@pytest.mark.parametrize("name", ["", *cli.MODULES])
+def test_every_help_has_an_example(capsys, name):
+    assert cli.run([*name.split(), "--help"]) == 0
+    assert f"\n    hybrid-retriever {name}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("line", "unneeded"),
+    [("--help", "numpy numba faiss torch"), ("search rug -i kb", "torch onnxruntime chardet rich")],
+)
+def test_a_command_imports_only_what_it_needs(run, line, unneeded):
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], *line.split()]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {row.rpartition("|")[2].strip() for row in report.splitlines()}
+    assert "typer" in imported and not imported & set(unneeded.split())
+
+
+@pytest.mark.parametrize("status", [cli.INTERRUPTED, cli.PIPE_CLOSED])
+def test_ctrl_c_and_a_closed_pipe_end_quietly(run, status):
+    with subprocess.Popen(
+        [*COMMAND, "search", "-", "-i", "kb"],
+        **dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE),
+        bufsize=0,
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        process.stdin.write("rug café\n".encode())
+        assert process.stdout.readline().decode() == "> rug café\n"
+        if status == cli.INTERRUPTED:
+            process.send_signal(signal.SIGINT)
+        else:
+            while not process.stdout.readline().startswith(b"1. rug"):
+                pass
+            process.stdout.close()
+            process.stdin.write(b"rug\n")
+        assert (process.wait(60), process.stderr.read()) == (status, b"")
