@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, cast
 
 from hybrid_retriever.errors import InputError
@@ -19,7 +19,8 @@ NESTING = 32  # of filters and of metadata
 
 def whole_number(name: str, value: Any, least: int = 1, most: int = HITS) -> int:
     """Return `value` as an int, or refuse it by `name`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
+    is_whole = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+    if not is_whole or not least <= value <= most:
         raise InputError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
     return operator.index(value)
 

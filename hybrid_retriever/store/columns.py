@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hybrid_retriever.caching import cached_property
 from hybrid_retriever.documents import Array
 from hybrid_retriever.store.filters import (
     Filter,
@@ -68,7 +69,7 @@ class Column:
             spans.append(_span(self._values, operator, (Kind.DATE, moment)))
         return spans
 
-    @functools.cached_property
+    @cached_property
     def _written_dates(self) -> tuple[list[Value], Array]:
         dated = sorted(
             ((Kind.DATE, moment), code)

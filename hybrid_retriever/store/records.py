@@ -76,8 +76,8 @@ def to_record(item: Any) -> tuple[Record, bool]:
 
 def check_id(id: Any) -> str:
     """Whole numbers stand for their decimal strings."""
-    if isinstance(id, int | np.integer) and not isinstance(id, bool) and abs(int(id)) < 1e300:
-        return str(id)
+    if isinstance(id, int | np.integer) and not isinstance(id, bool):
+        id = str(id)
     checked = limits.text("an id", id, limits.ID_BYTES)
     if "\0" in checked or len(checked.encode()) > limits.ID_BYTES:
         raise InputError(f"an id must have at most {limits.ID_BYTES:,} bytes, and no NUL")

@@ -1,0 +1,130 @@
+"""Every release must open the stored indexes in fixtures/.
+
+`python tests/test_format.py` writes the one for the current format. Once a format has been
+released, its fixture never changes.
+"""
+
+import shutil
+from datetime import date, datetime
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from hybrid_retriever import Document, HybridRetriever
+from hybrid_retriever.store import catalogue, files, segment, store
+from hybrid_retriever.text import analyzers
+
+FIXTURES = Path(__file__).parent / "fixtures"
+DURABLE = {"ids", "first_rows", "owners", "spans", "has_vector", "foreign", "fingerprints"} | {
+    "vectors",
+    *(name + end for name in ("titles", "metadata", "texts", "places") for end in ("", "_at")),
+}
+MANUAL = "# Kettle\n\n## Boiling\n\nFill it, then wait.\f## Descaling\n\nUse vinegar — café grade."
+DOCUMENTS = [
+    Document(MANUAL, "manual", "Handbook", {"due": date(2024, 2, 29), "tags": ["tea", 1, None]}),
+    Document(
+        "ERR_CONN_RESET",
+        "net-7",
+        metadata={"at": datetime(2024, 3, 1, 9, tzinfo=ZoneInfo("Asia/Tokyo"))},
+    ),
+    Document("A vector of its own.", "own 😀", embedding=[0.1, -1.0, 0.0, 0.0, 0.0, 0.0]),
+    Document("# not a heading", "code", markup=False, metadata={"repo": {"stars": 2.5}}),
+    Document("", "blank"),
+    *(Document(f"Plain notes, number {n}.", f"note-{n}") for n in range(9)),
+]
+REVISED = Document("Revised notes.", "note-0")
+
+
+class Vowels:
+    """An encoder whose vectors no library version can change."""
+
+    name = "vowels"
+
+    def __init__(self):
+        self.embedded = []
+
+    def encode_documents(self, texts):
+        self.embedded += texts
+        return self.encode_queries(texts)
+
+    def encode_queries(self, texts):
+        return [[1, *map(text.lower().count, "aeiou")] for text in texts]
+
+
+def write_fixture(path):
+    shutil.rmtree(path, ignore_errors=True)
+    retriever = HybridRetriever(model=Vowels(), k1=0.9)
+    retriever.add([*DOCUMENTS, Document("A withdrawn note.", "gone")])
+    retriever.delete("gone")
+    retriever.add(REVISED)
+    assert retriever.info()["segments"] == 2
+    retriever.save(path)
+    (path / "write.lock").unlink(missing_ok=True)
+
+
+def assert_holds_the_documents(retriever):
+    def first(query, **options):
+        return retriever.search(query, **options)[0]
+
+    assert len(retriever) == len(DOCUMENTS) and retriever.ranking.k1 == 0.9
+    for document in {each.id: each for each in [*DOCUMENTS, REVISED]}.values():
+        assert repr(retriever.get(document.id)) == repr(document)
+        assert retriever.get(document.id).embedding == document.embedding
+    assert retriever.get("gone") is None and retriever.search("withdrawn", mode="sparse") == []
+    hit = first("cafe", mode="sparse", filter={"due": {"$lt": date(2024, 3, 1)}, "tags": "tea"})
+    assert (hit.id, hit.title, hit.page) == ("manual", "Handbook", 2)
+    assert hit.headings == ("Kettle", "Descaling")
+    assert hit.text == MANUAL[hit.start : hit.end] == MANUAL.split("\f")[1]
+    assert first("reset", filter={"at": "2024-03-01T00:00Z"}).legs.keys() == {"sparse", "dense"}
+    assert len(retriever.search("note", 20, mode="sparse")) == 9
+    assert first("", embedding=[0, -1, 0, 0, 0, 0], mode="dense").id == "own 😀"
+    hit = first("e e e i o", mode="dense")
+    assert (hit.text, hit.score) == (REVISED.text, pytest.approx(1))
+
+
+def keep_durable_arrays_only(monkeypatch):
+    """What a release with another layout can rely on."""
+    read = files.Folder.arrays
+
+    def arrays(folder, file, verify=False):
+        is_old = not file.stamp.startswith("next")
+        return {k: v for k, v in read(folder, file, verify).items() if k in DURABLE or not is_old}
+
+    monkeypatch.setattr(segment, "LAYOUT", "next")
+    monkeypatch.setattr(files.Folder, "arrays", arrays)
+
+
+def change_the_analyzer(monkeypatch):
+    """A release that hashes every term differently finds nothing in the stored postings."""
+
+    class Next(analyzers.StandardAnalyzer):
+        def terms(self, chunk):
+            return [(term + "'", role) for term, role in super().terms(chunk)]
+
+    monkeypatch.setattr(analyzers, "VERSION", "next")
+    monkeypatch.setattr(store, "make_analyzer", lambda name, language: Next(language))
+
+
+@pytest.mark.parametrize("format", range(1, catalogue.FORMAT + 1))
+@pytest.mark.parametrize("release", [None, keep_durable_arrays_only, change_the_analyzer])
+def test_a_stored_index_opens_and_takes_writes(tmp_path, monkeypatch, format, release):
+    path = shutil.copytree(FIXTURES / f"format-{format}", tmp_path / "index")
+    if release:
+        release(monkeypatch)
+    stored = set(path.glob("*.segment"))
+    assert HybridRetriever.check(path) == []
+    retriever = HybridRetriever(path, model=(encoder := Vowels()))
+    assert_holds_the_documents(retriever)
+    assert set(path.glob("*.segment")) == stored  # searching writes nothing
+
+    assert retriever.add([*DOCUMENTS[:5], Document("More tea.", "more")]) == (1, 0, 5)
+    assert retriever.add(Document(REVISED.text, "again")).added == 1
+    assert retriever.delete(["more", "again"]) == 2
+    assert encoder.embedded == ["More tea."]
+    assert not (release and stored & set(path.glob("*.segment")))  # the rebuilt ones are stored
+    assert_holds_the_documents(HybridRetriever(path, model=encoder))
+
+
+if __name__ == "__main__":
+    write_fixture(FIXTURES / f"format-{catalogue.FORMAT}")

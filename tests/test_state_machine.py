@@ -1,0 +1,144 @@
+"""Any history of writes, against a dict of documents and an index built afresh from it."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import WordEncoder
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from test_filters import MODES, filters, matches, metadatas
+
+from hybrid_retriever import Document, HybridRetriever
+from hybrid_retriever.errors import InputError
+
+IDS = [*"abcdefgh", "ab", "é", "😀"]
+WORDS = ["oak", "desk", "wool", "rug", "tin", "cup", "jam", "café"]
+EVERYTHING = 1000
+
+ids = st.sampled_from(IDS)
+queries = st.lists(st.sampled_from(WORDS), min_size=1, max_size=3).map(" ".join)
+documents = st.builds(
+    Document,
+    text=st.lists(st.sampled_from(WORDS), max_size=20).map(" ".join),
+    id=ids,
+    title=st.sampled_from(["", "", "oak", "tin jam"]),
+    metadata=metadatas,
+)
+
+
+def opened(path=None):
+    return HybridRetriever(path, model=WordEncoder(dimension=8), passage_tokens=8)
+
+
+def ranked(hits):
+    return [(hit.id, hit.start, hit.text, hit.metadata, hit.score, hit.legs) for hit in hits]
+
+
+class Index(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.root = Path(tempfile.mkdtemp())
+        self.model = {}
+
+    def teardown(self):
+        shutil.rmtree(self.root)
+
+    def open(self, path):
+        """The reader stands for another process: it learns of each commit from the folder."""
+        self.path, self.writer = path, opened(path)
+        self.reader = opened(path) if path else self.writer
+
+    @initialize(on_disk=st.booleans(), filler=st.sampled_from([0, 40]))
+    def create(self, on_disk, filler):
+        self.open(self.root / "index" if on_disk else None)
+        # Beside a larger segment, small ones stay unmerged and deletions stay masks.
+        self.add([Document(" ".join(WORDS[n % 7 :][:3]), f"{n}") for n in range(filler)])
+
+    @rule(batch=st.lists(documents, min_size=1, max_size=5, unique_by=lambda each: each.id))
+    def add(self, batch):
+        added = sum(each.id not in self.model for each in batch)
+        unchanged = sum(repr(self.model.get(each.id)) == repr(each) for each in batch)
+        assert self.writer.add(iter(batch)) == (added, len(batch) - added - unchanged, unchanged)
+        self.model |= {each.id: each for each in batch}
+
+    @precondition(lambda self: self.model)
+    @rule(data=st.data(), metadata=metadatas)
+    def upsert_metadata(self, data, metadata):
+        old = self.model[data.draw(st.sampled_from(sorted(self.model)))]
+        self.add([Document(old.text, old.id, old.title, metadata)])
+
+    @rule(document=documents)
+    def refused_add(self, document):
+        with pytest.raises(InputError):
+            self.writer.add([document, {"text": None}])
+
+    @rule(doomed=st.lists(ids | st.integers(0, 39).map(str), max_size=12))
+    def delete(self, doomed):
+        assert self.writer.delete(doomed) == len(self.model.keys() & doomed)
+        self.model = {id: each for id, each in self.model.items() if id not in doomed}
+
+    @rule(filter=filters)
+    def delete_by_filter(self, filter):
+        kept = {id: each for id, each in self.model.items() if not matches(filter, each.metadata)}
+        assert self.writer.delete(filter=filter) == len(self.model) - len(kept)
+        self.model = kept
+
+    @rule(method=st.sampled_from(["compact", "reindex"]))
+    def merge(self, method):
+        getattr(self.writer, method)()
+        assert self.writer.info()["segments"] == bool(self.model)
+
+    @precondition(lambda self: self.path)
+    @rule()
+    def reopen(self):
+        self.writer.close()
+        self.writer, self.reader = self.reader, opened(self.path)
+
+    @rule()
+    def save_and_use_the_copy(self):
+        path = Path(tempfile.mkdtemp(dir=self.root))
+        self.writer.save(path)
+        assert HybridRetriever.check(path) == []
+        self.open(path)
+
+    @rule(query=queries, filter=filters, mode=st.sampled_from(MODES), k=st.integers(1, 5))
+    def filtered_search(self, query, filter, mode, k):
+        allowed = [each for each in self.model.values() if matches(filter, each.metadata)]
+        expected = {
+            each.id
+            for each in allowed
+            if (mode != "sparse" and (each.text or each.title))
+            or {*query.split()} & {*each.text.split(), *each.title.split()}
+        }
+        hits = self.reader.search(query, EVERYTHING, filter=filter, mode=mode)
+        assert {hit.id for hit in hits} == expected
+        top = self.reader.search(query, k, filter=filter, mode=mode)
+        assert ranked(top) == ranked(self.fresh().search(query, k, filter=filter, mode=mode))
+        assert len(top) == min(k, len(hits))
+
+    @invariant()
+    def equals_a_fresh_build(self):
+        assert len(self.reader) == len(self.model)
+        assert all(self.reader.get(id) == self.model.get(id) for id in IDS)
+        query, vector = " ".join(WORDS), np.arange(1, 9)
+        hits = self.reader.search(query, EVERYTHING, embedding=vector)
+        assert ranked(hits) == ranked(self.fresh().search(query, EVERYTHING, embedding=vector))
+        assert all(self.model[hit.id].text[hit.start : hit.end] == hit.text for hit in hits)
+
+    @invariant()
+    def has_no_orphans(self):
+        if self.path:
+            assert len([*self.path.glob("*.segment")]) == self.reader.info()["segments"]
+
+    def fresh(self):
+        retriever = opened()
+        retriever.add(self.model.values())
+        return retriever
+
+
+TestIndex = Index.TestCase
+TestIndex.settings = settings(max_examples=25, stateful_step_count=20)
