@@ -278,6 +278,7 @@ EXPECTED = {
         (read_qrels, "score,corpus-id,query-id\n2.0,007,1\n-1,b,1\n"),
         (read_queries, '{"_id": 1, "text": "{q}"}\n\n{"qid": "2", "query": "\\"safe mode"}\n'),
         (read_queries, '1\t{q}\n2\t"safe mode\n'),
+        (read_queries, '"1"\t"{q}"\n"2"\t"""safe mode"\n'),
         (read_queries, 'qid\tquery\n1\t{q}\n2\t"safe mode\n'),
     ],
 )

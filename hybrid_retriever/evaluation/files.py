@@ -127,13 +127,12 @@ def _one_word(value: object) -> str:
 
 
 def _topic_rows(file: File) -> Rows:
-    for number, line in rows.lines(file):
-        id, tab, text = line.partition("\t")
-        if not tab:
+    for line, row in rows.rows_under(file, Layout("\t"), {"id": 0, "text": 1}):
+        if not row["text"]:
             raise InputError(
-                f"line {number}: expected an id, a tab and the query, or a header id,text"
+                f"line {line}: expected an id, a tab and the query, or a header id,text"
             )
-        yield number, {"id": id.strip(), "text": text.strip()}
+        yield line, row
 
 
 def _trec_rows(file: File) -> Rows:

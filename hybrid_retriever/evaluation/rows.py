@@ -70,8 +70,8 @@ def rows_under(file: File, layout: Layout, places: Mapping[str, int]) -> Rows:
     for line, cells in found:
         if len(cells) > width:
             raise InputError(
-                f"line {line}: {len(cells)} cells, not {width}; give each document a row of its "
-                f"own, and put quotes around a cell that holds {layout.delimiter!r}"
+                f"line {line}: {len(cells)} cells, not {width}; write one value in each column, "
+                f"with quotes around any that holds {layout.delimiter!r}"
             )
         yield line, {role: cells[at] if at < len(cells) else "" for role, at in places.items()}
 
