@@ -11,7 +11,7 @@ for library in ("matplotlib", "psutil", "threadpoolctl"):
     pytest.importorskip(library)
 
 from benchmarks import __main__ as speed  # noqa: E402
-from benchmarks import quality, report  # noqa: E402
+from benchmarks import features, quality, report  # noqa: E402
 from benchmarks.collection import Collection, derive  # noqa: E402
 from benchmarks.results import OURS, Results, Row, comparison  # noqa: E402
 from benchmarks.timing import in_turns  # noqa: E402
@@ -127,3 +127,16 @@ def test_ratios_are_their_cost_over_ours_and_growth_is_large_over_small():
 
     assert "| search | glue | 8 ms | 4.00x |" in comparison(run(100, 2).rows)
     assert "| search | 2 ms | 6 ms | 3.00x |" in report.growth(run(100, 2), run(1000, 6))
+
+
+def test_features_do_their_work(folder, capsys):
+    lines = [
+        json.dumps({"_id": f"{id}-{day}", "text": f"Day {day}. {text}"})
+        for id, text in DOCUMENTS.items()
+        for day in range(3)
+    ]
+    (folder / "corpus.jsonl").write_text("\n".join(lines))
+    features.main([str(folder), "--only", "python", "--no-rerank"])  # raises if a job is idle
+    printed = capsys.readouterr().out
+    assert "with 12 documents" in printed
+    assert all(f"| {name} | " in printed for name in ("delete one", "context", "tune"))
