@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from hybrid_retriever.documents import Hit as Hit
     from hybrid_retriever.documents import RankedList as RankedList
     from hybrid_retriever.errors import HybridRetrieverError as HybridRetrieverError
+    from hybrid_retriever.evaluation.evaluator import evaluate as evaluate
+    from hybrid_retriever.evaluation.tuning import tune as tune
     from hybrid_retriever.fusion import reciprocal_rank_fusion as reciprocal_rank_fusion
     from hybrid_retriever.retriever import HybridRetriever as HybridRetriever
     from hybrid_retriever.sparse.index import BM25Index as BM25Index
@@ -24,7 +26,9 @@ _HOMES = {
     "HybridRetriever": "retriever",
     "HybridRetrieverError": "errors",
     "RankedList": "documents",
+    "evaluate": "evaluation.evaluator",
     "reciprocal_rank_fusion": "fusion",
+    "tune": "evaluation.tuning",
 }
 
 if not TYPE_CHECKING:
