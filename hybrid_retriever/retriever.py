@@ -12,9 +12,9 @@ from hybrid_retriever.dense.encoders import Embedder, ModelLike, describe, other
 from hybrid_retriever.documents import AddResult, Document, DocumentLike
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.parallel import in_thread
-from hybrid_retriever.search.legs import leg_weights
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.search.searcher import Searcher
+from hybrid_retriever.search.weights import leg_weights
 from hybrid_retriever.settings import CUSTOM, Ranking, RankingOptions, Recipe, Settings
 from hybrid_retriever.store import backup, checking, merging
 from hybrid_retriever.store.catalogue import FORMAT

@@ -165,6 +165,15 @@ def test_a_model_that_cannot_read_the_text_does_not_outvote_keywords(minilm):
     ]
 
 
+def test_a_near_miss_code_does_not_outrank_the_exact_one(minilm):
+    exact = "Outdoor use needs the weatherproof antenna, sold as part 73914 in garden centres."
+    retriever = HybridRetriever(model=minilm)
+    retriever.add([exact, "Part 73941 is a spare cable.", "Part 79314 is a spare plug."])
+    assert retriever.search("part 73914", mode="dense")[0].text != exact
+    assert retriever.search("part 73914")[0].text == exact
+    assert retriever.explain("part 55555", retriever.search("cable")[0].id).lists[1].weight == 1
+
+
 def test_a_multilingual_vocabulary_is_not_restricted():
     encoder = TransformerEncoder.__new__(TransformerEncoder)
     name = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,7 +25,7 @@ from hybrid_retriever.cluster.link import Link, check_connected
 from hybrid_retriever.cluster.owner import placement
 from hybrid_retriever.cluster.shard import ViewLost
 from hybrid_retriever.dense.encoders import Embedder, describe
-from hybrid_retriever.documents import AddResult, Document, DocumentLike
+from hybrid_retriever.documents import AddResult, Document, DocumentLike, Hit
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.parallel import in_thread
 from hybrid_retriever.retriever import (
@@ -36,11 +37,17 @@ from hybrid_retriever.retriever import (
     _matching_embedder,
     _recipe,
 )
-from hybrid_retriever.search.legs import leg_weights
+from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.weights import leg_weights
+from hybrid_retriever.search.pipeline import Query, leg_depth
+from hybrid_retriever.search.request import Request
 from hybrid_retriever.search.searcher import Searcher
 from hybrid_retriever.settings import Ranking, RankingOptions, Recipe, Settings
+from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.store.filters import Filter, parse_filter
 from hybrid_retriever.store.records import check_id
+
+log = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -110,6 +117,7 @@ class ClusterRetriever(Searcher):
         self._open_links = self._attach(layout)
         try:
             self._embedder = _matching_embedder(self._corpus().settings, building)
+            self._keep_gpus()
         except BaseException:
             self.close()
             raise
@@ -198,7 +206,12 @@ class ClusterRetriever(Searcher):
         with creating(folder, _shard_count(shards), settings, self._timeout) as layout:
             if not layout:
                 raise StorageError(f"{folder} already holds a cluster; reshard to a new folder")
-            ingest.copy(self._links, self._attach(layout, num_gpus=0, lifetime=None), progress)
+            targets = self._attach(layout, num_gpus=0)
+            try:
+                ingest.copy(self._links, targets, progress)
+            finally:
+                for target in targets:  # or one might go on writing into a second attempt
+                    target.stop()
 
     def close(self) -> None:
         """Ray stops the actors that this object started. Other drivers then start their own."""
@@ -257,6 +270,18 @@ class ClusterRetriever(Searcher):
             for number in range(layout.shards)
         ]
 
+    def _keep_gpus(self) -> None:
+        """Should this driver take over shards that another started, they get what they have now."""
+        if not ray.cluster_resources().get("GPU") or "num_gpus" in self._actor_options:
+            return
+        held = [call.result() for call in [link.read("gpus") for link in self._links]]
+        for link, gpus in zip(self._links, held, strict=True):
+            link.options = {**link.options, "num_gpus": gpus}
+        if self._layout.recipe.model and not self._layout.recipe.custom_model and not any(held):
+            log.warning(
+                'The shards found no free GPU; actor_options={"num_gpus": ...} waits for one'
+            )
+
     def _write_all(self, method: str, **options: Any) -> list[Any]:
         return [call.result() for call in [link.write(method, **options) for link in self._links]]
 
@@ -265,6 +290,16 @@ class ClusterRetriever(Searcher):
 
     def _embedder_for(self, recipe: Recipe) -> Embedder:
         return self._embedder
+
+    @staticmethod
+    def _hits(corpus: Corpus, phrasings: list[Query], request: Request) -> list[Hit]:
+        """Saves the usual search a round trip. The hits are the same without it."""
+        text, vector = phrasings[0]
+        is_usual = request.unit == "passage" and not request.max_per_document
+        if is_usual and request.mode == "hybrid" and vector is not None:
+            terms, depth = parse_query(corpus.analyzer, text).terms, leg_depth(request, True)
+            corpus = cast(ShardedCorpus, corpus).expecting(terms, vector, depth)
+        return Searcher._hits(corpus, phrasings, request)
 
 
 def _shard_count(shards: int) -> int:

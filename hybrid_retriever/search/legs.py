@@ -9,15 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 from hybrid_retriever.documents import Array
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.request import LEGS, Request
-from hybrid_retriever.settings import Ranking
-from hybrid_retriever.sparse.query import parse_query
+from hybrid_retriever.sparse.formula import Statistics
+from hybrid_retriever.sparse.query import KeywordQuery
 from hybrid_retriever.store.filters import Kind, as_date, typed, values_at
 from hybrid_retriever.store.view import Candidate
-from hybrid_retriever.text.languages import is_foreign
 
 PROXIMITY_DEPTH = 50  # fixed, so that k changes no score
-# So light that the list cannot displace BM25's best hit, but still fills in behind its matches.
-UNREADABLE_WEIGHT = 0.05
 
 Key: TypeAlias = tuple[Any, ...]  # (id,) for a document, (id, start) for a passage
 
@@ -39,21 +36,10 @@ class Leg(NamedTuple):
         return cls(name, weight, candidates, dict(zip(candidates, count(1))))
 
 
-def leg_weights(corpus: Corpus, query: str, ranking: Ranking) -> dict[str, float]:
-    """The user's weights, or else equal ones, unless the model cannot read the language.
-
-    The query shows its language if it has function words or another script. If it does not, it is
-    taken to be in the language of most passages.
-    """
-    foreign = is_foreign(query, tuple(corpus.settings.space.languages))
-    if foreign is None:
-        foreign = 2 * corpus.foreign > corpus.passages
-    return {"sparse": 1.0, "dense": UNREADABLE_WEIGHT if foreign else 1.0, **ranking.weights}
-
-
-def sparse_leg(corpus: Corpus, text: str, request: Request, depth: int) -> list[Candidate]:
-    query, ranking = parse_query(corpus.analyzer, text), request.ranking
-    statistics = corpus.statistics(query.terms)
+def sparse_leg(
+    corpus: Corpus, query: KeywordQuery, statistics: Statistics, request: Request, depth: int
+) -> list[Candidate]:
+    ranking = request.ranking
     rescored = PROXIMITY_DEPTH if ranking.proximity and len(query.sequence) > 1 else 0
 
     def fetch(size: int) -> list[Candidate]:

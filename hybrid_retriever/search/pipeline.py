@@ -11,6 +11,8 @@ from hybrid_retriever.search import legs
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.legs import Key, Leg
 from hybrid_retriever.search.request import Request
+from hybrid_retriever.search.weights import is_code_lookup, leg_weights
+from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.store.view import Candidate
 
 SHORTLIST = 30  # the fewest hits that a reranker, or diversity, chooses from
@@ -50,11 +52,15 @@ def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
     for number, (text, vector) in enumerate(phrasings, 1):
         suffix = f":{number}" if number > 1 else ""
         weights: dict[str, float] = {request.mode: 1.0}
-        if request.mode == "hybrid":
-            weights = legs.leg_weights(corpus, text, request.ranking)
-        if weight := weights.get("sparse"):
-            found = legs.sparse_leg(corpus, text, request, depth)
-            lists.append(Leg.of("sparse" + suffix, weight, found, request))
+        if request.mode != "dense":
+            keywords = parse_query(corpus.analyzer, text)
+            statistics = corpus.statistics(keywords.terms)
+            if request.mode == "hybrid":
+                is_lookup = is_code_lookup(keywords, statistics, request.ranking)
+                weights = leg_weights(corpus, text, request.ranking, is_lookup)
+            if weight := weights["sparse"]:
+                found = legs.sparse_leg(corpus, keywords, statistics, request, depth)
+                lists.append(Leg.of("sparse" + suffix, weight, found, request))
         if (weight := weights.get("dense")) and vector is not None:
             found = legs.dense_leg(corpus, vector, request, depth)
             lists.append(Leg.of("dense" + suffix, weight, found, request))
