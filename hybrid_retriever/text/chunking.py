@@ -1,19 +1,21 @@
 """Splits documents into passages that fit the model's window, with their title and headings."""
 
+import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from semantic_text_splitter import MarkdownSplitter, TextSplitter
 
 from hybrid_retriever.documents import Document, Passage
-from hybrid_retriever.text.outline import sections
+from hybrid_retriever.text.outline import FENCE, sections
 
 # A text of a page or two is about one thing, and ranks best in as few pieces as possible. A longer
 # one is about many, and small passages let a context hold more of the right ones.
 SHORT_DOCUMENT_TOKENS = 1024
 SMALL_PASSAGE_TOKENS = 200
 MOST_CHARACTERS_PER_TOKEN = 12  # a tokenizer may read a megabyte without spaces as one unknown
-BLOCK_CHARACTERS = 50_000  # the splitter is fed this much at a time, which keeps it linear
+# The splitter may scan all its input for each piece it cuts. Fed in blocks, it stays linear.
+BLOCK_PASSAGES = 16
+FIRST_BLOCK = (SHORT_DOCUMENT_TOKENS + 1) * MOST_CHARACTERS_PER_TOKEN  # holds any short document
 
 
 def caption(title: str, headings: tuple[str, ...]) -> str:
@@ -21,12 +23,22 @@ def caption(title: str, headings: tuple[str, ...]) -> str:
     return " > ".join(dict.fromkeys(filter(None, (title, *headings)))) if headings else title
 
 
-@dataclass(frozen=True)
 class Chunker:
-    count_tokens: Callable[[str], int]
-    window: int
-    size: int | None = None  # None: by the document's length
-    overlap: int = 0
+    """`window` is what the model reads of a passage. With no `size`, the text's length decides."""
+
+    def __init__(
+        self,
+        count_tokens: Callable[[str], int],
+        window: int,
+        size: int | None = None,
+        overlap: int = 0,
+    ) -> None:
+        self.count_tokens = functools.lru_cache(64)(
+            count_tokens
+        )  # the splitter asks again and again
+        self.window = window
+        self.size = size
+        self.overlap = overlap
 
     def split(self, document: Document) -> list[Passage]:
         """At least one passage; together they cover all but white space."""
@@ -35,14 +47,14 @@ class Chunker:
         if document.embedding is not None:
             return whole
         tokens = self._measure(text, max(self.window, SHORT_DOCUMENT_TOKENS))
-        small = tokens > SHORT_DOCUMENT_TOKENS
-        size = min(self.window, self.size or (SMALL_PASSAGE_TOKENS if small else self.window))
+        is_long = tokens > SHORT_DOCUMENT_TOKENS
+        size = min(self.window, self.size or (SMALL_PASSAGE_TOKENS if is_long else self.window))
         if tokens <= self._room(document.title, size) and "\f" not in text:
             return whole
         return [
             section._replace(start=start, end=end)
             for section in sections(text, document.markup)
-            for start, end in self._spans(document, section, size)
+            for start, end in self._spans(document, section, size, is_long)
         ] or [Passage(0, 0)]
 
     def encoder_input(self, document: Document, passage: Passage) -> str:
@@ -64,23 +76,30 @@ class Chunker:
         at_least = len(text) // MOST_CHARACTERS_PER_TOKEN
         return at_least if at_least > limit else max(at_least, self.count_tokens(text.strip()))
 
-    def _spans(self, document: Document, section: Passage, size: int) -> Iterator[tuple[int, int]]:
+    def _spans(
+        self, document: Document, section: Passage, size: int, is_long: bool
+    ) -> Iterator[tuple[int, int]]:
         room = self._room(caption(document.title, section.headings), size)
-        kind = MarkdownSplitter if document.markup else TextSplitter
-        start = section.start
+        start, reach = section.start, max(FIRST_BLOCK, BLOCK_PASSAGES * room)
         while start < section.end:
-            end = min(start + BLOCK_CHARACTERS, section.end)
+            end = min(start + reach, section.end)
             block = document.text[start:end]
-            # Aim at equal pieces, so that a text just over the limit leaves no stub.
-            tokens = self._measure(block, 4 * room)
-            target = tokens // -(-tokens // room) if 0 < tokens <= 4 * room else room
-            splitter = kind.from_callback(
+            # Markdown's rules keep fenced code whole, but they cut long prose in mid-sentence, at
+            # inline markup and in indented paragraphs.
+            is_markdown = document.markup and (not is_long or bool(FENCE.search(block)))
+            target = self._target(block, room) if end == section.end else room
+            splitter = (MarkdownSplitter if is_markdown else TextSplitter).from_callback(
                 lambda piece: self._measure(piece, room),
                 capacity=(target, room),
                 overlap=min(self.overlap, target // 2),
             )
             pieces = splitter.chunk_indices(block)
-            if end < section.end and len(pieces) > 1 and pieces[-1][0] > len(block) // 2:
+            if end < section.end and pieces and pieces[-1][0] > 0:
                 end = start + pieces.pop()[0]  # the block's edge cut it: it opens the next block
             yield from ((start + at, start + at + len(piece)) for at, piece in pieces)
-            start = end
+            start, reach = end, BLOCK_PASSAGES * max([room, *(len(piece) for _, piece in pieces)])
+
+    def _target(self, text: str, room: int) -> int:
+        """Aim at equal pieces, so that a text just over the limit leaves no stub."""
+        tokens = self._measure(text, 4 * room)
+        return tokens // -(-tokens // room) if 0 < tokens <= 4 * room else room

@@ -5,17 +5,24 @@ from collections.abc import Iterator
 
 from hybrid_retriever.documents import Passage
 
-# A fenced block is matched first, so that a comment inside it is not taken for a heading.
+FENCE = re.compile(
+    r"^[ ]{0,3}(?P<fence>`{3,}+(?=[^`\n]*$)|~{3,}+(?=[ ]?\w)|~~~(?=\r?$))", re.MULTILINE
+)
+# Code and front matter are matched too, so that a comment inside them is not taken for a heading.
+# Just three backticks are a fence, and so are three tildes, unless under a title that short.
 HEADING = re.compile(
-    r"""^[ ]{0,3}(?P<fence>`{3,}(?=[^`\n]*$)|~{3,}(?=[ ]?\w))(?s:.*?)(?:^[ ]{0,3}(?P=fence)|\Z)
-      | \A---\r?\n(?:[\w-]+:.*\n)(?:.*\n){0,60}?---\r?$    # front matter
+    FENCE.pattern
+    + r"""(?s:.*?)(?:^[ ]{0,3}(?P=fence)|\Z)
+      | \A---\r?\n(?:[\w-]+:.*\n)(?:.*\n){0,60}?---\r?$
       | ^(?P<hashes>\#{1,6})[ \t]+(?P<hashed>\S.{0,200})$
-      | (?:\A|(?<=\n\n)|(?<=\n\r\n))
+      | (?:\A|(?<=\A\n)|(?<=\A\r\n)|(?<=\n\n)|(?<=\n\r\n))
         (?P<over>[=\-~^*\#"+]{3,}+\r?\n[ ]*)?
-        (?P<underlined>[^\s|].{0,200})\n(?P<under>[=\-~^*\#"+`])(?P=under){2,}+[ \t]*\r?$
+        (?P<underlined>[^\s|](?:.{0,2}\r?|.{0,200}+(?!\n~~~\r?$)))\n(?!```\r?$)
+        (?P<under>[=\-~^*\#"+`])(?P=under){2,}+[ \t]*\r?$
     """,
     re.MULTILINE | re.VERBOSE,
 )
+MARKDOWN_STYLES = {("=", False): 1, ("-", False): 2}
 
 
 def sections(text: str, markup: bool) -> Iterator[Passage]:
@@ -33,10 +40,11 @@ def _under_headings(text: str) -> Iterator[tuple[int, int, tuple[str, ...]]]:
     path: dict[int, str] = {}
     styles: dict[tuple[str, bool], int] = {}  # reStructuredText ranks them as they first appear
     start = body = 0
-    for match in HEADING.finditer(text):
+    for match in HEADING.finditer(text.replace("\f", "\n")):
         if match["hashes"]:
             level, heading = len(match["hashes"]), match["hashed"].strip()
             heading = heading.rstrip("#").rstrip() if heading.rstrip("#").endswith(" ") else heading
+            styles = MARKDOWN_STYLES | styles
         elif match["under"]:
             level = styles.setdefault((match["under"], bool(match["over"])), len(styles) + 1)
             heading = match["underlined"].strip()
