@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import cached_property
 
 import regex
 
@@ -11,21 +12,24 @@ from hybrid_retriever.text.analyzers import UNSPACED
 
 Span = tuple[int, int]
 
-SENTENCE = regex.compile(r"\S.*?(?:[.!?؟।][\"'”’)\]]*(?=\s)|[。！？]|(?=[\n\r\f])|\Z)")
+# A line end closes a sentence, unless the next line goes on in lower case.
+SENTENCE = regex.compile(
+    r"\S.*?(?:[.!?؟।][\"'”’)\]]*(?=\s)|[。！？]|(?=[\n\r\f])(?!\r?\n[ \t]*+\p{Ll})|\Z)",
+    regex.DOTALL,
+)
+LINE = regex.compile(r"\S[^\r\n]*")
 WORD = regex.compile(rf"{UNSPACED}\p{{M}}*|[\S--{UNSPACED}]{{1,40}}", regex.VERSION1)
 
 
 class Excerpts:
     def __init__(self, corpus: Corpus, query: str) -> None:
-        self._analyzer = corpus.analyzer
-        parsed = parse_query(corpus.analyzer, query)
-        weights = parsed.weights(corpus.settings.ranking, corpus.statistics(parsed.terms))
-        self._weights: dict[str, float] = dict(zip(parsed.labels, weights.tolist(), strict=True))
+        self._corpus = corpus
+        self._query = query
 
-    def best(self, text: str, fits: Callable[[Span], bool], in_words: bool) -> Span | None:
-        """The best sentence and as many around it as fit. If it is too long, maybe its words."""
+    def best(self, text: str, fits: Callable[[Span], bool], in_pieces: bool) -> Span | None:
+        """The best sentence and as many around it as fit. With `in_pieces`, even part of it."""
         within = (0, len(text))
-        for pattern in (SENTENCE, WORD) if in_words else (SENTENCE,):
+        for pattern in (SENTENCE, LINE, WORD) if in_pieces else (SENTENCE,):
             pieces = [match.span() for match in pattern.finditer(text, *within)]
             if not pieces:
                 break
@@ -49,6 +53,12 @@ class Excerpts:
         return spans
 
     def _score(self, text: str) -> float:
-        analyzer = self._analyzer
+        analyzer = self._corpus.analyzer
         terms = {term for chunk in analyzer.chunks(text) for term, _ in analyzer.terms(chunk)}
         return sum(self._weights[term] for term in sorted(terms & self._weights.keys()))
+
+    @cached_property
+    def _weights(self) -> dict[str, float]:
+        query = parse_query(self._corpus.analyzer, self._query)
+        weights = query.weights(self._corpus.settings.ranking, self._corpus.statistics(query.terms))
+        return dict(zip(query.labels, weights.tolist(), strict=True))

@@ -25,7 +25,7 @@ from hybrid_retriever.text.tokens import cautious_tokens
 MOST_TOKENS = 100_000_000
 WIDEST_GAP = 200  # characters of white space between passages that still count as adjacent
 LEAST_FRAGMENT = 50  # tokens; with less room, part of a sentence is not worth adding
-START, END = attrgetter("start"), attrgetter("end")
+START, END, NUMBER = map(attrgetter, ("start", "end", "number"))
 
 
 class Packer:
@@ -65,63 +65,64 @@ class Packer:
         taken: defaultdict[str, list[Source]] = defaultdict(list)  # by document, in text order
         seen: set[str] = set()
         spent, is_full = 0, False
-        for number, hit in enumerate(hits, 1):
-            if _gist(hit.text or hit.title) in seen and not _covers(taken[hit.id], hit):
-                continue
+        for rank, hit in enumerate(hits, 1):
             others = taken[hit.id]
+            if _gist(hit.text, hit.title) in seen and not _covers(others, hit):
+                continue
             price = functools.partial(self._price, others)
-            for passages in self._extents(hit):
-                if price(source := self._source(hit, passages, number)) <= room - spent:
-                    break
-            else:
-                is_full = True
-                if not (excerpt := self._excerpt(source, price, room - spent, spent == 0)):
-                    break
-                source = excerpt
-            spent += price(source)
-            self._merge(others, source)
-            if is_full:
+            choices = (self._source(hit, span, rank) for span in self._spans(hit, not others))
+            source = next((each for each in choices if price(each) <= room - spent), None)
+            if is_full := source is None:
+                source = self._excerpt(hit, rank, price, room - spent)
+            if source:
+                spent += price(source)
+                self._merge(others, source)
+            if is_full or not source:
                 break
-            seen.update(_gist(self._text(hit, each) or hit.title) for each in passages)
-        sources = sorted((s for each in taken.values() for s in each), key=attrgetter("number"))
+            seen.update(_gist(text, hit.title) for text in self._passage_texts(hit, source))
+        sources = sorted((each for others in taken.values() for each in others), key=NUMBER)
         for number, source in enumerate(sources, 1):
             source.number = number
         return sources, spent, is_full
 
-    def _extents(self, hit: Hit) -> Iterator[Sequence[Passage]]:
-        """The runs of passages that could stand for `hit`, widest first."""
-        own = Passage(hit.start, hit.end, hit.headings, hit.page)
-        if self._parent or self._neighbours:
+    def _spans(self, hit: Hit, is_documents_first: bool) -> Iterator[Passage]:
+        """What could stand for `hit`, widest first."""
+        if self._parent and is_documents_first:
+            yield Passage(0, len(self._entry(hit.id).text), (), hit.page and 1)
+        reach = self._neighbours
+        while reach:
             passages = self._entry(hit.id).passages
-            if self._parent:
-                yield passages
             at = bisect_left(passages, hit.start, key=START)
-            reach = min(self._neighbours, len(passages))
-            while reach:
-                yield passages[max(0, at - reach) : at + reach + 1]
-                reach //= 2
-        yield [own]
+            last = passages[min(at + reach, len(passages) - 1)]
+            yield passages[max(0, at - reach)]._replace(end=last.end)
+            reach //= 2
+        yield Passage(hit.start, hit.end, hit.headings, hit.page)
 
-    def _source(self, hit: Hit, passages: Sequence[Passage], number: int) -> Source:
-        start, end, headings, page = span = passages[0]._replace(end=passages[-1].end)
-        place = (self._text(hit, span), start, end, hit.title, hit.metadata, headings, page)
+    def _source(self, hit: Hit, span: Passage, number: int) -> Source:
+        start, end, headings, page = span
+        if hit.start <= start <= end <= hit.end:
+            text = hit.text[start - hit.start : end - hit.start]
+        else:
+            text = self._entry(hit.id).text[start:end]
+        place = (text, start, end, hit.title, hit.metadata, headings, page)
         return Source(hit.id, *place, hit.score, hit.legs, number)
 
-    def _text(self, hit: Hit, span: Passage) -> str:
-        if span[:2] == (hit.start, hit.end):
-            return hit.text
-        return self._entry(hit.id).text[span.start : span.end]
+    def _passage_texts(self, hit: Hit, source: Source) -> list[str]:
+        if source.text == hit.text:
+            return [hit.text]
+        text, passages = self._entry(hit.id).text, self._entry(hit.id).passages
+        first, last = (bisect_left(passages, at, key=START) for at in (source.start, source.end))
+        return [text[each.start : each.end] for each in passages[first:last]]
 
     def _excerpt(
-        self, source: Source, price: Callable[[Source], int], room: int, is_first: bool
+        self, hit: Hit, number: int, price: Callable[[Source], int], room: int
     ) -> Source | None:
         def part(start: int, end: int) -> Source:
-            page = source.page and source.page + source.text.count("\f", 0, start)
-            text, start, end = source.text[start:end], source.start + start, source.start + end
-            return dataclasses.replace(source, text=text, start=start, end=end, page=page)
+            span = Passage(hit.start + start, hit.start + end, hit.headings, hit.page)
+            return self._source(hit, span, number)
 
-        in_words = is_first or room >= LEAST_FRAGMENT
-        span = self._excerpts.best(source.text, lambda span: price(part(*span)) <= room, in_words)
+        in_pieces = number == 1 or room >= LEAST_FRAGMENT
+        span = self._excerpts.best(hit.text, lambda span: price(part(*span)) <= room, in_pieces)
         return part(*span) if span else None
 
     def _price(self, others: list[Source], source: Source) -> int:
@@ -151,12 +152,13 @@ class Packer:
         """Those that overlap `source`, or have only white space between it and them."""
         first = bisect_left(others, source.start - WIDEST_GAP, key=END)
         last = bisect_right(others, source.end + WIDEST_GAP, key=START)
+        if first == last:
+            return []
+        text = self._entry(source.id).text
         return [
             other
             for other in others[first:last]
-            if not self._entry(source.id)
-            .text[min(other.end, source.end) : max(other.start, source.start)]
-            .strip()
+            if not text[min(other.end, source.end) : max(other.start, source.start)].strip()
         ]
 
     def _merge(self, others: list[Source], source: Source) -> None:
@@ -165,7 +167,7 @@ class Packer:
             del others[at : at + len(touching)]
             first, end = min(touching[0], source, key=START), max(touching[-1].end, source.end)
             source = dataclasses.replace(
-                min(*touching, source, key=attrgetter("number")),
+                min(*touching, source, key=NUMBER),
                 text=self._entry(source.id).text[first.start : end],
                 start=first.start,
                 end=end,
@@ -185,8 +187,9 @@ def _covers(others: list[Source], hit: Hit) -> bool:
     return at > 0 and others[at - 1].end >= hit.end
 
 
-def _gist(text: str) -> str:
-    return " ".join(text.split())
+def _gist(text: str, title: str) -> str:
+    """What duplicates share. Copies of a file differ in title, so it counts only by itself."""
+    return " ".join(text.split()) or title
 
 
 def _checked_count(count_tokens: Callable[[str], int], text: str) -> int:

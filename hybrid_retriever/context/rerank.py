@@ -1,6 +1,7 @@
 """Orders hits again by a cross-encoder, which reads the query and a passage together."""
 
 import functools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,20 +19,25 @@ DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 def rerank(reranker: Any, query: str, hits: list[Hit], least: float | None) -> list[int]:
     """Give `hits` the reranker's scores. Return the positions of those that stay, best first."""
-    if reranker is True or isinstance(reranker, str | Path) or hasattr(reranker, "predict"):
+    if reranker is True or isinstance(reranker, str | Path) or hasattr(reranker, "model_card_data"):
         reranker = _load(DEFAULT_RERANKER if reranker is True else reranker)
     if not callable(reranker):
-        raise InputError("rerank must be True, a model, or a function of (query, texts)")
+        raise InputError("rerank must be True, a cross-encoder, or a function of (query, texts)")
     texts = [f"{caption(hit.title, hit.headings)}\n{hit.text}".strip() for hit in hits]
-    scores = np.asarray(reranker(query, texts), np.float64)
-    if scores.shape != (len(hits),) or not np.isfinite(scores).all():
+    output = reranker(query, texts)
+    scores = list(output) if np.iterable(output) else []
+    if len(scores) != len(hits) or not all(map(_is_score, scores)):
         raise ModelError("a reranker must give one finite score for each text")
-    order = (-scores).argsort(kind="stable").tolist()
+    order = sorted(range(len(hits)), key=lambda position: -float(scores[position]))
     for rank, position in enumerate(order, 1):
         hit = hits[position]
         hit.score = float(scores[position])
         hit.legs["rerank"] = LegRank(rank, hit.score)
     return [position for position in order if least is None or scores[position] >= least]
+
+
+def _is_score(value: Any) -> bool:
+    return hasattr(value, "__float__") and np.ndim(value) == 0 and math.isfinite(value)
 
 
 class CrossEncoderReranker(Model):

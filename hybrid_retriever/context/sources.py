@@ -40,7 +40,7 @@ class Source(Hit):
             name = f"{name[: LONGEST_NAME // 2]}...{name[-LONGEST_NAME // 2 :]}"
         if self.page is None:
             return name
-        last = self.page + self.text.count("\f")
+        last = self.page + self.text.rstrip().count("\f")
         pages = f"pages {self.page}-{last}" if last > self.page else f"page {self.page}"
         return f"{name}, {pages}" if name else pages
 

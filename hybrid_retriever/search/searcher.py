@@ -98,7 +98,7 @@ class Searcher(ABC):
         Each hit brings `neighbours` passages on either side, or with `parent` its whole document,
         where there is room. With no `k`, it takes as many hits as fill the budget.
         """
-        corpus, phrasings, request = self._prepare(query, k or 0, embedding, options)
+        corpus, phrasings, request = self._prepare(query, 0 if k is None else k, embedding, options)
         packer = Packer(corpus, query, max_tokens, count_tokens, neighbours, parent)
         wanted = max(10, max_tokens // 100) if k is None else k
         while True:
