@@ -23,6 +23,7 @@ from filelock import FileLock
 from hybrid_retriever import HybridRetriever, evaluate
 from hybrid_retriever.cluster import ClusterRetriever
 from hybrid_retriever.cluster.layout import shard_of
+from hybrid_retriever.cluster.link import Call
 from hybrid_retriever.errors import InputError, ModelError, StorageError
 
 WORDS = [f"w{number}" for number in range(150)]
@@ -116,6 +117,12 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def refusal(cluster):
+    with pytest.raises(StorageError) as error:
+        len(cluster)
+    return str(error.value)
 
 
 def actors(cluster):
@@ -220,6 +227,21 @@ def test_the_other_calls_answer_as_a_single_index(three, single):
     assert str(evaluate(three, *labelled)) == str(evaluate(single, *labelled))
 
 
+def test_a_plain_search_takes_four_round_trips(three, monkeypatch):
+    sent, send = [], Call._send
+    monkeypatch.setattr(Call, "_send", lambda call: (sent.append(call), send(call)))
+    three.search("w3 w40", 1)
+    assert len(sent) == 3 + 3 + 3 + 1  # the text comes from the winner's shard alone
+
+
+def test_an_adapter_takes_a_cluster(three, single):
+    pytest.importorskip("langchain_core")
+    from hybrid_retriever.integrations.langchain import LangChainRetriever
+
+    found, expected = (LangChainRetriever(retriever=r).invoke("w3 w40") for r in (three, single))
+    assert found == expected != []
+
+
 def test_bad_input_is_refused_as_it_was_raised(three, tmp_path):
     path, before = three.info()["path"], len(three)
     for call, message in [
@@ -274,10 +296,11 @@ def test_finished_searches_leave_no_views_behind(ingesting):
 
 
 def test_a_search_starts_again_if_a_shard_dies_under_it(three, single):
-    before = actors(three)[1]["Pid"]
+    before = actors(three)[1]
     cluster = ClusterRetriever(three.info()["path"], model=Meddling(lambda: kill(three, 1)))
     assert cluster.search_many(iter(QUERIES)) == single.search_many(QUERIES)
-    assert actors(three)[1]["Pid"] != before
+    after = actors(three)[1]
+    assert (after["ActorID"], after["NumRestarts"]) == (before["ActorID"], 1)  # Ray's own doing
 
 
 def test_resharding_embeds_nothing_and_ranks_alike(three, single, tmp_path):
@@ -342,7 +365,10 @@ def test_a_ray_dataset_is_ingested(watched):
     pytest.importorskip("pyarrow")
     cluster, _ = watched
     rows = [{**line, "metadata": {"number": n}} for n, line in enumerate(lines(600))]
-    assert cluster.add(ray.data.from_items(rows, override_num_blocks=3).map(dict)).added == 600
+    assert (
+        cluster.add(ray.data.from_items(rows, override_num_blocks=3).map(lambda row: row)).added
+        == 600
+    )
     assert [hit.id for hit in cluster.search("line", filter={"number": 7})] == ["n7"]
 
 
@@ -380,8 +406,7 @@ def test_a_folder_has_one_owner_and_outlives_its_first_driver(tmp_path):
     with FileLock(tmp_path / "shard-0000.lock", 60):  # as another Ray cluster would
         with pytest.raises(StorageError, match=r"shard 0 .* away for 3 s"):
             hasty.add("tin cup")
-        with pytest.raises(StorageError, match="in use by another Ray cluster"):
-            ClusterRetriever(tmp_path, timeout=15)
+        until(lambda: "in use by another Ray cluster" in refusal(hasty))
     assert [hit.text for hit in second.search("oak tin")] == ["oak desk"]
 
 
@@ -390,6 +415,18 @@ def test_a_lost_folder_is_not_taken_for_an_empty_shard(ingesting, tmp_path):
     shutil.rmtree(tmp_path / "copy" / "shard-0000")
     with pytest.raises(StorageError, match="shard-0000 is missing"):
         ClusterRetriever(tmp_path / "copy")
+
+
+def test_a_shard_that_cannot_start_says_why(tmp_path):
+    class Uninstalled:
+        def __call__(self, text):
+            return text.split()
+
+        def __reduce__(self):
+            return __import__, ("only_on_the_driver",)
+
+    with pytest.raises(StorageError, match=r"(?s)cannot start.*only_on_the_driver"):
+        ClusterRetriever(tmp_path, 1, model=None, analyzer=Uninstalled())
 
 
 def test_a_real_model_on_a_gpu_node_that_is_lost_and_replaced(nodes, minilm, tmp_path):
@@ -407,6 +444,7 @@ def test_a_real_model_on_a_gpu_node_that_is_lost_and_replaced(nodes, minilm, tmp
         assert cluster.search("kitten")[0].text == texts[0]
 
         hasty = ClusterRetriever(tmp_path, timeout=3)
+        assert hasty._links[0].options["num_gpus"] == 0.5  # in case it has to start them again
         nodes.remove_node(node, allow_graceful=False)
         until(lambda: all(actor["State"] != "ALIVE" for actor in actors(cluster)))
         started = time.monotonic()

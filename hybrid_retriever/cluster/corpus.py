@@ -1,26 +1,34 @@
 """One state of every shard, as a single `Corpus`. It only adds up, merges and routes."""
 
+import copy
 import pickle
 import secrets
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from hybrid_retriever.cluster.layout import by_shard, shard_of
-from hybrid_retriever.cluster.link import Call, Link
+from hybrid_retriever.cluster.link import Call, Link, results
 from hybrid_retriever.documents import Array, Hit
+from hybrid_retriever.search.legs import PROXIMITY_DEPTH
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery
 from hybrid_retriever.sparse.scoring import sum_totals
 from hybrid_retriever.store.filters import Filter
 from hybrid_retriever.store.segment import Entry
-from hybrid_retriever.store.view import Candidate
+from hybrid_retriever.store.view import Candidate, View
 from hybrid_retriever.text.analyzers import Analyzer
+
+Method: TypeAlias = Callable[..., Any]  # of a `View`, to run on a shard
+
+
+class _Lease:
+    """While it lives, the shards keep their views."""
 
 
 class ShardedCorpus:
@@ -35,68 +43,88 @@ class ShardedCorpus:
         finished: deque[bytes],
     ) -> None:
         self._links, self._token = links, secrets.token_bytes(12)
-        weakref.finalize(self, finished.append, self._token)
+        self._lease = _Lease()  # which copies share
+        weakref.finalize(self._lease, finished.append, self._token)
         over = _drain(finished)
         calls = [
             link.read("pin", self._token, filter, phrases, over, not link.number) for link in links
         ]
-        self.shards = [call.result() for call in calls]
+        self.shards = results(calls)
         self.settings: Settings = self.shards[0].settings  # the first shard's hold for all
         self.analyzer = analyzer
         self.passages: int = sum(shard.passages for shard in self.shards)
         self.foreign: int = sum(shard.foreign for shard in self.shards)
+        # Answers that came early, with another call's, to save a round trip each.
+        self._statistics: dict[bytes, Statistics] = {}
+        self._dense: dict[tuple[bytes, int], list[Candidate]] = {}
+        self._closeness: tuple[KeywordQuery | None, dict[Candidate, float]] = None, {}
+
+    def expecting(self, terms: Array, vector: Array, depth: int) -> Self:
+        """The same corpus, with one query's statistics and dense list fetched together."""
+        statistics, lists = zip(*self._ask_all(_opening, terms, vector, depth), strict=True)
+        informed = copy.copy(self)
+        informed._statistics = {terms.tobytes(): _sum(statistics)}
+        informed._dense = {(vector.tobytes(), depth): _merge(lists, depth)}
+        return informed
 
     def statistics(self, terms: Array) -> Statistics:
-        totals, frequencies = zip(*self._ask_all("statistics", terms), strict=True)
-        return Statistics(sum_totals(totals), np.sum(frequencies, axis=0))
+        return self._statistics.get(terms.tobytes()) or _sum(self._ask_all(View.statistics, terms))
 
     def sparse(
         self, query: KeywordQuery, statistics: Statistics, formula: Formula, depth: int
     ) -> list[Candidate]:
-        return sorted(chain(*self._ask_all("sparse", query, statistics, formula, depth)))[:depth]
+        answers = self._ask_all(_sparse_and_closeness, query, statistics, formula, depth)
+        self._closeness = query, dict(chain(*(zip(*each, strict=False) for each in answers)))
+        return _merge([found for found, _ in answers], depth)
 
     def closeness(
         self, query: KeywordQuery, weights: Array, candidates: Sequence[Candidate]
     ) -> list[float]:
-        return self._ask_owners("closeness", candidates, query, weights)
+        asked, known = self._closeness
+        if asked is query and all(map(known.__contains__, candidates)):
+            return [known[candidate] for candidate in candidates]
+        return self._ask_owners(View.closeness, candidates, query, weights)
 
     def dense(self, vector: Array, depth: int) -> list[Candidate]:
-        return sorted(chain(*self._ask_all("dense", vector, depth)))[:depth]
+        known = self._dense.get((vector.tobytes(), depth))
+        return known or _merge(self._ask_all(View.dense, vector, depth), depth)
 
     def passages_of(self, ids: Sequence[str]) -> list[Candidate]:
         groups = by_shard(ids, len(self._links), str)
-        calls = [self._ask(shard, "passages_of", group) for shard, group in groups.items()]
-        return sorted(chain(*(call.result() for call in calls)))
+        calls = [self._ask(shard, View.passages_of, group) for shard, group in groups.items()]
+        return _merge(results(calls), None)
 
     def read(self, candidates: Sequence[Candidate]) -> list[Hit]:
-        return self._ask_owners("read", candidates)
+        return self._ask_owners(View.read, candidates)
 
     def vectors(self, candidates: Sequence[Candidate]) -> Array:
         vectors = np.zeros((len(candidates), self.settings.space.dimension or 0), np.float32)
-        for vector, found in zip(vectors, self._ask_owners("vectors", candidates), strict=True):
+        for vector, found in zip(vectors, self._ask_owners(View.vectors, candidates), strict=True):
             if len(found) == len(vector):  # a shard without vectors knows no dimension
                 vector[:] = found
         return vectors
 
     def shapes(self, terms: Array, candidate: Candidate) -> Array:
         shard = shard_of(candidate.id, len(self._links))
-        shapes: Array = self._ask(shard, "shapes", terms, candidate).result()
+        shapes: Array = self._ask(shard, View.shapes, terms, candidate).result()
         return shapes
 
     def entry(self, id: str) -> Entry | None:
-        entry: Entry | None = self._ask(shard_of(id, len(self._links)), "entry", id).result()
+        entry: Entry | None = self._ask(shard_of(id, len(self._links)), View.entry, id).result()
         return entry
 
-    def _ask(self, shard: int, method: str, *arguments: Any) -> Call:
+    def _ask(self, shard: int, method: Method, *arguments: Any) -> Call:
         return self._links[shard].read("look", self._token, pickle.dumps((method, arguments)))
 
-    def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
+    def _ask_all(self, method: Method, *arguments: Any) -> list[Any]:
         # Pickled here, it is done once, and the kernels get writable arrays, unlike Ray's.
         message = pickle.dumps((method, arguments))
         calls = [link.read("look", self._token, message) for link in self._links]
-        return [call.result() for call in calls]
+        return results(calls)
 
-    def _ask_owners(self, method: str, candidates: Sequence[Candidate], *before: Any) -> list[Any]:
+    def _ask_owners(
+        self, method: Method, candidates: Sequence[Candidate], *before: Any
+    ) -> list[Any]:
         """One answer for each candidate, in their order."""
         groups = by_shard(range(len(candidates)), len(self._links), lambda i: candidates[i].id)
         calls = [
@@ -104,9 +132,32 @@ class ShardedCorpus:
             for shard, group in groups.items()
         ]
         answers: dict[int, Any] = {}
-        for group, call in zip(groups.values(), calls, strict=True):
-            answers.update(zip(group, call.result(), strict=True))
+        for group, found in zip(groups.values(), results(calls), strict=True):
+            answers.update(zip(group, found, strict=True))
         return [answers[i] for i in range(len(candidates))]
+
+
+def _opening(view: View, terms: Array, vector: Array, depth: int) -> tuple[Any, Any]:
+    return view.statistics(terms), view.dense(vector, depth)
+
+
+def _sparse_and_closeness(
+    view: View, query: KeywordQuery, statistics: Statistics, formula: Formula, depth: int
+) -> tuple[list[Candidate], list[float]]:
+    """The cluster's leaders, whose closeness is asked for next, are among the shards' own."""
+    found = view.sparse(query, statistics, formula, depth)
+    if not (found and formula.proximity and len(query.sequence) > 1):
+        return found, []
+    return found, view.closeness(query, query.weights(formula, statistics), found[:PROXIMITY_DEPTH])
+
+
+def _sum(statistics: Iterable[Statistics]) -> Statistics:
+    totals, frequencies = zip(*statistics, strict=True)
+    return Statistics(sum_totals(totals), np.sum(frequencies, axis=0))
+
+
+def _merge(lists: Iterable[list[Candidate]], depth: int | None) -> list[Candidate]:
+    return sorted(chain(*lists))[:depth]
 
 
 def _drain(queue: deque[bytes]) -> list[bytes]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hybrid_retriever import writing
 from hybrid_retriever.cluster.layout import by_shard
-from hybrid_retriever.cluster.link import Call, Link, ShardAway
+from hybrid_retriever.cluster.link import Call, Link, ShardAway, results
 from hybrid_retriever.documents import AddResult
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.settings import Space
@@ -39,6 +39,8 @@ def add(
     try:
         _run(rounds(), count)
     except Exception as error:
+        if not any(total):
+            raise
         error.add_note(
             f"At least {sum(total):,} documents of this call are stored. Run it again for the "
             "rest: what is stored is not embedded again."
@@ -63,8 +65,7 @@ def copy(
 
     _run(rounds(), progress or (lambda count: None))
     space = sources[0].read("settings").result().space
-    for call in [target.write("adopt_space", space) for target in targets]:
-        call.result()
+    results([target.write("adopt_space", space) for target in targets])
 
 
 def _run(rounds: Iterable[list[Call]], done: Callable[[Any], object]) -> None:

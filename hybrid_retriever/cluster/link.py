@@ -1,7 +1,7 @@
 """Calls to a shard's actor. One that cannot be reached is waited for, and then named."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from ray.exceptions import (
 from xxhash import xxh3_64_hexdigest
 
 from hybrid_retriever.cluster.layout import Layout
-from hybrid_retriever.cluster.owner import OwnedElsewhere, Owner
+from hybrid_retriever.cluster.owner import OwnedElsewhere, OwnerActor
 from hybrid_retriever.errors import HybridRetrieverError, InputError, StorageError
 from hybrid_retriever.text.analyzers import AnalyzerLike
 
@@ -43,20 +43,33 @@ class Link:
     options: Mapping[str, Any]
     cores: int
     timeout: float
-    actor: Any = field(init=False)
+    # All are kept: the actor lives only as long as the one handle that came with its creation.
+    handles: list[Any] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.attach()
 
+    def __str__(self) -> str:
+        return f"shard {self.number} of {self.layout.path}"
+
+    @property
+    def actor(self) -> Any:
+        if not self.handles:
+            raise StorageError("the retriever is closed")
+        return self.handles[-1]
+
     def attach(self) -> None:
         """Find the shard's actor by name, or start it. All drivers of a path share one."""
+        check_connected()
         cluster = xxh3_64_hexdigest(self.layout.id.encode() + bytes(self.layout.path))
         name = {"name": f"{cluster}-{self.number}", "namespace": NAMESPACE, "get_if_exists": True}
-        owner: Any = Owner
         folder = self.layout.folder(self.number)
-        self.actor = owner.options(**{**self.options, **name}).remote(
-            folder, self.analyzer, self.cores
-        )
+        owner = OwnerActor.options(**{**self.options, **name})
+        self.handles.append(owner.remote(folder, self.analyzer, self.cores))
+
+    def stop(self) -> None:
+        if ray.is_initialized():
+            ray.kill(self.actor)
 
     def read(self, method: str, *arguments: Any) -> "Call":
         return Call(self, "read", (method, *arguments), {})
@@ -76,7 +89,7 @@ class Call:
         self._send()
 
     def result(self) -> Any:
-        link, cause = self._link, "it did not answer"
+        link, failure = self._link, None
         # A write may take any time, so its clock starts when it first fails.
         deadline = time.monotonic() + link.timeout if self._kind == "read" else None
         while True:
@@ -84,28 +97,30 @@ class Call:
                 return self._answer(deadline)
             except GetTimeoutError:
                 break
+            except RayTaskError:  # the user's own code raised it, whatever else it is
+                raise
             except (RayActorError, ObjectLostError, OwnedElsewhere) as error:
-                if isinstance(error, RayTaskError):  # not this actor's: the user's code raised it
-                    raise
-                cause = str(error) if isinstance(error, OwnedElsewhere) else "its actor was lost"
-                deadline = deadline or time.monotonic() + link.timeout
-                if time.monotonic() + PAUSE >= deadline:
-                    break
-                time.sleep(PAUSE)
-                # Ray restarts a crashed actor, but not one whose creator has closed or exited.
-                if isinstance(error, ActorDiedError):
-                    link.attach()
-                self._send()
+                failure = error
+            if isinstance(failure, RayActorError) and failure.actor_init_failed:
+                raise StorageError(f"{link} cannot start on its node: {failure}") from None
+            deadline = deadline or time.monotonic() + link.timeout
+            if time.monotonic() + PAUSE >= deadline:
+                break
+            time.sleep(PAUSE)
+            # Ray restarts a crashed actor, but not one whose creator has closed or exited.
+            if isinstance(failure, ActorDiedError) and link.handles:
+                link.attach()
+            self._send()
         self.cancel()
-        raise ShardAway(
-            f"shard {link.number} of {link.layout.path} has been away for {link.timeout:g} s "
-            f"({cause}); check `ray status` for a lost node or too few resources, "
-            "or raise timeout="
-        )
+        cause = "look in `ray status` for a lost node or too few resources, or raise timeout="
+        if isinstance(failure, OwnedElsewhere):
+            cause = str(failure)
+        raise ShardAway(f"{link} has been away for {link.timeout:g} s; {cause}") from failure
 
     def cancel(self) -> None:
         """So that it does not run long after, when its shard is back."""
-        ray.cancel(self._reference)
+        if ray.is_initialized():
+            ray.cancel(self._reference)
 
     def _send(self) -> None:
         check_connected()
@@ -126,3 +141,12 @@ class Call:
         if isinstance(answer, HybridRetrieverError):
             raise answer
         return answer
+
+
+def results(calls: Sequence[Call]) -> list[Any]:
+    try:
+        return [call.result() for call in calls]
+    except ShardAway:
+        for call in calls:
+            call.cancel()
+        raise

@@ -11,7 +11,7 @@ import ray
 from filelock import FileLock, Timeout
 
 from hybrid_retriever.cluster.layout import Layout
-from hybrid_retriever.cluster.shard import Shard
+from hybrid_retriever.cluster.shard import Shard, reserved
 from hybrid_retriever.errors import HybridRetrieverError, StorageError
 from hybrid_retriever.text.analyzers import AnalyzerLike
 
@@ -22,12 +22,11 @@ class OwnedElsewhere(StorageError):
     """Worth waiting out: the last owner may be just about to exit."""
 
 
-@ray.remote(max_restarts=-1, max_concurrency=READERS, concurrency_groups={"writer": 1})  # type: ignore[call-overload, untyped-decorator]
 class Owner:
     def __init__(self, folder: Path, analyzer: AnalyzerLike | None, cores: int) -> None:
-        if not ray.get_runtime_context().get_assigned_resources().get("CPU"):
+        if not reserved("CPU"):
             os.environ["OMP_NUM_THREADS"] = str(cores)  # Ray has set it to 1
-        if not ray.get_gpu_ids():
+        if not reserved("GPU"):
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the node's GPUs are not this shard's
         self._folder, self._analyzer = folder, analyzer
         self._shard: Shard | None = None
@@ -45,9 +44,10 @@ class Owner:
     @ray.method(concurrency_group="writer")
     def write(self, method: str, *arguments: Any, **options: Any) -> Any:
         try:
-            return self.read(method, *arguments, **options)
+            answer = self.read(method, *arguments, **options)
         finally:
-            self.read("publish")
+            failure = self.read("publish")
+        return failure or answer  # a write that searches cannot see is not acknowledged
 
     def _open(self) -> Shard:
         with self._opening:
@@ -59,11 +59,22 @@ class Owner:
             try:
                 self._ownership.acquire()
             except Timeout:
-                raise OwnedElsewhere("its folder is in use by another Ray cluster") from None
+                raise OwnedElsewhere(
+                    "its folder is in use by another Ray cluster or a lost node"
+                ) from None
             except OSError as error:
                 raise StorageError(f"cannot use {self._folder}: {error}") from error
             self._shard = self._shard or Shard(self._folder, self._analyzer)
             return self._shard
+
+
+# Typed loosely, as Ray's annotations lack concurrency groups.
+_OPTIONS: Any = {
+    "max_restarts": -1,
+    "max_concurrency": READERS,
+    "concurrency_groups": {"writer": 1},
+}
+OwnerActor: Any = ray.remote(**_OPTIONS)(Owner)
 
 
 def placement(layout: Layout, chosen: Mapping[str, Any]) -> tuple[dict[str, Any], int]:

@@ -21,7 +21,7 @@ from hybrid_retriever.cluster.layout import (
     creating,
     shard_of,
 )
-from hybrid_retriever.cluster.link import Link, check_connected
+from hybrid_retriever.cluster.link import Link, check_connected, results
 from hybrid_retriever.cluster.owner import placement
 from hybrid_retriever.cluster.shard import ViewLost
 from hybrid_retriever.dense.encoders import Embedder, describe
@@ -38,10 +38,10 @@ from hybrid_retriever.retriever import (
     _recipe,
 )
 from hybrid_retriever.search.corpus import Corpus
-from hybrid_retriever.search.weights import leg_weights
 from hybrid_retriever.search.pipeline import Query, leg_depth
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.search.searcher import Searcher
+from hybrid_retriever.search.weights import leg_weights
 from hybrid_retriever.settings import Ranking, RankingOptions, Recipe, Settings
 from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.store.filters import Filter, parse_filter
@@ -114,7 +114,7 @@ class ClusterRetriever(Searcher):
         self._analyzer = store.analyzer_for(layout.recipe)
         self._custom_analyzer = store.custom_analyzer
         self._finished: deque[bytes] = deque()
-        self._open_links = self._attach(layout)
+        self._links = self._attach(layout)
         try:
             self._embedder = _matching_embedder(self._corpus().settings, building)
             self._keep_gpus()
@@ -156,7 +156,7 @@ class ClusterRetriever(Searcher):
         listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str | bytes) else [ids]
         groups = by_shard(map(check_id, listed), self._layout.shards, str)
         calls = [self._links[shard].write("delete", group) for shard, group in groups.items()]
-        return sum(call.result() for call in calls)
+        return sum(results(calls))
 
     def get(self, id: str) -> Document | None:
         """The document as it was added."""
@@ -215,9 +215,8 @@ class ClusterRetriever(Searcher):
 
     def close(self) -> None:
         """Ray stops the actors that this object started. Other drivers then start their own."""
-        for link in self._open_links:
-            link.actor = None
-        self._open_links = []
+        for link in self._links:
+            link.handles.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -237,12 +236,6 @@ class ClusterRetriever(Searcher):
         if self._custom_analyzer:
             options["analyzer"] = self._custom_analyzer
         return functools.partial(type(self), self._layout.path, **options), ()
-
-    @property
-    def _links(self) -> list[Link]:
-        if not self._open_links:
-            raise StorageError("the retriever is closed")
-        return self._open_links
 
     @functools.cached_property
     def _model(self) -> Any:
@@ -274,7 +267,7 @@ class ClusterRetriever(Searcher):
         """Should this driver take over shards that another started, they get what they have now."""
         if not ray.cluster_resources().get("GPU") or "num_gpus" in self._actor_options:
             return
-        held = [call.result() for call in [link.read("gpus") for link in self._links]]
+        held = results([link.read("gpus") for link in self._links])
         for link, gpus in zip(self._links, held, strict=True):
             link.options = {**link.options, "num_gpus": gpus}
         if self._layout.recipe.model and not self._layout.recipe.custom_model and not any(held):
@@ -283,7 +276,7 @@ class ClusterRetriever(Searcher):
             )
 
     def _write_all(self, method: str, **options: Any) -> list[Any]:
-        return [call.result() for call in [link.write(method, **options) for link in self._links]]
+        return results([link.write(method, **options) for link in self._links])
 
     def _corpus(self, filter: Filter | None = None, phrases: Sequence[str] = ()) -> ShardedCorpus:
         return ShardedCorpus(self._links, self._analyzer, filter, phrases, self._finished)

@@ -44,6 +44,12 @@ class Pinned(NamedTuple):
     foreign: int
 
 
+def reserved(resource: str) -> float:
+    """How much of it Ray has set aside for this actor."""
+    context: Any = ray.get_runtime_context()
+    return float(context.get_assigned_resources().get(resource, 0))
+
+
 class Shard(HybridRetriever):
     _store_class = ShardStore
 
@@ -79,24 +85,26 @@ class Shard(HybridRetriever):
         return Pinned(settings, view.snapshot.documents, view.passages, view.foreign)
 
     def look(self, token: bytes, call: bytes) -> Any:
-        """Call a method of a pinned view."""
+        """Run a function on a pinned view."""
         if not (pinned := self._views.get(token)):
             raise ViewLost(f"{self._store.path} restarted in the middle of a search; search again")
         self._views[token] = pinned[0], time.monotonic()
         method, arguments = pickle.loads(call)
-        return getattr(pinned[0], method)(*arguments)
+        return method(pinned[0], *arguments)
 
     def settings(self) -> Settings:
         return self._published.settings
 
+    def gpus(self) -> float:
+        return reserved("GPU")
+
     def claim_space(self, dimension: int | None, model: Any, with_model: bool) -> Space:
         """The space for all shards. Asked of the first, which thus lets only one writer decide."""
-        space = self.settings().space
+        space = Space(dimension)
         if with_model:
             embedder = self._embedder_from(model)
-            space = embedder.space(embedder.embed([PROBE], space, queries=False).shape[1])
-        else:
-            space = Space(dimension)
+            [vector] = embedder.embed([PROBE], self.settings().space, queries=False)
+            space = embedder.space(len(vector))
         self.adopt_space(space)
         return self.settings().space
 
