@@ -417,9 +417,7 @@ def test_an_unusable_catalogue_is_named_and_nothing_is_overwritten(tmp_path, sto
 def test_check_finds_every_flipped_bit_of_the_catalogue_that_matters(tmp_path, stored):
     file, dice, found = tmp_path / "catalogue.sqlite", random.Random(0), 0
     whole = file.read_bytes()
-    for at in dice.sample(
-        np.flatnonzero(bytearray(whole)).tolist(), int(os.environ.get("FLIPS", 100))
-    ):
+    for at in dice.sample(np.flatnonzero(bytearray(whole)).tolist(), 100):
         file.write_bytes(whole)
         flip(file, at, 1 << dice.randrange(8))
         try:

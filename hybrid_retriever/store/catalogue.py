@@ -35,6 +35,7 @@ SCHEMA = [
     f"PRAGMA application_id = {APPLICATION}",
     f"PRAGMA user_version = {FORMAT}",
 ]
+LEAST_TIMEOUT = 10  # seconds; even a reader waits while SQLite recovers or removes its log
 AMONG = "IN (SELECT value FROM json_each(?))"
 
 
@@ -57,6 +58,7 @@ class Manifest(NamedTuple):
 class Catalogue:
     def __init__(self, folder: Path | None, timeout: float) -> None:
         self.path = folder and folder / FILE_NAME
+        timeout = max(timeout, LEAST_TIMEOUT)
         self.writer = Connection(self.path, timeout)
         self.reader = Connection(self.path, timeout) if folder else self.writer
         self._attempted = 0  # the last generation that this object went to commit
@@ -104,7 +106,7 @@ class Catalogue:
             self._check_format(connection)
             try:
                 return self._read_manifest(connection, seen)
-            except (TypeError, ValueError) as error:
+            except (AttributeError, TypeError, ValueError) as error:
                 raise StorageError(f"{self.path} is damaged ({error}); restore a backup") from error
 
     def get(self, id: str) -> Record | None:
@@ -131,8 +133,8 @@ class Catalogue:
     @contextmanager
     def changes(self) -> Iterator["Changes"]:
         with self.writer.transaction("IMMEDIATE") as connection:
-            query = "UPDATE state SET generation = generation + 1 RETURNING generation"
-            [(generation,)] = connection.execute(query)
+            connection.execute("UPDATE state SET generation = generation + 1")
+            [(generation,)] = connection.execute("SELECT generation FROM state")
             yield Changes(connection, generation)
             self._attempted = generation
 

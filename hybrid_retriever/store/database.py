@@ -47,7 +47,8 @@ class Connection:
                 self._open.rollback()
         finally:
             self._lock.release()
-        if isinstance(error, sqlite3.Error | OSError):
+        # SQLite's message about a damaged schema quotes it, and then may not decode.
+        if isinstance(error, sqlite3.Error | OSError | UnicodeDecodeError):
             cause = getattr(error, "strerror", None) or error
             raise StorageError(f"cannot use {self._path or 'the index'}: {cause}") from error
 
