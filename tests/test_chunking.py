@@ -1,3 +1,4 @@
+import random
 from itertools import pairwise
 
 import pytest
@@ -121,6 +122,15 @@ def test_fenced_code_stays_whole():
 def test_overlap_repeats_the_end_of_a_passage():
     found = pieces("".join(f"Sentence {n:04}. " for n in range(2000)), 30, overlap=6)
     assert all(after.startswith(before[-14:]) for before, after in pairwise(found))
+
+
+@pytest.mark.parametrize("overlap", [0, 3, 20])
+def test_long_jumbles(overlap):
+    rng = random.Random(overlap)
+    for size in (8, 30, None) * 2:
+        fragments = rng.choices(rng.sample(FRAGMENTS, 10), k=150)
+        text = "".join(fragment * rng.choice([1, 2, 9, 60]) for fragment in fragments)
+        check(Chunker(estimate_tokens, 128, size, overlap), Document(text))
 
 
 def test_a_passage_is_embedded_with_its_title_and_headings():

@@ -4,21 +4,9 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import cached_property
 
-import regex
-
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.sparse.query import parse_query
-from hybrid_retriever.text.analyzers import UNSPACED
-
-Span = tuple[int, int]
-
-# A line end closes a sentence, unless the next line goes on in lower case.
-SENTENCE = regex.compile(
-    r"\S.*?(?:[.!?؟।][\"'”’)\]]*(?=\s)|[。！？]|(?=[\n\r\f])(?!\r?\n[ \t]*+\p{Ll})|\Z)",
-    regex.DOTALL,
-)
-LINE = regex.compile(r"\S[^\r\n]*")
-WORD = regex.compile(rf"{UNSPACED}\p{{M}}*|[\S--{UNSPACED}]{{1,40}}", regex.VERSION1)
+from hybrid_retriever.text.pieces import LINE, SENTENCE, WORD, Span
 
 
 class Excerpts:

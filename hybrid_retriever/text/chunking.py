@@ -1,12 +1,15 @@
 """Splits documents into passages that fit the model's window, with their title and headings."""
 
 import functools
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 from semantic_text_splitter import MarkdownSplitter, TextSplitter
 
 from hybrid_retriever.documents import Document, Passage
 from hybrid_retriever.text.outline import FENCE, sections
+from hybrid_retriever.text.pieces import SENTENCE, WORD, Span
 
 # A text of a page or two is about one thing, and ranks best in as few pieces as possible. A longer
 # one is about many, and small passages let a context hold more of the right ones.
@@ -33,9 +36,7 @@ class Chunker:
         size: int | None = None,
         overlap: int = 0,
     ) -> None:
-        self.count_tokens = functools.lru_cache(64)(
-            count_tokens
-        )  # the splitter asks again and again
+        self.count_tokens = functools.lru_cache(64)(count_tokens)  # the splitter repeats itself
         self.window = window
         self.size = size
         self.overlap = overlap
@@ -76,10 +77,33 @@ class Chunker:
         at_least = len(text) // MOST_CHARACTERS_PER_TOKEN
         return at_least if at_least > limit else max(at_least, self.count_tokens(text.strip()))
 
-    def _spans(
-        self, document: Document, section: Passage, size: int, is_long: bool
-    ) -> Iterator[tuple[int, int]]:
+    def _spans(self, document: Document, section: Passage, size: int, is_long: bool) -> list[Span]:
         room = self._room(caption(document.title, section.headings), size)
+        overlap = min(self.overlap, room // 2)
+        spans = list(self._cut(document, section, room - overlap, is_long))
+        if overlap:  # not the splitter's own, which repeats starts and can crash
+            spans[1:] = [
+                (self._earlier_start(document.text, before, span, overlap, room), span[1])
+                for before, span in pairwise(spans)
+            ]
+        return spans
+
+    def _earlier_start(self, text: str, before: Span, span: Span, overlap: int, room: int) -> int:
+        """Reach back over the last sentences of `before` or, if none fits, its last words."""
+
+        def fits(start: int) -> bool:
+            limits = ((before[1], overlap), (span[1], room))
+            return all(self._measure(text[start:end], most) <= most for end, most in limits)
+
+        for pattern in (SENTENCE, WORD):
+            starts: list[int] = [match.start() for match in pattern.finditer(text, *before)][1:]
+            if (at := bisect_left(starts, True, key=fits)) < len(starts):
+                return starts[at]
+        return span[0]
+
+    def _cut(
+        self, document: Document, section: Passage, room: int, is_long: bool
+    ) -> Iterator[Span]:
         start, reach = section.start, max(FIRST_BLOCK, BLOCK_PASSAGES * room)
         while start < section.end:
             end = min(start + reach, section.end)
@@ -91,7 +115,6 @@ class Chunker:
             splitter = (MarkdownSplitter if is_markdown else TextSplitter).from_callback(
                 lambda piece: self._measure(piece, room),
                 capacity=(target, room),
-                overlap=min(self.overlap, target // 2),
             )
             pieces = splitter.chunk_indices(block)
             if end < section.end and pieces and pieces[-1][0] > 0:
