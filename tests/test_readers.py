@@ -3,6 +3,7 @@ import logging
 import os
 import sys
 import zipfile
+from contextlib import suppress
 from datetime import date, datetime
 
 import pytest
@@ -117,7 +118,8 @@ def test_an_encoding_can_be_named(saved):
     [
         ("a.md", "---\ntitle: 'Front'\n---\n# Other\n", "Front"),
         ("a.rst", ".. _label:\n\n*****\nIntro\n*****\n\nText.\n", "Intro"),
-        ("a.txt", "No heading here.", "a.txt"),
+        ("a.md", "[![badge](b.svg)](b)\n# First #\n\n# Second\n", "First"),
+        ("a.md", "An opening.\n\n## Install\n", "a.md"),
         ("a.py", "# Not a heading\nx = 1\n", "a.py"),
     ],
 )
@@ -292,7 +294,7 @@ def test_a_walk_takes_only_what_belongs_in_a_prompt(tmp_path):
     (root / "env.txt").symlink_to(".env")
     os.mkfifo(root / "pipe.txt")
 
-    documents = list(read(root, exclude="old/"))
+    documents = list(read(root, exclude=["", "[z-a]", "old/"]))
     assert [d.id for d in documents] == [
         "project/README",
         "project/keep.tmp.md",
@@ -309,6 +311,8 @@ def test_a_walk_takes_only_what_belongs_in_a_prompt(tmp_path):
 
 def test_a_folder_goes_on_after_a_bad_file(tmp_path, caplog):
     tree(tmp_path / "docs", {"a.pdf": "not a PDF", "b.md": "Fine.", "empty.md": " \n"})
+    with suppress(OSError):  # some file systems refuse such a name
+        (tmp_path / "docs" / os.fsdecode(b"caf\xe9.md")).write_text("")
     with caplog.at_level(logging.WARNING):
         assert [document.id for document in read(tmp_path / "docs")] == ["docs/b.md"]
     assert "docs/a.pdf: it is damaged" in caplog.text

@@ -1,6 +1,7 @@
 """The `hybrid-retriever` command. Each command imports what it needs only when it runs."""
 
 import contextlib
+import gc
 import io
 import logging
 import os
@@ -51,6 +52,7 @@ INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports those signals
 
 def main() -> NoReturn:
     """Run the command in a process of its own."""
+    gc.set_threshold(500_000)  # imports make many objects, and little garbage
     for name, value in QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
     for stream in (sys.stdin, sys.stdout):

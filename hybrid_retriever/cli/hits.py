@@ -16,10 +16,12 @@ from hybrid_retriever.text.chunking import caption
 from hybrid_retriever.text.display import printable
 
 EXCERPT_CHARACTERS = 280
+SLACK = 20  # characters, to reach the end of a word
 WIDEST = 100
 INDENT = "   "
 WORD = re.compile(r"\S+")
 CORE = re.compile(r"\w(?:.*\w)?")  # a word without the punctuation around it
+WRAPPED = re.compile(r"^(.{60,})\n *(?=[^\s|>*+#-])", re.MULTILINE)
 RULE = re.compile(r"^[ \t]*([=\-~^*#`+])\1{2,}[ \t]*$", re.MULTILINE)  # as under a heading
 
 
@@ -39,7 +41,7 @@ class HitPrinter:
             source = typer.style(f"{rank}. {_one_line(hit.id)}", fg="cyan", bold=True)
             lines = [source + typer.style(f"  {place}  ({legs})", dim=True)]
             if not hit.id.endswith(heading := caption(hit.title, hit.headings)):
-                lines += [typer.style(line, bold=True) for line in self._wrap(heading)]
+                lines += [typer.style(line, bold=True) for line in self._wrap(_one_line(heading))]
             if self._whole:
                 lines += map(self._highlight, printable(hit.text).splitlines())
             else:
@@ -48,23 +50,22 @@ class HitPrinter:
 
     def _excerpt(self, hit: Hit) -> str:
         """The stretch with the most different terms of the query; among equals, the first."""
-        text = _one_line(RULE.sub("", hit.text))
+        text = _reflow(hit.text)
         if hit.headings:  # which are shown above
-            text = text.lstrip("# ").removeprefix(f"{hit.headings[-1]} ")
+            text = re.sub(rf"\A#* *{re.escape(hit.headings[-1])}\s+", "", text)
         found = [(m.start(), terms) for m in WORD.finditer(text) if (terms := self._found(m[0]))]
 
         def variety(start: int) -> int:
-            shown = range(start, start + EXCERPT_CHARACTERS - 20)
+            shown = range(start, start + EXCERPT_CHARACTERS - SLACK)
             return len({term for at, terms in found if at in shown for term in terms})
 
         last = max(0, len(text) - EXCERPT_CHARACTERS)
         starts = [min(last, max(0, at - EXCERPT_CHARACTERS // 5)) for at, _ in found[:200]]
         start = max([0, *starts], key=variety)
-        start = text.rfind(" ", max(0, start - 20), start) + 1 or start
+        start = text.rfind(" ", max(0, start - SLACK), start) + 1 or start
         end = start + EXCERPT_CHARACTERS
-        if end + 20 >= len(text):
-            return "…" * bool(start) + text[start:]
-        return "…" * bool(start) + text[start : max(end, text.find(" ", end, end + 20))] + "…"
+        end = len(text) if end + SLACK >= len(text) else max(end, text.find(" ", end, end + SLACK))
+        return "…" * (start > 0) + text[start:end].strip() + "…" * (end < len(text))
 
     def _found(self, word: str) -> set[str]:
         chunks = self._analyzer.chunks(word)
@@ -81,7 +82,14 @@ class HitPrinter:
         return WORD.sub(mark, line)
 
     def _wrap(self, text: str) -> list[str]:
-        return textwrap.wrap(_one_line(text), max(self._width, 20), break_on_hyphens=False)
+        wrapper = textwrap.TextWrapper(max(self._width, 20), break_on_hyphens=False)
+        return [piece for line in text.split("\n") for piece in wrapper.wrap(line)]
+
+
+def _reflow(text: str) -> str:
+    """Join the lines of wrapped prose, keep those of code and lists, and drop blank ones."""
+    joined = WRAPPED.sub(r"\1 ", RULE.sub("", printable(text).expandtabs(4)))
+    return "\n".join(filter(None, map(str.rstrip, joined.splitlines())))
 
 
 def _marked(match: re.Match[str]) -> str:

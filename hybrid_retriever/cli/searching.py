@@ -2,8 +2,9 @@
 
 import dataclasses
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -155,7 +156,11 @@ def context_command(
     if json:
         print_json(_plain(context))
     elif context.text:
-        print(printable(context.text))
+        print(printable(context.text), flush=True)
+        if sys.stdout.isatty():  # a prompt has no use for ids, but its reader has
+            note("")
+            for source in context.sources:
+                note(f"[{source.number}] is {source.id}, {source.start}-{source.end}")
     else:
         note("No hits, or none that fit.")
 
@@ -207,6 +212,8 @@ def _searchable(
         )
     if index:
         with open_retriever(index, model=model, language=language) as retriever:
+            if mode != "sparse":  # numba can start while the model loads, which frees the GIL
+                threading.Thread(target=_load_kernels, args=[retriever], daemon=True).start()
             yield retriever
         return
     model = "none" if mode == "sparse" and not model else model
@@ -214,6 +221,12 @@ def _searchable(
         if sync_files(retriever, sources, read_options(*columns)).failed and not len(retriever):
             raise typer.Exit(1)
         yield retriever
+
+
+def _load_kernels(retriever: "HybridRetriever") -> None:
+    with suppress(Exception):  # the real search meets any fault again, and reports it
+        if retriever._corpus().settings.recipe.model:
+            retriever.search("first words", k=1, mode="sparse")
 
 
 def _options(

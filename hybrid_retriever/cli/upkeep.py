@@ -39,6 +39,7 @@ def info_command(index: IndexOption, json: JsonOption = False) -> None:
     if json:
         print_json(facts | {"sources": {source.name: str(source.root) for source in sources}})
         return
+    facts["passage_tokens"] = facts["passage_tokens"] or "automatic"
     rows = [(name.replace("_", " "), _plain(value)) for name, value in facts.items()]
     rows += [("source", f"{source.name} = {source.root}") for source in sources]
     width = max(len(name) for name, _ in rows)

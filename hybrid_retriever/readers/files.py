@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -40,6 +41,7 @@ class File(NamedTuple):
     path: Path
     name: str  # the source's name, then the path within it
     options: ReadOptions
+    status: os.stat_result | None = None  # as it was listed
     is_source: bool = False  # named by the user, not found in a folder
 
     def open(self) -> TextIO:
@@ -71,7 +73,7 @@ class File(NamedTuple):
         """The whole file as one document, unless it is blank."""
         if text.strip():
             metadata = {"source": self.name, "format": format, "folder": folders_of(self.name)}
-            title = " ".join(title.split())[: limits.TITLE_CHARACTERS] or self.name.split("/")[-1]
+            title = title.strip()[: limits.TITLE_CHARACTERS] or self.name.split("/")[-1]
             yield Document(text, self.name, title, metadata, markup=markup)
 
 
@@ -87,7 +89,8 @@ def checked_options(options: Mapping[str, Any]) -> ReadOptions:
         if name not in ReadOptions.__annotations__:
             raise InputError(f"unknown option {name!r}")
         if name in ("text_columns", "exclude"):
-            checked[name] = limits.texts(name, value)
+            # To the folder walker, a blank pattern would match everything.
+            checked[name] = [each for each in limits.texts(name, value) if each.strip()]
         elif name == "gitignore":
             checked[name] = bool(value)
         elif value is not None:

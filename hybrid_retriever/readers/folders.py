@@ -1,7 +1,9 @@
 """Finds the files of a source. Only known kinds are taken, so keys and the like stay out."""
 
+import logging
 import os
-from collections.abc import Container
+import stat
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,7 +11,9 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.files import File, ReadOptions
 from hybrid_retriever.readers.formats import READERS, ending
 
-GENERATED = ["node_modules/", "__pycache__/", "package-lock.json", "*.min.js", "*.min.css", "~$*"]
+log = logging.getLogger(__name__)
+
+NEVER = [".*", "node_modules/", "__pycache__/", "package-lock.json", "*.min.js", "*.min.css", "~$*"]
 FOLDER_MARKS = ("catalogue.sqlite", "pyvenv.cfg")  # of an index, and of a virtual environment
 
 
@@ -43,14 +47,32 @@ def list_files(
     """The files under `root`, which is known as `name`, but not those under `others`."""
     name = readable_name(name)
     if not root.is_dir():
-        return Listing([File(root, name, options, is_source=True)])
-    import rignore
+        return Listing([File(root, name, options, _examine(root, os.stat), is_source=True)])
+    listing, prefix = Listing(), len(str(root).rstrip(os.sep))
+    pruned = "\0"  # the last folder left out; the walk names its contents right after it
+    for path, failure in _walk(root, options):
+        if (whole := str(path)).startswith(pruned):
+            continue
+        own_name, status = name + readable_name(whole[prefix:]), _examine(whole, os.lstat)
+        # What cannot even be examined is listed, so that it fails instead of being gone.
+        kind = status.st_mode if status else stat.S_IFREG
+        if path != root and (path in others or (stat.S_ISDIR(kind) and _is_marked(path))):
+            pruned = whole + os.sep
+        elif failure:
+            listing.unreadable[own_name] = failure
+        elif not stat.S_ISREG(kind):  # what a link leads to has its own name, or is not to be read
+            continue
+        elif ending(path) in READERS:
+            listing.files.append(File(path, own_name, options, status))
+        else:
+            listing.skipped.append(own_name)
+    listing.files.sort(key=lambda file: file.name)
+    return listing
 
-    def is_left_out(path: Path) -> bool:
-        # What a link leads to is either listed under its own name, or not to be read.
-        return path != root and (
-            path.name.startswith(".") or path in others or os.path.islink(path) or _is_marked(path)
-        )
+
+def _walk(root: Path, options: ReadOptions) -> Iterator[tuple[Path, str]]:
+    """Depth first. A folder that cannot be listed comes a second time, with the cause."""
+    import rignore
 
     walker = rignore.walk(
         root,
@@ -60,31 +82,28 @@ def list_files(
         read_global_git_ignore=False,
         # Within a repository, the files above it do not count.
         require_git=any(os.path.exists(folder / ".git") for folder in (root, *root.parents)),
-        overrides=[f"!{pattern}" for pattern in (*GENERATED, *options.get("exclude", ()))],
-        should_exclude_entry=is_left_out,
+        overrides=[f"!{pattern}" for pattern in (*NEVER, *options.get("exclude", ()))],
     )
-    listing, path, prefix = Listing(), root, len(str(root).rstrip(os.sep))
+    path = root
     while True:
         try:
-            if (found := next(walker, None)) is None:
-                break
-        except OSError as error:  # a folder that cannot be listed fails right after it is named
+            for path in walker:
+                yield path, ""
+            return
+        except ValueError:
+            log.warning("Left out a file after %s: its path is not UTF-8; rename it", path)
+        except OSError as error:
             if "error parsing glob" not in str(error):  # git passes over a bad pattern too
                 folder = path if str(error).startswith(f"{path}:") else root
-                cause = str(error).rpartition(": ")[2]
-                listing.unreadable[name + readable_name(str(folder)[prefix:])] = cause
-            continue
-        path = found
-        file = File(path, name + readable_name(str(path)[prefix:]), options)
-        # A file that cannot even be examined is listed, so that it fails instead of being gone.
-        if os.path.isfile(path) or not os.path.exists(path):
-            if ending(path) in READERS:
-                listing.files.append(file)
-            else:
-                listing.skipped.append(file.name)
-    listing.files.sort(key=lambda file: file.name)
-    return listing
+                yield folder, str(error).rpartition(": ")[2]
 
 
-def _is_marked(path: Path) -> bool:
-    return os.path.isdir(path) and any(os.path.exists(path / mark) for mark in FOLDER_MARKS)
+def _examine(path: str | Path, how: Callable[..., os.stat_result]) -> os.stat_result | None:
+    try:
+        return how(path)
+    except OSError:
+        return None
+
+
+def _is_marked(folder: Path) -> bool:
+    return any(os.path.exists(folder / mark) for mark in FOLDER_MARKS)

@@ -4,16 +4,16 @@ import logging
 import re
 import threading
 from contextlib import closing
-from itertools import islice
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.files import File, Items
-from hybrid_retriever.text.outline import sections
+from hybrid_retriever.text.outline import HEADING
 
 log = logging.getLogger(__name__)
 
 FRONT_MATTER = re.compile(r"---\n(.*?\n)---\n", re.DOTALL)
 TITLE_FIELD = re.compile(r"""^title:[ \t]*["']?(.*?)["']?[ \t]*$""", re.MULTILINE)
+PROSE = re.compile(r"^\w", re.MULTILINE)  # unlike a badge, a comment or a directive
 PAGE_FURNITURE = ["nav", "[role=navigation]", "[role=search]", "body > footer", "a.headerlink"]
 INLINE_TAGS = ["a", "b", "em", "i", "mark", "strong"]  # their Markdown would only cost tokens
 OFFICE_CONTAINER = b"\xd0\xcf\x11\xe0"  # of old .doc files, and of encrypted new ones
@@ -103,8 +103,12 @@ def _to_markdown(html: str) -> tuple[str, str]:
 
 
 def _title(text: str) -> str:
-    """That of the front matter, or else a heading near the top."""
-    if (head := FRONT_MATTER.match(text)) and (field := TITLE_FIELD.search(head[1])):
-        return field[1]
-    opening = islice(sections(text[:2000], markup=True), 2)
-    return next((section.headings[0] for section in opening if section.headings), "")
+    """That of the front matter, or else a heading that no prose comes before."""
+    if head := FRONT_MATTER.match(text):
+        if field := TITLE_FIELD.search(head[1]):
+            return field[1]
+        text = text[head.end() :]
+    heading = HEADING.search(text, 0, 2000)
+    if not heading or PROSE.search(text, 0, heading.start()):
+        return ""
+    return re.sub(r" +#+ *$", "", heading["hashed"] or heading["underlined"] or "")

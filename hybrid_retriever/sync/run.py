@@ -77,6 +77,7 @@ class Run:
         self._progress = progress
         self._changed: list[Reading] = []
         self._finished: list[Reading] = []
+        self._began = time.time()
         self._number = 0  # marks the claims of this reading
         self._has_released_ids = False
         self._bytes_unreported = self._bytes_in_all = self._characters = 0
@@ -88,7 +89,7 @@ class Run:
         self.result.failed |= listing.unreadable
         settings = listing.files and json.dumps(listing.files[0].options, sort_keys=True)
         for file in listing.files:
-            stamp, size = _stamp(file, f"{READERS_VERSION} {settings}")
+            stamp, size = _stamp(file, f"{READERS_VERSION} {settings}", self._began)
             if stamp is None or stamp != stamps.get(file.name):
                 self._changed.append(Reading(file, stamp, size))
         unseen = tuple(f"{folder}/" for folder in listing.unreadable)
@@ -214,13 +215,11 @@ class Run:
         self._bytes_unreported = 0
 
 
-def _stamp(file: File, settings: str) -> tuple[str | None, int]:
+def _stamp(file: File, settings: str, began: float) -> tuple[str | None, int]:
     """What changes when the file does, and its size. One this fresh may change unnoticed."""
-    try:
-        status = file.path.stat()
-    except OSError:
+    if (status := file.status) is None:
         return None, 0
-    if abs(time.time() - status.st_mtime) < CLOCK_TICK:
+    if abs(began - status.st_mtime) < CLOCK_TICK:
         return None, status.st_size
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {settings}", status.st_size
 
