@@ -186,6 +186,7 @@ def test_labels_come_in_several_shapes(queries, qrels):
         ({}, {}, {}, "no query has a label"),
         ({"q1": "rug"}, QRELS, {}, r"begin \['q1'\].*\['1', '2', '3'\]"),
         ("queries.jsonl", QRELS, {}, "read_labels"),
+        ({"rug", "card"}, ["a", "b"], {}, "not set"),  # which has no order to pair by
         (["rug"], ["a", "b"], {}, "labels for 2 queries"),
         (["rug", "rug"], {"rug": "net-7"}, {}, "twice"),
         ({"1": None}, QRELS, {}, "query '1' must be a string"),

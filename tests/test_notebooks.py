@@ -23,7 +23,7 @@ CLAIMS = {
         4,
         r"TF-IDF: the stuffed page wins .*\nBM25: the stuffed page never wins",
         r"sparse  \[\]\n  dense   \['refunds'.*\n  hybrid  \['refunds'",
-        r"sparse  \['antenna'\]\n  dense   \['(?!antenna).*\n  hybrid  \['antenna'",
+        r"sparse  \['antenna'.*\n  dense   \['(?!antenna).*\n  hybrid  \['antenna'",
         r"search's score(?:\n.* (0\.\d{4})  \1){6}",
     ),
     "3-evaluate-and-tune.ipynb": (

@@ -94,7 +94,7 @@ def test_noise_keeps_the_defaults_and_nothing_is_embedded_twice(seed):
 
     # The best settings look better on the queries that chose them, and that fools nobody.
     fitted = evaluate(retriever, queries, qrels, **result.best).means["hybrid"]["ndcg"]
-    assert fitted > max(result.before, result.before + result.held_out.gain)
+    assert fitted - result.before > max(0, result.held_out.gain) + 1e-6
     assert result.settings == result.current != result.best
     assert result.settings["weights"] == {}
     assert not result.save()

@@ -92,7 +92,7 @@ class Labelled:
 
 def _by_id(queries: Any, qrels: Any) -> tuple[dict[str, str], dict[str, dict[str, int]]]:
     for name, value in (("queries", queries), ("qrels", qrels)):
-        if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        if isinstance(value, str | bytes | set) or not isinstance(value, Iterable):
             raise InputError(
                 f"{name} must be a mapping or a list, not {type(value).__name__}; for files, "
                 "use read_labels, read_beir, read_queries or read_qrels"

@@ -108,7 +108,7 @@ class Evaluation(Report):
         ndcg = f"nDCG@{self.k}"
         blocks: list[str | Table] = [
             Table(
-                [f"{len(self.queries):,} queries", *(f"{t}@{self.k}" for t in TITLES.values())],
+                [f"queries: {len(self.queries):,}", *(f"{t}@{self.k}" for t in TITLES.values())],
                 [[mode, *_fixed(means)] for mode, means in self.means.items()],
             )
         ]

@@ -11,7 +11,7 @@ from hybrid_retriever.documents import Array
 from hybrid_retriever.evaluation.labels import Labelled
 from hybrid_retriever.evaluation.metrics import Judge, Metric, padded
 from hybrid_retriever.evaluation.significance import ROUNDING
-from hybrid_retriever.fusion import ranks_of, share
+from hybrid_retriever.fusion import ranks_of
 from hybrid_retriever.settings import Ranking, RankingOptions
 
 K1 = (0.4, 0.8, 1.2, 2.0, 4.0)
@@ -52,12 +52,12 @@ class Fusions:
             sparse_ranks.append([by_words.get(id, np.inf) for id in ids])
             dense_ranks.append([by_meaning.get(id, np.inf) for id in ids])
             gains.append([grades.get(id, 0) for id in ids])
-        self._ranks: Any = padded(sparse_ranks, np.inf), padded(dense_ranks, np.inf)
+        self._ranks = padded(sparse_ranks, np.inf), padded(dense_ranks, np.inf)
         self._gains, self._judge = padded(gains), judge
 
     def score(self, dense_weight: float, rrf_k: float) -> dict[Metric, Array]:
         sparse, dense = self._ranks
-        fused = np.add(share(sparse, rrf_k, 1.0), share(dense, rrf_k, dense_weight))
+        fused = 1 / (rrf_k + sparse) + dense_weight / (rrf_k + dense)
         best = (-fused).argsort(axis=1, kind="stable")[:, : self._judge.k]
         return self._judge.score_gains(np.take_along_axis(self._gains, best, axis=1))
 

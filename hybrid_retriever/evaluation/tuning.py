@@ -85,7 +85,7 @@ class Tuning(Report):
     def _blocks(self) -> list[str | Table]:
         gain, p_value, *counts = self.held_out
         means = [f"{self.before:.4f}", f"{self.before + gain:.4f}", f"{gain:+.4f}"]
-        header = [f"{self.queries:,} held-out queries", "current", "tuned", "gain", "p"]
+        header = [f"held-out queries: {self.queries:,}", "current", "tuned", "gain", "p"]
         rows = zip(self.current, self.current.values(), self.best.values(), strict=True)
         return [
             Table(
