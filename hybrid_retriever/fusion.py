@@ -32,16 +32,12 @@ def ranks_of(ids: Iterable[Id]) -> dict[Id, int]:
     return {id: rank for rank, id in enumerate(dict.fromkeys(ids), 1)}
 
 
-def share(rank: int, k: float, weight: float) -> float:
-    return weight / (k + rank)
-
-
 def fuse(lists: Sequence[Mapping[Id, int]], k: float, weights: Sequence[float]) -> dict[Id, float]:
     """The fused score of each id, from lists given as ranks, which may be shared."""
     scores: dict[Id, float] = {}
     for ranks, weight in zip(lists, weights, strict=True):
         for id, rank in ranks.items():
-            scores[id] = scores.get(id, 0.0) + share(rank, k, weight)
+            scores[id] = scores.get(id, 0.0) + weight / (k + rank)
     if len(lists) > 2:  # with three shares, the order of addition would break ties by rounding
         return {id: float(f"{score:.14g}") for id, score in scores.items()}
     return scores

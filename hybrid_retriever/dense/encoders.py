@@ -89,9 +89,11 @@ class Embedder:
 
     def chunker(self) -> Chunker:
         size, overlap = self.recipe.passage_tokens, self.recipe.overlap
-        window = getattr(self.encoder, "max_tokens", DEFAULT_WINDOW) if self.encoder else None
+        window = getattr(self.encoder, "max_tokens", DEFAULT_WINDOW)
+        if self.encoder is None and size:  # with no model, nothing caps the size that was asked for
+            window = max(window, 2 * size + 2)
         count_tokens = getattr(self.encoder, "count_tokens", estimate_tokens)
-        return Chunker(count_tokens, window or size or DEFAULT_WINDOW, size, overlap)
+        return Chunker(count_tokens, window, size, overlap)
 
     def embed(self, texts: Sequence[str], space: Space, *, queries: bool) -> Array:
         """Unit vectors that are sure to lie in `space`."""

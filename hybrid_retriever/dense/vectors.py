@@ -1,5 +1,6 @@
 """Checks vectors and scales them to unit length, so that an inner product is a cosine."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from hybrid_retriever.errors import InputError
 def unit_vectors(name: str, values: Any, dimension: int | None) -> Array:
     """`values`, one vector or rows of them, as float32 rows. Bad ones are refused by `name`."""
     try:
-        vectors = np.atleast_2d(np.asarray(values))
+        vectors = np.array(values, copy=None, ndmin=2)
     except (TypeError, ValueError):
         vectors = np.array([[None]])
     if vectors.dtype.kind not in "fiu" or vectors.ndim != 2 or not vectors.shape[1]:
@@ -19,9 +20,10 @@ def unit_vectors(name: str, values: Any, dimension: int | None) -> Array:
     if dimension and vectors.shape[1] != dimension:
         raise InputError(f"{name} has {vectors.shape[1]} dimensions; the index has {dimension}")
     lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))
-    if not np.isfinite(lengths).all():
+    listed = lengths.tolist()  # for one vector, quicker to check than an array
+    if not math.isfinite(sum(listed)):
         raise InputError(f"{name} holds NaN or infinity")
-    if not lengths.all():
+    if 0 in listed:
         raise InputError(f"{name} is all zeros, so it has no direction")
     unit = np.empty(vectors.shape, np.float32)
     np.divide(vectors, lengths[:, None], out=unit, casting="same_kind")

@@ -9,6 +9,7 @@ from hybrid_retriever.documents import Array
 from hybrid_retriever.runtime.export import export
 from hybrid_retriever.runtime.quantize import quantize
 from hybrid_retriever.runtime.session import Input, Runner, feed, open_session
+from hybrid_retriever.runtime.shapes import freeze_shapes
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +38,10 @@ def compile_model(
     if sum(weights.numel() for weights in model.parameters()) > MOST_PARAMETERS:
         return None
     samples = [feed(tokenizer, text) for text in calibration]
-    for graph in _exports(model, output, samples[1]["tokens"]):
+    tokens = samples[1]["tokens"]
+    for graph in _exports(model, output, tokens):
         try:
+            freeze_shapes(graph, tokens, tokenizer.truncation["max_length"])
             if not is_faithful(graph, "float32"):
                 continue
             if is_faithful(quantize(graph, samples), "int8"):

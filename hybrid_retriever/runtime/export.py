@@ -1,6 +1,7 @@
 """Traces a sentence-transformers model into an ONNX graph for one unpadded text."""
 
 import copy
+import functools
 import io
 import warnings
 from typing import Any
@@ -16,7 +17,7 @@ def export(model: Any, output: str, tokens: Any, fuse_attention: bool) -> Any:
     """The graph from `tokens` to the model's `output` feature, with its own pooling and heads."""
     model = copy.deepcopy(model).float()
     if fuse_attention:
-        AttentionInterface.register(FUSED_ATTENTION, _attention)
+        AttentionInterface.register(FUSED_ATTENTION, functools.partial(_attention, {}))
         model[0].auto_model.set_attn_implementation(FUSED_ATTENTION)
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):  # about tracing; the result is checked instead
@@ -52,15 +53,24 @@ class _OneText(torch.nn.Module):  # type: ignore[misc]
 
 
 def _attention(
-    module: Any, query: Any, key: Any, value: Any, mask: Any, scaling: float, **options: Any
+    masks: dict[int, Any],
+    module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    scaling: float,
+    **options: Any,
 ) -> tuple[Any, None]:
     """Bidirectional attention, optionally in a sliding window, as one operator of the runtime."""
     heads, width = int(query.shape[1]), int(query.shape[3])
     inputs = [part.transpose(1, 2).reshape(1, -1, heads * width) for part in (query, key, value)]
     if window := options.get("sliding_window"):
-        position = torch.arange(query.shape[2])
-        near = (position[:, None] - position[None]).abs() < window
-        inputs.append(torch.where(near, 0.0, -1e4)[None, None])
+        if window not in masks:  # the layers share one
+            position = torch.arange(query.shape[2])
+            near = (position[:, None] - position[None]).abs() < window
+            masks[window] = torch.where(near, 0.0, -1e4)[None, None]
+        inputs.append(masks[window])
     return _FusedAttention.apply(heads, float(scaling), *inputs).reshape(1, -1, heads, width), None
 
 

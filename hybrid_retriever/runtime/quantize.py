@@ -1,15 +1,15 @@
 """Rewrites a graph's weight multiplications to 8-bit integers."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 from onnx import helper, numpy_helper
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.runtime.session import open_session
+from hybrid_retriever.runtime.shapes import observe
 
 # Seven bits: without VNNI, x86 adds pairs of products in 16 bits, which eight would overflow.
 LARGEST_WEIGHT = 63
@@ -32,26 +32,35 @@ def quantize(model: Any, samples: Sequence[dict[str, Array]]) -> Any:
         graph.initializer.append(numpy_helper.from_array(values, name))
         return name
 
-    peaks = _channel_peaks(model, {n.input[0] for n in graph.node if is_linear(n)}, samples)
+    seen = observe(model, {node.input[0] for node in graph.node if is_linear(node)}, samples)
+    readers = defaultdict(list)
+    for node in graph.node:
+        for name in node.input:
+            readers[name].append(node)
     nodes = []
-    smoothed = set()
+    spreads: dict[str, Array] = {}
+    absorbed = set()
     for node in graph.node:
         if not is_linear(node):
-            nodes.append(node)
+            nodes += [] if node.output[0] in absorbed else [node]
             continue
         source, name = node.input[0], node.output[0]
-        spread = np.sqrt(np.maximum(peaks[source], np.median(peaks[source]) + 1e-6))
-        if source not in smoothed:  # query, key and value share their input
-            smoothed.add(source)
-            factors = constant(f"{source}/factors", 1 / spread)
+        if source not in spreads:  # query, key and value share their input
+            spreads[source] = _spread(seen[source])
+            factors = constant(f"{source}/factors", 1 / spreads[source])
             nodes.append(helper.make_node("Mul", [source, factors], [f"{source}/smooth"]))
-        weight = numpy_helper.to_array(weights[node.input[1]]) * spread[:, None]
+        weight = numpy_helper.to_array(weights[node.input[1]]) * spreads[source][:, None]
         scale = np.abs(weight).max(axis=0) / LARGEST_WEIGHT + 1e-12
         inputs = [
             f"{source}/smooth",
             constant(f"{name}/weight", np.round(weight / scale).astype(np.int8)),
             constant(f"{name}/scale", scale),
         ]
+        match readers[name]:
+            case [add] if add.op_type == "Add" and (bias := weights.keys() & add.input):
+                inputs += ["", bias.pop()]  # the operator adds it on the way out
+                name = add.output[0]
+                absorbed.add(name)
         nodes.append(
             helper.make_node("DynamicQuantizeMatMul", inputs, [name], domain="com.microsoft")
         )
@@ -61,15 +70,8 @@ def quantize(model: Any, samples: Sequence[dict[str, Array]]) -> Any:
     return model
 
 
-def _channel_peaks(
-    model: Any, tensors: set[str], samples: Sequence[dict[str, Array]]
-) -> dict[str, Array]:
-    names = sorted(tensors)
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    session = open_session(model.SerializeToString())
-    del model.graph.output[1:]
-    runs = [session.run(names, sample) for sample in samples]
-    return {
-        name: np.abs(np.vstack([seen.reshape(-1, seen.shape[-1]) for seen in values])).max(axis=0)
-        for name, values in zip(names, zip(*runs, strict=True), strict=True)
-    }
+def _spread(activations: Sequence[Array]) -> Array:
+    rows = np.vstack([each.reshape(-1, each.shape[-1]) for each in activations])
+    peaks = np.abs(rows).max(axis=0)
+    spread: Array = np.sqrt(np.maximum(peaks, np.median(peaks) + 1e-6))
+    return spread

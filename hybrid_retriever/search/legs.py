@@ -1,7 +1,6 @@
 """The ranked lists that go into fusion. No leg sees another's results."""
 
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import Any, NamedTuple, TypeAlias
@@ -92,11 +91,12 @@ def per_document(candidates: Sequence[Candidate], most: int | None) -> Sequence[
     """`candidates` with at most `most` of each document."""
     if most is None:
         return candidates
-    seen: Counter[bytes] = Counter()
+    seen: dict[bytes, int] = {}
     kept = []
     for candidate in candidates:
-        seen[candidate.id] += 1
-        if seen[candidate.id] <= most:
+        id = candidate.id
+        seen[id] = times = seen.get(id, 0) + 1
+        if times <= most:
             kept.append(candidate)
     return kept
 
