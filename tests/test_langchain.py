@@ -79,7 +79,7 @@ async def test_a_chain_with_a_real_model(minilm):
     assert chain.invoke("When am I billed?") == await chain.ainvoke("When am I billed?") == expected
 
 
-@pytest.mark.parametrize("options", [{}, {"unit": "document"}, {"diversity": 0.1}])
+@pytest.mark.parametrize("options", [{}, {"unit": "passage"}, {"diversity": 0.1}])
 def test_long_chunks_come_back_once_and_whole(options):
     metadata = {"span": (1, (2, 3)), "on": date(2024, 1, 2), "deep": [{"pair": (1, 2)}]}
     chunks = [Document(f" {LONG} {n} ", id=str(n), metadata=metadata) for n in range(4)]
@@ -89,6 +89,28 @@ def test_long_chunks_come_back_once_and_whole(options):
     assert len(set(ids(found))) == len(found) == 3
     assert all(document in chunks for document in found)
     assert len(retriever.invoke("valve", k=9, **options)) == 4
+
+
+def test_chunks_rank_as_documents_and_the_query_is_embedded_once():
+    class Counting(WordEncoder):
+        def encode_queries(self, texts):
+            queries.extend(texts)
+            return super().encode_queries(texts)
+
+    queries = []
+    texts = [LONG.replace("slowly", f"w{n % 3} slowly", 40 * n) for n in range(6)]
+    store = LangChainVectorStore.from_texts(texts, model=Counting())
+    expected = [(hit.id, hit.score) for hit in store.retriever.search("w1", 4, unit="document")]
+    queries.clear()
+    found = store.similarity_search_with_score("w1", 4)
+    assert [(document.id, score) for document, score in found] == expected
+    assert queries == ["w1"]
+
+
+def test_a_file_gives_several_passages_to_a_query_that_shares_no_word():
+    core = HybridRetriever(model=WordEncoder())
+    core.add(LONG)
+    assert len(LangChainRetriever(retriever=core, k=3).invoke("absent")) == 3
 
 
 def test_files_come_as_passages_beside_chunks():
@@ -250,6 +272,19 @@ def test_a_bad_batch_adds_nothing(store, arguments):
     with pytest.raises(InputError):
         store.add_texts(["x", "y"], **arguments)
     assert len(store.retriever) == len(NOTES)
+
+
+async def test_the_async_constructors():
+    store = await LangChainVectorStore.afrom_documents(NOTES[:2], WordEmbeddings())
+    assert await store.aadd_texts(["Reset it."], [{"n": 1}], ids=["z"]) == ["z"]
+    assert ids(await store.asimilarity_search("reset")) == "abz"
+
+
+def test_only_a_retriever_is_accepted():
+    with pytest.raises(ValidationError, match="retriever"):
+        LangChainRetriever(retriever="kb")
+    with pytest.raises(InputError, match="HybridRetriever"):
+        LangChainVectorStore(retriever="kb")
 
 
 def test_langchains_indexing_api():

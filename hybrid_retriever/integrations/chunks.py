@@ -4,12 +4,13 @@ import contextlib
 import functools
 import operator
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from hybrid_retriever import limits
+from hybrid_retriever.context.sources import Context
 from hybrid_retriever.documents import AddResult, Document, Hit
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.retriever import HybridRetriever, IndexOptions
@@ -30,7 +31,11 @@ class Retriever(Protocol):
 
     def get(self, id: str, /) -> Document | None: ...
 
-    def search(self, query: str, k: int, /) -> list[Hit]: ...
+    @property
+    def search(self) -> Callable[..., list[Hit]]: ...
+
+    @property
+    def context(self) -> Callable[..., Context]: ...
 
 
 @contextlib.contextmanager
@@ -119,20 +124,12 @@ def warn_of_embeddings() -> None:
 def find(retriever: Retriever, query: str, k: int, **options: Any) -> list[Hit]:
     """`search`, but a chunk comes once and whole. Other documents come as passages."""
     k = limits.whole_number("k", k, least=0)
-    search: Any = retriever.search
-    # Spare hits cost less than a second search, except in stages whose work grows with k.
-    depth = k if options.get("rerank") or options.get("diversity") else 2 * k
-    attempts = ATTEMPTS
-    while True:
-        hits = search(query, min(depth, limits.HITS), **options)
-        best = _once_each(hits)[:k]
-        if len(best) < k and len(hits) == depth:
-            depth *= 4
-            continue
+    for _ in range(ATTEMPTS):
+        best = _best(retriever, query, k, options)
         found = [hit for hit in best if _make_whole(retriever, hit)]
-        attempts -= 1
-        if len(found) == len(best) or not attempts:
-            return found
+        if len(found) == len(best):
+            break
+    return found
 
 
 def passage_id(hit: Hit) -> str:
@@ -146,11 +143,29 @@ def origin(hit: Hit, page_key: str) -> dict[str, Any]:
     return {key: value for key, value in known.items() if value}
 
 
-def _once_each(hits: Sequence[Hit]) -> list[Hit]:
-    best: dict[tuple[str, int], Hit] = {}
-    for hit in hits:
-        best.setdefault((hit.id, 0 if notes_of(hit.metadata) else hit.start), hit)
-    return list(best.values())
+def _best(retriever: Retriever, query: str, k: int, options: Mapping[str, Any]) -> list[Hit]:
+    """Chunks rank best as documents, but a long file must be free to give several passages."""
+    search = retriever.search
+    # A keyword hit shows what the index is likely to hold, without embedding the query twice.
+    if "unit" not in options and _are_chunks(
+        search(query, 1, mode="sparse", proximity=0, filter=options.get("filter"))
+    ):
+        hits = search(query, k, unit="document", **options)
+        if _are_chunks(hits):
+            return hits
+    depth = k
+    while True:
+        hits = search(query, min(depth, limits.HITS), **options)
+        best: dict[tuple[str, int], Hit] = {}
+        for hit in hits:
+            best.setdefault((hit.id, 0 if notes_of(hit.metadata) else hit.start), hit)
+        if len(best) >= k or len(hits) < depth:
+            return list(best.values())[:k]
+        depth *= 4
+
+
+def _are_chunks(hits: Sequence[Hit]) -> bool:
+    return all(notes_of(hit.metadata) for hit in hits)
 
 
 def _make_whole(retriever: Retriever, hit: Hit) -> bool:

@@ -1,6 +1,7 @@
 """A LangChain retriever and vector store."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -50,7 +51,76 @@ EmbeddingsLike: TypeAlias = Embeddings | LangChainEncoder | None
 Ids: TypeAlias = Sequence[str | None] | None
 
 
-class LangChainRetriever(BaseRetriever):
+class _Writable(ABC):
+    """The ways in, which the retriever and the vector store share."""
+
+    retriever: Retriever
+
+    @classmethod
+    @abstractmethod
+    def _create(cls, embedding: EmbeddingsLike, options: dict[str, Any]) -> Self: ...
+
+    @classmethod
+    def from_documents(
+        cls,
+        documents: Iterable[Document],
+        embedding: EmbeddingsLike = None,
+        *,
+        ids: Ids = None,
+        **options: Any,
+    ) -> Self:
+        """`options` are this class's, and `path` and the options of a `HybridRetriever`."""
+        self = cls._create(embedding, options)
+        self.add_documents(documents, ids=ids)
+        return self
+
+    @classmethod
+    def from_texts(
+        cls,
+        texts: Iterable[str],
+        embedding: EmbeddingsLike = None,
+        metadatas: Iterable[dict[str, Any]] | None = None,
+        **options: Any,
+    ) -> Self:
+        return cls.from_documents(_documents(texts, metadatas), embedding, **options)
+
+    def add_documents(
+        self, documents: Iterable[Document], *, ids: Ids = None, **options: Any
+    ) -> list[str]:
+        """Upsert, all or nothing. A document without an id gets one from its content."""
+        if unknown := options.keys() - {"batch_size"}:  # which LangChain's indexing API passes
+            raise InputError(f"unknown option {min(unknown)!r}; nothing was added")
+        listed = list(documents)
+        if not all(isinstance(each, Document) for each in listed):
+            raise InputError("expected a list of LangChain Documents; nothing was added")
+        stored = [
+            chunks.to_chunk((each.id or "") if id is None else id, each.page_content, each.metadata)
+            for each, id in zip(listed, _one_each("ids", ids, len(listed)), strict=True)
+        ]
+        self.retriever.add(stored)
+        return [to_record(chunk)[0].id if chunk.id == "" else str(chunk.id) for chunk in stored]
+
+    async def aadd_documents(self, documents: Iterable[Document], **options: Any) -> list[str]:
+        return await in_thread(self.add_documents, documents, **options)
+
+    def add_texts(
+        self,
+        texts: Iterable[str],
+        metadatas: Iterable[dict[str, Any]] | None = None,
+        **options: Any,
+    ) -> list[str]:
+        return self.add_documents(_documents(texts, metadatas), **options)
+
+    async def aadd_texts(
+        self,
+        texts: Iterable[str],
+        metadatas: Iterable[dict[str, Any]] | None = None,
+        **options: Any,
+    ) -> list[str]:
+        return await in_thread(self.add_texts, texts, metadatas, **options)
+
+
+class LangChainRetriever(_Writable, BaseRetriever):
     """`invoke` also takes `k`, `filter` and any option of `search`. Filters add up."""
 
     model_config = ConfigDict(extra="forbid")  # a misspelt filter must not go unnoticed
@@ -65,34 +135,8 @@ class LangChainRetriever(BaseRetriever):
         _translate(self.filter)
 
     @classmethod
-    def from_documents(
-        cls,
-        documents: Iterable[Document],
-        embedding: EmbeddingsLike = None,
-        *,
-        ids: Ids = None,
-        **options: Any,
-    ) -> Self:
-        """`options` are this class's fields, and `path` and the options of a `HybridRetriever`."""
-        self = cls(**_with_retriever(embedding, options))
-        self.add_documents(documents, ids=ids)
-        return self
-
-    @classmethod
-    def from_texts(
-        cls,
-        texts: Iterable[str],
-        embedding: EmbeddingsLike = None,
-        metadatas: Iterable[dict[str, Any]] | None = None,
-        **options: Any,
-    ) -> Self:
-        return cls.from_documents(_documents(texts, metadatas), embedding, **options)
-
-    def add_documents(self, documents: Iterable[Document], *, ids: Ids = None) -> list[str]:
-        return _add(self.retriever, documents, ids)
-
-    async def aadd_documents(self, documents: Iterable[Document], *, ids: Ids = None) -> list[str]:
-        return await in_thread(self.add_documents, documents, ids=ids)
+    def _create(cls, embedding: EmbeddingsLike, options: dict[str, Any]) -> Self:
+        return cls(**_with_retriever(embedding, options))
 
     def _get_relevant_documents(
         self, query: str, *, run_manager: Any, verbose: bool = False, **options: Any
@@ -106,7 +150,7 @@ class LangChainRetriever(BaseRetriever):
         return await in_thread(self._get_relevant_documents, query, run_manager=None, **options)
 
 
-class LangChainVectorStore(VectorStore):
+class LangChainVectorStore(_Writable, VectorStore):
     """A vector store whose searches are hybrid.
 
     `options` are those of a `HybridRetriever`, or else `retriever=`, a ready one.
@@ -127,46 +171,12 @@ class LangChainVectorStore(VectorStore):
         )
 
     @classmethod
-    def from_documents(
-        cls,
-        documents: Iterable[Document],
-        embedding: EmbeddingsLike = None,
-        *,
-        ids: Ids = None,
-        **options: Any,
-    ) -> Self:
-        self = cls(embedding, **options)
-        self.add_documents(documents, ids=ids)
-        return self
-
-    @classmethod
-    def from_texts(
-        cls,
-        texts: Iterable[str],
-        embedding: EmbeddingsLike = None,
-        metadatas: Iterable[dict[str, Any]] | None = None,
-        **options: Any,
-    ) -> Self:
-        return cls.from_documents(_documents(texts, metadatas), embedding, **options)
+    def _create(cls, embedding: EmbeddingsLike, options: dict[str, Any]) -> Self:
+        return cls(embedding, **options)
 
     @property
     def embeddings(self) -> Embeddings | None:
         return self._embeddings
-
-    def add_documents(
-        self, documents: Iterable[Document], *, ids: Ids = None, **options: Any
-    ) -> list[str]:
-        if unknown := options.keys() - {"batch_size"}:  # which LangChain's indexing API passes
-            raise InputError(f"unknown option {min(unknown)!r}; nothing was added")
-        return _add(self.retriever, documents, ids)
-
-    def add_texts(
-        self,
-        texts: Iterable[str],
-        metadatas: Iterable[dict[str, Any]] | None = None,
-        **options: Any,
-    ) -> list[str]:
-        return self.add_documents(_documents(texts, metadatas), **options)
 
     def delete(self, ids: list[str] | None = None, **options: Any) -> bool:
         """By `ids`, or by `filter=`. With neither, nothing is deleted: it is an error."""
@@ -279,18 +289,6 @@ def _one_each(name: str, values: Iterable[Any] | None, count: int) -> list[Any]:
     if len(listed) != count:
         raise InputError(f"got {len(listed)} {name} for {count} documents; nothing was added")
     return listed
-
-
-def _add(retriever: Retriever, documents: Iterable[Document], ids: Ids) -> list[str]:
-    listed = list(documents)
-    if not all(isinstance(each, Document) for each in listed):
-        raise InputError("expected a list of LangChain Documents; nothing was added")
-    stored = [
-        chunks.to_chunk((each.id or "") if id is None else id, each.page_content, each.metadata)
-        for each, id in zip(listed, _one_each("ids", ids, len(listed)), strict=True)
-    ]
-    retriever.add(stored)
-    return [to_record(chunk)[0].id if chunk.id == "" else str(chunk.id) for chunk in stored]
 
 
 def _search(

@@ -112,7 +112,7 @@ class LlamaIndexRetriever(BaseRetriever):
         for key in set(_list_keys(self.filters)):
             strings = all_of([exists(CHUNK), single(key, {key: {"$gte": ""}})])
             probe = {name: options[name] for name in options.keys() & {"mode", "phrasings"}}
-            if chunks.find(self.retriever, query, 1, filter=strings, **probe):
+            if self.retriever.search(query, 1, filter=strings, **probe):
                 raise InputError(
                     f"some nodes hold a string in {key!r}, and a substring test cannot be "
                     "translated; store lists there, or filter with == or in"

@@ -4,9 +4,8 @@ import contextlib
 import sys
 from collections.abc import AsyncIterator
 from itertools import accumulate
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any
 
-from hybrid_retriever.context.sources import Context
 from hybrid_retriever.documents import Document, Hit
 from hybrid_retriever.errors import HybridRetrieverError, InputError
 from hybrid_retriever.integrations.chunks import Retriever, needs_extra, unpack
@@ -48,10 +47,6 @@ CallFilter = Annotated[
 ]
 
 
-class Readable(Retriever, Protocol):
-    def context(self, query: str, max_tokens: int, /, *, filter: Filter | None) -> Context: ...
-
-
 class Excerpt(BaseModel):
     id: str = Field(description="The document's id, for `get`.")
     title: str
@@ -89,7 +84,7 @@ class Evidence(BaseModel):
     sources: list[Citation]
 
 
-def mcp_server(retriever: Readable, filter: Filter | None = None) -> MCPServer:
+def mcp_server(retriever: Retriever, filter: Filter | None = None) -> MCPServer:
     """A server that shows only the documents within `filter`. `run()` serves it over stdio."""
     server = _Server(
         "hybrid-retriever", instructions=INSTRUCTIONS, log_level="WARNING", lifespan=_guard_stdout
@@ -104,7 +99,7 @@ def mcp_server(retriever: Readable, filter: Filter | None = None) -> MCPServer:
 class _Tools:
     """The docstrings of its public methods are written for the model that calls them."""
 
-    def __init__(self, retriever: Readable, filter: Filter | None) -> None:
+    def __init__(self, retriever: Retriever, filter: Filter | None) -> None:
         self._retriever = retriever
         self._filter = filter
         self._parsed = None if filter is None else parse_filter(filter)
@@ -117,8 +112,7 @@ class _Tools:
         mode: Annotated[Mode, Field(description="sparse: keywords; dense: meaning.")] = "hybrid",
     ) -> Hits:
         """Find the passages that best match a query, best first."""
-        search: Any = self._retriever.search
-        hits = search(query, k, filter=together(self._filter, filter), mode=mode)
+        hits = self._retriever.search(query, k, filter=together(self._filter, filter), mode=mode)
         found = list(map(self._found, hits))
         sizes = accumulate(len(each.model_dump_json()) for each in found)
         kept = sum(size <= HITS_SIZE for size in sizes)
