@@ -169,7 +169,7 @@ def test_a_newly_ignored_file_leaves_the_index(retriever):
     assert counts(sync(retriever)) == (0, 0, 0, 1)
 
 
-def test_documents_deleted_through_the_api_come_back(retriever):
+def test_documents_changed_through_the_api_come_back(retriever):
     write("docs/a.md", "text")
     write("docs/b.jsonl", {"1": "one", "2": "two"})
     write("docs/c.md", "text")
@@ -177,6 +177,8 @@ def test_documents_deleted_through_the_api_come_back(retriever):
     retriever.delete("2")
     retriever.delete(filter={"source": "docs/a.md"})
     assert counts(sync(retriever)) == (2, 2, 0, 0)
+    retriever.add({"id": "docs/c.md", "text": "replaced"})
+    assert counts(sync(retriever)) == (1, 0, 1, 0)
 
 
 @pytest.mark.parametrize("order", [1, -1])
