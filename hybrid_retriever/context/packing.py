@@ -71,23 +71,22 @@ class Packer:
                 continue
             price = functools.partial(self._price, others)
             choices = (self._source(hit, span, rank) for span in self._spans(hit, not others))
-            source = next((each for each in choices if price(each) <= room - spent), None)
-            if is_full := source is None:
-                source = self._excerpt(hit, rank, price, room - spent)
-            if source:
+            whole = next((each for each in choices if price(each) <= room - spent), None)
+            if source := whole or self._excerpt(hit, rank, price, room - spent):
                 spent += price(source)
                 self._merge(others, source)
-            if is_full or not source:
+            if not whole:
+                is_full = True
                 break
-            seen.update(_gist(text, hit.title) for text in self._passage_texts(hit, source))
+            seen.update(_gist(text, hit.title) for text in self._passage_texts(hit, whole))
         sources = sorted((each for others in taken.values() for each in others), key=NUMBER)
         for number, source in enumerate(sources, 1):
             source.number = number
         return sources, spent, is_full
 
-    def _spans(self, hit: Hit, is_documents_first: bool) -> Iterator[Passage]:
+    def _spans(self, hit: Hit, is_new_document: bool) -> Iterator[Passage]:
         """What could stand for `hit`, widest first."""
-        if self._parent and is_documents_first:
+        if self._parent and is_new_document:
             yield Passage(0, len(self._entry(hit.id).text), (), hit.page and 1)
         reach = self._neighbours
         while reach:
