@@ -1,12 +1,16 @@
 """Reciprocal Rank Fusion (Cormack, Clarke and Büttcher, 2009). It sees ranks, never scores."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
 
+if TYPE_CHECKING:
+    from hybrid_retriever.documents import Array
+
 Id = TypeVar("Id", bound=Hashable)
+Rank = TypeVar("Rank", float, "Array")
 
 
 def reciprocal_rank_fusion(
@@ -32,12 +36,17 @@ def ranks_of(ids: Iterable[Id]) -> dict[Id, int]:
     return {id: rank for rank, id in enumerate(dict.fromkeys(ids), 1)}
 
 
+def share(rank: Rank, k: float, weight: float) -> Rank:
+    """What one list adds to an id's score."""
+    return weight / (k + rank)
+
+
 def fuse(lists: Sequence[Mapping[Id, int]], k: float, weights: Sequence[float]) -> dict[Id, float]:
     """The fused score of each id, from lists given as ranks, which may be shared."""
     scores: dict[Id, float] = {}
     for ranks, weight in zip(lists, weights, strict=True):
         for id, rank in ranks.items():
-            scores[id] = scores.get(id, 0.0) + weight / (k + rank)
+            scores[id] = scores.get(id, 0.0) + share(rank, k, weight)
     if len(lists) > 2:  # with three shares, the order of addition would break ties by rounding
         return {id: float(f"{score:.14g}") for id, score in scores.items()}
     return scores

@@ -11,7 +11,7 @@ from hybrid_retriever.documents import Array
 from hybrid_retriever.evaluation.labels import Labelled
 from hybrid_retriever.evaluation.metrics import Judge, Metric, padded
 from hybrid_retriever.evaluation.significance import ROUNDING
-from hybrid_retriever.fusion import ranks_of
+from hybrid_retriever.fusion import ranks_of, share
 from hybrid_retriever.settings import Ranking, RankingOptions
 
 K1 = (0.4, 0.8, 1.2, 2.0, 4.0)
@@ -57,7 +57,7 @@ class Fusions:
 
     def score(self, dense_weight: float, rrf_k: float) -> dict[Metric, Array]:
         sparse, dense = self._ranks
-        fused = 1 / (rrf_k + sparse) + dense_weight / (rrf_k + dense)
+        fused = share(sparse, rrf_k, 1) + share(dense, rrf_k, dense_weight)
         best = (-fused).argsort(axis=1, kind="stable")[:, : self._judge.k]
         return self._judge.score_gains(np.take_along_axis(self._gains, best, axis=1))
 

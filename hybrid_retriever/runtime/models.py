@@ -132,6 +132,8 @@ class Model(ABC):
             try:
                 model = load(self.name, local_files_only=True)  # no waiting on the network
             except Exception:
+                if os.path.isabs(self.name) or self.name.startswith("."):
+                    raise
                 log.info("Downloading %s", self.name)
                 model = load(self.name)
         except Exception as error:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hybrid_retriever.documents import Hit
-from hybrid_retriever.fusion import fuse
+from hybrid_retriever.fusion import share
 from hybrid_retriever.search import legs, pipeline
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.pipeline import Fused, Query
@@ -120,8 +120,8 @@ def _share(
 ) -> ListShare:
     if key is not None and key in leg.ranks:
         rank, score = fused.ranks(key)[leg.name]
-        share = fuse([leg.ranks], request.ranking.rrf_k, [leg.weight])[key]
-        return ListShare(leg.name, leg.weight, rank, score, share if fused.is_fused else score)
+        part = share(rank, request.ranking.rrf_k, leg.weight) if fused.is_fused else score
+        return ListShare(leg.name, leg.weight, rank, score, part)
     depth = pipeline.leg_depth(request, fused.is_fused)
     if leg.name == "sparse" and not matches:
         why = "no term matched"
