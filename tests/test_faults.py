@@ -2,7 +2,6 @@
 
 import errno
 import itertools
-import logging
 import os
 import random
 import shutil
@@ -168,7 +167,6 @@ def test_writes_that_the_system_refuses(tmp_path, monkeypatch, operation):
     """A limit on file size fails real writes part-way, in SQLite, segments and spools alike."""
     resource = pytest.importorskip("resource")
     monkeypatch.setattr(staging, "SPOOL_BYTES", 100)
-    monkeypatch.setattr(logging.root.manager, "disable", logging.WARNING)
     filled(tmp_path).close()
     retriever = opened(tmp_path)
     old, usual = state(retriever), resource.getrlimit(resource.RLIMIT_FSIZE)
