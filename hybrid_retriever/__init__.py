@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hybrid_retriever.context.sources import Context as Context
     from hybrid_retriever.dense.encoders import Encoder as Encoder
     from hybrid_retriever.dense.index import DenseIndex as DenseIndex
     from hybrid_retriever.documents import Document as Document
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 # Each name loads on first use, which keeps the import itself light.
 _HOMES = {
     "BM25Index": "sparse.index",
+    "Context": "context.sources",
     "DenseIndex": "dense.index",
     "Document": "documents",
     "Encoder": "dense.encoders",
