@@ -21,8 +21,8 @@ ENVIRONMENT = {
     # Despite its name, on Linux too: bind to loopback, and do not look for a route to 8.8.8.8.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_ENABLE_AUTO_CONNECT": "0",
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other work on the machine starves the shards
     "HF_HUB_OFFLINE": "1",
-    "PYTHONPATH": os.path.dirname(__file__),  # workers unpickle the tests' encoders
 }
 
 
@@ -34,6 +34,8 @@ def run_isolated(command, **options):
         can = False
     with tempfile.TemporaryDirectory(prefix="ray") as folder:
         own = {"RAY_TMPDIR": folder, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        paths = [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]  # for the tests' encoders
+        own["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         command = [*NAMESPACE, *command] if can else command
         return subprocess.run(command, env={**os.environ, **ENVIRONMENT, **own}, **options)
 

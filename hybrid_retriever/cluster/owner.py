@@ -41,7 +41,7 @@ class Owner:
         except HybridRetrieverError as error:
             return error
 
-    @ray.method(concurrency_group="writer")
+    @ray.method(concurrency_group="writer")  # type: ignore[untyped-decorator]
     def write(self, method: str, *arguments: Any, **options: Any) -> Any:
         try:
             answer = self.read(method, *arguments, **options)
