@@ -194,7 +194,7 @@ def test_an_error_names_the_file_and_the_cause(saved, name, content, cause):
 
 def test_a_missing_library_names_the_extra(saved, monkeypatch):
     monkeypatch.setitem(sys.modules, "pypdfium2", None)
-    with pytest.raises(InputError, match=r"pypdfium2: pip install 'hybrid-retriever\[files\]'"):
+    with pytest.raises(InputError, match=r"pypdfium2; .* pip install 'hybrid-retriever\[files\]'"):
         saved("a.pdf", pdf(["x"]))
 
 

@@ -1,7 +1,6 @@
 """The `mcp` command."""
 
 from hybrid_retriever.cli.common import FilterOption, IndexOption, open_retriever, parse_filters
-from hybrid_retriever.errors import InputError
 
 
 def mcp_command(index: IndexOption, filter: FilterOption = None) -> None:
@@ -14,10 +13,7 @@ def mcp_command(index: IndexOption, filter: FilterOption = None) -> None:
     Example:
       hybrid-retriever mcp --index kb --filter tenant=acme
     """
-    try:
-        from hybrid_retriever.integrations.mcp import mcp_server
-    except ModuleNotFoundError as error:
-        raise InputError(str(error)) from error
+    from hybrid_retriever.integrations.mcp import mcp_server
 
     with open_retriever(index) as retriever:
         mcp_server(retriever, parse_filters(filter)).run("stdio")

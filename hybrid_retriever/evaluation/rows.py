@@ -55,19 +55,13 @@ def table_rows(file: File, roles: Roles, required: int) -> Rows | None:
     for delimiter in DELIMITERS:
         for line, cells in early_rows(file, delimiter):
             if needed <= (places := _places(cells, roles)).keys():
-                return rows_under(file, Layout(delimiter, True, line, cells), places)
+                return rows_under(file, Layout(delimiter, line, cells), places)
     return None
 
 
 def rows_under(file: File, layout: Layout, places: Mapping[str, int]) -> Rows:
-    try:
-        found = list(rows(file, layout))
-    except InputError:
-        if layout.delimiter != "\t":
-            raise
-        found = list(rows(file, layout._replace(has_quotes=False)))  # as scripts write TSV
     width = len(layout.header) or len(places)
-    for line, cells in found:
+    for line, cells in rows(file, layout):
         if len(cells) > width:
             raise InputError(
                 f"line {line}: {len(cells)} cells, not {width}; write one value in each column, "

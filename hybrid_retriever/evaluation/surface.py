@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.errors import HybridRetrieverError
+from hybrid_retriever.readers.extras import needs_extra
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,12 +45,8 @@ class Surface(NamedTuple):
 
 
 def new_figure() -> "Figure":
-    try:
+    with needs_extra("plot"):
         from matplotlib import pyplot
-    except ImportError:
-        raise HybridRetrieverError(
-            "plots need matplotlib: pip install 'hybrid-retriever[plot]'"
-        ) from None
     figure = pyplot.figure(figsize=(6, 4), layout="constrained")
     pyplot.close(figure)  # or a notebook would show it twice: as open, and as the cell's value
     return figure

@@ -38,15 +38,6 @@ class Retriever(Protocol):
     def context(self) -> Callable[..., Context]: ...
 
 
-@contextlib.contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        cure = f"pip install 'hybrid-retriever[{extra}]'"
-        raise ModuleNotFoundError(f"{error}; run: {cure}", name=error.name) from error
-
-
 def checked(retriever: Retriever) -> Retriever:
     if not isinstance(retriever, Retriever):
         raise InputError(f"retriever must be a HybridRetriever, not {type(retriever).__name__}")

@@ -9,9 +9,10 @@ from hybrid_retriever import limits
 from hybrid_retriever.documents import Hit
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.integrations import chunks
-from hybrid_retriever.integrations.chunks import Retriever, needs_extra
+from hybrid_retriever.integrations.chunks import Retriever
 from hybrid_retriever.integrations.filters import together
 from hybrid_retriever.parallel import in_thread
+from hybrid_retriever.readers.extras import needs_extra
 from hybrid_retriever.store.records import to_record
 
 with needs_extra("langchain"):

@@ -9,7 +9,7 @@ from hybrid_retriever import limits
 from hybrid_retriever.documents import Document, Hit
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.integrations import chunks
-from hybrid_retriever.integrations.chunks import CHUNK, Retriever, needs_extra
+from hybrid_retriever.integrations.chunks import CHUNK, Retriever
 from hybrid_retriever.integrations.filters import (
     NOTHING,
     ORDERS,
@@ -26,6 +26,7 @@ from hybrid_retriever.integrations.filters import (
     together,
 )
 from hybrid_retriever.parallel import in_thread
+from hybrid_retriever.readers.extras import needs_extra
 from hybrid_retriever.store.records import check_id
 
 with needs_extra("llama-index"):

@@ -1,36 +1,6 @@
 """Files to documents."""
 
-import logging
-import os
-from collections.abc import Iterator
-from typing import Unpack
-
-from hybrid_retriever.documents import Document
-from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers.files import ReadOptions, checked_options
-from hybrid_retriever.readers.folders import list_files, locate
-from hybrid_retriever.readers.formats import read_file
+from hybrid_retriever.readers.files import ReadOptions
+from hybrid_retriever.readers.reading import read
 
 __all__ = ["ReadOptions", "read"]
-
-log = logging.getLogger(__name__)
-
-
-def read(source: str | os.PathLike[str], **options: Unpack[ReadOptions]) -> Iterator[Document]:
-    """The documents of a file, or of a folder's files. Ids begin with the source's own name.
-
-    A file that cannot be read raises an `InputError`. In a folder it is logged as a warning, and
-    the rest go on.
-    """
-    root = locate(source)
-    listing = list_files(root, root.name, checked_options(options))
-    for folder, cause in listing.unreadable.items():
-        log.warning("%s: %s", folder, cause)
-    for file in listing.files:
-        for item in read_file(file):
-            if isinstance(item, Document):
-                yield item
-            elif not file.is_source:
-                log.warning("%s: %s", file.name, item)
-            else:
-                raise InputError(f"{file.name}: {item}")

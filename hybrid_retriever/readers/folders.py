@@ -3,7 +3,7 @@
 import logging
 import os
 import stat
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -41,22 +41,22 @@ def readable_name(name: str) -> str:
     return os.fsencode(name.replace(os.sep, "/")).decode(errors="backslashreplace")
 
 
-def list_files(
-    root: Path, name: str, options: ReadOptions, others: Container[Path] = ()
-) -> Listing:
+def list_files(root: Path, name: str, options: ReadOptions, others: Iterable[Path] = ()) -> Listing:
     """The files under `root`, which is known as `name`, but not those under `others`."""
     name = readable_name(name)
     if not root.is_dir():
         return Listing([File(root, name, options, _examine(root, os.stat), is_source=True)])
-    listing, prefix = Listing(), len(str(root).rstrip(os.sep))
+    # Paths are compared as strings, which is several times quicker.
+    listing, top, elsewhere = Listing(), str(root), set(map(str, others))
+    prefix = len(top.rstrip(os.sep))
     pruned = "\0"  # the last folder left out; the walk names its contents right after it
     for path, failure in _walk(root, options):
         if (whole := str(path)).startswith(pruned):
             continue
-        own_name, status = name + readable_name(whole[prefix:]), _examine(whole, os.lstat)
+        own_name, status = name + whole[prefix:].replace(os.sep, "/"), _examine(whole, os.lstat)
         # What cannot even be examined is listed, so that it fails instead of being gone.
         kind = status.st_mode if status else stat.S_IFREG
-        if path != root and (path in others or (stat.S_ISDIR(kind) and _is_marked(path))):
+        if whole != top and (whole in elsewhere or (stat.S_ISDIR(kind) and _is_marked(path))):
             pruned = whole + os.sep
         elif failure:
             listing.unreadable[own_name] = failure

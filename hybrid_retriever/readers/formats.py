@@ -5,6 +5,7 @@ from pathlib import Path
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers import prose, records, tables
+from hybrid_retriever.readers.extras import needs_extra
 from hybrid_retriever.readers.files import File, Items
 
 CODE = """asm astro bash bat c cc cjs clj cmake cpp cs css cu cxx dart el elm erl ex exs f90 fish fs
@@ -34,7 +35,8 @@ def ending(path: Path) -> str:
 def read_file(file: File) -> Items:
     """Never raises for a bad file: the error is the last item."""
     try:
-        yield from READERS.get(ending(file.path), prose.read_text)(file)
+        with needs_extra("files"):
+            yield from READERS.get(ending(file.path), prose.read_text)(file)
     except InputError as error:
         yield error
     except OSError as error:
@@ -44,7 +46,5 @@ def read_file(file: File) -> Items:
             f"it is not all {getattr(error, 'encoding', 'one encoding')}; "
             "name its encoding with --encoding"
         )
-    except ImportError as error:
-        yield InputError(f"reading it needs {error.name}: pip install 'hybrid-retriever[files]'")
     except Exception as error:  # parsers fail on broken files in ways that none of them lists
         yield InputError(f"it is damaged, or not what its name says ({error!s:.200})")

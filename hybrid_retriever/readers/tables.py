@@ -2,6 +2,7 @@
 
 import csv
 import logging
+from collections import deque
 from collections.abc import Iterator
 from itertools import islice, zip_longest
 from typing import NamedTuple
@@ -20,7 +21,6 @@ ROWS_TO_HEADER = 30
 
 class Layout(NamedTuple):
     delimiter: str
-    has_quotes: bool = True
     line: int = 0  # where the header ends
     header: tuple[str, ...] = ()
 
@@ -39,13 +39,11 @@ def read_table(file: File) -> Items:
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"line {layout.line}: two columns are named {twice!r}; rename one")
     columns = Columns.choose(names, file.options)
-    try:
-        types = _learn_types(file, layout, names, columns)
-    except InputError:
-        if layout.delimiter != "\t":
-            raise
-        layout = layout._replace(has_quotes=False)  # spreadsheets quote TSV, and scripts do not
-        types = _learn_types(file, layout, names, columns)
+    types = {name: ColumnType(layout.delimiter) for name in names if not columns.has(name)}
+    for record in _records(file, layout, names, columns):
+        if isinstance(record, Row):
+            for name, kind in types.items():
+                kind.see(record.cells[name], record.line)
     for name, kind in types.items():
         if kind.doubt:
             log.warning("%s: column %r is kept as text, as %s", file.name, name, kind.doubt)
@@ -66,7 +64,7 @@ def early_rows(file: File, delimiter: str) -> list[tuple[int, tuple[str, ...]]]:
 def _find_header(file: File) -> Layout | None:
     """The first row that names a text column: this settles the delimiter too."""
     candidates = [
-        Layout(delimiter, True, line, cells)
+        Layout(delimiter, line, cells)
         for delimiter in DELIMITERS
         for line, cells in early_rows(file, delimiter)
     ]
@@ -77,17 +75,6 @@ def _find_header(file: File) -> Layout | None:
         return bool(wanted & names), len(names - {""}) > 1, -layout.line
 
     return max(candidates, key=likelihood, default=None)
-
-
-def _learn_types(
-    file: File, layout: Layout, names: list[str], columns: Columns
-) -> dict[str, ColumnType]:
-    types = {name: ColumnType(layout.delimiter) for name in names if not columns.has(name)}
-    for record in _records(file, layout, names, columns):
-        if isinstance(record, Row):
-            for name, kind in types.items():
-                kind.see(record.cells[name], record.line)
-    return types
 
 
 def _records(
@@ -106,11 +93,12 @@ def _records(
 
 def rows(file: File, layout: Layout, strict: bool = True) -> Iterator[tuple[int, tuple[str, ...]]]:
     """The rows under the header, with their lines, and without empty cells at their ends."""
+    is_bare = strict and layout.delimiter == "\t" and _has_stray_quotes(file)
     with file.open() as stream:
         reader = csv.reader(
             stream,
             delimiter=layout.delimiter,
-            quoting=csv.QUOTE_MINIMAL if layout.has_quotes else csv.QUOTE_NONE,
+            quoting=csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL,
             skipinitialspace=True,
             strict=strict,
         )
@@ -127,3 +115,13 @@ def rows(file: File, layout: Layout, strict: bool = True) -> Iterator[tuple[int,
                 f"line {line + 1}: its quotes do not pair up ({error}); "
                 'inside a quoted cell, write " as ""'
             ) from None
+
+
+def _has_stray_quotes(file: File) -> bool:
+    """Spreadsheets quote the cells of TSV, and scripts do not."""
+    with file.open() as stream:
+        try:
+            deque(csv.reader(stream, delimiter="\t", skipinitialspace=True, strict=True), maxlen=0)
+        except csv.Error:
+            return True
+    return False
