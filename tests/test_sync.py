@@ -2,10 +2,12 @@ import json
 import os
 import random
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from conftest import WordEncoder
@@ -152,7 +154,6 @@ print(sorted(result.failed), result.removed, len(retriever))
 
 
 def test_what_cannot_be_read_keeps_its_documents():
-
     with tempfile.TemporaryDirectory() as folder:  # pytest's own is closed to other users
         os.chmod(folder, 0o755)
         for name in ("a", "closed/a", "listable/a", "gone", "later"):
@@ -160,6 +161,25 @@ def test_what_cannot_be_read_keeps_its_documents():
         command = [sys.executable, "-c", WITHOUT_PERMISSION]
         printed = subprocess.check_output(command, cwd=folder, text=True)
     assert printed == "['docs/a.md', 'docs/closed', 'docs/listable/a.md'] 1 3\n"
+
+
+def test_a_binary_is_skipped_unless_it_was_text_before(retriever):
+    write("docs/a.md", "text")
+    write("docs/film.ts", ("G@\0\x10" + "\0" * 184) * 10)
+    sync(retriever, "docs")
+    write("docs/a.md", "\0" * 100)
+    result = sync(retriever)
+    assert (result.skipped, list(result.failed)) == (["docs/film.ts"], ["docs/a.md"])
+    assert texts(retriever) == {"docs/a.md": "text"}
+
+
+def test_an_unchanged_sync_writes_nothing(retriever):
+    write("docs/a.md", "text")
+    sync(retriever, "docs")
+    with closing(sqlite3.connect("kb/catalogue.sqlite")) as watcher:
+        before = watcher.execute("PRAGMA data_version").fetchall()
+        sync(retriever, "docs")
+        assert watcher.execute("PRAGMA data_version").fetchall() == before
 
 
 def test_a_newly_ignored_file_leaves_the_index(retriever):

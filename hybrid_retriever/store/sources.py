@@ -61,7 +61,11 @@ class Ledger:
             (name, os.fsencode(root), os.fsencode(self._home), json.dumps(options))
             for name, root, options in sources
         ]
-        self._write(("REPLACE INTO sources VALUES (?, ?, ?, ?)", rows))
+        # Unlike REPLACE, it leaves an unchanged row alone, so nothing waits for the disk.
+        upsert = """INSERT INTO sources VALUES (?, ?, ?, ?)
+            ON CONFLICT (name) DO UPDATE
+            SET root = excluded.root, home = excluded.home, options = excluded.options"""
+        self._write((upsert, rows))
 
     def forget(self, sources: Iterable[Source]) -> None:
         self._write(("DELETE FROM sources WHERE name = ?", [[source.name] for source in sources]))

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers.files import BinaryFile, File
+from hybrid_retriever.readers.files import BinaryFile, File, ReadOptions
 from hybrid_retriever.readers.folders import Listing
 from hybrid_retriever.readers.formats import read_file
 from hybrid_retriever.retriever import HybridRetriever
@@ -82,14 +82,16 @@ class Run:
         self._has_released_ids = False
         self._bytes_unreported = self._bytes_in_all = self._characters = 0
 
-    def compare(self, listing: Listing, stamps: dict[str, str | None]) -> None:
+    def compare(
+        self, listing: Listing, options: ReadOptions, stamps: dict[str, str | None]
+    ) -> None:
         """Note which files of one source have changed, and which are gone."""
         self.result.files += len(listing.files)
         self.result.skipped += listing.skipped
         self.result.failed |= listing.unreadable
-        settings = listing.files and json.dumps(listing.files[0].options, sort_keys=True)
+        settings = f"{READERS_VERSION} {json.dumps(options, sort_keys=True)}"
         for file in listing.files:
-            stamp, size = _stamp(file, f"{READERS_VERSION} {settings}", self._began)
+            stamp, size = _stamp(file, settings, self._began)
             if stamp is None or stamp != stamps.get(file.name):
                 self._changed.append(Reading(file, stamp, size))
         unseen = tuple(f"{folder}/" for folder in listing.unreadable)
@@ -126,7 +128,7 @@ class Run:
     def _steps(self, readings: list[Reading]) -> Iterator[Step]:
         for reading in readings:
             for item in read_file(reading.file):
-                if isinstance(item, BinaryFile) and not reading.file.is_source:
+                if isinstance(item, BinaryFile) and not self._should_be_text(reading.file):
                     reading.is_whole = False
                     self.result.skipped.append(reading.file.name)
                 elif isinstance(item, InputError):
@@ -140,6 +142,10 @@ class Run:
                     size = len(record.text) + len(record.title) + len(record.metadata)
                     yield Step(reading, item, record.digest, size)
             yield Step(reading)
+
+    def _should_be_text(self, file: File) -> bool:
+        """The user named it, or it was text once."""
+        return file.is_source or bool(self._ledger.ids([file.name], except_run=self._number))
 
     def _batch(self, documents: Iterator[Document], most: int, until: float) -> Iterator[Document]:
         self._characters = 0
