@@ -8,7 +8,9 @@ import sys
 import pytest
 from conftest import MINILM
 
-from hybrid_retriever import cli
+from hybrid_retriever import HybridRetriever, cli
+from hybrid_retriever.cli import app
+from hybrid_retriever.integrations.chunks import to_chunk
 
 COMMAND = [sys.executable, "-m", "hybrid_retriever"]
 FILES = {
@@ -76,6 +78,23 @@ def test_a_hit_shows_its_source_its_ranks_and_the_terms(run, monkeypatch):
     assert "that the peer dropped \x1b[33m\x1b[1mconnections\x1b[0m." in coloured
 
 
+def test_a_heading_is_shown_once_and_no_word_goes_with_it(run, tmp_path):
+    (tmp_path / "a.md").write_text("# Guide\n\n## Install\n\n" + "Install the pump.\n\n" * 200)
+    shown = run("search", "pump", "a.md", "--model", "none")
+    assert shown.count("Guide > Install\n   Install the pump.") > 1
+    assert "\n   the pump" not in shown
+    assert "# Network" not in run("search", "peer", "-i", "kb")
+
+
+def test_rerank_puts_the_answer_first(run, tmp_path):
+    question = "How many people live in Berlin?"
+    texts = [f"{question} People often ask.", "Berlin has a population of 3.7 million."]
+    (tmp_path / "a.json").write_text(json.dumps(texts))
+    search = ["search", question, "a.json", "--model", "none"]
+    assert run(*search).startswith("1. a.json#1")
+    assert run(*search, "--rerank").startswith("1. a.json#2  0-39  (sparse #2, rerank #1)")
+
+
 def test_a_long_passage_is_shown_where_it_matches(run, tmp_path):
     (tmp_path / "long.txt").write_text("Filler words. " * 60 + "The needle. " + "More. " * 60)
     shown = run("search", "needle", "long.txt", "--model", "none")
@@ -118,6 +137,14 @@ def test_each_line_of_input_gets_a_line_of_json(run, monkeypatch):
     assert list(map(ids, lines)) == [["rug"], [], ["mat"]]
 
 
+def test_json_hides_the_notes_of_an_adapter(run):
+    with HybridRetriever("kb") as retriever:
+        retriever.add(to_chunk("tide", "Lighthouses", {"span": (1, 2)}))
+    [hit] = json.loads(run("search", "lighthouse", "-i", "kb", "--json"))
+    [source] = json.loads(run("context", "lighthouse", "-i", "kb", "--json"))["sources"]
+    assert hit["metadata"] == source["metadata"] == {"span": [1, 2]}
+
+
 def test_context_and_explain(run):
     context = json.loads(run("context", "puppies", "-i", "kb", "--max-tokens", "80", "--json"))
     assert [source["id"] for source in context["sources"]] == ["docs/pets.txt"]
@@ -152,6 +179,7 @@ def test_upkeep(run, tmp_path):
         ("index docs -i docs --model none", 1, "choose an empty folder"),
         ("index kb -i kb", 1, "found no files"),
         ("search two words -i kb", 1, "put quotes around"),
+        ("search x -i kb --text-column answer", 1, "for reading files"),
         ("search x -i kb -f year", 1, "write KEY=VALUE"),
         ("search x -i kb -f {}", 1, "non-empty"),
         ("search x -i kb -k -1", 1, "k must be"),
@@ -166,7 +194,7 @@ def test_bad_input_gets_one_line_and_leaves_no_folder(run, line, status, cause):
     assert not os.path.exists("new")
 
 
-@pytest.mark.parametrize("name", ["", *cli.MODULES])
+@pytest.mark.parametrize("name", ["", *app.MODULES])
 def test_every_help_has_an_example(capsys, name):
     assert cli.run([*name.split(), "--help"]) == 0
     assert f"\n    hybrid-retriever {name}" in capsys.readouterr().out
@@ -183,7 +211,7 @@ def test_a_command_imports_only_what_it_needs(run, line, unneeded):
     assert "typer" in imported and not imported & set(unneeded.split())
 
 
-@pytest.mark.parametrize("status", [cli.INTERRUPTED, cli.PIPE_CLOSED])
+@pytest.mark.parametrize("status", [app.INTERRUPTED, app.PIPE_CLOSED])
 def test_ctrl_c_and_a_closed_pipe_end_quietly(run, status):
     with subprocess.Popen(
         [*COMMAND, "search", "-", "-i", "kb"],
@@ -194,7 +222,7 @@ def test_ctrl_c_and_a_closed_pipe_end_quietly(run, status):
     ) as process:
         process.stdin.write("rug café\n".encode())
         assert process.stdout.readline().decode() == "> rug café\n"
-        if status == cli.INTERRUPTED:
+        if status == app.INTERRUPTED:
             process.send_signal(signal.SIGINT)
         else:
             while not process.stdout.readline().startswith(b"1. rug"):

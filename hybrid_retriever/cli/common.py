@@ -3,7 +3,6 @@
 Results go to standard output, and everything else to standard error.
 """
 
-import functools
 import json
 import logging
 import re
@@ -19,8 +18,6 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.text.display import CONTROL, printable
 
 if TYPE_CHECKING:
-    from rich.console import Console
-
     from hybrid_retriever.retriever import HybridRetriever
 
 _INDEX = typer.Option("--index", "-i", metavar="DIR", help="The index's folder.")
@@ -122,14 +119,6 @@ def print_json(value: Any) -> None:
     print(CONTROL.sub(lambda match: json.dumps(match[0])[1:-1], text), flush=True)
 
 
-@functools.cache
-def console(stderr: bool = False) -> "Console":
-    """A Rich console that takes no text for markup. Pass users' text through `printable`."""
-    from rich.console import Console
-
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
 def note(message: str) -> None:
     """One line on standard error, above any progress bar."""
     print(printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
@@ -146,12 +135,13 @@ def progress(description: str, total: float | None = None) -> Iterator[Callable[
     if not sys.stderr.isatty():
         yield lambda amount, total=None: None
         return
+    from rich.console import Console
     from rich.progress import Progress, TimeElapsedColumn
 
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
     with Progress(
         *columns,
-        console=console(stderr=True),
+        console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
         speed_estimate_period=300,

@@ -1,15 +1,18 @@
-"""Shows hits to a person: where each is from, why it matched, and its best few lines."""
+"""Shows hits: to a person, their source, ranks and best few lines; to a script, all they hold."""
 
+import dataclasses
 import os
 import re
 import shutil
 import sys
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 import typer
 
 from hybrid_retriever.documents import Hit
+from hybrid_retriever.integrations.chunks import unpack
 from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import caption
@@ -51,8 +54,8 @@ class HitPrinter:
     def _excerpt(self, hit: Hit) -> str:
         """The stretch with the most different terms of the query; among equals, the first."""
         text = _reflow(hit.text)
-        if hit.headings:  # which are shown above
-            text = re.sub(rf"\A#* *{re.escape(hit.headings[-1])}\s+", "", text)
+        above = re.escape(hit.headings[-1] if hit.headings else hit.title)
+        text = re.sub(rf"\A#* *{above}\n", "", text)  # the heading is shown already
         found = [(m.start(), terms) for m in WORD.finditer(text) if (terms := self._found(m[0]))]
 
         def variety(start: int) -> int:
@@ -84,6 +87,19 @@ class HitPrinter:
     def _wrap(self, text: str) -> list[str]:
         wrapper = textwrap.TextWrapper(max(self._width, 20), break_on_hyphens=False)
         return [piece for line in text.split("\n") for piece in wrapper.wrap(line)]
+
+
+def plain(value: Any) -> Any:
+    """Results as JSON's types. A named tuple becomes an object."""
+    if isinstance(value, Hit):
+        value.metadata, _ = unpack(value.metadata)  # an adapter's notes are not the user's
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else value
 
 
 def _reflow(text: str) -> str:

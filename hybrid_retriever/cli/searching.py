@@ -1,6 +1,5 @@
 """The commands that ask an index a question."""
 
-import dataclasses
 import sys
 import threading
 from collections.abc import Iterator
@@ -96,7 +95,7 @@ def search_command(
       hybrid-retriever search "how do I reset it?" docs/
       hybrid-retriever search - --index kb --json < questions.txt
     """
-    from hybrid_retriever.cli.hits import HitPrinter
+    from hybrid_retriever.cli.hits import HitPrinter, plain
 
     options = _options(filter, phrase, mode, rerank, diversity, max_per_document, min_similarity)
     options["unit"] = unit.value
@@ -105,7 +104,7 @@ def search_command(
         for text in (line.strip() for line in _standard_input()) if query == "-" else [query]:
             hits = retriever.search(text, k, **options)
             if json:
-                print_json(_plain(hits))
+                print_json(plain(hits))
             elif text or query != "-":
                 if query == "-":
                     print(printable(f"> {text}\n"), flush=True)
@@ -147,6 +146,8 @@ def context_command(
     Example:
       hybrid-retriever context "how do I reset it?" --index kb --max-tokens 1500
     """
+    from hybrid_retriever.cli.hits import plain
+
     options = _options(filter, phrase, mode, rerank, diversity, max_per_document, min_similarity)
     columns = (id_column, title_column, text_column)
     with _searchable(index, sources, mode, model, language, columns) as retriever:
@@ -154,7 +155,7 @@ def context_command(
             _whole(query), max_tokens, neighbours=neighbours, parent=parent, **options
         )
     if json:
-        print_json(_plain(context))
+        print_json(plain(context))
     elif context.text:
         print(printable(context.text), flush=True)
         if sys.stdout.isatty():  # a prompt has no use for ids, but its reader has
@@ -186,12 +187,14 @@ def explain_command(
     Example:
       hybrid-retriever explain "how do I reset it?" docs/setup.md --index kb
     """
+    from hybrid_retriever.cli.hits import plain
+
     options = _options(filter, phrase, mode, rerank, diversity, max_per_document, min_similarity)
     options["unit"] = unit.value
     with open_retriever(index) as retriever:
         explanation = retriever.explain(_whole(query), id, k, **options)
     if json:
-        print_json(_plain(explanation))
+        print_json(plain(explanation))
     else:
         print(explanation)
 
@@ -211,6 +214,8 @@ def _searchable(
             "several words"
         )
     if index:
+        if any(columns):
+            raise InputError("column options are for reading files; give them to the index command")
         with open_retriever(index, model=model, language=language) as retriever:
             if mode != "sparse":  # numba can start while the model loads, which frees the GIL
                 threading.Thread(target=_load_kernels, args=[retriever], daemon=True).start()
@@ -255,14 +260,3 @@ def _standard_input() -> Iterator[str]:
 
 def _whole(query: str) -> str:
     return "".join(_standard_input()).strip() if query == "-" else query
-
-
-def _plain(value: Any) -> Any:
-    """Results as JSON's types. A named tuple becomes an object."""
-    if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif hasattr(value, "_asdict"):
-        value = value._asdict()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
