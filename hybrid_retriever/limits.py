@@ -1,7 +1,8 @@
 """Bounds on input, all well above real use. Past them, input is refused before any work."""
 
+import difflib
 import operator
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any, cast
 
@@ -55,3 +56,12 @@ def texts(name: str, values: Any) -> list[str]:
         raise InputError(f"{name} must be strings, not {type(values).__name__}")
     items = [values] if isinstance(values, str | bytes) else values
     return [text(f"each of {name}", item, QUERY_CHARACTERS) for item in items]
+
+
+def refuse_unknown(names: Iterable[Any], known: Collection[str], what: str = "option") -> None:
+    """Refuse the first of `names` that is not `known`, with the nearest one that is."""
+    for name in names:
+        if name not in known:
+            near = difflib.get_close_matches(str(name).lower(), list(known), 1, cutoff=0.7)
+            hint = f"did you mean {near[0]!r}?" if near else f"use {', '.join(sorted(known))}"
+            raise InputError(f"unknown {what} {name!r}; {hint}")

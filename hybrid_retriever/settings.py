@@ -47,8 +47,7 @@ class Ranking(Formula):
     def updated(self, changes: Mapping[str, Any]) -> Self:
         if not changes:
             return self
-        if unknown := changes.keys() - RankingOptions.__annotations__.keys():
-            raise InputError(f"unknown option {min(unknown)!r}")
+        limits.refuse_unknown(changes, RankingOptions.__annotations__)
         return dataclasses.replace(self, **changes)
 
 

@@ -52,6 +52,7 @@ class ShardedCorpus:
         self.shards = results(calls)
         self.settings: Settings = self.shards[0].settings  # the first shard's hold for all
         self.analyzer = analyzer
+        self.documents: int = sum(shard.documents for shard in self.shards)
         self.passages: int = sum(shard.passages for shard in self.shards)
         self.foreign: int = sum(shard.foreign for shard in self.shards)
         # Answers that came early, with another call's, to save a round trip each.

@@ -1,16 +1,16 @@
 """`HybridRetriever`'s calls, over shards. Like it, this wires parts and holds no algorithm."""
 
-import dataclasses
 import functools
 import logging
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar, Unpack, cast
+from typing import Any, TypeVar, Unpack, cast
 
 import ray
 
 from hybrid_retriever import limits, writing
+from hybrid_retriever.base import Retriever
 from hybrid_retriever.cluster import ingest
 from hybrid_retriever.cluster.corpus import ShardedCorpus
 from hybrid_retriever.cluster.layout import (
@@ -27,24 +27,20 @@ from hybrid_retriever.cluster.shard import ViewLost
 from hybrid_retriever.dense.encoders import Embedder, describe
 from hybrid_retriever.documents import AddResult, Document, DocumentLike, Hit
 from hybrid_retriever.errors import InputError, StorageError
-from hybrid_retriever.parallel import in_thread
-from hybrid_retriever.retriever import (
+from hybrid_retriever.options import (
     TIMEOUT,
     IndexOptions,
-    RecipeOptions,
-    _checked,
-    _folder,
-    _matching_embedder,
-    _recipe,
+    index_folder,
+    matching_embedder,
+    split_options,
 )
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.pipeline import Query, leg_depth
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.search.searcher import Searcher
-from hybrid_retriever.search.weights import leg_weights
-from hybrid_retriever.settings import Ranking, RankingOptions, Recipe, Settings
+from hybrid_retriever.settings import Recipe, Settings
 from hybrid_retriever.sparse.query import parse_query
-from hybrid_retriever.store.filters import Filter, parse_filter
+from hybrid_retriever.store.filters import Filter
 from hybrid_retriever.store.records import check_id
 
 log = logging.getLogger(__name__)
@@ -71,7 +67,7 @@ def _starting_again(search: F) -> F:
     return cast(F, patient)
 
 
-class ClusterRetriever(Searcher):
+class ClusterRetriever(Retriever):
     """An index in `shards` parts, on the Ray cluster that the program is connected to.
 
     It ranks as a single index does. `path` is a folder that every node sees at that same path.
@@ -89,10 +85,8 @@ class ClusterRetriever(Searcher):
         actor_options: Mapping[str, Any] | None = None,
         **options: Unpack[IndexOptions],
     ) -> None:
-        building = {k: v for k, v in options.items() if k in RecipeOptions.__annotations__}
-        ranking = {k: v for k, v in options.items() if k not in building}
-        settings = Settings(_recipe(Recipe(), building), _checked(Ranking().updated(ranking)))
-        folder = _folder(path).resolve()
+        building, ranking, settings = split_options(options)
+        folder = index_folder(path).resolve()
         self._timeout = limits.number("timeout", timeout)
         self._actor_options = dict(actor_options or {})
         store = ShardStore(folder, options.get("analyzer"), self._timeout)  # it opens no file
@@ -116,7 +110,7 @@ class ClusterRetriever(Searcher):
         self._finished: deque[bytes] = deque()
         self._links = self._attach(layout)
         try:
-            self._embedder = _matching_embedder(self._corpus().settings, building)
+            self._embedder = matching_embedder(self._corpus().settings, building)
             self._keep_gpus()
         except BaseException:
             self.close()
@@ -140,55 +134,25 @@ class ClusterRetriever(Searcher):
         """
         return ingest.add(self._links, self._model, documents, progress)
 
-    async def aadd(self, documents: DocumentLike | Iterable[DocumentLike] | Any) -> AddResult:
-        """`add`, in a thread."""
-        return await in_thread(self.add, documents)
-
-    def delete(
-        self, ids: str | Iterable[str] | None = None, *, filter: Mapping[str, Any] | None = None
-    ) -> int:
-        """Remove documents by id, or by filter: all or nothing on each shard. Returns how many."""
-        if (ids is None) == (filter is None) or isinstance(ids, Mapping):
-            raise InputError("delete takes either ids or filter=; nothing was deleted")
-        if filter is not None:
-            parse_filter(filter)
-            return sum(self._write_all("delete", filter=dict(filter)))
-        listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str | bytes) else [ids]
-        groups = by_shard(map(check_id, listed), self._layout.shards, str)
-        calls = [self._links[shard].write("delete", group) for shard, group in groups.items()]
-        return sum(results(calls))
-
     def get(self, id: str) -> Document | None:
         """The document as it was added."""
         link = self._links[shard_of(check_id(id), self._layout.shards)]
         return cast(Document | None, link.read("get", id).result())
 
     def __len__(self) -> int:
-        return sum(shard.documents for shard in self._corpus().shards)
-
-    def __bool__(self) -> bool:
-        return True  # even when empty, as a single index
+        return self._corpus().documents
 
     def info(self) -> dict[str, Any]:
         """Counts and settings."""
         corpus = self._corpus()
-        ranking = corpus.settings.ranking.updated(self._overrides)
         return {
             "path": str(self._layout.path),
             "shards": self._layout.shards,
-            "documents": sum(shard.documents for shard in corpus.shards),
+            "documents": corpus.documents,
             "passages": corpus.passages,
             "passages_by_shard": [shard.passages for shard in corpus.shards],
-            **{name: getattr(self._layout.recipe, name) for name in RecipeOptions.__annotations__},
-            "dimension": corpus.settings.space.dimension,
-            **dataclasses.asdict(ranking),
-            "weights": leg_weights(corpus, "", ranking),
+            **self._describe(corpus),
         }
-
-    def configure(self, **options: Unpack[RankingOptions]) -> None:
-        """Store ranking settings for the whole cluster, in one commit."""
-        self._links[0].write("configure", **options).result()
-        self._overrides = {k: v for k, v in self._overrides.items() if k not in options}
 
     def compact(self) -> None:
         """Merge segments, and remove deleted text from the shards' files."""
@@ -201,7 +165,7 @@ class ClusterRetriever(Searcher):
 
         Searches go on. What is written meanwhile may be missing from the copy.
         """
-        folder, stored = _folder(path).resolve(), self._corpus().settings
+        folder, stored = index_folder(path).resolve(), self._corpus().settings
         settings = Settings(stored.recipe, stored.ranking)
         with creating(folder, _shard_count(shards), settings, self._timeout) as layout:
             if not layout:
@@ -217,12 +181,6 @@ class ClusterRetriever(Searcher):
         """Ray stops the actors that this object started. Other drivers then start their own."""
         for link in self._links:
             link.handles.clear()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A Ray task or actor gets its own driver for the same shards."""
@@ -274,6 +232,17 @@ class ClusterRetriever(Searcher):
             log.warning(
                 'The shards found no free GPU; actor_options={"num_gpus": ...} waits for one'
             )
+
+    def _configure(self, options: Mapping[str, Any]) -> None:
+        self._links[0].write("configure", **options).result()
+
+    def _delete(self, ids: Sequence[str], filter: Filter | None) -> int:
+        """All or nothing on each shard."""
+        if filter:
+            return sum(self._write_all("_delete", ids=[], filter=filter))
+        groups = by_shard(ids, self._layout.shards, str)
+        calls = [self._links[shard].write("_delete", ids, None) for shard, ids in groups.items()]
+        return sum(results(calls))
 
     def _write_all(self, method: str, **options: Any) -> list[Any]:
         return results([link.write(method, **options) for link in self._links])

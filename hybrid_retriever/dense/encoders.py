@@ -7,11 +7,13 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
+from hybrid_retriever import limits
 from hybrid_retriever.dense.vectors import unit_vectors
 from hybrid_retriever.documents import Array, Vector
 from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.settings import Recipe, Space
 from hybrid_retriever.text.chunking import Chunker
+from hybrid_retriever.text.languages import stop_words
 from hybrid_retriever.text.tokens import estimate_tokens
 
 PROBE = "Invoice 4471 was paid late, so the library closed its harbour branch in March."
@@ -47,7 +49,7 @@ def describe(model: ModelLike) -> dict[str, Any]:
         return {"model": name, "custom_model": False}
     if model is None:
         return {"model": None, "custom_model": False}
-    if isinstance(model, Encoder):
+    if isinstance(model, Encoder) and not isinstance(model, type):
         return {"model": str(model.name), "custom_model": not hasattr(model, "library_class")}
     if hasattr(model, "encode_document") and hasattr(model, "model_card_data"):
         from hybrid_retriever.runtime.models import name_of
@@ -90,6 +92,7 @@ class Embedder:
     def chunker(self) -> Chunker:
         size, overlap = self.recipe.passage_tokens, self.recipe.overlap
         window = getattr(self.encoder, "max_tokens", DEFAULT_WINDOW)
+        window = limits.whole_number("an encoder's max_tokens", window)
         if self.encoder is None and size:  # with no model, nothing caps the size that was asked for
             window = max(window, 2 * size + 2)
         count_tokens = getattr(self.encoder, "count_tokens", estimate_tokens)
@@ -105,7 +108,9 @@ class Embedder:
     def space(self, dimension: int) -> Space:
         """The space of this model, to store with its first vectors."""
         probe = None if self.recipe.custom_model else self._probe_vector().round(4).tolist()
-        return Space(dimension, probe, list(getattr(self.encoder, "languages", ())))
+        languages = limits.texts("an encoder's languages", getattr(self.encoder, "languages", ()))
+        limits.refuse_unknown(languages, stop_words(), "encoder language")
+        return Space(dimension, probe, languages)
 
     def check(self, space: Space) -> None:
         """Names prove nothing: a model has several, and a folder's weights can change."""

@@ -8,7 +8,8 @@ import os
 import shutil
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 RECIPE = 3  # raise it when a change here should compile cached models again
 LONGEST_INPUT = 512  # tokens; attention is quadratic, and long passages dilute a vector
+CHATTY = ("sentence_transformers.base.model", "transformers.modeling_utils")
 _loading = threading.Lock()  # torch's exporter keeps global state
 
 
@@ -99,7 +101,8 @@ class Model(ABC):
             folder.mkdir()
             if self._tokenizer_json:
                 exact = copy.deepcopy(self._original).float().eval()
-                self.facts["precision"] = self._write_graph(exact, folder / "model.onnx")
+                with _quietly():
+                    self.facts["precision"] = self._write_graph(exact, folder / "model.onnx")
             (folder / "tokenizer.json").write_text(self._tokenizer_json, "utf-8")
             (folder / "facts.json").write_text(json.dumps(self.facts))  # last: it marks the end
             if self._open(folder) and self._runner:
@@ -130,12 +133,14 @@ class Model(ABC):
         load = getattr(sentence_transformers, self.library_class)
         try:
             try:
-                model = load(self.name, local_files_only=True)  # no waiting on the network
+                with _quietly():
+                    model = load(self.name, local_files_only=True)  # no waiting on the network
             except Exception:
                 if os.path.isabs(self.name) or self.name.startswith("."):
                     raise
                 log.info("Downloading %s", self.name)
-                model = load(self.name)
+                with _quietly():
+                    model = load(self.name)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             raise ModelError(
@@ -164,3 +169,22 @@ def name_of(model: Any) -> str:
     """The name or folder that a loaded model came from."""
     origin = getattr(getattr(model, "tokenizer", None), "name_or_path", "")
     return str(origin or model.model_card_data.base_model or type(model).__name__)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hold back the libraries' bars, and advice about a model that is about to be compiled."""
+    from transformers.utils import logging as library
+
+    loggers = {each: each.level for each in map(logging.getLogger, CHATTY)}
+    had_bars = library.is_progress_bar_enabled()
+    library.disable_progress_bar()
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        for logger, level in loggers.items():
+            logger.setLevel(level)
+        if had_bars:
+            library.enable_progress_bar()

@@ -19,6 +19,9 @@ class Corpus(Protocol):
     analyzer: Analyzer
 
     @property
+    def documents(self) -> int: ...
+
+    @property
     def passages(self) -> int: ...
 
     @property

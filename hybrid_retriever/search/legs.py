@@ -52,11 +52,11 @@ def sparse_leg(
             )
         return found
 
-    return _deep_enough(fetch, request, depth)
+    return _deep_enough(corpus, fetch, request, depth)
 
 
 def dense_leg(corpus: Corpus, vector: Array, request: Request, depth: int) -> list[Candidate]:
-    return _deep_enough(lambda size: corpus.dense(vector, size), request, depth)
+    return _deep_enough(corpus, lambda size: corpus.dense(vector, size), request, depth)
 
 
 def brought_leg(corpus: Corpus, name: str, request: Request, best: dict[bytes, Candidate]) -> Leg:
@@ -102,11 +102,13 @@ def per_document(candidates: Sequence[Candidate], most: int | None) -> Sequence[
 
 
 def _deep_enough(
-    fetch: Callable[[int], list[Candidate]], request: Request, depth: int
+    corpus: Corpus, fetch: Callable[[int], list[Candidate]], request: Request, depth: int
 ) -> list[Candidate]:
     """Fetch more until `depth` are left, so that one long document cannot crowd out the rest."""
     most = 1 if request.unit == "document" else request.max_per_document
-    size = depth if most is None else 2 * depth
+    if most is None or corpus.passages == corpus.documents:
+        return fetch(depth)[:depth]
+    size = 2 * depth
     while True:
         found = fetch(size)
         kept = per_document(found, most)

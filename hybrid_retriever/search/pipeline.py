@@ -61,7 +61,7 @@ def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
             if weight := weights["sparse"]:
                 found = legs.sparse_leg(corpus, keywords, statistics, request, depth)
                 lists.append(Leg.of("sparse" + suffix, weight, found, request))
-        if (weight := weights.get("dense")) and vector is not None:
+        if (weight := weights.get("dense", 0)) and vector is not None:
             found = legs.dense_leg(corpus, vector, request, depth)
             lists.append(Leg.of("dense" + suffix, weight, found, request))
     if not is_fused:

@@ -48,6 +48,7 @@ class Request:
 
     @classmethod
     def parse(cls, k: int, ranking: Ranking, options: Mapping[str, Any]) -> "Request":
+        limits.refuse_unknown(options, SearchOptions.__annotations__)
         own = {name: value for name, value in options.items() if name in OWN_OPTIONS}
         rest = {name: options[name] for name in options.keys() - own.keys() - {"filter", "phrases"}}
         return cls(limits.whole_number("k", k, least=0), ranking.updated(rest), **own)

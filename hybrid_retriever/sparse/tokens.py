@@ -67,8 +67,8 @@ def _intern(analyzer: Analyzer, texts: Iterable[str]) -> tuple[list[str], Array,
     joined, classes = (
         np.frombuffer(each, np.uint8) for each in (b"".join(encoded), analyzer.classes)
     )
-    distinct, *rest = _cut(joined, sizes, classes)
-    return (str(distinct.data, "utf-8").split(" ")[:-1], *rest)
+    distinct, numbered, field_ends = _cut(joined, sizes, classes)
+    return str(distinct.data, "utf-8").split(" ")[:-1], numbered, field_ends
 
 
 @unchecked_kernel

@@ -143,7 +143,10 @@ def _parse_test(key: str, operator: Any, operand: Any, depth: int) -> Filter:
     elif str(operator).startswith("$"):
         raise InputError(f"unknown filter operator {operator!r}; the operators are {OPERATORS}")
     else:
-        raise InputError(f"to filter on a nested key, write it with a dot: '{key}.{operator}'")
+        raise InputError(
+            f"{operator!r} is no operator; those begin with $, as in $in, and a nested key is "
+            f"written with a dot: '{key}.{operator}'"
+        )
     negated = operator in ("$ne", "$nin", "$not") or (operator == "$exists" and not operand)
     return Group("$not", [test]) if negated else test
 

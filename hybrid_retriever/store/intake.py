@@ -15,7 +15,10 @@ IDS_IN_MEMORY = 200_000
 def checked_records(items: Any) -> Iterator[Record]:
     """Refuses a bad item, or a repeated id, by its position. Equal items without ids collapse."""
     if hasattr(items, "columns"):  # iterating over it would give the columns
-        raise InputError('pass a table as its rows, such as frame.to_dict("records")')
+        raise InputError(
+            'pass a table as its rows, as in ({"id": row.id, "text": row.text, "metadata": '
+            '{"year": int(row.year)}} for row in frame.itertuples())'
+        )
     if isinstance(items, str | bytes | Mapping | Document) or not isinstance(items, Iterable):
         items = [items]
     with closing(SeenIds()) as seen:

@@ -66,6 +66,10 @@ class View:
         self._masks = self._make_masks(filter, phrases)
 
     @property
+    def documents(self) -> int:
+        return self.snapshot.documents
+
+    @property
     def passages(self) -> int:
         return self.snapshot.totals.passages
 

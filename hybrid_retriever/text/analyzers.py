@@ -14,7 +14,7 @@ import Stemmer
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.text.languages import stop_words
 
-VERSION = 2  # raise it with any change to the terms produced: stored postings are then rebuilt
+VERSION = 3  # raise it with any change to the terms produced: stored postings are then rebuilt
 
 # What a term does in a passage. A plain word does both. An identifier counts once, as a whole,
 # while its parts hold the positions, so that "retry count" is a phrase in max_retry_count.
@@ -51,7 +51,7 @@ LONGEST_IDENTIFIER = (
 INVISIBLE = regex.compile(r"[\p{Default_Ignorable_Code_Point}\u0640--\u200b]", regex.VERSION1)
 # Marks are accents in these scripts, or optional vowels. In Indic scripts and Thai they spell.
 ACCENTS = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Arabic}\p{Hebrew}е])\p{Mn}+")
-STROKES = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})
+STROKES = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe", "ى": "ي"})
 PUNCTUATION = str.maketrans("’ʼ‐‑", "''--", "™®©")
 ONLY_LETTERS = regex.compile(r"[\p{L}\p{M}]+")
 DIGIT = regex.compile(r"\d")
@@ -92,8 +92,8 @@ class StandardAnalyzer(Analyzer):
         languages = sorted(set(Stemmer.algorithms()) & stop_words().keys())
         if language is not None and language not in languages:
             raise InputError(
-                f"unknown language {language!r}; use one of {', '.join(languages)}, "
-                "or None for no stemming and no stop words"
+                f"unknown language {language!r}; use one of {', '.join(languages)}, or None for "
+                "no stemming (Chinese, Japanese, Korean and Thai need no setting)"
             )
         self.stamp = f"standard {VERSION} {language} {Stemmer.version() if language else ''}"
         self._stem: Callable[[str], str] = (
@@ -141,6 +141,8 @@ class StandardAnalyzer(Analyzer):
                         self._take_apart(part, terms, level + 1, 0)
                     return
         terms.append((term, role | POSITIONAL))
+        if word.count(".") > 1:  # only numbers still have dots here; "2.1" should find 2.1.0
+            terms.append((term.rpartition(".")[0], 0))
         # Folding first lets "cafe" find "café", but hides endings that are spelled with accents.
         if (
             not word.isascii()

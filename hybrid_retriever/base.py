@@ -1,0 +1,84 @@
+"""The calls that one index and a cluster of them have in common, beside searching."""
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, Unpack
+
+from hybrid_retriever.documents import AddResult, Document, DocumentLike
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.options import RecipeOptions
+from hybrid_retriever.parallel import in_thread
+from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.searcher import Searcher
+from hybrid_retriever.search.weights import leg_weights
+from hybrid_retriever.settings import RankingOptions
+from hybrid_retriever.store.filters import Filter, parse_filter
+from hybrid_retriever.store.records import check_id
+from hybrid_retriever.writing import Progress
+
+
+class Retriever(Searcher):
+    @abstractmethod
+    def add(
+        self, documents: DocumentLike | Iterable[DocumentLike], *, progress: Progress | None = None
+    ) -> AddResult: ...
+
+    async def aadd(self, documents: DocumentLike | Iterable[DocumentLike]) -> AddResult:
+        """`add`, in a thread."""
+        return await in_thread(self.add, documents)
+
+    def delete(
+        self, ids: str | Iterable[str] | None = None, *, filter: Mapping[str, Any] | None = None
+    ) -> int:
+        """Remove documents by id, or by filter. Returns how many there were."""
+        if (ids is None) == (filter is None) or isinstance(ids, Mapping):
+            raise InputError("delete takes either ids or filter=; nothing was deleted")
+        if filter is not None:
+            return self._delete([], parse_filter(filter))
+        listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str | bytes) else [ids]
+        return self._delete(list(set(map(check_id, listed))), None)
+
+    @abstractmethod
+    def get(self, id: str) -> Document | None: ...
+
+    def configure(self, **options: Unpack[RankingOptions]) -> None:
+        """Store ranking settings, for every process. Nothing is indexed again."""
+        if building := options.keys() & RecipeOptions.__annotations__.keys():
+            raise InputError(f"to change {min(building)}, call reindex({min(building)}=...)")
+        self._configure(options)
+        self._overrides = {k: v for k, v in self._overrides.items() if k not in options}
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __contains__(self, id: str) -> bool:
+        return self.get(id) is not None
+
+    def __bool__(self) -> bool:
+        return True  # even when empty: `retriever or default` must not pick the default
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def _delete(self, ids: Sequence[str], filter: Filter | None) -> int: ...
+
+    @abstractmethod
+    def _configure(self, options: Mapping[str, Any]) -> None: ...
+
+    def _describe(self, corpus: Corpus) -> dict[str, Any]:
+        """The settings, for `info`."""
+        recipe, space = corpus.settings.recipe, corpus.settings.space
+        ranking = corpus.settings.ranking.updated(self._overrides)
+        return {
+            **{name: getattr(recipe, name) for name in RecipeOptions.__annotations__},
+            "dimension": space.dimension,
+            "model_languages": list(space.languages),
+            "unreadable_passages": corpus.foreign,
+            **dataclasses.asdict(ranking),
+            "weights": leg_weights(corpus, "", ranking),
+        }

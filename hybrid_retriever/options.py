@@ -1,0 +1,84 @@
+"""Checks the options with which an index is created or opened."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypedDict
+
+from hybrid_retriever import limits
+from hybrid_retriever.dense.encoders import Embedder, ModelLike, describe, other_model
+from hybrid_retriever.errors import InputError, StorageError
+from hybrid_retriever.search.request import Request
+from hybrid_retriever.settings import CUSTOM, Ranking, RankingOptions, Recipe, Settings
+from hybrid_retriever.text.analyzers import AnalyzerLike
+
+TIMEOUT = 60  # seconds
+
+
+class RecipeOptions(TypedDict, total=False):
+    """How an index is built. It remembers these, and only `reindex` changes them."""
+
+    model: ModelLike | None
+    language: str | None
+    analyzer: AnalyzerLike
+    passage_tokens: int | None
+    overlap: int
+
+
+class IndexOptions(RecipeOptions, RankingOptions, total=False):
+    pass
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], Settings]:
+    """Those for building, those for ranking, and the settings that a new index would get."""
+    limits.refuse_unknown(options, IndexOptions.__annotations__)
+    building = {k: v for k, v in options.items() if k in RecipeOptions.__annotations__}
+    ranking = {k: v for k, v in options.items() if k not in building}
+    settings = Settings(recipe_with(Recipe(), building), storable(Ranking().updated(ranking)))
+    return building, ranking, settings
+
+
+def index_folder(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise InputError(f"the path of an index must name a folder, not {path!r:.60}")
+    folder = Path(path).expanduser().absolute()
+    if folder.is_file():
+        raise StorageError(f"{folder} is a file; an index is a folder")
+    return folder
+
+
+def recipe_with(base: Recipe, options: Mapping[str, Any]) -> Recipe:
+    changes = dict(options)
+    limits.refuse_unknown(changes, RecipeOptions.__annotations__)
+    if "model" in changes:
+        changes |= describe(changes["model"])
+    if callable(changes.get("analyzer")):
+        changes["analyzer"] = CUSTOM
+    return dataclasses.replace(base, **changes)
+
+
+def storable(ranking: Ranking) -> Ranking:
+    return Request(1, ranking).ranking  # stored weights may name the two legs only
+
+
+def matching_embedder(stored: Settings, options: Mapping[str, Any]) -> Embedder:
+    """Refuses options that contradict how the index was built."""
+    built, asked = stored.recipe, recipe_with(stored.recipe, options)
+    for name in options.keys() - {"model"}:
+        if getattr(asked, name) != getattr(built, name):
+            raise InputError(
+                f"this index was built with {name}={getattr(built, name)!r}, not "
+                f"{getattr(asked, name)!r}; leave the option out, or call reindex({name}=...)"
+            )
+    embedder = Embedder(built, options.get("model"))
+    if (asked.model, asked.custom_model) != (built.model, built.custom_model):
+        if asked.model is None:
+            raise InputError(
+                f"this index has the model {built.model!r}; leave model= out, and search with "
+                'mode="sparse", which does not load it'
+            )
+        if not (stored.space.probe):
+            raise other_model(built.model, asked.model)
+        embedder.check(stored.space)  # it may be the same model under another name
+    return embedder
