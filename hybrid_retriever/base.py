@@ -13,6 +13,7 @@ from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.searcher import Searcher
 from hybrid_retriever.search.weights import leg_weights
 from hybrid_retriever.settings import RankingOptions
+from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.store.filters import Filter, parse_filter
 from hybrid_retriever.store.records import check_id
 from hybrid_retriever.writing import Progress
@@ -74,11 +75,12 @@ class Retriever(Searcher):
         """The settings, for `info`."""
         recipe, space = corpus.settings.recipe, corpus.settings.space
         ranking = corpus.settings.ranking.updated(self._overrides)
+        blank = parse_query(corpus.analyzer, "")
         return {
             **{name: getattr(recipe, name) for name in RecipeOptions.__annotations__},
             "dimension": space.dimension,
             "model_languages": list(space.languages),
             "unreadable_passages": corpus.foreign,
             **dataclasses.asdict(ranking),
-            "weights": leg_weights(corpus, "", ranking),
+            "weights": leg_weights(corpus, "", blank, corpus.statistics(blank.terms), ranking),
         }

@@ -36,9 +36,7 @@ def ranks_of(ids: Iterable[Id]) -> dict[Id, int]:
     try:
         return {id: rank for rank, id in enumerate(dict.fromkeys(ids), 1)}
     except TypeError as error:
-        raise InputError(
-            f"a ranking must be a list of ids, such as each hit.id ({error})"
-        ) from None
+        raise InputError(f"a ranking must hold ids, such as each hit.id ({error})") from None
 
 
 def share(rank: Rank, k: float, weight: float) -> Rank:

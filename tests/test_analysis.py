@@ -35,6 +35,8 @@ def test_the_shared_keyword_cases():
         ("parsedate", "See src/util/parseDate.ts", "See src/util/parseTime.ts"),
         ("http server", "class HTTPServer:", "class FTPClient:"),
         ("2.0.1", "Tagged v2.0.1-rc1", "Tagged v2.1.0-rc1"),
+        ("version 2.1", "Version 2.1.0", "Version 1.2.0"),
+        ("مستشفي", "مستشفى", "مدرسة"),
         ("10.0.0.7", "Bound to 10.0.0.7:8080", "Bound to 10.0.7.0:8080"),
         ("ops@example.org", "Write to ops@example.org.", "Write to org@example.ops."),
         ("F#", "Written in F#.", "Written in F."),

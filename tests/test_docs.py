@@ -17,7 +17,9 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)")
 
 
-@pytest.mark.parametrize("name", [n for n, page in PAGES.items() if EXAMPLE.search(page.read_text("utf-8"))])
+@pytest.mark.parametrize(
+    "name", [n for n, page in PAGES.items() if EXAMPLE.search(page.read_text("utf-8"))]
+)
 def test_examples_run(name, minilm, tmp_path, monkeypatch):
     load = transformer.TransformerEncoder
     monkeypatch.setattr(

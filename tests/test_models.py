@@ -144,6 +144,20 @@ def test_a_users_encoder_is_asked_for_by_name(tmp_path):
         HybridRetriever(tmp_path, model=WordEncoder("api-v2"))
 
 
+def test_an_encoders_languages_are_checked():
+    encoder = WordEncoder()
+    encoder.languages = ["English"]
+    with pytest.raises(HybridRetrieverError, match="did you mean 'english'"):
+        HybridRetriever(model=encoder).add("text")
+
+
+def test_loading_and_compiling_print_nothing(tmp_path, cache, capfd):
+    one_layer(tmp_path / "model")
+    capfd.readouterr()
+    TransformerEncoder(str(tmp_path / "model"))
+    assert capfd.readouterr() == ("", "")
+
+
 def test_a_folder_that_is_no_model_is_named(tmp_path, cache):
     (tmp_path / "empty").mkdir()
     with pytest.raises(HybridRetrieverError, match=r"cannot load the model.*empty"):

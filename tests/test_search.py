@@ -4,11 +4,9 @@ from datetime import date
 
 import pytest
 from conftest import WordEncoder
-from tokenizers import Tokenizer
 
 from hybrid_retriever import HybridRetriever, HybridRetrieverError, reciprocal_rank_fusion
-from hybrid_retriever.dense.transformer import TransformerEncoder
-from hybrid_retriever.text.languages import is_foreign, languages_known
+from hybrid_retriever.text.languages import is_foreign
 
 NOTES = {
     "proxy": "The proxy logs ERR_CONN_RESET when a peer hangs up.",
@@ -174,12 +172,29 @@ def test_a_near_miss_code_does_not_outrank_the_exact_one(minilm):
     assert retriever.explain("part 55555", retriever.search("cable")[0].id).lists[1].weight == 1
 
 
-def test_a_multilingual_vocabulary_is_not_restricted():
-    encoder = TransformerEncoder.__new__(TransformerEncoder)
-    name = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-    encoder._tokenizer = Tokenizer.from_pretrained(name)
-    assert languages_known(encoder._is_one_token) == []
-    assert is_foreign(RUSSIAN[0], ()) is False
+def test_a_serial_wins_among_many_other_words(minilm):
+    retriever = HybridRetriever(model=minilm)
+    retriever.add([*NOTES.values(), "E1042: The printer tray is empty. Load paper."])
+    retriever.add("E1402: The app could not log in, as the session expired.")
+    hit = retriever.search("I get error E1042 when I log in to the app, what should I do?")[0]
+    assert hit.text.startswith("E1042")
+
+
+def test_a_multilingual_model_keeps_its_weight_and_leads_across_languages():
+    retriever = HybridRetriever(model="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2")
+    retriever.add(
+        [*RUSSIAN, {"id": "hat", "text": "Die Werkstatt hat eine Bank gebaut, die gut hält."}]
+    )
+
+    def weights(query):
+        return [each.weight for each in retriever.explain(query, "hat").lists]
+
+    assert retriever.info()["weights"] == {"sparse": 1, "dense": 1}
+    assert weights("груши и сахар для варенья") == [1, 1]
+    across = "is the library near the bank open on Saturday evenings?"
+    assert weights(across) == [0.05, 1]
+    assert ids(retriever.search(across, mode="sparse")) == ["hat"]
+    assert retriever.search(across)[0].text == RUSSIAN[0]
 
 
 @pytest.mark.parametrize(
@@ -247,7 +262,7 @@ def test_settings_are_remembered_and_change_without_reindexing(tmp_path):
         ({"k": -1}, "k must"),
         ({"mode": "bm25"}, "mode must"),
         ({"unit": "chunk"}, "unit must"),
-        ({"filters": {"a": 1}}, "unknown option 'filters'"),
+        ({"filters": {"a": 1}}, "'filters'; did you mean 'filter'"),
         ({"weights": {"bm25": 1}}, "bm25"),
         ({"weights": [1, 1]}, "weights must"),
         ({"weights": {"sparse": 0, "dense": 0}}, "weight"),

@@ -177,8 +177,7 @@ def _quietly() -> Iterator[None]:
     from transformers.utils import logging as library
 
     loggers = {each: each.level for each in map(logging.getLogger, CHATTY)}
-    had_bars = library.is_progress_bar_enabled()
-    library.disable_progress_bar()
+    hook = library.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
     for logger in loggers:
         logger.setLevel(logging.ERROR)
     try:
@@ -186,5 +185,4 @@ def _quietly() -> Iterator[None]:
     finally:
         for logger, level in loggers.items():
             logger.setLevel(level)
-        if had_bars:
-            library.enable_progress_bar()
+        library.set_tqdm_hook(hook)

@@ -11,7 +11,7 @@ from hybrid_retriever.search import legs
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.legs import Key, Leg
 from hybrid_retriever.search.request import Request
-from hybrid_retriever.search.weights import is_code_lookup, leg_weights
+from hybrid_retriever.search.weights import leg_weights
 from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.store.view import Candidate
 
@@ -56,8 +56,7 @@ def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
             keywords = parse_query(corpus.analyzer, text)
             statistics = corpus.statistics(keywords.terms)
             if request.mode == "hybrid":
-                is_lookup = is_code_lookup(keywords, statistics, request.ranking)
-                weights = leg_weights(corpus, text, request.ranking, is_lookup)
+                weights = leg_weights(corpus, text, keywords, statistics, request.ranking)
             if weight := weights["sparse"]:
                 found = legs.sparse_leg(corpus, keywords, statistics, request, depth)
                 lists.append(Leg.of("sparse" + suffix, weight, found, request))

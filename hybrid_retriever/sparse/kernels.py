@@ -78,7 +78,8 @@ def collect(
             reach[term] += weights[term] * ceiling
             last_row = max(last_row, rows[ends[term] - 1])
 
-    base, width = np.int64(0), WINDOW if leaders[0] else WINDOW // 8  # a small start sets a bar
+    base: Integer = np.int64(0)
+    width: Integer = WINDOW if leaders[0] else WINDOW // 8  # a small start sets a bar early
     while base <= last_row:
         scanned = size
         while scanned and reach[scanned - 1] < PROBED_SHARE * leaders[0]:
