@@ -122,6 +122,7 @@ def test_markup_and_escape_codes_stay_text(run, tmp_path, command):
         (["year >= 2020"], ["mat"]),
         (["shop=o'hara"], ["rug"]),
         (["shop=007"], ["mat"]),
+        (["folder=docs", "format=csv", "year=2024"], ["mat"]),
         (["year!=2019", "year<2024"], []),
         (['{"year": {"$in": [2024]}}'], ["mat"]),
     ],
@@ -129,6 +130,19 @@ def test_markup_and_escape_codes_stay_text(run, tmp_path, command):
 def test_filters(run, tests, found):
     options = [f"--filter={test}" for test in tests]
     assert ids(run("search", "wool", "-i", "kb", "--json", *options)) == found
+
+
+@pytest.mark.parametrize("command", ["search wool", "context wool", "explain wool rug"])
+def test_a_filter_on_a_key_that_no_document_has_is_noted(run, capsys, command):
+    assert cli.run([*command.split(), "-i", "kb", "-f", "Shop!=007", "-f", "year>0"]) == 0
+    [warning] = capsys.readouterr().err.splitlines()
+    assert "no document has the key 'Shop'" in warning
+
+
+def test_a_record_names_its_file_and_keeps_its_codes(run):
+    run("index", "docs", "-i", "kb", "--keep-as-text", "year")
+    assert run("search", "rug", "-i", "kb").startswith("1. rug  in docs/shop.csv  0-10  (")
+    assert json.loads(run("search", "rug", "-i", "kb", "--json"))[0]["metadata"]["year"] == "2019"
 
 
 def test_each_line_of_input_gets_a_line_of_json(run, monkeypatch):
@@ -177,13 +191,14 @@ def test_upkeep(run, tmp_path):
         ("index docs -i new --encoding klingon", 1, "unknown encoding"),
         ("index docs -i kb --language german", 1, "run reindex --language"),
         ("index docs -i docs --model none", 1, "choose an empty folder"),
-        ("index kb -i kb", 1, "found no files"),
+        ("index kb -i kb", 1, "kb is an index"),
+        ("search x kb", 1, "give it as --index kb"),
         ("search two words -i kb", 1, "put quotes around"),
         ("search x -i kb --text-column answer", 1, "for reading files"),
         ("search x -i kb -f year", 1, "write KEY=VALUE"),
         ("search x -i kb -f {}", 1, "non-empty"),
         ("search x -i kb -k -1", 1, "k must be"),
-        ("search x -i kb --mode dense", 1, "no model"),
+        ("search x -i kb --mode dense", 1, "no model; use --mode sparse"),
         ("search x -i kb --mode fuzzy", 2, "search --help"),
         ("serach", 2, "No such command"),
     ],

@@ -19,6 +19,7 @@ from hybrid_retriever.evaluation import (
     read_labels,
     read_qrels,
     read_queries,
+    tune,
 )
 from hybrid_retriever.evaluation.metrics import Judge
 from hybrid_retriever.evaluation.significance import compare
@@ -353,3 +354,9 @@ def test_the_command_takes_other_labels_for_an_index(beir, tmp_path, capsys):
     assert "--index" in command(capsys, table)[2]
     assert "no index" in command(capsys, table, "--index", tmp_path / "typo")[2]
     assert not (tmp_path / "typo").exists()
+
+
+@pytest.mark.parametrize("call", [evaluate, tune])
+def test_what_is_no_retriever_is_refused(call):
+    with pytest.raises(InputError, match="must be a HybridRetriever, not NoneType"):
+        call(None, ["refund"], ["a"])

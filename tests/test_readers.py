@@ -46,7 +46,11 @@ def saved(tmp_path):
 
 
 def fields(documents):
-    return [(each.id, each.title, each.text, each.metadata) for each in documents]
+    return [(each.id, each.title, each.text, own(each.metadata)) for each in documents]
+
+
+def own(metadata):
+    return {key: metadata[key] for key in metadata.keys() - {"source", "format", "folder"}}
 
 
 def table(delimiter=",", rows=TABLE):
@@ -233,12 +237,66 @@ def test_tsv_is_read_with_quotes_or_without(saved):
         (["01/02/2024"], ["01/02/2024"], "'01/02/2024' on line 2 may be 2024-02-01 or 2024-01-02"),
         (["1.234"], ["1.234"], "may be 1.234 or 1234"),
         (["soon", "1", "2"], ["soon", "1", "2"], "'soon' on line 2 is unlike the rest"),
+        (["2.10", "19.99", "5"], [2.1, 19.99, 5], ""),
+        (["1.0", "0.25", "1.5e-07"], [1.0, 0.25, 1.5e-07], ""),
+        (["1 234", "2,5"], [1234, 2.5], ""),
+        (["-$1,234,000", "$5"], [-1234000, 5], ""),
+        (["31.01.2024"], [date(2024, 1, 31)], ""),
+        (["2.9", "2.10"], ["2.9", "2.10"], "'2.10' on line 3 may be a version"),
+        (["192.168.100.200"], ["192.168.100.200"], "on line 2 may be a code"),
     ],
 )
 def test_a_column_is_typed_only_where_that_is_certain(saved, caplog, cells, values, warning):
     documents = saved("a.csv", "text;value\n" + "".join(f"x;{cell}\n" for cell in cells))
     assert [document.metadata["value"] for document in documents] == values
     assert warning in caplog.text if warning else not caplog.text
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "column",
+    [
+        *("2.10|2.1", "17.4.10|1.2.10", "17.4.2019", "17.10.4096", "15/03/24", "192.168.100.200"),
+        *("612 345 678", "101,102,103", "12E-34", "2024-03-15-01", "0.12345678901234567891"),
+        *("2024-03-15T09:30:00.123456789", "15%", "1$2", "NA|NA", "none|-"),
+    ],
+)
+def test_what_converting_would_change_stays_text(saved, delimiter, column):
+    cells = column.split("|")
+    documents = saved("a.csv", table(delimiter, [["text", "v"], *(["x", cell] for cell in cells)]))
+    assert [document.metadata["v"] for document in documents] == cells
+
+
+def test_columns_can_be_kept_as_text(saved, caplog):
+    content = "text,Tenant,version,year\nx,12,2.10,2020\ny,,2.11,2021\n"
+    documents = saved("a.csv", content, keep_as_text=["tenant", "version", "yaer"])
+    assert [own(document.metadata) for document in documents] == [
+        {"Tenant": "12", "version": "2.10", "year": 2020},
+        {"Tenant": None, "version": "2.11", "year": 2021},
+    ]
+    assert "no column 'yaer'" in caplog.text
+
+
+def test_a_record_knows_its_file_unless_it_has_those_keys_itself(tmp_path):
+    tree(tmp_path / "d", {"e/a.CSV": "text\nx\n", "b.jsonl": '{"text": "x", "source": "web"}'})
+    assert [document.metadata for document in read(tmp_path / "d")] == [
+        {"source": "web", "format": "jsonl", "folder": ["d"]},
+        {"source": "d/e/a.CSV", "format": "csv", "folder": ["d", "d/e"]},
+    ]
+
+
+def test_a_mistyped_option_gets_a_suggestion(saved):
+    with pytest.raises(InputError, match="'text_column'; did you mean 'text_columns'"):
+        saved("a.csv", table(), text_column="text")
+
+
+def test_a_file_named_as_a_secret_is_read_only_by_name(tmp_path, caplog):
+    secrets = ["credentials.json", "Secrets.prod.YAML", "client_secret_1.json", "passwords.txt"]
+    others = ["secretary.yaml", "secrets.md", "secrets.py", "secrets.rst.txt"]
+    tree(tmp_path, dict.fromkeys(secrets + others, '{"key": "hunter2"}'))
+    assert [document.id.split("/")[1] for document in read(tmp_path)] == others
+    assert all(name in caplog.text for name in secrets)
+    assert len(list(read(tmp_path / secrets[0]))) == 1
 
 
 def test_options_name_the_columns(saved):

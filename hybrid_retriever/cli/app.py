@@ -105,10 +105,13 @@ def _app(arguments: Sequence[str]) -> typer.Typer:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, HybridRetrieverError):
-        return re.sub(  # the library's cures are written for Python
+        message = str(error).replace(  # the library's cures are written for Python
+            "pass embedding=, or search by keywords", "use --mode sparse, or run reindex --model"
+        )
+        return re.sub(
             r"call reindex\((\w+)=\.\.\.\)",
             lambda call: f"run reindex --{call[1].replace('_', '-')}",
-            str(error),
+            message,
         )
     if hasattr(error, "format_message"):  # a mistake in the command line
         command = getattr(getattr(error, "ctx", None), "command_path", PROGRAM)

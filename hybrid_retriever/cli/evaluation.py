@@ -15,6 +15,7 @@ from hybrid_retriever.cli.common import (
     ModelOption,
     OptionalIndexOption,
     note,
+    note_unknown_keys,
     open_retriever,
     parse_filters,
     print_json,
@@ -80,6 +81,7 @@ def eval_command(
         _labelled_index(labels, qrels, split, index, model=model, language=language) as given,
         progress("Searching", 1) as advance,
     ):
+        note_unknown_keys(given[0], tests)
         result = evaluate(*given, k, filter=tests, rerank=rerank, progress=advance)
     _show(result, as_json)
     if runs:
@@ -128,6 +130,7 @@ def tune_command(
     if plot and plot.suffix[1:].lower() not in new_figure().canvas.get_supported_filetypes():
         raise InputError(f"--plot {plot} names no image format; end it in .png, .svg or .pdf")
     with _labelled_index(labels, qrels, split, index, model=model, language=language) as given:
+        note_unknown_keys(given[0], tests)
         with progress("Tuning", 1) as advance:
             result = tune(*given, k, metric=measure, filter=tests, progress=advance)
         saved = save and result.save()

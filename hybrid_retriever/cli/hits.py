@@ -40,6 +40,8 @@ class HitPrinter:
     def print(self, hits: Sequence[Hit]) -> None:
         for rank, hit in enumerate(hits, 1):
             place = f"page {hit.page}" if hit.page else f"{hit.start}-{hit.end}"
+            if isinstance(file := hit.metadata.get("source"), str) and not hit.id.startswith(file):
+                place = f"in {_one_line(file):.{WIDEST}}  {place}"
             legs = ", ".join(f"{name} #{leg.rank}" for name, leg in hit.legs.items())
             source = typer.style(f"{rank}. {_one_line(hit.id)}", fg="cyan", bold=True)
             lines = [source + typer.style(f"  {place}  ({legs})", dim=True)]

@@ -1,6 +1,7 @@
 """The commands that put files into an index, and take them out."""
 
 import dataclasses
+import os
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -37,6 +38,10 @@ TitleColumnOption = Annotated[
 TextColumnOption = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="The text. Repeat it to join several.")
 ]
+KeepAsTextOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="A table's column of codes, never made numbers or dates."),
+]
 EncodingOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="Of text files, where it is detected wrongly.")
 ]
@@ -63,6 +68,7 @@ def index_command(
     id_column: IdColumnOption = None,
     title_column: TitleColumnOption = None,
     text_column: TextColumnOption = None,
+    keep_as_text: KeepAsTextOption = None,
     encoding: EncodingOption = None,
     exclude: ExcludeOption = None,
     gitignore: GitignoreOption = None,
@@ -83,6 +89,7 @@ def index_command(
         id_column,
         title_column,
         text_column,
+        keep_as_text=keep_as_text,
         encoding=encoding,
         exclude=exclude,
         gitignore=gitignore,
@@ -132,10 +139,11 @@ def open_for_sources(
 ) -> "HybridRetriever":
     """Like `open_retriever`, but a mistyped source or model leaves no new index behind."""
     from hybrid_retriever.dense.encoders import describe
-    from hybrid_retriever.readers.folders import locate
+    from hybrid_retriever.readers.folders import INDEX_MARK, locate
 
     for source in sources or ():
-        locate(source)
+        if os.path.exists(locate(source) / INDEX_MARK):
+            raise InputError(f"{source} is an index, not a source; give it as --index {source}")
     if sources and recipe_options(model).get("model") and not (index and any(index.glob("*"))):
         from hybrid_retriever.dense.transformer import TransformerEncoder
 
@@ -155,7 +163,7 @@ def sync_files(
     for name, cause in result.failed.items():
         note(f"error: {name}: {cause}")
     kinds = Counter(ending(Path(name)) for name in result.skipped).most_common(6)
-    skipped = f"{counted(len(result.skipped), 'file')} of other kinds ({', '.join(dict(kinds))})"
+    skipped = f"{counted(len(result.skipped), 'file')} ({', '.join(dict(kinds))})"
     if not (result.files or result.removed or result.failed):
         if not sources:
             raise InputError("this index has no files to sync; name a file or folder")

@@ -1,6 +1,12 @@
 """The `mcp` command."""
 
-from hybrid_retriever.cli.common import FilterOption, IndexOption, open_retriever, parse_filters
+from hybrid_retriever.cli.common import (
+    FilterOption,
+    IndexOption,
+    note_unknown_keys,
+    open_retriever,
+    parse_filters,
+)
 
 
 def mcp_command(index: IndexOption, filter: FilterOption = None) -> None:
@@ -15,5 +21,7 @@ def mcp_command(index: IndexOption, filter: FilterOption = None) -> None:
     """
     from hybrid_retriever.integrations.mcp import mcp_server
 
+    tests = parse_filters(filter)
     with open_retriever(index) as retriever:
-        mcp_server(retriever, parse_filters(filter)).run("stdio")
+        note_unknown_keys(retriever, tests)
+        mcp_server(retriever, tests).run("stdio")

@@ -18,6 +18,7 @@ from hybrid_retriever.cli.common import (
     ModelOption,
     OptionalIndexOption,
     note,
+    note_unknown_keys,
     open_retriever,
     parse_filters,
     print_json,
@@ -101,6 +102,7 @@ def search_command(
     options["unit"] = unit.value
     columns = (id_column, title_column, text_column)
     with _searchable(index, sources, mode, model, language, columns) as retriever:
+        note_unknown_keys(retriever, options["filter"])
         for text in (line.strip() for line in _standard_input()) if query == "-" else [query]:
             hits = retriever.search(text, k, **options)
             if json:
@@ -151,6 +153,7 @@ def context_command(
     options = _options(filter, phrase, mode, rerank, diversity, max_per_document, min_similarity)
     columns = (id_column, title_column, text_column)
     with _searchable(index, sources, mode, model, language, columns) as retriever:
+        note_unknown_keys(retriever, options["filter"])
         context = retriever.context(
             _whole(query), max_tokens, neighbours=neighbours, parent=parent, **options
         )
@@ -192,6 +195,7 @@ def explain_command(
     options = _options(filter, phrase, mode, rerank, diversity, max_per_document, min_similarity)
     options["unit"] = unit.value
     with open_retriever(index) as retriever:
+        note_unknown_keys(retriever, options["filter"])
         explanation = retriever.explain(_whole(query), id, k, **options)
     if json:
         print_json(plain(explanation))

@@ -1,10 +1,8 @@
 """The same index, sharded on Ray."""
 
-from importlib.util import find_spec
+from hybrid_retriever.extras import needs_extra
 
-if find_spec("ray") is None:
-    raise ImportError('ClusterRetriever needs Ray: pip install "hybrid-retriever[cluster]"')
-
-from hybrid_retriever.cluster.retriever import ClusterRetriever
+with needs_extra("cluster"):
+    from hybrid_retriever.cluster.retriever import ClusterRetriever
 
 __all__ = ["ClusterRetriever"]

@@ -23,6 +23,8 @@ class Labelled:
     """The queries that have labels, in the order given, embedded once."""
 
     def __init__(self, retriever: Searcher, queries: Queries, qrels: Qrels, k: int) -> None:
+        if not isinstance(retriever, Searcher):
+            raise InputError(f"retriever must be a HybridRetriever, not {type(retriever).__name__}")
         texts, grades = _by_id(queries, qrels)
         self.retriever = retriever
         self._rows = [row for row, id in enumerate(texts) if grades.get(id)]

@@ -4,38 +4,22 @@ import contextlib
 import functools
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from hybrid_retriever import limits
-from hybrid_retriever.context.sources import Context
-from hybrid_retriever.documents import AddResult, Document, Hit
+from hybrid_retriever.base import Retriever
+from hybrid_retriever.documents import Document, Hit
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.retriever import HybridRetriever, IndexOptions
+from hybrid_retriever.options import IndexOptions
+from hybrid_retriever.retriever import HybridRetriever
 
 CHUNK = "_chunk"  # the metadata key that marks a chunk, and holds the adapters' notes on it
 ATTEMPTS = 3  # at a search whose winners are rewritten before they can be read
 
 Trail = list[str | int]  # the keys and positions that lead to a value in metadata
-
-
-@runtime_checkable
-class Retriever(Protocol):
-    """A `HybridRetriever`, or a cluster of them."""
-
-    def add(self, documents: Iterable[Document], /) -> AddResult: ...
-
-    def delete(self, ids: Any = None, *, filter: Mapping[str, Any] | None = None) -> int: ...
-
-    def get(self, id: str, /) -> Document | None: ...
-
-    @property
-    def search(self) -> Callable[..., list[Hit]]: ...
-
-    @property
-    def context(self) -> Callable[..., Context]: ...
 
 
 def checked(retriever: Retriever) -> Retriever:

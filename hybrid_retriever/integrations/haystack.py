@@ -6,11 +6,13 @@ import threading
 from datetime import datetime
 from typing import Any
 
+from hybrid_retriever.base import Retriever
 from hybrid_retriever.documents import Document as Stored
 from hybrid_retriever.documents import Hit
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.extras import needs_extra
 from hybrid_retriever.integrations import chunks
-from hybrid_retriever.integrations.chunks import CHUNK, Retriever
+from hybrid_retriever.integrations.chunks import CHUNK
 from hybrid_retriever.integrations.filters import (
     NOTHING,
     ORDERS,
@@ -27,7 +29,6 @@ from hybrid_retriever.integrations.filters import (
     together,
 )
 from hybrid_retriever.parallel import in_thread
-from hybrid_retriever.readers.extras import needs_extra
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.settings import RankingOptions
 from hybrid_retriever.store.filters import as_date, parse_filter

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 from hybrid_retriever import limits
+from hybrid_retriever.base import Retriever
 from hybrid_retriever.documents import Hit
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.extras import needs_extra
 from hybrid_retriever.integrations import chunks
-from hybrid_retriever.integrations.chunks import Retriever
 from hybrid_retriever.integrations.filters import together
 from hybrid_retriever.parallel import in_thread
-from hybrid_retriever.readers.extras import needs_extra
 from hybrid_retriever.store.records import to_record
 
 with needs_extra("langchain"):

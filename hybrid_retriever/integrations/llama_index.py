@@ -6,10 +6,12 @@ from datetime import date
 from typing import Any, Self
 
 from hybrid_retriever import limits
+from hybrid_retriever.base import Retriever
 from hybrid_retriever.documents import Document, Hit
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.extras import needs_extra
 from hybrid_retriever.integrations import chunks
-from hybrid_retriever.integrations.chunks import CHUNK, Retriever
+from hybrid_retriever.integrations.chunks import CHUNK
 from hybrid_retriever.integrations.filters import (
     NOTHING,
     ORDERS,
@@ -26,7 +28,6 @@ from hybrid_retriever.integrations.filters import (
     together,
 )
 from hybrid_retriever.parallel import in_thread
-from hybrid_retriever.readers.extras import needs_extra
 from hybrid_retriever.store.records import check_id
 
 with needs_extra("llama-index"):

@@ -6,11 +6,12 @@ from collections.abc import AsyncIterator
 from itertools import accumulate
 from typing import Annotated, Any
 
+from hybrid_retriever.base import Retriever
 from hybrid_retriever.documents import Document, Hit
 from hybrid_retriever.errors import HybridRetrieverError, InputError
-from hybrid_retriever.integrations.chunks import Retriever, unpack
+from hybrid_retriever.extras import needs_extra
+from hybrid_retriever.integrations.chunks import unpack
 from hybrid_retriever.integrations.filters import Filter, together
-from hybrid_retriever.readers.extras import needs_extra
 from hybrid_retriever.search.request import Mode
 from hybrid_retriever.store.columns import Columns
 from hybrid_retriever.store.filters import OPERATORS, parse_filter

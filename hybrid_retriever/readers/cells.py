@@ -4,33 +4,42 @@ import functools
 import re
 from collections.abc import Callable
 from datetime import date, datetime
+from decimal import Decimal
 from typing import Any, TypeAlias
 
 Notation: TypeAlias = Callable[[str], Any]  # raises ValueError for a cell in any other
 
 GAPS = {"", "-", "n/a", "na", "nan", "none", "null", "#n/a", "#div/0!", "#ref!", "#value!"}
 PATIENCE = 20  # cells of plain text, after which a column is known to be no more than that
-UNITS = ("", "$", "€", "£", "¥", "%")  # one of which may stand in every cell of a column
+CURRENCIES = ("", "$", "€", "£", "¥")  # one of which may stand in every cell of a column
 BOOLEANS = {"true": True, "false": False}
-DAYS = "%d/%m/%Y|%m/%d/%Y|%d.%m.%Y|%d-%m-%Y|%m-%d-%Y|%Y/%m/%d|%d/%m/%y|%m/%d/%y|%d.%m.%y"
-NAMED_MONTHS = "%d %b %Y|%d %B %Y|%d-%b-%Y|%d-%b-%y|%b %d, %Y|%B %d, %Y"
+DAYS = "%d/%m/%Y|%m/%d/%Y|%d.%m.%Y|%d-%m-%Y|%m-%d-%Y|%Y/%m/%d"
+NAMED_MONTHS = "%d %b %Y|%d %B %Y|%d-%b-%Y|%b %d, %Y|%B %d, %Y"
 TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)?(Z|[-+][\d:]+)?)?")
+VERSION = re.compile(r"\d\.|\d+\.\d\.")  # where a date with dots has two digits
+DECIMALS = re.compile(r"[.,](\d+)\D*$")
 
 
 class ColumnType:
-    """A column has a type if one notation reads every cell, or all that do so agree."""
+    """A column has a type if one notation reads every cell, or all that do so agree.
+
+    It stays text if its numbers may be codes, which converting would change.
+    """
 
     def __init__(self, delimiter: str) -> None:
         # Where commas separate the cells, they do not mark decimals.
         self._notations = [*NOTATIONS, *(() if delimiter == "," else DECIMAL_COMMA)]
         self._disputes: dict[tuple[Notation, Notation], str] = {}
         self._typed = self._strays = 0
-        self._first_stray = ""
+        self._first_stray = self._first_grouped = self._first_padded = ""
+        self._decimal_places: set[int] = set()
+        self._is_quantity = False
 
     def see(self, cell: str, line: int) -> None:
         if cell.lower() in GAPS or self._strays > self._typed + PATIENCE:
             return
-        values = {}
+        values: dict[Notation, Any] = {}
         for notation in self._notations:
             try:
                 values[notation] = notation(cell)
@@ -46,6 +55,18 @@ class ColumnType:
             if values[other] != values[first]:
                 why = f"{cell!r} on line {line} may be {values[first]} or {values[other]}"
                 self._disputes.setdefault((first, other), why)
+        if type(values[first]) in (int, float):
+            self._see_number(cell, values[first], f"{cell!r} on line {line}")
+
+    def _see_number(self, cell: str, number: float, place: str) -> None:
+        self._is_quantity |= isinstance(number, float) or any(map(cell.count, CURRENCIES[1:]))
+        if isinstance(number, int):
+            if not cell.lstrip("-−").isdigit():
+                self._first_grouped = self._first_grouped or place
+        elif decimals := DECIMALS.search(cell):
+            self._decimal_places.add(len(decimals[1]))
+            if decimals[1][1:].endswith("0"):
+                self._first_padded = self._first_padded or place
 
     @functools.cached_property
     def doubt(self) -> str:
@@ -53,11 +74,16 @@ class ColumnType:
         if self._strays:
             return f"{self._first_stray} is unlike the rest" if self._strays < self._typed else ""
         left = set(self._notations)
-        why = next((why for pair, why in self._disputes.items() if left.issuperset(pair)), "")
-        return why and f"{why}; write dates as 2024-12-31 and numbers as 1234.50"
+        if why := next((why for pair, why in self._disputes.items() if left.issuperset(pair)), ""):
+            return f"{why}; write dates as 2024-12-31 and numbers as 1234.50"
+        if self._first_grouped and not self._is_quantity:  # an address, a telephone number, a list
+            return f"{self._first_grouped} may be a code; write whole numbers as 1234"
+        if self._first_padded and len(self._decimal_places) > 1:  # 2.9 and 2.10, unlike prices
+            return f"{self._first_padded} may be a version; give numbers equally many decimals"
+        return ""
 
     def value(self, cell: str) -> Any:
-        if self._strays or self.doubt:
+        if self._strays or self.doubt or not self._typed:
             return cell or None
         return None if cell.lower() in GAPS else self._notations[0](cell)
 
@@ -68,40 +94,50 @@ def _boolean(cell: str) -> bool:
     return BOOLEANS[cell.lower()]
 
 
-def _number(point: str, grouping: str, unit: str) -> Notation:
+def _number(point: str, grouping: str, currency: str) -> Notation:
     """A leading zero or plus marks a code, such as a postcode or a telephone number."""
-    whole = rf"0|[1-9]\d{{0,17}}|[1-9]\d{{0,2}}(?:[{grouping}'’\s]\d{{3}}){{1,5}}"
-    pattern = re.compile(rf"([-−]?)({whole})(?:[{point}](\d+))?([eE][-+]\d\d?)?")
+    whole = rf"0|[1-9][0-9]{{0,17}}|[1-9][0-9]{{0,2}}(?:[{grouping}'’\s][0-9]{{3}}){{1,5}}"
+    unit = rf"(?:\s?{re.escape(currency)}\s?)?"
+    pattern = re.compile(
+        rf"{unit}([-−]?){unit}({whole})(?:[{point}]([0-9]+))?([eE][-+]\d\d?)?{unit}"
+    )
 
     def read(cell: str) -> int | float:
-        if unit not in cell or not (match := pattern.fullmatch(cell.replace(unit, "").strip())):
+        if currency not in cell or not (match := pattern.fullmatch(cell)):
             raise ValueError(cell)
         sign, digits, fraction, exponent = match.groups("")
         written = (sign and "-") + re.sub(r"\D", "", digits)
-        return float(f"{written}.{fraction}{exponent}") if fraction or exponent else int(written)
+        if not (fraction or exponent):
+            return int(written)
+        exact = Decimal(f"{written}.{fraction}{exponent}")
+        if Decimal(str(float(exact))) != exact or (exponent and len(digits) > 1):
+            raise ValueError(cell)  # more digits than a float keeps, or a part number
+        return float(exact)
 
     return read
 
 
 def _iso_date(cell: str) -> date:
-    if not cell[4:5] == cell[7:8] == "-":
+    if not ISO_DATE.fullmatch(cell):
         raise ValueError(cell)
     return date.fromisoformat(cell) if len(cell) == 10 else datetime.fromisoformat(cell)
 
 
 def _date(day: str, time: str) -> Notation:
     def read(cell: str) -> date:
-        if time and ":" in cell:
-            return datetime.strptime(cell, day + time)
-        return datetime.strptime(cell, day).date()
+        has_time = time and ":" in cell
+        moment = datetime.strptime(cell, day + time if has_time else day)
+        if VERSION.match(cell) or not 1800 <= moment.year < 2200:
+            raise ValueError(cell)
+        return moment if has_time else moment.date()
 
     return read
 
 
-DECIMAL_COMMA = [_number(",", ".", unit) for unit in UNITS]
+DECIMAL_COMMA = [_number(",", ".", currency) for currency in CURRENCIES]
 NOTATIONS = [
     _boolean,
-    *(_number(".", ",", unit) for unit in UNITS),
+    *(_number(".", ",", currency) for currency in CURRENCIES),
     _iso_date,
     *(_date(day, time) for day in f"{DAYS}|{NAMED_MONTHS}".split("|") for time in TIMES),
 ]

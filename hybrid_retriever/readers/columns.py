@@ -49,7 +49,7 @@ class Columns(NamedTuple):
             "\n\n".join(filter(None, (_cell(record, name) for name in self.text))),
             _cell(record, self.id) or f"{file.name}#{number}",
             _cell(record, self.title),
-            metadata,
+            file.metadata(file.path.suffix[1:].lower()) | metadata,
         )
 
 

@@ -28,6 +28,7 @@ class ReadOptions(TypedDict, total=False):
     id_column: str | None  # None numbers the records instead
     title_column: str | None
     text_columns: str | Sequence[str]
+    keep_as_text: str | Sequence[str]  # a table's columns that get no type
     encoding: str
     exclude: str | Sequence[str]  # patterns, as in .gitignore
     gitignore: bool
@@ -72,9 +73,11 @@ class File(NamedTuple):
     def document(self, text: str, format: str, title: str = "", markup: bool = True) -> Items:
         """The whole file as one document, unless it is blank."""
         if text.strip():
-            metadata = {"source": self.name, "format": format, "folder": folders_of(self.name)}
             title = title.strip()[: limits.TITLE_CHARACTERS] or self.name.split("/")[-1]
-            yield Document(text, self.name, title, metadata, markup=markup)
+            yield Document(text, self.name, title, self.metadata(format), markup=markup)
+
+    def metadata(self, format: str) -> dict[str, Any]:
+        return {"source": self.name, "format": format, "folder": folders_of(self.name)}
 
 
 def folders_of(name: str) -> list[str]:
@@ -84,11 +87,10 @@ def folders_of(name: str) -> list[str]:
 
 def checked_options(options: Mapping[str, Any]) -> ReadOptions:
     """The same options, in a form that JSON keeps."""
+    limits.refuse_unknown(options, ReadOptions.__annotations__)
     checked = dict(options)
     for name, value in options.items():
-        if name not in ReadOptions.__annotations__:
-            raise InputError(f"unknown option {name!r}")
-        if name in ("text_columns", "exclude"):
+        if name in ("text_columns", "keep_as_text", "exclude"):
             # To the folder walker, a blank pattern would match everything.
             checked[name] = [each for each in limits.texts(name, value) if each.strip()]
         elif name == "gitignore":

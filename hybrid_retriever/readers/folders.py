@@ -1,7 +1,8 @@
-"""Finds the files of a source. Only known kinds are taken, so keys and the like stay out."""
+"""Finds the files of a source. Only known kinds are taken, and none that is named as a secret."""
 
 import logging
 import os
+import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,13 +15,19 @@ from hybrid_retriever.readers.formats import READERS, ending
 log = logging.getLogger(__name__)
 
 NEVER = [".*", "node_modules/", "__pycache__/", "package-lock.json", "*.min.js", "*.min.css", "~$*"]
-FOLDER_MARKS = ("catalogue.sqlite", "pyvenv.cfg")  # of an index, and of a virtual environment
+INDEX_MARK = "catalogue.sqlite"
+FOLDER_MARKS = (INDEX_MARK, "pyvenv.cfg")  # the second is of a virtual environment
+SECRET_NAME = re.compile(  # of settings; prose and code with such names are about secrets
+    r"(.*[-_.])?(secrets?|credentials?|service[-_]?account(key)?)([-_.].*)?"
+    r"\.(json|ya?ml|toml|xml|csv)|(secrets?|credentials|passwords?|token)\.(txt|csv|json|ya?ml)",
+    re.IGNORECASE,
+)
 
 
 @dataclass
 class Listing:
     files: list[File] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # of kinds that have no reader
+    skipped: list[str] = field(default_factory=list)  # secrets, and kinds that have no reader
     unreadable: dict[str, str] = field(default_factory=dict)  # folders, and why
 
 
@@ -62,6 +69,9 @@ def list_files(root: Path, name: str, options: ReadOptions, others: Iterable[Pat
             listing.unreadable[own_name] = failure
         elif not stat.S_ISREG(kind):  # what a link leads to has its own name, or is not to be read
             continue
+        elif SECRET_NAME.fullmatch(path.name):
+            log.warning("Left out %s, which may hold secrets; to read it, name it", own_name)
+            listing.skipped.append(own_name)
         elif ending(path) in READERS:
             listing.files.append(File(path, own_name, options, status))
         else:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.extras import needs_extra
 from hybrid_retriever.readers import prose, records, tables
-from hybrid_retriever.readers.extras import needs_extra
 from hybrid_retriever.readers.files import File, Items
 
 CODE = """asm astro bash bat c cc cjs clj cmake cpp cs css cu cxx dart el elm erl ex exs f90 fish fs

@@ -39,7 +39,11 @@ def read_table(file: File) -> Items:
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"line {layout.line}: two columns are named {twice!r}; rename one")
     columns = Columns.choose(names, file.options)
-    types = {name: ColumnType(layout.delimiter) for name in names if not columns.has(name)}
+    kept = set(map(fold, file.options.get("keep_as_text", ())))
+    for name in sorted(kept - set(map(fold, names))):  # other tables of its folder may have it
+        log.warning("%s: there is no column %r to keep as text", file.name, name)
+    others = [name for name in names if not columns.has(name)]
+    types = {name: ColumnType(layout.delimiter) for name in others if fold(name) not in kept}
     for record in _records(file, layout, names, columns):
         if isinstance(record, Row):
             for name, kind in types.items():
@@ -52,8 +56,9 @@ def read_table(file: File) -> Items:
         if isinstance(record, InputError):
             yield record
         else:
+            cells = {name: cell or None for name, cell in record.cells.items()}
             typed = {name: kind.value(record.cells[name]) for name, kind in types.items()}
-            yield columns.document(record.cells | typed, file, number)
+            yield columns.document(cells | typed, file, number)
 
 
 def early_rows(file: File, delimiter: str) -> list[tuple[int, tuple[str, ...]]]:

@@ -17,7 +17,7 @@ from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.records import to_record
 from hybrid_retriever.store.sources import Claim, Ledger
 
-READERS_VERSION = 1  # raise it when a reader's output changes: every file is then read again
+READERS_VERSION = 2  # raise it when a reader's output changes: every file is then read again
 CLOCK_TICK = 2  # seconds, on the coarsest file system
 # An interruption loses one batch, and each batch costs a segment and its share of the merges.
 BATCH_SECONDS = 15
@@ -36,7 +36,7 @@ class SyncResult:
     removed: int = 0
     files: int = 0
     files_read: int = 0
-    skipped: list[str] = field(default_factory=list)  # binaries, and kinds with no reader
+    skipped: list[str] = field(default_factory=list)  # binaries, secrets, kinds with no reader
     failed: dict[str, str] = field(default_factory=dict)  # by file or folder, the cause
 
 
