@@ -77,9 +77,9 @@ class ColumnType:
         if why := next((why for pair, why in self._disputes.items() if left.issuperset(pair)), ""):
             return f"{why}; write dates as 2024-12-31 and numbers as 1234.50"
         if self._first_grouped and not self._is_quantity:  # an address, a telephone number, a list
-            return f"{self._first_grouped} may be a code; write whole numbers as 1234"
+            return f"{self._first_grouped} may be a code; if not, write it like 1234"
         if self._first_padded and len(self._decimal_places) > 1:  # 2.9 and 2.10, unlike prices
-            return f"{self._first_padded} may be a version; give numbers equally many decimals"
+            return f"{self._first_padded} may be a version; if not, give all equal decimals"
         return ""
 
     def value(self, cell: str) -> Any:
