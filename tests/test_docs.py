@@ -15,11 +15,10 @@ ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)")
+WITH_EXAMPLES = [name for name, page in PAGES.items() if EXAMPLE.search(page.read_text("utf-8"))]
 
 
-@pytest.mark.parametrize(
-    "name", [n for n, page in PAGES.items() if EXAMPLE.search(page.read_text("utf-8"))]
-)
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_examples_run(name, minilm, tmp_path, monkeypatch):
     load = transformer.TransformerEncoder
     monkeypatch.setattr(

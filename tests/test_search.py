@@ -182,9 +182,7 @@ def test_a_serial_wins_among_many_other_words(minilm):
 
 def test_a_multilingual_model_keeps_its_weight_and_leads_across_languages():
     retriever = HybridRetriever(model="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2")
-    retriever.add(
-        [*RUSSIAN, {"id": "hat", "text": "Die Werkstatt hat eine Bank gebaut, die gut hält."}]
-    )
+    retriever.add([*RUSSIAN, {"id": "hat", "text": "Die Werkstatt baut eine Bank."}])
 
     def weights(query):
         return [each.weight for each in retriever.explain(query, "hat").lists]

@@ -31,9 +31,9 @@ class Vectors(NamedTuple):
             return cls(vectors)
         index = _empty_index(dimension)
         with _one_thread():
-            index.train(_rotate(vectors[:: size // TRAINING_VECTORS][:TRAINING_VECTORS]))
+            index.train(_even(vectors[:: size // TRAINING_VECTORS][:TRAINING_VECTORS]))
             for first in range(0, size, 16_384):
-                index.add(_rotate(vectors[first : first + 16_384]))
+                index.add(_even(vectors[first : first + 16_384]))
         centroids = faiss.vector_to_array(index.pq.centroids)
         return cls(vectors, centroids, faiss.AlignedTable_to_array(index.codes))
 
@@ -53,7 +53,7 @@ class Scanner:
             faiss.fvec_inner_products_by_idx(*pointers, self.dimension, 1, len(rows))
         return scores
 
-    def shortlist(self, rotated: Array, allowed: Array | None, size: int) -> tuple[Array, Array]:
+    def shortlist(self, padded: Array, allowed: Array | None, size: int) -> tuple[Array, Array]:
         """Approximate distances, and rows. Padding has row -1, and the largest distance."""
         parameters = None
         if allowed is not None:
@@ -61,7 +61,7 @@ class Scanner:
             bitmap = np.packbits(allowed, bitorder="little")
             selector = faiss.IDSelectorBitmap(len(bitmap), faiss.swig_ptr(bitmap))
             parameters = faiss.SearchParameters(sel=selector)
-        distances, rows = self._index.search(rotated, size, params=parameters)
+        distances, rows = self._index.search(padded, size, params=parameters)
         return distances[0], rows[0]
 
     @cached_property
@@ -92,13 +92,13 @@ def nearest(
     size = 2 * k + 100  # of the shortlist that is scored exactly
     chosen: list[Array] = []
     shortlists: dict[int, tuple[Array, Array]] = {}
-    rotated = None
+    padded = None
     with _one_thread():
         for number, (scanner, mask) in enumerate(zip(scanners, masks, strict=True)):
             allowed = scanner.size if mask is None else np.count_nonzero(mask)
             if scanner.is_compressed and allowed > max(EXACT_UP_TO, 4 * size):
-                rotated = _rotate(query[None]) if rotated is None else rotated
-                shortlists[number] = scanner.shortlist(rotated, mask, size)
+                padded = _even(query[None]) if padded is None else padded
+                shortlists[number] = scanner.shortlist(padded, mask, size)
                 chosen.append(NO_CODES)
             else:
                 chosen.append(np.arange(scanner.size) if mask is None else np.flatnonzero(mask))
@@ -126,7 +126,7 @@ def _empty_index(dimension: int) -> Any:
     return index
 
 
-def _rotate(vectors: Array) -> Array:
+def _even(vectors: Array) -> Array:
     return np.pad(vectors, ((0, 0), (0, 1))) if vectors.shape[1] % 2 else vectors
 
 
