@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import random
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from benchmarks.collection import Collection
 from benchmarks.peers import Glue, Lance
@@ -60,13 +60,16 @@ def indexing(data: Collection) -> Iterator[Row]:
         ):
             retriever.add(documents)
 
-    def embed(model: str, documents: Sequence[Document]) -> None:
-        encode(model, [text for document in documents for text in passages[document.id]])
+    def embed(function: Callable[[list[str]], object], documents: Sequence[Document]) -> None:
+        function([text for document in documents for text in passages[document.id]])
 
     systems: Systems[Sequence[Document]] = {OURS: index}
-    systems["encode alone"] = functools.partial(embed, data.model)
+    systems["encode alone"] = functools.partial(embed, functools.partial(encode, data.model))
+    systems["our encoder alone"] = functools.partial(embed, embedder.encoder.encode_documents)
     if data.model != MINILM:
-        systems["encode alone on MiniLM"] = functools.partial(embed, MINILM)
+        systems["encode alone on MiniLM"] = functools.partial(
+            embed, functools.partial(encode, MINILM)
+        )
     count = sum(map(len, passages.values()))
     for name, times in in_turns(systems, [sample[::2], sample[1::2]], warm_up=[sample[:2]]).items():
         rate = count / sum(times.seconds)

@@ -13,7 +13,7 @@ Integer: TypeAlias = Any  # a machine integer; numba compiles once for each widt
 WINDOW = 1 << 15  # rows that are scored together; their sums stay in the processor's cache
 WORDS = WINDOW // 64  # in a bitmap of a window
 SLACK = 1.001  # on upper bounds: more than float32 rounding can add over a query's terms
-PROBED_SHARE = 0.3  # of the k-th score; beyond it, probing so many rows costs more than a scan
+PROBED_SHARE = 0.15  # of the k-th score; beyond it, probing so many rows costs more than a scan
 
 
 @kernel
