@@ -47,7 +47,7 @@ def least_cosine(found, expected):
 
 def python(code, *arguments):
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
 def test_the_compiled_model_gives_the_original_vectors(minilm, original):
@@ -93,7 +93,7 @@ def test_a_model_that_cannot_be_compiled_runs_as_it_is(cache):
     assert retriever.info()["runtime"] == "sentence-transformers on cpu"
 
 
-def test_two_processes_compile_at_once_and_later_ones_need_no_torch(tmp_path, cache):
+def test_two_processes_compile_at_once_in_silence_and_later_ones_need_no_torch(tmp_path, cache):
     one_layer(tmp_path / "model")
     code = """if True:
         import sys
@@ -149,13 +149,6 @@ def test_an_encoders_languages_are_checked():
     encoder.languages = ["English"]
     with pytest.raises(HybridRetrieverError, match="did you mean 'english'"):
         HybridRetriever(model=encoder).add("text")
-
-
-def test_loading_and_compiling_print_nothing(tmp_path, cache, capfd):
-    one_layer(tmp_path / "model")
-    capfd.readouterr()
-    TransformerEncoder(str(tmp_path / "model"))
-    assert capfd.readouterr() == ("", "")
 
 
 def test_a_folder_that_is_no_model_is_named(tmp_path, cache):

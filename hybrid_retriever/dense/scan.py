@@ -10,7 +10,7 @@ import numpy as np
 from hybrid_retriever.caching import cached_property
 from hybrid_retriever.documents import Array, RankedList
 
-COMPRESS_FROM = 20_000  # vectors; below this an exact scan is well under the encoder's time
+COMPRESS_FROM = 8_192  # vectors; an exact scan of more would push the encoder out of the cache
 LEAST_DIMENSION = 128  # two bits a dimension cannot tell shorter vectors apart
 TRAINING_VECTORS = 4_096
 EXACT_UP_TO = 2_000  # allowed rows; scoring these costs about as much as a compressed scan

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 RECIPE = 3  # raise it when a change here should compile cached models again
 LONGEST_INPUT = 512  # tokens; attention is quadratic, and long passages dilute a vector
-CHATTY = ("sentence_transformers.base.model", "transformers.modeling_utils")
+CHATTY = ("sentence_transformers", "transformers")
 _loading = threading.Lock()  # torch's exporter keeps global state
 
 
@@ -49,6 +49,10 @@ class Model(ABC):
                 self._compile(writable(folder.parent) / folder.name)
         if self._runner is None and self._original is None:
             self._original = self._load_original()
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._runner is not None
 
     @property
     def runtime(self) -> str:

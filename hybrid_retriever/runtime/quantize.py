@@ -32,38 +32,53 @@ def quantize(model: Any, samples: Sequence[dict[str, Array]]) -> Any:
         graph.initializer.append(numpy_helper.from_array(values, name))
         return name
 
+    def with_bias(layer: Any, matrix: Array) -> tuple[str, Array]:
+        """Where the layer's result goes once its bias is added, and that bias."""
+        match readers[layer.output[0]]:
+            case [add] if add.op_type == "Add" and (names := weights.keys() & add.input):
+                if (bias := numpy_helper.to_array(weights[names.pop()])).shape == matrix.shape[1:]:
+                    return add.output[0], bias
+        return layer.output[0], np.zeros(matrix.shape[1], np.float32)
+
     seen = observe(model, {node.input[0] for node in graph.node if is_linear(node)}, samples)
     readers = defaultdict(list)
     for node in graph.node:
         for name in node.input:
             readers[name].append(node)
     nodes = []
-    spreads: dict[str, Array] = {}
     absorbed = set()
     for node in graph.node:
-        if not is_linear(node):
-            nodes += [] if node.output[0] in absorbed else [node]
+        if node.output[0] in absorbed:
             continue
-        source, name = node.input[0], node.output[0]
-        if source not in spreads:  # query, key and value share their input
-            spreads[source] = _spread(seen[source])
-            factors = constant(f"{source}/factors", 1 / spreads[source])
-            nodes.append(helper.make_node("Mul", [source, factors], [f"{source}/smooth"]))
-        weight = numpy_helper.to_array(weights[node.input[1]]) * spreads[source][:, None]
+        if not is_linear(node):
+            nodes.append(node)
+            continue
+        # Query, key and value share their input, and become one multiplication.
+        source = node.input[0]
+        layers = list(filter(is_linear, readers[source]))
+        matrices = [numpy_helper.to_array(weights[layer.input[1]]) for layer in layers]
+        outputs, biases = zip(*map(with_bias, layers, matrices), strict=True)
+        absorbed |= {*outputs, *(layer.output[0] for layer in layers)}
+
+        spread = _spread(seen[source])
+        weight = np.hstack(matrices) * spread[:, None]
         scale = np.abs(weight).max(axis=0) / LARGEST_WEIGHT + 1e-12
         inputs = [
             f"{source}/smooth",
-            constant(f"{name}/weight", np.round(weight / scale).astype(np.int8)),
-            constant(f"{name}/scale", scale),
+            constant(f"{source}/weight", np.round(weight / scale).astype(np.int8)),
+            constant(f"{source}/scale", scale),
+            "",  # no zero point
+            constant(f"{source}/bias", np.hstack(biases)),
         ]
-        match readers[name]:
-            case [add] if add.op_type == "Add" and (bias := weights.keys() & add.input):
-                inputs += ["", bias.pop()]  # the operator adds it on the way out
-                name = add.output[0]
-                absorbed.add(name)
-        nodes.append(
-            helper.make_node("DynamicQuantizeMatMul", inputs, [name], domain="com.microsoft")
-        )
+        product = f"{source}/product" if len(layers) > 1 else outputs[0]
+        factors = constant(f"{source}/factors", 1 / spread)
+        nodes += [
+            helper.make_node("Mul", [source, factors], inputs[:1]),
+            helper.make_node("DynamicQuantizeMatMul", inputs, [product], domain="com.microsoft"),
+        ]
+        if len(layers) > 1:
+            widths = constant(f"{source}/widths", np.array(list(map(len, biases)), np.int64))
+            nodes.append(helper.make_node("Split", [product, widths], outputs, axis=-1))
     del graph.node[:]
     graph.node.extend(nodes)  # the runtime drops the float weights, now unused
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))

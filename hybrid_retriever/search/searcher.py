@@ -64,11 +64,21 @@ class Searcher(ABC):
             raise InputError("phrasings belong to one query; use search")
         if embeddings is not None and len(embeddings) != len(texts):
             raise InputError(f"got {len(embeddings)} embeddings for {len(texts)} queries")
-        given = [None] * len(texts) if embeddings is None else list(embeddings)
-        prepared = self._queries(corpus, request, texts, given)
+        given: list[Any] = [None] * len(texts) if embeddings is None else list(embeddings)
+        # A compiled model gains nothing from a batch. Left to each thread, its work overlaps the
+        # others' ranking, which holds the GIL.
+        if _needs_model(corpus, request) and embeddings is None:
+            encoder = self._embedder_for(corpus.settings.recipe).encoder
+            if not getattr(encoder, "is_compiled", False):
+                given = [query.vector for query in self._queries(corpus, request, texts, given)]
+
+        def search(number: int) -> list[Hit]:
+            query = self._queries(corpus, request, [texts[number]], [given[number]])
+            return self._hits(corpus, query, request)
+
         if request.rerank:  # which uses all cores by itself
-            return [self._hits(corpus, [query], request) for query in prepared]
-        return map_threads(lambda query: self._hits(corpus, [query], request), prepared)
+            return list(map(search, range(len(texts))))
+        return map_threads(search, range(len(texts)))
 
     async def asearch(
         self,
@@ -155,10 +165,8 @@ class Searcher(ABC):
             None if each is None else unit_vector("the query's embedding", each, space.dimension)
             for each in given
         ]
-        required = request.mode == "dense" or request.min_similarity is not None
-        wanted = request.mode == "hybrid" and request.ranking.weights.get("dense") != 0
         missing = [i for i, text in enumerate(texts) if vectors[i] is None and text.strip()]
-        if missing and ((required or wanted) and space.dimension if recipe.model else required):
+        if missing and _needs_model(corpus, request):
             made = self._embedder_for(recipe).embed(
                 [texts[i] for i in missing], space, queries=True
             )
@@ -173,3 +181,12 @@ class Searcher(ABC):
     def _hits(corpus: Corpus, phrasings: list[Query], request: Request) -> list[Hit]:
         fused = pipeline.rank(corpus, phrasings, request)
         return pipeline.choose(corpus, phrasings[0], request, fused)
+
+
+def _needs_model(corpus: Corpus, request: Request) -> bool:
+    """Without a model, hybrid search makes do with keywords, and dense search gets an error."""
+    required = request.mode == "dense" or request.min_similarity is not None
+    if not corpus.settings.recipe.model:
+        return required
+    wanted = request.mode == "hybrid" and request.ranking.weights.get("dense") != 0
+    return bool(corpus.settings.space.dimension) and (required or wanted)
