@@ -89,7 +89,7 @@ def nearest(
     """The best `k` allowed rows of all scanners, and any that tie with the last."""
     if not scanners:
         return RankedList(np.empty(0, np.int64), np.empty(0, np.float32))
-    size = 2 * k + 100  # of the shortlist that is scored exactly
+    size = 3 * k + 100  # of the shortlist that is scored exactly
     chosen: list[Array] = []
     shortlists: dict[int, tuple[Array, Array]] = {}
     padded = None

@@ -14,7 +14,9 @@ from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.sparse.scoring import LivePostings, best_rows, sum_totals
 from hybrid_retriever.sparse.tokens import concatenate, tokenize
 from hybrid_retriever.text.analyzers import AnalyzerLike, make_analyzer
-from hybrid_retriever.tiers import LARGEST_PART, parts_to_merge
+from hybrid_retriever.tiers import parts_to_merge
+
+BATCH = 1 << 20  # texts that are analyzed together, and become one part
 
 
 class BM25Index:
@@ -41,7 +43,7 @@ class BM25Index:
             ("", limits.text(f"text {number}", text, limits.DOCUMENT_CHARACTERS))
             for number, text in enumerate([texts] if isinstance(texts, str) else texts)
         )
-        while len((stream := tokenize(self._analyzer, islice(passages, LARGEST_PART))).offsets) > 1:
+        while len((stream := tokenize(self._analyzer, islice(passages, BATCH))).offsets) > 1:
             if count := parts_to_merge([*(part.size for part in parts), len(stream.offsets) - 1]):
                 stream = concatenate(
                     [*(part.postings.stream for part in parts[1 - count :]), stream]

@@ -78,8 +78,16 @@ def collect(
             reach[term] += weights[term] * ceiling
             last_row = max(last_row, rows[ends[term] - 1])
 
+    if leaders[0] == 0 and not len(allowed):  # one term alone may assure k scores: start there
+        floor = np.float32(0)
+        for term in range(min(size, 4)):
+            assured = _assured(codes[cursors[term] : ends[term]], table, len(leaders))
+            floor = max(floor, weights[term] * assured)
+        for i in range(len(leaders) if floor else 0):
+            leaders[i] = floor
+
     base: Integer = np.int64(0)
-    width: Integer = WINDOW if leaders[0] else WINDOW // 8  # a small start sets a bar early
+    width: Integer = WINDOW if first_id else WINDOW // 8  # a small start raises the bar early
     while base <= last_row:
         scanned = size
         while scanned and reach[scanned - 1] < PROBED_SHARE * leaders[0]:
@@ -108,13 +116,27 @@ def collect(
                     ids[count], scores[count] = first_id + row, score
                     count += 1
                     _replace_least(leaders, score)
-        count = _drop_losers(ids, scores, count, leaders, first_id)
+        if count + WINDOW > len(ids):
+            count = _drop_losers(ids, scores, count, leaders, first_id)
         used = sums[base % WINDOW :][: min(width, last_row + 1 - base)]
         for i in range(len(used)):  # becomes a memset; slice assignment does not
             used[i] = 0
         base += width
         width = min(base, WINDOW)
-    return count
+    return _drop_losers(ids, scores, count, leaders, first_id)
+
+
+@unchecked_kernel
+def _assured(codes: Array, table: Array, k: int) -> Any:
+    """A table value that `k` of these postings reach: the least of the best of k runs."""
+    run, last_code = min(len(codes) // k, 16), np.uint32(len(table) - 1)
+    least = np.float32(np.inf)
+    for first in range(k):
+        best = np.float32(0)
+        for i in range(first * run, first * run + run):
+            best = max(best, table[min(codes[np.uint64(i)], last_code)])
+        least = min(least, best)
+    return least
 
 
 @unchecked_kernel

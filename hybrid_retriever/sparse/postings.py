@@ -30,8 +30,12 @@ class Postings(NamedTuple):
 
     @classmethod
     def build(cls, stream: Tokens) -> "Postings":
-        *inverted, shapes, lengths = _invert(stream.tokens, stream.offsets, len(stream.terms))
-        postings = cls._make([*stream, *inverted, shapes.copy(), lengths])
+        starts, rows, codes, shapes, lengths = _invert(
+            stream.tokens, stream.offsets, len(stream.terms)
+        )
+        if len(shapes) <= 1 << 16:  # nearly always; a search then reads a quarter less
+            codes = codes.astype(np.uint16)
+        postings = cls(*stream, starts, rows, codes, shapes.copy(), lengths)
         for values in postings:
             values.flags.writeable = False  # like mapped ones, so that kernels compile once
         return postings

@@ -2,10 +2,12 @@
 
 import functools
 import re
+from itertools import chain, compress
 from typing import NamedTuple
 
 import numpy as np
 
+from hybrid_retriever.caching import cached_property
 from hybrid_retriever.documents import Array
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.tokens import term_hash
@@ -20,69 +22,86 @@ SERIAL_WEIGHT = 3.0  # whoever types one means it, however many words stand arou
 LONGEST_CACHED_CHUNK = 64
 
 
-class KeywordQuery(NamedTuple):
-    labels: list[str]
-    terms: Array  # their hashes
-    counts: Array  # how much each term counts; 0 for a stop word
-    sequence: list[int]  # the positional terms, in the query's order
-    codes: list[list[int]]  # the terms of each code, the whole one first
-    serials: list[int]
-
-    def weights(self, formula: Formula, statistics: Statistics) -> Array:
-        weights: Array = self.counts * formula.rarity(statistics)
-        return weights
-
-
 class _Chunk(NamedTuple):
-    terms: list[tuple[str, int, float, int]]  # label, hash, weight, and whether it is positional
+    """What lies between two spaces."""
+
+    labels: list[str]
+    terms: list[int]
+    weighted: list[tuple[int, float]]
+    positional: list[int]
     is_stop_word: bool
     is_code: bool
     is_serial: bool
     ends_sentence: bool
 
 
+class KeywordQuery:
+    """Its distinct terms are numbered in order of appearance."""
+
+    def __init__(self, chunks: list[_Chunk]) -> None:
+        only_stop_words = all(chunk.is_stop_word or not chunk.terms for chunk in chunks)
+        counts: dict[int, float] = {}
+        for chunk in chunks:
+            counted = only_stop_words or not chunk.is_stop_word
+            for term, weight in chunk.weighted:
+                counts[term] = counts.get(term, 0.0) + weight * counted
+        self.terms = np.fromiter(counts, np.uint64, len(counts))  # their hashes
+        self.counts = np.fromiter(counts.values(), np.float64, len(counts))  # 0 for a stop word
+        self._chunks = chunks
+
+    def weights(self, formula: Formula, statistics: Statistics) -> Array:
+        weights: Array = self.counts * formula.rarity(statistics)
+        return weights
+
+    @property
+    def labels(self) -> list[str]:
+        named = (zip(chunk.terms, chunk.labels, strict=True) for chunk in self._chunks)
+        return list(dict(chain(*named)).values())
+
+    @cached_property
+    def sequence(self) -> list[int]:
+        """The positional terms, in the query's order."""
+        numbers = self._numbers
+        return [numbers[term] for chunk in self._chunks for term in chunk.positional]
+
+    @property
+    def codes(self) -> list[list[int]]:
+        """The terms of each code, the whole one first."""
+        return [[self._numbers[t] for t in each.terms] for each in self._chunks if each.is_code]
+
+    @property
+    def serials(self) -> list[int]:
+        return [self._numbers[chunk.terms[0]] for chunk in self._chunks if chunk.is_serial]
+
+    @cached_property
+    def _numbers(self) -> dict[int, int]:
+        return {term: number for number, term in enumerate(self.terms.tolist())}
+
+
 def parse_query(analyzer: Analyzer, text: str) -> KeywordQuery:
-    numbers: dict[int, int] = {}
-    labels: list[str] = []
-    counts: list[float] = []
-    stopped: list[float] = []
-    sequence, codes, serials = [], [], []
-    starts_sentence = True
+    chunks, starts_sentence = [], True
     for chunk in analyzer.chunks(text):
         read = _read_cached if len(chunk) <= LONGEST_CACHED_CHUNK else _read
-        terms, is_stop_word, is_code, is_serial, starts_sentence = read(
-            analyzer, chunk, starts_sentence
-        )
-        for label, term, weight, positional in terms:
-            number = numbers.setdefault(term, len(labels))
-            if number == len(labels):
-                labels.append(label)
-                counts.append(0.0)
-                stopped.append(0.0)
-            (stopped if is_stop_word else counts)[number] += weight
-            if positional:
-                sequence.append(number)
-        if is_code:
-            codes.append([numbers[term] for _, term, _, _ in terms])
-            if is_serial:
-                serials.append(codes[-1][0])
-    weights = np.array(counts if any(counts) else stopped)  # "to be or not to be"
-    hashes = np.array(list(numbers), np.uint64)
-    return KeywordQuery(labels, hashes, weights, sequence, codes, serials)
+        chunks.append(known := read(analyzer, chunk, starts_sentence))
+        starts_sentence = known.ends_sentence
+    return KeywordQuery(chunks)
 
 
 def _read(analyzer: Analyzer, chunk: str, starts_sentence: bool) -> _Chunk:
-    terms = [
-        (term, term_hash(term), PART_WEIGHT if role == POSITIONAL else 1.0, role & POSITIONAL)
-        for term, role in analyzer.terms(chunk)
-    ]
-    is_serial = bool(terms and SERIAL.search(terms[0][0]))
-    if is_serial and isinstance(analyzer, StandardAnalyzer):
-        terms[0] = (*terms[0][:2], SERIAL_WEIGHT, terms[0][3])
+    analyzed = analyzer.terms(chunk)
+    labels = [label for label, _ in analyzed]
+    terms = list(map(term_hash, labels))
+    weights = [PART_WEIGHT if role == POSITIONAL else 1.0 for _, role in analyzed]
+    is_serial = bool(labels and SERIAL.search(labels[0]))
+    if is_serial and isinstance(analyzer, StandardAnalyzer):  # the others give textbook BM25
+        weights[0] = SERIAL_WEIGHT
     return _Chunk(
+        labels,
         terms,
+        list(zip(terms, weights, strict=True)),
+        list(compress(terms, (role & POSITIONAL for _, role in analyzed))),
         analyzer.is_stop_word(chunk, starts_sentence),
-        bool(terms and len(terms[0][0]) > 2 and CODE.search(chunk)),
+        bool(labels and len(labels[0]) > 2 and CODE.search(chunk)),
         is_serial,
         chunk.endswith((".", "?", "!")),
     )

@@ -106,7 +106,7 @@ def best_rows(
     order = (-weights).argsort(kind="stable")
     weights = weights[order].astype(np.float32)
     leaders = np.zeros(max(1, min(k, totals.passages)), np.float32)
-    room = len(leaders) * (len(parts) + 1) + kernels.WINDOW
+    room = len(leaders) * (len(parts) + 1) + 2 * kernels.WINDOW
     scratch = _thread.__dict__.pop("scratch", None)  # an error must not leave a dirty one
     if scratch is None or len(scratch[2]) < room:
         window = np.zeros(kernels.WINDOW, np.float32), np.zeros(kernels.WORDS, np.int64)
