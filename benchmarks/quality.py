@@ -22,6 +22,8 @@ DEFAULTS = "hybrid"
 MODES = {"sparse": {"mode": "sparse"}, "dense": {"mode": "dense"}, DEFAULTS: {}}
 # Each turns one technique off, or sets it as others do.
 SEARCH_ABLATIONS: dict[str, dict[str, Any]] = {
+    "sparse, proximity=0": {"mode": "sparse", "proximity": 0},
+    "sparse, title_weight=1": {"mode": "sparse", "title_weight": 1},
     "proximity=0": {"proximity": 0},
     "title_weight=1": {"title_weight": 1},
     "rrf_k=60": {"rrf_k": 60},
@@ -96,7 +98,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return [name, *(f"{s:.3f}" for s in (*scores[name], statistics.mean(scores[name])))]
 
     def added_by_default(figures: Mapping[str, list[float]], name: str) -> float:
-        return statistics.mean(figures[DEFAULTS]) - statistics.mean(figures[name])
+        baseline = "sparse" if name.startswith("sparse") else DEFAULTS
+        return statistics.mean(figures[baseline]) - statistics.mean(figures[name])
 
     header = ["nDCG@10", *(folder.resolve().name for folder in given.folders), "mean"]
     ablations = [*SEARCH_ABLATIONS, *INDEX_ABLATIONS]
