@@ -11,6 +11,7 @@ import ray
 
 from hybrid_retriever import limits, writing
 from hybrid_retriever.base import Retriever
+from hybrid_retriever.caching import cached_property
 from hybrid_retriever.cluster import ingest
 from hybrid_retriever.cluster.corpus import ShardedCorpus
 from hybrid_retriever.cluster.layout import (
@@ -195,7 +196,7 @@ class ClusterRetriever(Retriever):
             options["analyzer"] = self._custom_analyzer
         return functools.partial(type(self), self._layout.path, **options), ()
 
-    @functools.cached_property
+    @cached_property
     def _model(self) -> Any:
         """The model as shards get it: a name to load, or else an object in Ray's store."""
         source = self._embedder.source

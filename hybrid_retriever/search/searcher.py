@@ -64,16 +64,18 @@ class Searcher(ABC):
             raise InputError("phrasings belong to one query; use search")
         if embeddings is not None and len(embeddings) != len(texts):
             raise InputError(f"got {len(embeddings)} embeddings for {len(texts)} queries")
-        given: list[Any] = [None] * len(texts) if embeddings is None else list(embeddings)
+        given = [None] * len(texts) if embeddings is None else list(embeddings)
         # A compiled model gains nothing from a batch. Left to each thread, its work overlaps the
         # others' ranking, which holds the GIL.
+        batch: list[Query] = []
         if _needs_model(corpus, request) and embeddings is None:
             encoder = self._embedder_for(corpus.settings.recipe).encoder
             if not getattr(encoder, "is_compiled", False):
-                given = [query.vector for query in self._queries(corpus, request, texts, given)]
+                batch = self._queries(corpus, request, texts, given)
 
         def search(number: int) -> list[Hit]:
-            query = self._queries(corpus, request, [texts[number]], [given[number]])
+            one = slice(number, number + 1)
+            query = batch[one] or self._queries(corpus, request, texts[one], given[one])
             return self._hits(corpus, query, request)
 
         if request.rerank:  # which uses all cores by itself

@@ -17,8 +17,8 @@ class Totals(NamedTuple):
     title_length: int = 0
     titled: int = 0
 
-    def plus(self, other: "Totals", sign: int = 1) -> "Totals":
-        return Totals(*(mine + sign * theirs for mine, theirs in zip(self, other, strict=True)))
+    def minus(self, other: "Totals") -> "Totals":
+        return Totals(*(mine - theirs for mine, theirs in zip(self, other, strict=True)))
 
 
 class Statistics(NamedTuple):

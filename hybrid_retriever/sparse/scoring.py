@@ -32,7 +32,7 @@ class LivePostings:
         tokens, offsets = self.postings.tokens, self.postings.offsets
         terms = [np.unique(tokens[offsets[row] : offsets[row + 1]] >> ROLE_BITS) for row in rows]
         rest = copy.copy(self)
-        rest.totals = self.totals.plus(_totals(self.postings.lengths[rows]), sign=-1)
+        rest.totals = self.totals.minus(_totals(self.postings.lengths[rows]))
         added = np.sort(np.concatenate(terms))
         rest._deleted = np.insert(self._deleted, self._deleted.searchsorted(added), added)
         rest._deleted.flags.writeable = False

@@ -40,10 +40,11 @@ class Part:
         rest.keywords = self.keywords.without(rows)
         rest.live = self.live.copy()
         rest.live[documents] = False
-        all_rows = (
-            np.ones(self.keywords.size, np.bool_) if self.live_rows is None else self.live_rows
+        rest.live_rows = (
+            np.ones(self.keywords.size, np.bool_)
+            if self.live_rows is None
+            else self.live_rows.copy()
         )
-        rest.live_rows = all_rows.copy()
         rest.live_rows[rows] = False
         rest.documents -= len(documents)
         rest.foreign -= int(np.count_nonzero(self.segment.foreign[rows]))
@@ -77,10 +78,3 @@ class Snapshot:
     @property
     def documents(self) -> int:
         return sum(part.documents for part in self.parts)
-
-    def vectors_of(self, fingerprints: Sequence[bytes]) -> dict[bytes, Array]:
-        """Vectors that were already made from these encoder inputs."""
-        found: dict[bytes, Array] = {}
-        for part in self.parts:
-            found |= part.segment.vectors_of(fingerprints)
-        return found
