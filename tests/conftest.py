@@ -55,6 +55,18 @@ def minilm():
     return TransformerEncoder(MINILM)
 
 
+@pytest.fixture
+def saved(tmp_path):
+    """Saves a file, and reads it."""
+    from hybrid_retriever.readers import read
+
+    def save(name, content, **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return list(read(tmp_path / name, **options))
+
+    return save
+
+
 def shared(path):
     """A file of the public collections beside the checkout. Without them, the test is skipped."""
     if not (SHARED / path).exists():
