@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.store.filters import parse_filter
 
 MODES = ["sparse", "dense", "hybrid"]
 PARIS = ZoneInfo("Europe/Paris")
@@ -149,6 +150,13 @@ def test_every_comparison_of_every_pair_of_values():
 def test_types_differ_and_a_missing_key_is_not_null(condition, expected):
     stored = [{"a": 1}, {"a": "1"}, {"a": True}, {"a": 1.0}, {"a": None}, {}, {"a": [1, 7]}]
     assert found(index_of(*stored), {"a": condition}) == expected
+
+
+def test_parsed_filters_are_equal_only_if_they_choose_alike():
+    operands = [1, True, "1", 0, False, None, "", date(2024, 3, 1), "2024-03-01"]
+    forms = [{"a": {name: each}} for name in ("$eq", "$ne") for each in operands]
+    forms += [{"$or": [form]} for form in forms]
+    assert len({parse_filter(form) for form in forms * 2}) == len(forms)
 
 
 def test_keys_and_values_stay_data():

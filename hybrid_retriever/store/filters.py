@@ -32,15 +32,15 @@ Value: TypeAlias = tuple[Kind, Any]
 class Test(NamedTuple):
     key: str
     operator: str  # $in, $exists, or one of RANGES
-    values: list[Value]
+    values: tuple[Value, ...]
 
 
 class Group(NamedTuple):
     operator: str  # $and, $or or $not
-    members: list["Filter"]
+    members: tuple["Filter", ...]
 
 
-Filter: TypeAlias = Test | Group
+Filter: TypeAlias = Test | Group  # hashable, and equal filters choose the same documents
 
 
 def parse_filter(filter: Any, depth: int = 0) -> Filter:
@@ -52,9 +52,9 @@ def parse_filter(filter: Any, depth: int = 0) -> Filter:
         if key in ("$and", "$or"):
             if not isinstance(condition, list | tuple) or not condition:
                 raise InputError(f"{key} needs a non-empty list of filters")
-            members.append(Group(key, [parse_filter(each, depth + 1) for each in condition]))
+            members.append(Group(key, tuple(parse_filter(each, depth + 1) for each in condition)))
         elif key == "$not":
-            members.append(Group(key, [parse_filter(condition, depth + 1)]))
+            members.append(Group(key, (parse_filter(condition, depth + 1),)))
         elif not isinstance(key, str) or key.startswith("$"):
             raise InputError(
                 f"unknown filter operator {key!r}; use a metadata key, $and, $or or $not"
@@ -62,7 +62,7 @@ def parse_filter(filter: Any, depth: int = 0) -> Filter:
         else:
             key = limits.text("a filter's key", key, limits.KEY_CHARACTERS)
             members.append(_parse_condition(key, condition, depth))
-    return Group("$and", members)
+    return Group("$and", tuple(members))
 
 
 def keys_of(filter: Filter) -> set[str]:
@@ -117,27 +117,26 @@ def _parse_condition(key: str, condition: Any, depth: int) -> Filter:
     if not condition:
         raise InputError(f"the filter on {key!r} is empty")
     _check_depth(depth)
-    return Group(
-        "$and", [_parse_test(key, name, operand, depth) for name, operand in condition.items()]
-    )
+    tests = (_parse_test(key, name, operand, depth) for name, operand in condition.items())
+    return Group("$and", tuple(tests))
 
 
 def _parse_test(key: str, operator: Any, operand: Any, depth: int) -> Filter:
     test: Filter
     if operator in ("$eq", "$ne"):
-        test = Test(key, "$in", [_operand(key, operand)])
+        test = Test(key, "$in", (_operand(key, operand),))
     elif operator in ("$in", "$nin"):
         if not isinstance(operand, list | tuple | set | frozenset | np.ndarray):
             raise InputError(f"{operator} on {key!r} needs a list")
-        test = Test(key, "$in", [_operand(key, each) for each in operand])
+        test = Test(key, "$in", tuple(_operand(key, each) for each in operand))
     elif operator in RANGES:
-        test = Test(key, operator, [_operand(key, operand)])
+        test = Test(key, operator, (_operand(key, operand),))
         if test.values[0][0] < Kind.NUMBER:
             raise InputError(f"{operator} on {key!r} needs a number, a string or a date")
     elif operator == "$exists":
         if not isinstance(operand, bool):
             raise InputError(f"$exists on {key!r} needs true or false")
-        test = Test(key, operator, [])
+        test = Test(key, operator, ())
     elif operator == "$not":
         test = _parse_condition(key, operand, depth + 1)
     elif str(operator).startswith("$"):
@@ -148,7 +147,7 @@ def _parse_test(key: str, operator: Any, operand: Any, depth: int) -> Filter:
             f"written with a dot: '{key}.{operator}'"
         )
     negated = operator in ("$ne", "$nin", "$not") or (operator == "$exists" and not operand)
-    return Group("$not", [test]) if negated else test
+    return Group("$not", (test,)) if negated else test
 
 
 def _operand(key: str, operand: Any) -> Value:
