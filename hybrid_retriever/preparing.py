@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.dense.vectors import unit_vector
-from hybrid_retriever.documents import Array, Document, Passage
+from hybrid_retriever.documents import Array, Passage
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.settings import Settings, Space
 from hybrid_retriever.store.records import Record
@@ -38,7 +38,7 @@ class Preparer:
                 embedded.append(Embedded(self._own_vector(record)))
             else:
                 chunker = chunker or self._embedder.chunker()
-                document = Document(record.text, title=record.title, markup=record.markup)
+                document = record.document()
                 passages = chunker.split(document)
                 if self._embedder.recipe.model:
                     inputs += [(embedded, chunker.encoder_input(document, p)) for p in passages]

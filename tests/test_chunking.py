@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.text.chunking import SMALL_PASSAGE_TOKENS, Chunker
-from hybrid_retriever.text.outline import sections
+from hybrid_retriever.text.outline import find_headings, sections
+from hybrid_retriever.text.syntax import syntax_of
 from hybrid_retriever.text.tokens import estimate_tokens
 
 FRAGMENTS = [
@@ -51,8 +52,13 @@ def pieces(text, size, overlap=0, **fields):
     return [text[start:end] for start, end, _, _ in passages]
 
 
-def outline(text):
-    return [section.headings for section in sections(text, markup=True)]
+def as_file(name, text, format, markup=True):
+    return Document(text, name, metadata={"source": name, "format": format}, markup=markup)
+
+
+def outline(document):
+    headings = find_headings(document.text, syntax_of(document))
+    return [" ".join(section.headings) for section in sections(document.text, headings)]
 
 
 @settings(max_examples=300)
@@ -166,11 +172,41 @@ def test_a_passage_is_embedded_with_its_title_and_headings():
     ],
 )
 def test_headings(text, expected, newline):
-    assert [" ".join(path) for path in outline(text.replace("\n", newline))] == expected
+    assert outline(Document(text.replace("\n", newline))) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.txt", "Restore\n=======\n\n# stop the database\n\npg_ctl stop", ["Restore"]),
+        ("a.txt", "# stop the database\npg_ctl stop\n\n# Copy it\n\ncp a b", [""]),
+        ("a.txt", "x\n\nThen run this\n----\nmake\n----\n", [""]),
+        ("README", "# A\n\nx\n\n# comment\nmake\n\n## B\n\nx", ["A", "A B"]),
+        ("a.adoc", "= A\n\nRun:\n----\n# c\n== c\nmake\n----\n\n== B ==\nx", ["A", "A B"]),
+        ("a.adoc", "= A\n\n----\nls\n----\n\n....\n----\n....\n== B\nx", ["A", "A B"]),
+        (
+            "a.adoc",
+            "Tool\n====\nx\n\nUsage\n-----\n[source]\n----\nx\n----",
+            ["Tool", "Tool Usage"],
+        ),
+        ("a.org", "#+TITLE: T\nx\n* A :tag:\n# c\n*bold* x\n** B\nx", ["T", "T A", "T A B"]),
+        ("a.org", "* A\n#+begin_src c\n* c\n#+end_src\n* B\nx", ["A", "B"]),
+    ],
+)
+def test_each_syntax_has_its_own_headings(name, text, expected):
+    assert outline(as_file(name, text, "text")) == expected
+
+
+def test_an_anchor_is_neither_part_of_a_heading_nor_embedded():
+    encoder = WordEncoder()
+    retriever = HybridRetriever(model=encoder, passage_tokens=20)
+    retriever.add("# Terms {#top}\n\nRead these first.\n\n## Fees {#s-2.1}\n\nTen euros a month.")
+    assert retriever.search("euros", mode="sparse")[0].headings == ("Terms", "Fees")
+    assert "Terms > Fees\n## Fees\n\nTen euros a month." in encoder.documents
 
 
 def test_source_code_has_no_headings():
-    assert [each.headings for each in sections("# comment\nx = 1", markup=False)] == [()]
+    assert outline(Document("# comment\nx = 1", markup=False)) == [""]
 
 
 @pytest.mark.parametrize("unit", ["x", "图", "#", "=", ">", "```a\n", "# a\n", "a" + " " * 999])

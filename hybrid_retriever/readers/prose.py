@@ -5,9 +5,11 @@ import re
 import threading
 from contextlib import closing
 
+from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.files import File, Items
-from hybrid_retriever.text.outline import HEADING
+from hybrid_retriever.text.outline import find_headings
+from hybrid_retriever.text.syntax import syntax_of
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +26,8 @@ _pdfium = threading.Lock()  # it must never run in two threads
 
 def read_text(file: File, format: str = "text") -> Items:
     text = file.text()
-    return file.document(text, format, _title(text))
+    syntax = syntax_of(Document(text, metadata=file.metadata(format)))
+    return file.document(text, format, _title(text, syntax))
 
 
 def read_markdown(file: File) -> Items:
@@ -102,13 +105,13 @@ def _to_markdown(html: str) -> tuple[str, str]:
     return text[head.end() if head else 0 :].strip(), result.metadata.document.title or ""
 
 
-def _title(text: str) -> str:
+def _title(text: str, syntax: str = "markdown") -> str:
     """That of the front matter, or else a heading that no prose comes before."""
     if head := FRONT_MATTER.match(text):
         if field := TITLE_FIELD.search(head[1]):
             return field[1]
         text = text[head.end() :]
-    heading = HEADING.search(text, 0, 2000)
-    if not heading or PROSE.search(text, 0, heading.start()):
+    heading = next(find_headings(text[:2000], syntax), None)
+    if not heading or PROSE.search(text, 0, heading.start):
         return ""
-    return re.sub(r" +#+ *$", "", heading["hashed"] or heading["underlined"] or "")
+    return heading.name

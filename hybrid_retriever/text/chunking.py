@@ -8,8 +8,9 @@ from itertools import pairwise
 from semantic_text_splitter import MarkdownSplitter, TextSplitter
 
 from hybrid_retriever.documents import Document, Passage
-from hybrid_retriever.text.outline import FENCE, sections
+from hybrid_retriever.text.outline import FENCE, find_headings, sections, without_anchors
 from hybrid_retriever.text.pieces import SENTENCE, WORD, Span
+from hybrid_retriever.text.syntax import syntax_of
 
 # A text of a page or two is about one thing, and ranks best in as few pieces as possible. A longer
 # one is about many, and small passages let a context hold more of the right ones.
@@ -54,13 +55,14 @@ class Chunker:
             return whole
         return [
             section._replace(start=start, end=end)
-            for section in sections(text, document.markup)
+            for section in sections(text, find_headings(text, syntax_of(document)))
             for start, end in self._spans(document, section, size, is_long)
         ] or [Passage(0, 0)]
 
     def encoder_input(self, document: Document, passage: Passage) -> str:
         lead = self._shorten(caption(document.title, passage.headings))
-        return f"{lead}\n{document.text[passage.start : passage.end].strip()}".strip()
+        text = without_anchors(document.text[passage.start : passage.end].strip())
+        return f"{lead}\n{text}".strip()
 
     def _shorten(self, lead: str) -> str:
         """A caption gets at most half of the window. The keyword leg still reads all of it."""

@@ -1,7 +1,8 @@
-"""Finds a text's sections: the stretches that lie under one heading path and on one page."""
+"""Finds a text's headings, and its sections: what lies under one heading path and on one page."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from hybrid_retriever.documents import Passage
 
@@ -14,45 +15,132 @@ HEADING = re.compile(
     FENCE.pattern
     + r"""(?s:.*?)(?:^[ ]{0,3}(?P=fence)|\Z)
       | \A---\r?\n(?:[\w-]+:.*\n)(?:.*\n){0,60}?---\r?$
-      | ^(?P<hashes>\#{1,6})[ \t]+(?P<hashed>\S.{0,200})$
+      | ^(?P<hashes>\#{1,6})[ \t]+(?P<hashed>\S.{0,200}(?:[ ]\{\#\S{1,300}\}\r?)?)$
       | (?:\A|(?<=\A\n)|(?<=\A\r\n)|(?<=\n\n)|(?<=\n\r\n))
         (?P<over>[=\-~^*\#"+]{3,}+\r?\n[ ]*)?
         (?P<underlined>[^\s|](?:.{0,2}\r?|.{0,200}+(?!\n~~~\r?$)))\n(?!```\r?$)
-        (?P<under>[=\-~^*\#"+`])(?P=under){2,}+[ \t]*\r?$
+        (?P<rule>(?P<under>[=\-~^*\#"+`])(?P=under){2,}+)[ \t]*\r?$
     """,
     re.MULTILINE | re.VERBOSE,
 )
 MARKDOWN_STYLES = {("=", False): 1, ("-", False): 2}
+ANCHORED = re.compile(r"^(?P<heading>#{1,6} .{0,300}) \{#(?P<anchor>\S+)\}(?=\r?$)", re.MULTILINE)
+OPENS_AS_MARKDOWN = re.compile(r"\s*# \S.*\n\r?\n")
+ASCIIDOC = re.compile(
+    r"""^(?P<marks>={1,6})[ \t]+(?P<name>\S.{0,200})$
+      | ^(?P<underlined>\w.{0,200}+)(?<![.:])\n(?P<rule>(?P<under>[=\-~^+])(?P=under)++)\r?$
+      | ^(?P<delimiter>-{4,}+|\.{4,}+|/{4,}+|\+{4,}+|```(?=\w*\r?$))\w*\r?$
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
+ORG = re.compile(
+    r"""^[ \t]*\#\+begin_(?s:.*?)(?:^[ \t]*\#\+end_|\Z)
+      | ^(?:(?P<stars>\*++)|\#\+title:)[ \t]++(?P<name>\S.{0,200}?)(?:[ \t]++:[\w@:]+:)?\r?$
+    """,
+    re.MULTILINE | re.VERBOSE | re.IGNORECASE,
+)
 
 
-def sections(text: str, markup: bool) -> Iterator[Passage]:
+class Heading(NamedTuple):
+    start: int
+    end: int
+    level: int
+    name: str
+    anchor: str = ""  # as written after it, in {#...}
+
+
+def find_headings(text: str, syntax: str) -> Iterator[Heading]:
+    if syntax in FINDERS:
+        yield from FINDERS[syntax](text.replace("\f", "\n"))
+
+
+def without_anchors(text: str) -> str:
+    """An anchor is for links. To a ranking or a language model it is noise."""
+    return ANCHORED.sub(r"\g<heading>", text) if " {#" in text else text
+
+
+def sections(text: str, headings: Iterable[Heading]) -> Iterator[Passage]:
     """Cover `text`. A heading with nothing under it stays with the section that follows."""
     paged = "\f" in text
     page = 1
-    for start, end, headings in _under_headings(text) if markup else [(0, len(text), ())]:
+    for start, end, path in under_headings(text, headings):
+        names = tuple(heading.name for heading in path)
         while (page_end := text.find("\f", start, end)) >= 0:
-            yield Passage(start, page_end, headings, page)
+            yield Passage(start, page_end, names, page)
             start, page = page_end + 1, page + 1
-        yield Passage(start, end, headings, page if paged else None)
+        yield Passage(start, end, names, page if paged else None)
 
 
-def _under_headings(text: str) -> Iterator[tuple[int, int, tuple[str, ...]]]:
-    path: dict[int, str] = {}
-    styles: dict[tuple[str, bool], int] = {}  # reStructuredText ranks them as they first appear
+def under_headings(
+    text: str, headings: Iterable[Heading]
+) -> Iterator[tuple[int, int, list[Heading]]]:
+    path: list[Heading] = []
     start = body = 0
-    for match in HEADING.finditer(text.replace("\f", "\n")):
+    for heading in headings:
+        if text[body : heading.start].strip():
+            yield start, heading.start, path
+            start = heading.start
+        path = [*(above for above in path if above.level < heading.level), heading]
+        body = heading.end
+    yield start, len(text), path
+
+
+def _markdown(text: str, is_plain: bool = False) -> Iterator[Heading]:
+    """With reStructuredText's, which ranks its underlines as they first appear."""
+    styles: dict[tuple[str, bool], int] = {}
+    for match in HEADING.finditer(text):
+        if is_plain and not _is_plain_heading(match):
+            continue
         if match["hashes"]:
-            level, heading = len(match["hashes"]), match["hashed"].strip()
-            heading = heading.rstrip("#").rstrip() if heading.rstrip("#").endswith(" ") else heading
             styles = MARKDOWN_STYLES | styles
+            anchored = ANCHORED.match(match[0])
+            name = without_anchors(match[0]).lstrip("#").strip()
+            name = name.rstrip("#").rstrip() if name.rstrip("#").endswith(" ") else name
+            anchor = anchored["anchor"] if anchored else ""
+            yield Heading(*match.span(), len(match["hashes"]), name, anchor)
         elif match["under"]:
             level = styles.setdefault((match["under"], bool(match["over"])), len(styles) + 1)
-            heading = match["underlined"].strip()
+            yield Heading(*match.span(), level, match["underlined"].strip())
+
+
+def _is_plain_heading(match: re.Match[str]) -> bool:
+    """In plain text, `#` opens a comment and a short rule opens a listing.
+
+    Markdown under another name gives itself away: it opens with a heading, and sets each apart.
+    """
+    if match["under"]:
+        return len(match["rule"]) + 2 >= len(match["underlined"].strip())
+    text, (start, end) = match.string, match.span()
+    is_apart = not text[max(0, start - 2) : start].strip() and not text[end : end + 2].strip()
+    return is_apart and bool(OPENS_AS_MARKDOWN.match(text, 0, 1000))
+
+
+def _asciidoc(text: str) -> Iterator[Heading]:
+    at, block = 0, ""  # the delimiter of the open block, in which nothing is a heading
+    while match := ASCIIDOC.search(text, at):
+        at = match.end()
+        if match["delimiter"]:
+            if block in ("", match["delimiter"]):
+                block = "" if block else match["delimiter"]
+        elif match["marks"]:
+            if not block:
+                yield Heading(*match.span(), len(match["marks"]), match["name"].strip(" =\r"))
+        elif block or abs(len(match["rule"]) - len(match["underlined"].strip())) > 1:
+            at = match.start("rule")  # no underline, so perhaps a delimiter
         else:
-            continue
-        if text[body : match.start()].strip():
-            yield start, match.start(), tuple(path.values())
-            start = match.start()
-        path = {above: name for above, name in path.items() if above < level} | {level: heading}
-        body = match.end()
-    yield start, len(text), tuple(path.values())
+            level = "=-~^+".index(match["under"]) + 1
+            yield Heading(*match.span(), level, match["underlined"].strip())
+
+
+def _org(text: str) -> Iterator[Heading]:
+    for match in ORG.finditer(text):
+        if match["name"]:
+            yield Heading(*match.span(), len(match["stars"] or ""), match["name"].strip())
+
+
+FINDERS: dict[str, Callable[[str], Iterator[Heading]]] = {
+    "markdown": _markdown,
+    "plain": lambda text: _markdown(text, is_plain=True),
+    "asciidoc": _asciidoc,
+    "org": _org,
+}
