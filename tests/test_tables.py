@@ -34,7 +34,6 @@ def table(delimiter=",", rows=TABLE):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.csv", "question,answer\nWhy?,So.\n", "which of 'question', 'answer' is the text"),
         ("a.csv", "body,content\nx,y\n", "which of 'body', 'content' is the text"),
         ("a.csv", "text,tag,tag\nx,y,z\n", "two columns are named 'tag'"),
         ("a.csv", "id,text\n1,one, two\n", "line 2: 3 cells under a header of 2"),

@@ -160,6 +160,9 @@ def sync_files(
 
     with progress("Indexing") as advance:
         result = sync(retriever, sources or None, progress=advance, **reading)
+    for name, remarks in result.notes.items():
+        for remark in remarks:
+            note(f"note: {name}: {remark}")
     for name, cause in result.failed.items():
         note(f"error: {name}: {cause}")
     kinds = Counter(ending(Path(name)) for name in result.skipped).most_common(6)

@@ -21,6 +21,7 @@ class Columns(NamedTuple):
     id: str | None
     title: str | None
     text: list[str]
+    is_labelled: bool = False  # no column is prose: all are the text, by name, and metadata too
 
     @classmethod
     def choose(cls, names: Collection[str], options: ReadOptions) -> "Columns":
@@ -33,24 +34,49 @@ class Columns(NamedTuple):
         text = [_named(wanted, names) for wanted in options.get("text_columns", ())]
         if not text:
             if not (usual := _usual("text", names, TEXT_NAMES)):
-                raise InputError(f"which of {_listed(names)} is the text? Say with --text-column")
+                # In plain data an `id` is that table's own: the next one has the same.
+                id = one("id", ())
+                return cls(id, one("title", TITLE_NAMES), list(names), is_labelled=True)
             text = [usual]
         return cls(one("id", ID_NAMES), one("title", TITLE_NAMES), text)
 
     def has(self, name: str) -> bool:
-        return name in (self.id, self.title) or name in self.text
+        """Whether the column has a role, and so is not metadata."""
+        return name in (self.id, self.title) or (name in self.text and not self.is_labelled)
 
-    def document(self, record: Mapping[str, Any], file: File, number: int) -> Document:
+    def id_of(self, record: Mapping[str, Any]) -> str | None:
+        """The record's own id, for a `BadRecord`."""
+        try:
+            return _cell(record, self.id) or None
+        except InputError:
+            return None
+
+    def document(
+        self,
+        record: Mapping[str, Any],
+        file: File,
+        number: int,
+        typed: Mapping[str, Any] | None = None,
+    ) -> Document:
+        """The text is of `record`, as written. In the metadata, `typed` values take its place."""
         metadata = {name: value for name, value in record.items() if not self.has(name)}
+        metadata.update(typed or {})
         if isinstance(metadata.get("metadata"), dict):  # as in BEIR's files
             nested = metadata.pop("metadata")
             metadata |= nested
         return Document(
-            "\n\n".join(filter(None, (_cell(record, name) for name in self.text))),
+            self._text(record),
             _cell(record, self.id) or f"{file.name}#{number}",
             _cell(record, self.title),
             file.metadata(file.path.suffix[1:].lower()) | metadata,
+            markup=not self.is_labelled,
         )
+
+    def _text(self, record: Mapping[str, Any]) -> str:
+        if self.is_labelled:
+            cells = {name: _plain(record.get(name)) for name in self.text}
+            return "\n".join(f"{name}: {cell}" for name, cell in cells.items() if cell)
+        return "\n\n".join(filter(None, (_cell(record, name) for name in self.text)))
 
 
 def text_names(options: ReadOptions) -> set[str]:
@@ -85,6 +111,17 @@ def _cell(record: Mapping[str, Any], name: str | None) -> str:
         return "\n".join(value)
     if isinstance(value, dict | list):
         raise InputError(f"{name!r} holds a nested {type(value).__name__}, not text")
+    return "" if value is None else str(value)
+
+
+def _plain(value: Any) -> str:
+    """Any value as text, with none of JSON's escapes between its words."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_plain(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return ", ".join(map(_plain, value))
+    if isinstance(value, bool):
+        return str(value).lower()
     return "" if value is None else str(value)
 
 

@@ -4,6 +4,7 @@ import codecs
 import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO, TypeAlias, TypedDict, cast
@@ -20,8 +21,23 @@ ENCODINGS = [
     *("gb18030", "big5hkscs"),
 ]
 
+
+class Note(NamedTuple):
+    """A remark on a file that is no failure. Whoever shows it adds the file's name."""
+
+    text: str
+
+
+class BadRecord(InputError):
+    """With the record's `id`, sync can tell it from those that were deleted."""
+
+    def __init__(self, message: str, id: str | None = None) -> None:
+        super().__init__(message)
+        self.id = id
+
+
 # A reader yields the error of a bad record and goes on. It raises when the rest is lost too.
-Items: TypeAlias = Iterator[Document | InputError]
+Items: TypeAlias = Iterator[Document | Note | InputError]
 
 
 class ReadOptions(TypedDict, total=False):
@@ -38,7 +54,8 @@ class BinaryFile(InputError):
     """Its name promises text, as that of a video in a .ts file does."""
 
 
-class File(NamedTuple):
+@dataclass
+class File:
     path: Path
     name: str  # the source's name, then the path within it
     options: ReadOptions

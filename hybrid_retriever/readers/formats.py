@@ -1,6 +1,8 @@
 """Which reader a file gets, and what is said when it fails."""
 
+import functools
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 
 from hybrid_retriever.errors import InputError
@@ -25,11 +27,33 @@ ENDINGS: dict[Callable[[File], Items], str] = {
     tables.read_table: "csv tsv",
 }
 READERS = {ending: reader for reader, endings in ENDINGS.items() for ending in endings.split()}
+# A reader's revision, which is raised when its output changes, and the converters that it uses.
+# When either changes, the next sync reads that reader's files again.
+VERSIONS: dict[Callable[[File], Items], tuple[int, list[str]]] = {
+    prose.read_html: (1, ["html-to-markdown"]),
+    prose.read_pdf: (1, ["pypdfium2"]),
+    prose.read_docx: (1, ["mammoth", "html-to-markdown"]),
+}
 
 
 def ending(path: Path) -> str:
     """The extension, or the whole of a name that has none, such as Makefile."""
     return path.name.rpartition(".")[2].lower()
+
+
+def reader_version(path: Path) -> str:
+    """Changes when the same file may be read differently."""
+    reader = READERS.get(ending(path), prose.read_text)
+    revision, converters = VERSIONS.get(reader, (1, []))
+    return " ".join([reader.__name__, str(revision), *map(_installed_version, converters)])
+
+
+@functools.cache
+def _installed_version(library: str) -> str:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return "none"
 
 
 def read_file(file: File) -> Items:

@@ -7,7 +7,7 @@ from typing import Unpack
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers.files import ReadOptions, checked_options
+from hybrid_retriever.readers.files import Note, ReadOptions, checked_options
 from hybrid_retriever.readers.folders import list_files, locate
 from hybrid_retriever.readers.formats import read_file
 
@@ -28,6 +28,8 @@ def read(source: str | os.PathLike[str], **options: Unpack[ReadOptions]) -> Iter
         for item in read_file(file):
             if isinstance(item, Document):
                 yield item
+            elif isinstance(item, Note):
+                log.warning("%s: %s", file.name, item.text)
             elif not file.is_source:
                 log.warning("%s: %s", file.name, item)
             else:

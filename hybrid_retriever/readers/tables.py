@@ -58,7 +58,7 @@ def read_table(file: File) -> Items:
         else:
             cells = {name: cell or None for name, cell in record.cells.items()}
             typed = {name: kind.value(record.cells[name]) for name, kind in types.items()}
-            yield columns.document(cells | typed, file, number)
+            yield columns.document(cells, file, number, typed)
 
 
 def early_rows(file: File, delimiter: str) -> list[tuple[int, tuple[str, ...]]]:

@@ -10,14 +10,13 @@ from typing import NamedTuple, TypeAlias
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers.files import BinaryFile, File, ReadOptions
+from hybrid_retriever.readers.files import BinaryFile, File, Note, ReadOptions
 from hybrid_retriever.readers.folders import Listing
-from hybrid_retriever.readers.formats import read_file
+from hybrid_retriever.readers.formats import read_file, reader_version
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.records import to_record
 from hybrid_retriever.store.sources import Claim, Ledger
 
-READERS_VERSION = 2  # raise it when a reader's output changes: every file is then read again
 CLOCK_TICK = 2  # seconds, on the coarsest file system
 # An interruption loses one batch, and each batch costs a segment and its share of the merges.
 BATCH_SECONDS = 15
@@ -38,6 +37,7 @@ class SyncResult:
     files_read: int = 0
     skipped: list[str] = field(default_factory=list)  # binaries, secrets, kinds with no reader
     failed: dict[str, str] = field(default_factory=dict)  # by file or folder, the cause
+    notes: dict[str, list[str]] = field(default_factory=dict)  # by file, what is no failure
 
 
 @dataclass
@@ -89,9 +89,9 @@ class Run:
         self.result.files += len(listing.files)
         self.result.skipped += listing.skipped
         self.result.failed |= listing.unreadable
-        settings = f"{READERS_VERSION} {json.dumps(options, sort_keys=True)}"
+        settings = json.dumps(options, sort_keys=True)
         for file in listing.files:
-            stamp, size = _stamp(file, settings, self._began)
+            stamp, size = _stamp(file, f"{reader_version(file.path)} {settings}", self._began)
             if stamp is None or stamp != stamps.get(file.name):
                 self._changed.append(Reading(file, stamp, size))
         unseen = tuple(f"{folder}/" for folder in listing.unreadable)
@@ -127,8 +127,11 @@ class Run:
 
     def _steps(self, readings: list[Reading]) -> Iterator[Step]:
         for reading in readings:
+            self.result.notes.pop(reading.file.name, None)  # a blocked file is read twice
             for item in read_file(reading.file):
-                if isinstance(item, BinaryFile) and not self._should_be_text(reading.file):
+                if isinstance(item, Note):
+                    self.result.notes.setdefault(reading.file.name, []).append(item.text)
+                elif isinstance(item, BinaryFile) and not self._should_be_text(reading.file):
                     reading.is_whole = False
                     self.result.skipped.append(reading.file.name)
                 elif isinstance(item, InputError):
