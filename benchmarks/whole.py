@@ -78,16 +78,18 @@ def indexing(data: Collection) -> Iterator[Row]:
 
 
 def filters(data: Collection) -> Iterator[Row]:
-    """A whole query under a range filter that is new each time; the median."""
+    """A whole query under a range filter, new each time or seen before; the median."""
     rng = random.Random(0)
     with HybridRetriever(data.index) as retriever:
 
-        def search(share: float, text: str) -> None:
-            least = rng.uniform(0, 1 - share)
+        def search(share: float, is_new: bool, text: str) -> None:
+            least = rng.uniform(0, 1 - share) if is_new else 0
             retriever.search(text, filter={"draw": {"$gte": least, "$lt": least + share}})
 
         systems: Systems[str] = {"no filter": retriever.search}
-        systems |= {f"filter keeps {s:.1%}": functools.partial(search, s) for s in SHARES}
+        for share in SHARES:
+            systems[f"a known filter keeps {share:.1%}"] = functools.partial(search, share, False)
+            systems[f"a new filter keeps {share:.1%}"] = functools.partial(search, share, True)
         timed = in_turns(systems, list(data.queries().values()), warm_up=data.warm_up, turn=TURN)
     unfiltered = timed.pop("no filter").median_ms
     for case, times in timed.items():

@@ -14,7 +14,7 @@ from hybrid_retriever.search.searcher import Searcher
 from hybrid_retriever.search.weights import leg_weights
 from hybrid_retriever.settings import RankingOptions
 from hybrid_retriever.sparse.query import parse_query
-from hybrid_retriever.store.filters import Filter, parse_filter
+from hybrid_retriever.store.filters import Filter, keys_of, parse_filter
 from hybrid_retriever.store.records import check_id
 from hybrid_retriever.writing import Progress
 
@@ -36,12 +36,25 @@ class Retriever(Searcher):
         if (ids is None) == (filter is None) or isinstance(ids, Mapping):
             raise InputError("delete takes either ids or filter=; nothing was deleted")
         if filter is not None:
+            if unknown := self.unknown_keys(filter):
+                raise InputError(
+                    f"no document has the metadata key {unknown[0]!r}; check its spelling, or "
+                    "pass ids instead; nothing was deleted"
+                )
             return self._delete([], parse_filter(filter))
         listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str | bytes) else [ids]
         return self._delete(list(set(map(check_id, listed))), None)
 
     @abstractmethod
     def get(self, id: str) -> Document | None: ...
+
+    def unknown_keys(self, filter: Mapping[str, Any]) -> list[str]:
+        """The filter's keys that no document has. In an empty index, none counts as unknown."""
+        holders = {
+            key: self._corpus(parse_filter({key: {"$exists": True}})).documents
+            for key in sorted(keys_of(parse_filter(filter)))
+        }
+        return [key for key, count in holders.items() if not count and self._corpus().documents]
 
     def configure(self, **options: Unpack[RankingOptions]) -> None:
         """Store ranking settings, for every process. Nothing is indexed again."""

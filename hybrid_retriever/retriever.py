@@ -23,7 +23,6 @@ from hybrid_retriever.options import (
 )
 from hybrid_retriever.settings import CUSTOM, Recipe
 from hybrid_retriever.store import backup, checking, merging
-from hybrid_retriever.store.catalogue import FORMAT
 from hybrid_retriever.store.filters import Filter
 from hybrid_retriever.store.records import check_id
 from hybrid_retriever.store.store import Store
@@ -82,7 +81,7 @@ class HybridRetriever(Retriever):
             runtime = self._embedder_for(recipe).encoder.runtime
         return {
             "path": self._store.path and str(self._store.path),
-            "format": FORMAT,
+            "format": view.snapshot.format,
             "documents": view.snapshot.documents,
             "passages": view.passages,
             "segments": len(parts),
@@ -172,7 +171,7 @@ class HybridRetriever(Retriever):
         return writing.delete(self._store, ids, filter)
 
     def _corpus(self, filter: Filter | None = None, phrases: Sequence[str] = ()) -> View:
-        return View(self._store.snapshot(), self._store.verify, filter, phrases)
+        return View(self._store.snapshot(), filter, phrases)
 
     def _embedder_for(self, recipe: Recipe) -> Embedder:
         if embedder := self._embedders.get(recipe):

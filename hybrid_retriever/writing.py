@@ -5,20 +5,18 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.documents import AddResult, Array
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.preparing import Preparer
 from hybrid_retriever.settings import Settings, Space
 from hybrid_retriever.store import merging
+from hybrid_retriever.store.arrays import damaged
 from hybrid_retriever.store.catalogue import Changes
-from hybrid_retriever.store.files import damaged
 from hybrid_retriever.store.filters import Filter
 from hybrid_retriever.store.intake import checked_records
 from hybrid_retriever.store.records import Record, batches
-from hybrid_retriever.store.snapshot import Part, Snapshot
+from hybrid_retriever.store.snapshot import Snapshot
 from hybrid_retriever.store.staging import Staging
 from hybrid_retriever.store.store import Store
 from hybrid_retriever.text.analyzers import AnalyzerLike
@@ -30,7 +28,7 @@ def add(store: Store, embedder: Embedder, items: Any, progress: Progress | None)
     store.check_writable()
     before = store.snapshot()
     _check_not_reindexed(embedder, before, before)
-    preparer = Preparer(embedder, before.settings.space, partial(_known_vectors, store, before))
+    preparer = Preparer(embedder, before.settings.space, partial(_known_vectors, before))
     total = 0
     with Staging(store.path, before.analyzer) as staging:
 
@@ -63,7 +61,7 @@ def add(store: Store, embedder: Embedder, items: Any, progress: Progress | None)
 def delete(store: Store, ids: Sequence[str], filter: Filter | None) -> int:
     with store.writing() as snapshot:
         if filter:
-            ids = [id for part in snapshot.parts for id in _matching_ids(store, part, filter)]
+            ids = [id for part in snapshot.parts for id in part.within(filter).ids()]
         if not ids:
             return 0
         with store.committing() as changes:
@@ -82,7 +80,7 @@ def rebuild(
 ) -> None:
     """Replace all segments with ones made from the stored documents. Use it within `writing`."""
     space = old.settings.space if same_model else Space()
-    known = partial(_known_vectors, store, old) if same_model else None
+    known = partial(_known_vectors, old) if same_model else None
     preparer = Preparer(embedder, space, known)
     with Staging(store.path, store.analyzer_for(embedder.recipe, analyzer)) as staging:
         for records in batches(store.catalogue.records()):
@@ -123,25 +121,15 @@ def _remove(store: Store, snapshot: Snapshot, changes: Changes, ids: Sequence[st
             changes.mask(part.file.name, documents)
             masked += len(documents)
     if masked != deleted:  # searches would go on finding a deleted document
-        for part in snapshot.parts:
-            store.verify(part)
         raise damaged(store.path or "the index", "its segments do not match its documents")
     return deleted
 
 
-def _matching_ids(store: Store, part: Part, filter: Filter) -> list[str]:
-    store.folder.verify_once(part.file)  # damage must not choose what is deleted
-    return [id.decode() for id in part.segment.ids[np.flatnonzero(part.matching(filter))].tolist()]
-
-
-def _known_vectors(store: Store, snapshot: Snapshot, keys: Sequence[bytes]) -> dict[bytes, Array]:
+def _known_vectors(snapshot: Snapshot, keys: Sequence[bytes]) -> dict[bytes, Array]:
     vectors: dict[bytes, Array] = {}
     for part in snapshot.parts:
-        # Damage must not be copied into a file with a fresh checksum: the model can do the work.
-        with suppress(StorageError, ValueError, IndexError):
-            if found := part.segment.vectors_of(keys):
-                store.folder.verify_once(part.file)
-                vectors |= found
+        with suppress(StorageError):  # what is damaged, the model can make again
+            vectors |= part.segment.vectors_of(keys)
     return vectors
 
 

@@ -176,7 +176,8 @@ def ingesting(nodes, tmp_path_factory):
 @pytest.fixture
 def watched(ingesting, tmp_path):
     """An empty cluster of two shards, and its encoder."""
-    ingesting.delete(filter={"any": {"$exists": False}})
+    ingesting.add({"text": "brings the key", "metadata": {"any": 1}})
+    ingesting.delete(filter={"any": {"$ne": 0}})
     ingesting.compact()  # which forgets the vectors too
     encoder = Watched(tmp_path)
     return ClusterRetriever(ingesting.info()["path"], model=encoder), encoder
@@ -252,6 +253,7 @@ def test_bad_input_is_refused_as_it_was_raised(three, tmp_path):
         (lambda: three.search("w1", phrases="?!"), "^a required phrase"),
         (lambda: three.delete(), "either ids or filter"),
         (lambda: three.delete(filter={}), "non-empty"),
+        (lambda: three.delete(filter={"id": {"$ne": "d1"}}), "no document has .* 'id'"),
         (lambda: three.add([*lines(2), *lines(1)]), r"item 2 \(id 'n0'\)"),
         (lambda: three.configure(k1=-1), "^k1 must be"),
     ]:

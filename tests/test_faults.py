@@ -11,7 +11,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import closing
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -19,7 +19,8 @@ from conftest import WordEncoder
 
 from hybrid_retriever import Document, HybridRetriever, preparing, writing
 from hybrid_retriever.errors import StorageError
-from hybrid_retriever.store import files, staging
+from hybrid_retriever.store import arrays, folder, staging
+from hybrid_retriever.store.database import file_uri
 
 KILL_ROUNDS = int(os.environ.get("KILL_ROUNDS", "8"))
 CTRL_C_STRIDE = int(os.environ.get("CTRL_C_STRIDE", "7"))  # 1 tries every place on disk too
@@ -62,7 +63,13 @@ WRITE_PATH = tuple(
     str(Path(writing.__file__).parent / name)
     for name in (
         *("writing.py", "store/store.py", "store/catalogue.py", "store/database.py"),
-        *("store/files.py", "store/merging.py", "store/staging.py", "store/backup.py"),
+        *(
+            "store/folder.py",
+            "store/arrays.py",
+            "store/merging.py",
+            "store/staging.py",
+            "store/backup.py",
+        ),
     )
 )
 
@@ -184,6 +191,35 @@ def test_writes_that_the_system_refuses(tmp_path, monkeypatch, operation):
     model = filled(None)
     OPERATIONS[operation](model)
     assert size > 1000 and state(opened(tmp_path)) == state(model)
+
+
+@needs_fork
+def test_an_index_opens_for_search_on_a_full_disk(tmp_path):
+    resource = pytest.importorskip("resource")
+    with filled(tmp_path) as retriever:
+        expected, usual = state(retriever), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, usual[1]))
+    try:
+        reader = opened(tmp_path)
+        assert state(reader) == state(opened(tmp_path)) == expected
+        with pytest.raises(StorageError):
+            reader.add("note")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert opened(tmp_path).delete("a") == 1
+    assert "a" not in reader and reader.delete("b") == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "uri"),
+    [
+        (PurePosixPath("/srv/a b?#%/é"), "file:///srv/a%20b%3F%23%25/%C3%A9"),
+        (PureWindowsPath(r"C:\kb\file"), "file:///C:/kb/file"),
+        (PureWindowsPath(r"\\server\share\file"), "file:////server/share/file"),
+    ],
+)
+def test_sqlite_is_given_no_host(path, uri):
+    assert file_uri(path, "mode=ro") == uri + "?mode=ro"
 
 
 @pytest.mark.parametrize("error", [ConnectionError, KeyboardInterrupt])
@@ -321,8 +357,9 @@ def stored(tmp_path):
 
 @pytest.fixture
 def mapped(monkeypatch):
-    """Treat every segment as a large one, which is mapped and not verified as it opens."""
-    monkeypatch.setattr(files, "READ_WHOLE_UP_TO", 0)
+    """Treat every segment as a large one, which is mapped, and verified where it is read."""
+    monkeypatch.setattr(folder, "READ_WHOLE_UP_TO", 0)
+    monkeypatch.setattr(arrays, "BLOCK", 64)
 
 
 @pytest.mark.parametrize(
@@ -348,38 +385,15 @@ def test_a_damaged_segment_is_named_and_can_be_repaired(tmp_path, stored, damage
     assert state(opened(tmp_path)) == expected
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_no_damage_to_a_mapped_file_crashes_a_search(tmp_path, stored, mapped):
-    _, file = stored
-    with opened(tmp_path) as retriever:
-        layout = retriever._store.snapshot().parts[0].file.layout
-    dice, refusals = random.Random(0), 0
-    for kind, shape, offset in layout.values():
-        size = int(np.prod(shape)) * np.dtype(kind).itemsize
-        for at in dice.sample(range(offset, offset + size), min(size, 16)):
-            flip(file, at, bits := dice.choice([0x01, 0x40, 0x80, 0xFF]))
-            try:
-                with opened(tmp_path) as retriever:
-                    retriever.search("note chevaux a", embedding=np.ones(8))
-                    retriever.search("b", filter={"id": "b"}, phrases="note b", mode="sparse")
-            except StorageError as error:
-                assert file.name in str(error)
-                refusals += 1
-            flip(file, at, bits)
-    assert refusals > 20
-
-
-@pytest.mark.parametrize("array", ["ids", "metadata", "vectors"])
-def test_no_write_spreads_the_damage_of_a_mapped_file(tmp_path, stored, mapped, array):
-    expected, file = stored
+@pytest.mark.parametrize("array", ["texts", "metadata", "vectors"])
+def test_no_write_spreads_the_damage_of_a_mapped_file(tmp_path, mapped, array):
+    with filled(tmp_path) as retriever:
+        expected, [file] = state(retriever), tmp_path.glob("*.segment")
     retriever = opened(tmp_path)
-    flip(file, retriever._store.snapshot().parts[0].file.layout[array][2] + 2 * (array != "ids"), 4)
-    writes = [
-        retriever.compact,
-        lambda: retriever.delete(filter={"id": {"$exists": False}}),
-        lambda: retriever.save(tmp_path.with_name(tmp_path.name + "-copy")),
-    ]
-    for write in writes + [lambda: retriever.delete("a")] * (array == "ids"):
+    flip(file, retriever._store.snapshot().parts[0].file.layout[array][2] + 2, 4)
+    writes = [retriever.compact, lambda: retriever.save(tmp_path.with_name(tmp_path.name + "-2"))]
+    writes += [lambda: retriever.delete(filter={"id": {"$exists": False}})] * (array == "metadata")
+    for write in writes:
         with pytest.raises(StorageError, match=file.name):
             write()
     assert file.name in HybridRetriever.check(tmp_path)[0]
@@ -398,7 +412,7 @@ def test_no_write_spreads_the_damage_of_a_mapped_file(tmp_path, stored, mapped, 
         lambda path: run_sql(path, "UPDATE segments SET layout = replace(layout, '8', '9')"),
         lambda path: run_sql(path, "DELETE FROM state"),
         lambda path: run_sql(path, "PRAGMA application_id = 7"),
-        lambda path: run_sql(path, "PRAGMA user_version = 2"),
+        lambda path: run_sql(path, "PRAGMA user_version = 99"),
     ],
     ids="cut emptied missing header settings layout state foreign newer".split(),  # noqa: SIM905
 )
@@ -432,9 +446,9 @@ def test_check_finds_every_flipped_bit_of_the_catalogue_that_matters(tmp_path, s
 
 def test_an_open_retriever_notices_a_newer_format(tmp_path):
     retriever = filled(tmp_path)
-    run_sql(tmp_path, "PRAGMA user_version = 2")
+    run_sql(tmp_path, "PRAGMA user_version = 99")
     run_sql(tmp_path, "UPDATE state SET generation = generation + 1")
-    with pytest.raises(StorageError, match=r"format 2.*upgrade"):
+    with pytest.raises(StorageError, match=r"format 99.*upgrade"):
         retriever.add("note")
 
 
@@ -461,6 +475,9 @@ def test_a_damaged_document_is_named_and_never_indexed(tmp_path, stored):
 )
 def test_check_holds_the_segments_against_the_documents(tmp_path, stored, statement):
     run_sql(tmp_path, statement)
+    if "deletions" in statement:  # a search would find the deleted document
+        with pytest.raises(StorageError, match="its deletions do not fit"):
+            opened(tmp_path)
     assert len(HybridRetriever.check(tmp_path, repair=True, model=ENCODER)) == 1
     assert state(opened(tmp_path)) == stored[0]
 

@@ -12,7 +12,8 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from hybrid_retriever import Document, HybridRetriever
-from hybrid_retriever.store import catalogue, files, segment, store
+from hybrid_retriever.store import catalogue, folder, segment, store
+from hybrid_retriever.store.arrays import Arrays
 from hybrid_retriever.text import analyzers
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -85,14 +86,14 @@ def assert_holds_the_documents(retriever):
 
 def keep_durable_arrays_only(monkeypatch):
     """What a release with another layout can rely on."""
-    read = files.Folder.arrays
+    read = folder.Folder.arrays
 
-    def arrays(folder, file, verify=False):
-        is_old = not file.stamp.startswith("next")
-        return {k: v for k, v in read(folder, file, verify).items() if k in DURABLE or not is_old}
+    def arrays(self, file, verify=False):
+        stored = read(self, file, verify)
+        return stored if file.stamp.startswith("next") else Arrays({k: stored[k] for k in DURABLE})
 
     monkeypatch.setattr(segment, "LAYOUT", "next")
-    monkeypatch.setattr(files.Folder, "arrays", arrays)
+    monkeypatch.setattr(folder.Folder, "arrays", arrays)
 
 
 def change_the_analyzer(monkeypatch):
@@ -117,13 +118,24 @@ def test_a_stored_index_opens_and_takes_writes(tmp_path, monkeypatch, format, re
     retriever = HybridRetriever(path, model=(encoder := Vowels()))
     assert_holds_the_documents(retriever)
     assert set(path.glob("*.segment")) == stored  # searching writes nothing
+    assert retriever.info()["format"] == format
 
     assert retriever.add([*DOCUMENTS[:5], Document("More tea.", "more")]) == (1, 0, 5)
     assert retriever.add(Document(REVISED.text, "again")).added == 1
     assert retriever.delete(["more", "again"]) == 2
     assert encoder.embedded == ["More tea."]
+    assert retriever.info()["format"] == catalogue.FORMAT
     assert not (release and stored & set(path.glob("*.segment")))  # the rebuilt ones are stored
     assert_holds_the_documents(HybridRetriever(path, model=encoder))
+
+
+def test_deletions_of_format_1_outlast_a_migration_that_rewrites_no_segment(tmp_path):
+    path = shutil.copytree(FIXTURES / "format-1", tmp_path / "index")
+    retriever = HybridRetriever(path, model=Vowels())
+    retriever.configure(k1=0.9)
+    assert retriever.info()["format"] == catalogue.FORMAT
+    assert_holds_the_documents(retriever)
+    assert_holds_the_documents(HybridRetriever(path, model=Vowels()))
 
 
 if __name__ == "__main__":

@@ -103,9 +103,19 @@ async def test_a_call_can_only_narrow_the_fixed_filter(retriever, filter, expect
         for mode in ("hybrid", "sparse", "dense"):
             found = await call(client, "search", query="reset secret", filter=filter, mode=mode)
             assert {hit["id"] for hit in found["hits"]} == expected
-            assert all(hit["score"] is None for hit in found["hits"])
         context = await call(client, "context", query="reset secret", filter=filter)
         assert {source["id"] for source in context["sources"]} == expected
+
+
+async def test_hidden_documents_cannot_be_probed(retriever):
+    async def answers():
+        async with Client(mcp_server(retriever, ACME)) as client:
+            query = "password router account 73914"
+            return [await call(client, "search", query=query, mode=m) for m in ("hybrid", "sparse")]
+
+    before = await answers()
+    retriever.add({"text": "The router of account 73914.", "metadata": {"tenant": "bolt"}})
+    assert await answers() == before and before[1]["hits"][0]["score"] > 0
 
 
 async def test_a_hidden_id_looks_like_a_missing_one(retriever):

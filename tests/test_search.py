@@ -112,6 +112,14 @@ def test_search_many_equals_search(notes):
     assert list(map(ids, given)) == list(map(ids, expected[2:]))
 
 
+@pytest.mark.parametrize("written", ["sécurité sociale", "securite sociale", "SÉCURITÉS SOCIALES"])
+@pytest.mark.parametrize("typed", ["sécurité sociale", "securite sociale"])
+def test_a_phrase_may_differ_in_accents_case_and_endings(written, typed):
+    retriever = HybridRetriever(model=None, language="french")
+    retriever.add([f"la {written} paie", "la sociale sécurité paie"])
+    assert [hit.text for hit in retriever.search("paie", phrases=typed)] == [f"la {written} paie"]
+
+
 def test_a_required_phrase_binds_both_legs(notes):
     assert ids(notes.search("lemon jam", phrases="proxy logs")) == ["proxy"]
     assert ids(notes.search("lemon jam", phrases=["conn reset", "the disk"])) == []

@@ -14,13 +14,18 @@ from test_filters import MODES, filters, matches, metadatas
 
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.store.filters import keys_of, parse_filter
 
 IDS = [*"abcdefgh", "ab", "é", "😀"]
-WORDS = ["oak", "desk", "wool", "rug", "tin", "cup", "jam", "café"]
+WORDS = ["oak", "desk", "wool", "rug", "tin", "cup", "jam", "café", "E1042", "73914"]
 EVERYTHING = 1000
 
 ids = st.sampled_from(IDS)
 queries = st.lists(st.sampled_from(WORDS), min_size=1, max_size=3).map(" ".join)
+options = st.fixed_dictionaries(
+    {"mode": st.sampled_from(MODES), "k": st.integers(1, 8)},
+    optional={"unit": st.just("document"), "phrases": st.sampled_from(WORDS)},
+)
 documents = st.builds(
     Document,
     text=st.lists(st.sampled_from(WORDS), max_size=20).map(" ".join),
@@ -32,6 +37,12 @@ documents = st.builds(
 
 def opened(path=None):
     return HybridRetriever(path, model=WordEncoder(dimension=8), passage_tokens=8)
+
+
+def fresh(documents):
+    retriever = opened()
+    retriever.add(documents)
+    return retriever
 
 
 def ranked(hits):
@@ -56,7 +67,8 @@ class Index(RuleBasedStateMachine):
     def create(self, on_disk, filler):
         self.open(self.root / "index" if on_disk else None)
         # Beside a larger segment, small ones stay unmerged and deletions stay masks.
-        self.add([Document(" ".join(WORDS[n % 7 :][:3]), f"{n}") for n in range(filler)])
+        texts = [" ".join(WORDS[n % 9 :][:3]) for n in range(filler)]
+        self.add([Document(text, f"{n}", metadata={"a": n % 3}) for n, text in enumerate(texts)])
 
     @rule(batch=st.lists(documents, min_size=1, max_size=5, unique_by=lambda each: each.id))
     def add(self, batch):
@@ -83,6 +95,12 @@ class Index(RuleBasedStateMachine):
 
     @rule(filter=filters)
     def delete_by_filter(self, filter):
+        metadatas = [each.metadata for each in self.model.values()]
+        tests = [{key: {"$exists": True}} for key in keys_of(parse_filter(filter))]
+        if self.model and not all(any(matches(t, each) for each in metadatas) for t in tests):
+            with pytest.raises(InputError, match="no document has"):
+                self.writer.delete(filter=filter)
+            return
         kept = {id: each for id, each in self.model.items() if not matches(filter, each.metadata)}
         assert self.writer.delete(filter=filter) == len(self.model) - len(kept)
         self.model = kept
@@ -116,9 +134,20 @@ class Index(RuleBasedStateMachine):
         }
         hits = self.reader.search(query, EVERYTHING, filter=filter, mode=mode)
         assert {hit.id for hit in hits} == expected
-        top = self.reader.search(query, k, filter=filter, mode=mode)
-        assert ranked(top) == ranked(self.fresh().search(query, k, filter=filter, mode=mode))
-        assert len(top) == min(k, len(hits))
+        assert len(self.reader.search(query, k, filter=filter, mode=mode)) == min(k, len(hits))
+
+    @rule(query=queries, filter=filters | st.just({"a": {"$ne": 1}}), options=options, id=ids)
+    def a_filter_is_a_wall(self, query, filter, options, id):
+        """Hits, ranks, scores, explanations and contexts are those of the allowed documents."""
+        alone = fresh(each for each in self.model.values() if matches(filter, each.metadata))
+        hits = self.reader.search(query, filter=filter, **options)
+        assert ranked(hits) == ranked(alone.search(query, **options))
+        context = self.reader.context(query, 30, filter=filter, **options)
+        assert context == alone.context(query, 30, **options)
+        if len(alone):  # an index that never held a vector has no dense leg to describe
+            for each in [id, *(hit.id for hit in hits[:2])]:
+                why = self.reader.explain(query, each, filter=filter, **options)
+                assert why == alone.explain(query, each, **options)
 
     @invariant()
     def equals_a_fresh_build(self):
@@ -126,18 +155,14 @@ class Index(RuleBasedStateMachine):
         assert all(self.reader.get(id) == self.model.get(id) for id in IDS)
         query, vector = " ".join(WORDS), np.arange(1, 9)
         hits = self.reader.search(query, EVERYTHING, embedding=vector)
-        assert ranked(hits) == ranked(self.fresh().search(query, EVERYTHING, embedding=vector))
+        rebuilt = fresh(self.model.values())
+        assert ranked(hits) == ranked(rebuilt.search(query, EVERYTHING, embedding=vector))
         assert all(self.model[hit.id].text[hit.start : hit.end] == hit.text for hit in hits)
 
     @invariant()
     def has_no_orphans(self):
         if self.path:
             assert len([*self.path.glob("*.segment")]) == self.reader.info()["segments"]
-
-    def fresh(self):
-        retriever = opened()
-        retriever.add(self.model.values())
-        return retriever
 
 
 TestIndex = Index.TestCase

@@ -124,6 +124,25 @@ def test_a_delete_that_names_nothing_is_refused(retriever, arguments):
     assert len(retriever) == 1
 
 
+@pytest.mark.parametrize(
+    "filter",
+    [
+        {"id": {"$nin": ["a", "b"]}},
+        {"id": "a"},
+        {"tenant": "acme", "$not": {"id": "a"}},
+        {"$or": [{"tenant": "zeta"}, {"id": {"$exists": False}}]},
+    ],
+)
+def test_a_delete_by_a_key_that_no_document_has_is_refused(retriever, filter):
+    assert retriever.delete(filter=filter) == 0  # nothing could be lost yet
+    retriever.add(Document("note", id, metadata={"tenant": "acme"}) for id in "abc")
+    retriever.add(Document("note", "gone", metadata={"id": "gone"}))
+    retriever.delete("gone")
+    with pytest.raises(InputError, match=r"key 'id'.*nothing was deleted"):
+        retriever.delete(filter=filter)
+    assert len(retriever) == 3
+
+
 def test_deleting_a_null_tenant_deletes_only_that(retriever):
     retriever.add(Document("note", metadata=m) for m in ({"tenant": None}, {"tenant": "a"}, {}))
     assert retriever.delete(filter={"tenant": None}) == 1

@@ -94,12 +94,8 @@ def parse_filters(tests: Sequence[str] | None) -> dict[str, Any] | None:
 
 def note_unknown_keys(retriever: "HybridRetriever", filter: dict[str, Any] | None) -> None:
     """A mistyped key would find nothing or, with !=, let everything through."""
-    from hybrid_retriever.store.filters import keys_of, parse_filter
-
-    for key in sorted(keys_of(parse_filter(filter))) if filter else ():
-        has_key = parse_filter({key: {"$exists": True}})
-        if not any(part.matching(has_key).any() for part in retriever._corpus().snapshot.parts):
-            note(f"warning: no document has the key {key!r}; check its spelling and its case")
+    for key in retriever.unknown_keys(filter) if filter else ():
+        note(f"warning: no document has the key {key!r}; check its spelling")
 
 
 def _parse_test(test: str) -> Any:

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.settings import Recipe, Settings
-from hybrid_retriever.store.files import Folder
+from hybrid_retriever.store.folder import Folder, flush_to_disk
 from hybrid_retriever.store.store import Store
 
 T = TypeVar("T")
@@ -96,7 +96,7 @@ def _draft(path: Path, shards: int, settings: Settings, timeout: float) -> Layou
     with (path / DRAFT_NAME).open("w") as draft:
         json.dump({"format": FORMAT, "shards": shards, "recipe": recipe, "id": layout.id}, draft)
         draft.flush()
-        os.fsync(draft.fileno())
+        flush_to_disk(draft.fileno())
     for shard in range(shards):
         with closing(ShardStore(layout.folder(shard), None, timeout)) as store:
             store.create(settings)

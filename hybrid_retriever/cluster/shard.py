@@ -82,7 +82,7 @@ class Shard(HybridRetriever):
         view = self._corpus(filter, phrases)
         self._views[token] = view, now
         settings = view.settings if with_settings else None
-        return Pinned(settings, view.snapshot.documents, view.passages, view.foreign)
+        return Pinned(settings, view.documents, view.passages, view.foreign)
 
     def look(self, token: bytes, call: bytes) -> Any:
         """Run a function on a pinned view."""
@@ -147,7 +147,7 @@ class Shard(HybridRetriever):
         return len(ids)
 
     def _corpus(self, filter: Filter | None = None, phrases: Sequence[str] = ()) -> View:
-        return View(self._published, self._store.verify, filter, phrases)
+        return View(self._published, filter, phrases)
 
     def _embedder_from(self, model: Any) -> Embedder:
         """Each write names its model, as the drivers that share a shard may each hold their own."""

@@ -1,6 +1,6 @@
 """Cosine search over a fixed set of unit vectors, in FAISS."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -39,7 +39,10 @@ class Vectors(NamedTuple):
 
 
 class Scanner:
-    def __init__(self, data: Vectors) -> None:
+    """`verify` is told which rows of the vectors are about to be read."""
+
+    def __init__(self, data: Vectors, verify: Callable[[Array], None] = lambda rows: None) -> None:
+        self._verify = verify
         self.vectors = data.vectors
         self.size, self.dimension = data.vectors.shape
         self.is_compressed = len(data.packed) > 0
@@ -49,6 +52,7 @@ class Scanner:
         """Exact cosines. Each is computed by itself, so it never depends on the other rows."""
         scores = np.empty(len(rows), np.float32)
         if len(rows):
+            self._verify(rows)
             pointers = map(faiss.swig_ptr, (scores, query, self.vectors, rows))
             faiss.fvec_inner_products_by_idx(*pointers, self.dimension, 1, len(rows))
         return scores
@@ -71,11 +75,6 @@ class Scanner:
         faiss.copy_array_to_AlignedTable(self._data.packed, index.codes)
         index.is_trained = True
         index.ntotal, index.ntotal2 = self.size, -(-self.size // index.bbs) * index.bbs
-        if (index.codes.size(), index.pq.centroids.size()) != (
-            index.ntotal2 * index.M2 // 2,
-            index.d * index.ksub,
-        ):
-            raise IndexError("the codes do not match the vectors")
         return index
 
 

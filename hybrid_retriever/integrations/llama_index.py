@@ -89,7 +89,9 @@ class LlamaIndexRetriever(BaseRetriever):
 
     def delete_ref_doc(self, ref_doc_id: str) -> int:
         """Remove the nodes that were cut from one document. Returns how many there were."""
-        return self.retriever.delete(filter={SOURCE: check_id(ref_doc_id)})
+        filter = {SOURCE: check_id(ref_doc_id)}
+        is_before_any_node = self.retriever.unknown_keys(filter)
+        return 0 if is_before_any_node else self.retriever.delete(filter=filter)
 
     async def adelete_ref_doc(self, ref_doc_id: str) -> int:
         return await in_thread(self.delete_ref_doc, ref_doc_id)

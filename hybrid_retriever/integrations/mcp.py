@@ -61,7 +61,7 @@ class Excerpt(BaseModel):
 
 class Found(Excerpt):
     page: int | None
-    score: float | None = Field(description="Orders the hits, and measures nothing.")
+    score: float = Field(description="Orders the hits, and measures nothing.")
 
 
 class Hits(BaseModel):
@@ -149,10 +149,8 @@ class _Tools:
         return not self._parsed or Columns().mask(self._parsed, lambda: [document.metadata])[0]
 
     def _found(self, hit: Hit) -> Found:
-        # A BM25 score would tell how many hidden documents hold a word.
-        score = None if self._parsed else hit.score
         return Found(
-            **_excerpt(hit, hit.text[:PASSAGE_SIZE], hit.start), page=hit.page, score=score
+            **_excerpt(hit, hit.text[:PASSAGE_SIZE], hit.start), page=hit.page, score=hit.score
         )
 
 

@@ -61,8 +61,8 @@ def explain(corpus: Corpus, phrasings: list[Query], request: Request, id: str) -
     passages = corpus.passages_of([id])
     if not passages:
         if corpus.entry(id):
-            return Explanation(id, "filtered out, by the filter or a required phrase")
-        return Explanation(id, "not in the index")
+            return Explanation(id, "filtered out, by a required phrase")
+        return Explanation(id, "not in the index, or filtered out")  # a filter hides which
 
     fused = pipeline.rank(corpus, phrasings, request)
     key = next((key for key in fused.order if key[0] == id.encode()), None)

@@ -17,9 +17,6 @@ class Totals(NamedTuple):
     title_length: int = 0
     titled: int = 0
 
-    def minus(self, other: "Totals") -> "Totals":
-        return Totals(*(mine - theirs for mine, theirs in zip(self, other, strict=True)))
-
 
 class Statistics(NamedTuple):
     """All that scoring needs to know of the whole collection, for one query's terms."""

@@ -60,7 +60,9 @@ class BM25Index:
         )
         parts, totals = self._state
         frequencies = np.zeros(len(parsed.terms))
-        numbers = [part.look_up(parsed.terms, frequencies) for part in parts]
+        numbers = [part.look_up(parsed.terms) for part in parts]
+        for part, terms in zip(parts, numbers, strict=True):
+            part.count(terms, frequencies)
         weights = parsed.weights(self._formula, Statistics(totals, frequencies))
         first_ids = accumulate([part.size for part in parts], initial=0)
         found = best_rows(

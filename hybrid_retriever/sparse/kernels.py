@@ -28,21 +28,46 @@ def seek(values: Array, low: Integer, high: Integer, wanted: Integer) -> Integer
 
 
 @kernel
-def look_up(
-    terms: Array, starts: Array, deleted: Array, wanted: Array, frequencies: Array
-) -> Array:
-    """The numbers of the `wanted` terms, or -1. Adds their live passages to `frequencies`."""
+def look_up(terms: Array, wanted: Array) -> Array:
+    """The numbers of the `wanted` terms, or -1."""
     numbers = np.empty(len(wanted), np.int64)
-    zero = np.int64(0)
     for i, term in enumerate(wanted):
-        at = seek(terms, zero, len(terms), term)
-        numbers[i] = -1
-        if at < len(terms) and terms[at] == term:
-            numbers[i] = at
-            first = seek(deleted, zero, len(deleted), np.uint32(at))
-            gone = seek(deleted, first, len(deleted), np.uint32(at + 1)) - first
-            frequencies[i] += starts[at + 1] - starts[at] - gone
+        at = seek(terms, np.int64(0), len(terms), term)
+        numbers[i] = at if at < len(terms) and terms[at] == term else -1
     return numbers
+
+
+@unchecked_kernel
+def count_holders(
+    starts: Array, rows: Array, allowed: Array, known: Array, numbers: Array, frequencies: Array
+) -> None:
+    """Add each term's allowed rows to `frequencies`. `known` keeps a term's count, plus one."""
+    for i, number in enumerate(numbers):
+        if number < 0:
+            continue
+        holders = rows[starts[number] : starts[number + 1]]
+        if not len(allowed):
+            frequencies[i] += len(holders)
+            continue
+        if not known[number]:
+            held, last_row = 0, np.uint32(len(allowed) - 1)
+            for row in holders:
+                held += allowed[min(row, last_row)]
+            known[number] = held + 1
+        frequencies[i] += known[number] - 1
+
+
+@unchecked_kernel
+def totals(lengths: Array, allowed: Array) -> tuple[int, int, int, int]:
+    """The fields of `Totals`, over the allowed rows."""
+    passages = body = title = titled = 0
+    for row in range(len(lengths)):
+        counts = np.int64(allowed[row]) if len(allowed) else 1
+        passages += counts
+        body += counts * lengths[row, 0]
+        title += counts * lengths[row, 1]
+        titled += counts * (lengths[row, 1] > 0)
+    return passages, body, title, titled
 
 
 @kernel

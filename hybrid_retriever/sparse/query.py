@@ -11,7 +11,7 @@ from hybrid_retriever.caching import cached_property
 from hybrid_retriever.documents import Array
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.tokens import term_hash
-from hybrid_retriever.text.analyzers import POSITIONAL, Analyzer, StandardAnalyzer
+from hybrid_retriever.text.analyzers import POSITIONAL, VARIANT, Analyzer, StandardAnalyzer
 
 PART_WEIGHT = 0.5  # of an identifier's part, beside the whole
 # A code has a digit, an underscore or an inner capital, like p53 or getUser. A serial is a code
@@ -29,6 +29,7 @@ class _Chunk(NamedTuple):
     terms: list[int]
     weighted: list[tuple[int, float]]
     positional: list[int]
+    required: list[int]
     is_stop_word: bool
     is_code: bool
     is_serial: bool
@@ -63,6 +64,11 @@ class KeywordQuery:
         """The positional terms, in the query's order."""
         numbers = self._numbers
         return [numbers[term] for chunk in self._chunks for term in chunk.positional]
+
+    @property
+    def required(self) -> list[int]:
+        """The terms that a passage needs, to hold this as a phrase."""
+        return list({self._numbers[term] for chunk in self._chunks for term in chunk.required})
 
     @property
     def codes(self) -> list[list[int]]:
@@ -100,6 +106,7 @@ def _read(analyzer: Analyzer, chunk: str, starts_sentence: bool) -> _Chunk:
         terms,
         list(zip(terms, weights, strict=True)),
         list(compress(terms, (role & POSITIONAL for _, role in analyzed))),
+        list(compress(terms, (role != VARIANT for _, role in analyzed))),
         analyzer.is_stop_word(chunk, starts_sentence),
         bool(labels and len(labels[0]) > 2 and CODE.search(chunk)),
         is_serial,

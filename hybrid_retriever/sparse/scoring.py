@@ -1,8 +1,8 @@
-"""BM25 over several sets of postings, some of whose passages are deleted."""
+"""BM25 over several sets of postings, some of whose passages are deleted or filtered out."""
 
-import copy
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -11,39 +11,54 @@ from hybrid_retriever.sparse import kernels, positions
 from hybrid_retriever.sparse.formula import Formula, Totals
 from hybrid_retriever.sparse.postings import Postings
 from hybrid_retriever.sparse.query import KeywordQuery
-from hybrid_retriever.sparse.tokens import ROLE_BITS
 
 EVERY_ROW = np.empty(0, np.bool_)
+READ_IN_PART = ("rows", "codes", "tokens")  # the large arrays of `Postings`
+# Is told of one of them, some terms or passages, and the array of their bounds in it.
+Verify: TypeAlias = Callable[[str, Array, Array], None]
 _thread = threading.local()
 
 
 class LivePostings:
-    """Postings with what their deleted rows took from the collection's statistics."""
+    """Postings with the statistics of the `allowed` rows alone. None allows all."""
 
-    def __init__(self, postings: Postings) -> None:
+    def __init__(
+        self, postings: Postings, verify: Verify = lambda *_: None, allowed: Array | None = None
+    ) -> None:
         self.postings = postings
-        self.inverted = postings.starts, postings.rows, postings.codes
+        self.verify = verify
+        self.allowed = allowed
         self.size = len(postings.lengths)
-        self.totals = _totals(postings.lengths)
-        self._deleted = np.frombuffer(b"", np.uint32)  # sorted; a term once for each deleted row
+        self._mask = EVERY_ROW if allowed is None else allowed
+        self.totals = Totals(*kernels.totals(postings.lengths, self._mask))
+        self._counts = np.zeros(0 if allowed is None else len(postings.terms), np.uint32)
         self._table: tuple[object, Array, float] = (None, EVERY_ROW, 0.0)
 
-    def without(self, rows: Array) -> "LivePostings":
-        tokens, offsets = self.postings.tokens, self.postings.offsets
-        terms = [np.unique(tokens[offsets[row] : offsets[row + 1]] >> ROLE_BITS) for row in rows]
-        rest = copy.copy(self)
-        rest.totals = self.totals.minus(_totals(self.postings.lengths[rows]))
-        added = np.sort(np.concatenate(terms))
-        rest._deleted = np.insert(self._deleted, self._deleted.searchsorted(added), added)
-        rest._deleted.flags.writeable = False
-        return rest
+    def only(self, allowed: Array) -> "LivePostings":
+        return LivePostings(self.postings, self.verify, allowed)
 
-    def look_up(self, terms: Array, frequencies: Array | None = None) -> Array:
-        """This set's numbers for `terms`, or -1. Adds its live counts to `frequencies`."""
-        if frequencies is None:
-            frequencies = np.zeros(len(terms))
+    def look_up(self, terms: Array) -> Array:
+        """This set's numbers for `terms`, or -1."""
+        return kernels.look_up(self.postings.terms, terms)
+
+    def count(self, numbers: Array, frequencies: Array) -> None:
+        """Add to `frequencies` how many allowed rows hold each term."""
+        starts, rows = self.postings.starts, self.postings.rows
+        if self.allowed is not None:
+            self.verify("rows", numbers, starts)
+        kernels.count_holders(starts, rows, self._mask, self._counts, numbers, frequencies)
+
+    def inverted(self, numbers: Array) -> tuple[Array, Array, Array]:
+        """The starts, rows and codes, to be read for these terms only."""
         postings = self.postings
-        return kernels.look_up(postings.terms, postings.starts, self._deleted, terms, frequencies)
+        self.verify("rows", numbers, postings.starts)
+        self.verify("codes", numbers, postings.starts)
+        return postings.starts, postings.rows, postings.codes
+
+    def streams(self, rows: Array) -> tuple[Array, Array, Array]:
+        """The tokens and their offsets, to be read for these rows only, and the rows."""
+        self.verify("tokens", rows, self.postings.offsets)
+        return self.postings.tokens, self.postings.offsets, rows
 
     def table(self, formula: Formula, totals: Totals) -> tuple[Array, float]:
         """The score of each code, and the largest."""
@@ -56,36 +71,34 @@ class LivePostings:
 
     def closeness(self, query: KeywordQuery, weights: Array, rows: Array) -> Array:
         words = self.look_up(query.terms)[query.sequence]
-        tokens, offsets = self.postings.tokens, self.postings.offsets
-        return positions.closeness(tokens, offsets, rows, words, weights[query.sequence])
+        return positions.closeness(*self.streams(rows), words, weights[query.sequence])
 
     def with_phrase(self, phrase: KeywordQuery) -> Array:
-        """A mask of the rows that hold every term of `phrase`, and its words in order."""
-        postings, numbers = self.postings, self.look_up(phrase.terms)
+        """A mask of the rows that hold the terms that `phrase` requires, its words in order."""
+        numbers = self.look_up(phrase.terms)
+        required = numbers[phrase.required]
         mask = np.zeros(self.size, np.bool_)
-        if numbers.min() >= 0:
+        if required.min() >= 0:
+            starts, all_rows, _ = self.inverted(required)
             held = np.zeros(self.size, np.int32)
-            for number in numbers:
-                held[postings.rows[self._range(number)]] += 1
-            rows = np.flatnonzero(held == len(numbers))
-            words = numbers[phrase.sequence]
-            mask[rows] = positions.has_phrase(postings.tokens, postings.offsets, rows, words)
+            for number in required:
+                held[all_rows[starts[number] : starts[number + 1]]] += 1
+            rows = np.flatnonzero(held == len(required))
+            mask[rows] = positions.has_phrase(*self.streams(rows), numbers[phrase.sequence])
         return mask
 
     def shapes(self, terms: Array, row: int) -> Array:
         """For each term: its counts in the row's two fields, and their lengths."""
-        postings = self.postings
+        numbers = self.look_up(terms)
+        starts, rows, codes = self.inverted(numbers)
         shapes = np.zeros((len(terms), 4), np.int64)
-        for shape, number in zip(shapes, self.look_up(terms), strict=True):
+        for shape, number in zip(shapes, numbers, strict=True):
             if number >= 0:
-                span = self._range(number)
-                for code in postings.codes[span][postings.rows[span] == row]:
-                    shape[:] = postings.shapes[code]
-        shapes[:, 2:] = postings.lengths[row]
+                span = slice(starts[number], starts[number + 1])
+                for code in codes[span][rows[span] == row]:
+                    shape[:] = self.postings.shapes[code]
+        shapes[:, 2:] = self.postings.lengths[row]
         return shapes
-
-    def _range(self, number: int) -> slice:
-        return slice(self.postings.starts[number], self.postings.starts[number + 1])
 
 
 def best_rows(
@@ -114,9 +127,9 @@ def best_rows(
     count = 0
     for part, terms, mask, first_id in zip(parts, numbers, masks, first_ids, strict=False):
         allowed = EVERY_ROW if mask is None else mask
-        table = part.table(formula, totals)
+        inverted, table = part.inverted(terms), part.table(formula, totals)
         count = kernels.collect(
-            part.inverted, *table, terms[order], weights, allowed, first_id, leaders, scratch, count
+            inverted, *table, terms[order], weights, allowed, first_id, leaders, scratch, count
         )
     best = (-scratch[3][:count]).argsort(kind="stable")
     found = RankedList(scratch[2][best], scratch[3][best])
@@ -126,8 +139,3 @@ def best_rows(
 
 def sum_totals(totals: Sequence[Totals]) -> Totals:
     return Totals(*map(sum, zip(*totals, strict=True)))
-
-
-def _totals(lengths: Array) -> Totals:
-    body, title = lengths.T
-    return Totals(len(lengths), int(body.sum()), int(title.sum()), int(np.count_nonzero(title)))

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.sparse.jit import kernel, unchecked_kernel
-from hybrid_retriever.text.analyzers import JOINER, LETTER, SEPARATOR, Analyzer
+from hybrid_retriever.text.analyzers import JOINER, LETTER, SEPARATOR, WORD, Analyzer
 
 # A token is its term's number, shifted left past the analyzer's two role bits and this one.
 IN_TITLE = 4
@@ -36,7 +36,7 @@ def tokenize(analyzer: Analyzer, passages: Iterable[tuple[str, str]]) -> Tokens:
     for chunk in chunks:
         for term, role in analyzer.terms(chunk):
             hashes.append(term_hash(term))
-            roles.append(role)
+            roles.append(role & WORD)
         chunk_ends.append(len(roles))
     terms, numbers = np.unique(np.asarray(hashes), return_inverse=True)
     chunk_tokens = (numbers << ROLE_BITS | np.asarray(roles)).astype(np.uint32)

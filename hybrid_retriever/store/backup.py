@@ -1,14 +1,14 @@
 """Copies one committed state of an index into a new folder."""
 
 import mmap
-import os
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 
 from hybrid_retriever.errors import StorageError
+from hybrid_retriever.store.arrays import SUFFIX, SegmentFile
 from hybrid_retriever.store.catalogue import FILE_NAME
-from hybrid_retriever.store.files import SUFFIX, Folder, SegmentFile, os_errors
+from hybrid_retriever.store.folder import Folder, flush_to_disk, os_errors
 from hybrid_retriever.store.locks import WriteLock
 from hybrid_retriever.store.store import Store, claim_folder
 
@@ -29,7 +29,7 @@ def save(store: Store, path: Path) -> None:
                 for file, content in _copy_catalogue(store, draft):
                     copy.put(file, BytesIO(content) if isinstance(content, bytes) else content)
                 with draft.open("r+b") as written:
-                    os.fsync(written.fileno())
+                    flush_to_disk(written.fileno())
                 draft.rename(path / FILE_NAME)  # only now is it an index
             except BaseException:
                 if draft.exists():

@@ -15,12 +15,13 @@ from xxhash import xxh3_64_hexdigest
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.settings import Settings
+from hybrid_retriever.store.arrays import SegmentFile
 from hybrid_retriever.store.database import Connection, is_writable
-from hybrid_retriever.store.files import SegmentFile, os_errors
+from hybrid_retriever.store.folder import os_errors
 from hybrid_retriever.store.records import Record, batches
 
 FILE_NAME = "catalogue.sqlite"
-FORMAT = 1
+FORMAT = 2
 APPLICATION = 0x48795265  # "HyRe"
 SCHEMA = [
     "CREATE TABLE state (generation INTEGER NOT NULL, settings TEXT NOT NULL)",
@@ -28,7 +29,7 @@ SCHEMA = [
     """CREATE TABLE documents (id TEXT PRIMARY KEY, digest BLOB NOT NULL, markup INTEGER NOT NULL,
        embedding BLOB, title TEXT NOT NULL, metadata TEXT NOT NULL, text TEXT NOT NULL)""",
     """CREATE TABLE segments (name TEXT PRIMARY KEY, size INTEGER NOT NULL, checksum TEXT NOT NULL,
-       stamp TEXT NOT NULL, layout TEXT NOT NULL)""",
+       stamp TEXT NOT NULL, layout TEXT NOT NULL, masked INTEGER NOT NULL DEFAULT 0)""",
     """CREATE TABLE deletions (segment TEXT NOT NULL, generation INTEGER NOT NULL,
        documents BLOB NOT NULL)""",
     "CREATE INDEX deletions_by_segment ON deletions (segment, generation)",
@@ -37,16 +38,18 @@ SCHEMA = [
 ]
 LEAST_TIMEOUT = 10  # seconds; even a reader waits while SQLite recovers or removes its log
 AMONG = "IN (SELECT value FROM json_each(?))"
+COUNT_MASKED = "UPDATE segments SET masked = masked + ? WHERE name = ?"
 
 
 class Manifest(NamedTuple):
     """A committed state, as far as it is news to a reader that has an earlier one."""
 
+    format: int
     inode: int
     generation: int
     stored_settings: str
     settings: Settings
-    names: list[str]
+    masked: dict[str, int | None]  # for each segment, the `mask_sum` of its deleted documents
     files: dict[str, SegmentFile]  # of the segments that are new
     deletions: dict[str, Array]  # document numbers that are new
 
@@ -73,7 +76,7 @@ class Catalogue:
             if self.path and not self.path.exists():
                 return False
         with self.reader as connection:
-            return self._check_format(connection)
+            return bool(self._format(connection))
 
     def create(self, settings: Settings, journal: str) -> None:
         if self.path:
@@ -103,7 +106,6 @@ class Catalogue:
 
     def manifest(self, seen: Manifest | None) -> Manifest:
         with self.reader.transaction() as connection:
-            self._check_format(connection)
             try:
                 return self._read_manifest(connection, seen)
             except (AttributeError, TypeError, ValueError) as error:
@@ -133,6 +135,8 @@ class Catalogue:
     @contextmanager
     def changes(self) -> Iterator["Changes"]:
         with self.writer.transaction("IMMEDIATE") as connection:
+            if self._format(connection) == 1:
+                _migrate_from_format_1(connection)
             connection.execute("UPDATE state SET generation = generation + 1")
             [(generation,)] = connection.execute("SELECT generation FROM state")
             yield Changes(connection, generation)
@@ -163,9 +167,9 @@ class Catalogue:
         self.reader.close()
         self.writer.close()
 
-    def _check_format(self, connection: sqlite3.Connection) -> bool:
-        """Also says whether the file has any tables yet."""
-        query = "SELECT *, EXISTS (SELECT * FROM sqlite_schema)"
+    def _format(self, connection: sqlite3.Connection) -> int:
+        """0 if the file has no tables yet. Refuses one that this release cannot read."""
+        query = "SELECT *, EXISTS (SELECT * FROM sqlite_master)"
         [(application, version, has_tables)] = connection.execute(
             f"{query} FROM pragma_application_id, pragma_user_version"
         )
@@ -176,25 +180,28 @@ class Catalogue:
                 f"{self.path} has format {version}, and this release reads up to {FORMAT}; "
                 "upgrade hybrid-retriever"
             )
-        return bool(has_tables)
+        return int(version) if has_tables else 0
 
     def _read_manifest(self, connection: sqlite3.Connection, seen: Manifest | None) -> Manifest:
+        format = self._format(connection)
         [(generation, stored)] = connection.execute("SELECT * FROM state")
         if seen and (seen.inode != self.reader.inode or seen.generation > generation):
             seen = None  # the folder was replaced, perhaps by a backup
         is_same = seen and seen.stored_settings == stored
         settings = seen.settings if seen and is_same else Settings.from_dict(_unsealed(stored))
-        names = [name for (name,) in connection.execute("SELECT name FROM segments")]
+        column = "masked" if format > 1 else "NULL"
+        masked = dict(connection.execute(f"SELECT name, {column} FROM segments"))
         files, deletions = {}, {}
-        for name in names:
-            since = seen.generation if seen and name in seen.names else -1
+        for name in masked:
+            since = seen.generation if seen and name in seen.masked else -1
             if since < 0:
                 [row] = connection.execute("SELECT * FROM segments WHERE name = ?", [name])
-                files[name] = SegmentFile._make([*row[:-1], _unsealed(row[-1])])
+                files[name] = SegmentFile._make([*row[:4], _unsealed(row[4])])
             query = "SELECT documents FROM deletions WHERE segment = ? AND generation > ?"
             if deleted := b"".join(part for (part,) in connection.execute(query, [name, since])):
                 deletions[name] = np.frombuffer(deleted, "<u4")
-        return Manifest(self.reader.inode, generation, stored, settings, names, files, deletions)
+        inode = self.reader.inode
+        return Manifest(format, inode, generation, stored, settings, masked, files, deletions)
 
     def _record(self, row: Sequence[object]) -> Record:
         if not (record := Record._make(row)).is_intact():
@@ -221,10 +228,11 @@ class Changes(NamedTuple):
     def mask(self, segment: str, documents: Array) -> None:
         row = [segment, self.generation, documents.astype("<u4").tobytes()]
         self.connection.execute("INSERT INTO deletions VALUES (?, ?, ?)", row)
+        self.connection.execute(COUNT_MASKED, [mask_sum(documents), segment])
 
     def add_segment(self, file: SegmentFile) -> None:
         row = [*file[:-1], _sealed(file.layout)]
-        self.connection.execute("INSERT INTO segments VALUES (?, ?, ?, ?, ?)", row)
+        self.connection.execute("INSERT INTO segments VALUES (?, ?, ?, ?, ?, 0)", row)
 
     def drop_segment(self, name: str) -> None:
         self.connection.execute("DELETE FROM segments WHERE name = ?", [name])
@@ -233,6 +241,19 @@ class Changes(NamedTuple):
     def put_settings(self, settings: Settings) -> None:
         stored = _sealed(dataclasses.asdict(settings))
         self.connection.execute("UPDATE state SET settings = ?", [stored])
+
+
+def mask_sum(documents: Array) -> int:
+    """A checksum of deletions that adds up over commits. One lost would bring a document back."""
+    return int(documents.sum(dtype=np.int64)) + len(documents)
+
+
+def _migrate_from_format_1(connection: sqlite3.Connection) -> None:
+    """Its segments need nothing here: their stamp is old, so they are rebuilt."""
+    connection.execute("ALTER TABLE segments ADD COLUMN masked INTEGER NOT NULL DEFAULT 0")
+    for segment, documents in connection.execute("SELECT segment, documents FROM deletions"):
+        connection.execute(COUNT_MASKED, [mask_sum(np.frombuffer(documents, "<u4")), segment])
+    connection.execute("PRAGMA user_version = 2")
 
 
 def _sealed(value: Any) -> str:

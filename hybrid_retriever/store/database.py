@@ -7,11 +7,13 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
+from urllib.parse import quote
 
 from hybrid_retriever.errors import StorageError
 
 CLOCK_TICK = 2  # seconds; on some file systems, changes this close together get the same time
+NO_ROOM = ("SQLITE_IOERR_SHM", "SQLITE_CANTOPEN", "SQLITE_FULL")
 
 
 class Connection:
@@ -27,6 +29,7 @@ class Connection:
         self._lock = threading.RLock()
         self._open: sqlite3.Connection | None = None
         self._frozen_at: object = None
+        self._is_for_one_use = False
         with _forking:
             _connections[self] = None
 
@@ -45,6 +48,9 @@ class Connection:
         try:
             if self._open and self._open.in_transaction:
                 self._open.rollback()
+            if self._is_for_one_use:
+                self._is_for_one_use = False
+                self.close()
         finally:
             self._lock.release()
         # SQLite's message about a damaged schema quotes it, and then may not decode.
@@ -77,32 +83,51 @@ class Connection:
         if (path := self._path) is None:
             return self._connect_to(":memory:")
         if is_writable(path):
-            return self._connect_to(f"{path.as_uri()}?mode=rw")
+            return self._connect_writable(path)
         while _beside(path, "-journal").exists() or _is_shared(path):
             try:
-                return self._connect_to(f"{path.as_uri()}?mode=ro")
+                return self._connect_to(file_uri(path, "mode=ro"))
             except sqlite3.OperationalError:
                 if _beside(path, "-journal").exists() or _is_shared(path):
                     raise  # otherwise a writer has just left, and took its files along
         # SQLite cannot make its shared memory here, so it is told that nothing will change, and
         # `_follow` sees to the rest. "immutable" would miss the commits that are still in a log.
         self._frozen_at = _last_change(path)
-        options = "mode=ro&vfs=unix-none" if _beside(path, "-wal").exists() else "immutable=1"
-        return self._connect_to(f"{path.as_uri()}?{options}")
+        if _beside(path, "-wal").exists():
+            return self._connect_to(file_uri(path, "mode=ro&vfs=unix-none"), alone=True)
+        return self._connect_to(file_uri(path, "immutable=1"))
 
-    def _connect_to(self, uri: str) -> sqlite3.Connection:
+    def _connect_writable(self, path: Path) -> sqlite3.Connection:
+        """A full disk has no room for shared memory, or even for the log. Reading needs neither."""
+        try:
+            return self._connect_to(file_uri(path, "mode=rw"))
+        except sqlite3.OperationalError as error:
+            if not getattr(error, "sqlite_errorname", "").startswith(NO_ROOM):
+                raise
+        self._is_for_one_use = True
+        if _beside(path, "-wal").exists() or _beside(path, "-journal").exists():
+            return self._connect_to(file_uri(path, "mode=rw"), alone=True)
+        return self._connect_to(file_uri(path, "immutable=1"))
+
+    def _connect_to(self, uri: str, alone: bool = False) -> sqlite3.Connection:
         connection = sqlite3.connect(
             uri, self._timeout, isolation_level=None, check_same_thread=False, uri=True
         )
         try:
-            if uri.endswith("unix-none"):  # keeps the log's index in this process
+            if alone:  # keeps the log's index in this process
                 connection.execute("PRAGMA locking_mode = EXCLUSIVE")
             connection.execute("PRAGMA synchronous = FULL")
+            connection.execute("PRAGMA fullfsync = ON")  # on macOS, past the drive's cache
             connection.execute("PRAGMA journal_size_limit = 16000000")
         except BaseException:
             connection.close()
             raise
         return connection
+
+
+def file_uri(path: PurePath, options: str) -> str:
+    """SQLite takes no host in a URI, so the server of a Windows share is part of the path."""
+    return f"file:///{quote(os.fsencode(path.as_posix().removeprefix('/')), '/:')}?{options}"
 
 
 def is_writable(path: Path) -> bool:

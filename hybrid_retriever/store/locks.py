@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from hybrid_retriever.errors import StorageError
-from hybrid_retriever.store.files import os_errors
+from hybrid_retriever.store.folder import os_errors
 
 LOCK_NAME = "write.lock"
 

@@ -21,15 +21,14 @@ def tidy(store: Store) -> None:
 def compact(store: Store) -> None:
     with store.writing() as snapshot:
         small = [part for part in snapshot.parts if _size(part) < LARGEST_PART]
-        due = {p for p in snapshot.parts if p.live_rows is not None or _is_worn(p, snapshot)}
+        due = {p for p in snapshot.parts if p.keywords.allowed is not None or _is_worn(p, snapshot)}
         _merge(store, snapshot, due.union(small) if len(small) > 1 else due)
         store.catalogue.scrub()
 
 
 def _size(part: Part) -> int:
     """In passages, with long ones counting as several: a merge must fit into one segment."""
-    characters = len(part.segment.arrays["texts"]) + len(part.segment.arrays["metadata"])
-    return max(part.passages, characters * LARGEST_PART // SEGMENT_CHARACTERS + 1)
+    return max(part.passages, part.segment.characters * LARGEST_PART // SEGMENT_CHARACTERS + 1)
 
 
 def _is_worn(part: Part, snapshot: Snapshot) -> bool:

@@ -4,9 +4,10 @@ Documents are sorted by id, and a row is a passage. So rows ascend by (id, start
 order that breaks ties.
 """
 
+import functools
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +16,16 @@ from hybrid_retriever.caching import cached_property
 from hybrid_retriever.dense.scan import Scanner, Vectors
 from hybrid_retriever.documents import Array, Passage
 from hybrid_retriever.sparse.postings import Postings
+from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
 from hybrid_retriever.sparse.tokens import tokenize
+from hybrid_retriever.store.arrays import Arrays
 from hybrid_retriever.store.columns import Columns
 from hybrid_retriever.store.filters import Filter
 from hybrid_retriever.store.metadata import decode_metadata
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import caption
 
-LAYOUT = 1  # of the derived arrays; raise it when they change, and they are rebuilt
+LAYOUT = 2  # of the derived arrays; raise it when they change, and they are rebuilt
 NO_FINGERPRINT = b""
 
 
@@ -83,20 +86,26 @@ def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Arra
 
 
 class Segment:
-    def __init__(self, name: str, arrays: Mapping[str, Array]) -> None:
-        self.name = name
+    def __init__(self, arrays: Arrays) -> None:
         self.arrays = arrays
         self.ids, self.owners, self.spans = arrays["ids"], arrays["owners"], arrays["spans"]
         self.has_vector, self.foreign = arrays["has_vector"], arrays["foreign"]
+        self.lacks_vectors = not self.has_vector.all()
+        self.characters = len(arrays.unverified["texts"]) + len(arrays.unverified["metadata"])
         self._columns = Columns()
 
-    @cached_property
-    def postings(self) -> Postings:
-        return Postings._make(self.arrays[name] for name in Postings._fields)
+    def keywords(self) -> LivePostings:
+        postings = Postings._make(
+            self.arrays.unverified[name] if name in READ_IN_PART else self.arrays[name]
+            for name in Postings._fields
+        )
+        return LivePostings(postings, self.arrays.verify)
 
     @cached_property
     def scanner(self) -> Scanner:
-        return Scanner(Vectors._make(self.arrays[name] for name in Vectors._fields))
+        arrays = self.arrays
+        vectors = Vectors(arrays.unverified["vectors"], arrays["centroids"], arrays["packed"])
+        return Scanner(vectors, functools.partial(arrays.verify, "vectors"))
 
     def find(self, ids: Sequence[str]) -> Array:
         """The numbers of those documents that are here, live or not."""
@@ -112,14 +121,18 @@ class Segment:
     def vectors_of(self, fingerprints: Sequence[bytes]) -> dict[bytes, Array]:
         order = self.arrays["fingerprint_order"]
         found, rows = _find(self.arrays["fingerprints"], fingerprints, order)
-        return dict(zip(found.tolist(), self.arrays["vectors"][rows], strict=True))
+        return dict(zip(found.tolist(), map(self.vector, rows.tolist()), strict=True))
+
+    def vector(self, row: int) -> Array:
+        vector: Array = self.arrays.between("vectors", row, row + 1)[0]
+        return vector
 
     def read(self, row: int) -> tuple[Passage, str, str, str]:
         """A passage, its text, and its document's title and metadata."""
         document = self.owners[row]
         start, end, first_byte, last_byte = self.spans[row].tolist()
-        at = self.arrays["texts_at"][document]
-        text = str(self.arrays["texts"][at + first_byte : at + last_byte].data, "utf-8")
+        at = self.arrays["texts_at"].item(document)
+        text = str(self.arrays.between("texts", at + first_byte, at + last_byte).data, "utf-8")
         title, metadata = self._string("titles", document), self._string("metadata", document)
         return self._passage(row, start, end), text, title, metadata[:-1]
 
@@ -129,14 +142,13 @@ class Segment:
         passages, embedded = [], []
         for row in self._rows(document):
             passages.append(self._passage(row, *self.spans[row, :2].tolist()))
-            vector = arrays["vectors"][row] if self.has_vector[row] else None
+            vector = self.vector(row) if self.has_vector[row] else None
             embedded.append(Embedded(vector, arrays["fingerprints"][row], self.foreign[row]))
         title, metadata, text = (self._string(n, document) for n in ("titles", "metadata", "texts"))
         return Entry(self.ids[document].decode(), title, metadata[:-1], text, passages, embedded)
 
     def _rows(self, document: int) -> range:
-        start, end = self.arrays["first_rows"][document : document + 2].tolist()
-        return range(len(self.owners))[start:end]  # in bounds, even if the file is damaged
+        return range(*self.arrays["first_rows"][document : document + 2].tolist())
 
     def _passage(self, row: int, start: int, end: int) -> Passage:
         if place := self._string("places", row):
@@ -146,7 +158,7 @@ class Segment:
 
     def _string(self, name: str, number: int) -> str:
         start, end = self.arrays[name + "_at"][number : number + 2].tolist()
-        return str(self.arrays[name][start:end].data, "utf-8") if end > start else ""
+        return str(self.arrays.between(name, start, end).data, "utf-8") if end > start else ""
 
     def _all_metadata(self) -> Any:
         """Each is stored with a comma after it, so that all parse as one list."""

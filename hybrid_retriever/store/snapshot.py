@@ -1,79 +1,82 @@
 """One committed state of an index. It never changes, so a search needs no lock."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from hybrid_retriever.caching import cached_property
 from hybrid_retriever.documents import Array
 from hybrid_retriever.settings import Settings
-from hybrid_retriever.sparse.formula import Totals
-from hybrid_retriever.sparse.scoring import LivePostings, sum_totals
-from hybrid_retriever.store.files import SegmentFile
+from hybrid_retriever.sparse.scoring import LivePostings
+from hybrid_retriever.store.arrays import SegmentFile
 from hybrid_retriever.store.filters import Filter
 from hybrid_retriever.store.segment import Entry, Segment
 from hybrid_retriever.text.analyzers import Analyzer
 
+MOST_FILTERS = 32  # whose masks and statistics a part keeps
 
+
+@dataclass(eq=False)
 class Part:
-    """A segment, less its deleted documents."""
+    """Some of a segment's documents, as if it held no others: those not deleted or filtered out."""
 
-    def __init__(self, file: SegmentFile, segment: Segment) -> None:
-        self.file = file
-        self.segment = segment
-        self.keywords = LivePostings(segment.postings)
-        self.live = np.ones(len(segment.ids), np.bool_)
-        self.live_rows: Array | None = None  # None while nothing is deleted
-        self.documents = len(segment.ids)
-        self.foreign = int(np.count_nonzero(segment.foreign))
-        self.lacks_vectors = not segment.has_vector.all()
+    file: SegmentFile
+    segment: Segment
+    keywords: LivePostings
+    live: Array  # a mask over the segment's documents
+    masked: int = 0  # the checksum of its deletions
 
-    @property
-    def passages(self) -> int:
-        return self.keywords.totals.passages
+    def __post_init__(self) -> None:
+        self.documents = int(np.count_nonzero(self.live))
+        self.passages = self.keywords.totals.passages
+        self._filtered: dict[Filter, Part] = {}
 
-    def without(self, documents: Array) -> "Part":
-        rows = self.segment.rows(documents.tolist())
-        rest = copy.copy(self)
-        rest.keywords = self.keywords.without(rows)
-        rest.live = self.live.copy()
-        rest.live[documents] = False
-        rest.live_rows = (
-            np.ones(self.keywords.size, np.bool_)
-            if self.live_rows is None
-            else self.live_rows.copy()
-        )
-        rest.live_rows[rows] = False
-        rest.documents -= len(documents)
-        rest.foreign -= int(np.count_nonzero(self.segment.foreign[rows]))
-        return rest
+    @classmethod
+    def whole(cls, file: SegmentFile, segment: Segment) -> Self:
+        return cls(file, segment, segment.keywords(), np.ones(len(segment.ids), np.bool_))
+
+    @cached_property
+    def foreign(self) -> int:
+        foreign, allowed = self.segment.foreign, self.keywords.allowed
+        return int(np.count_nonzero(foreign if allowed is None else foreign & allowed))
+
+    def without(self, documents: Array, masked: int) -> "Part":
+        live = self.live.copy()
+        live[documents] = False
+        return self._only(live, masked)
+
+    def within(self, filter: Filter) -> "Part":
+        if (part := self._filtered.get(filter)) is None:
+            part = self._only(self.segment.matching(filter) & self.live, self.masked)
+            # Replaced, not changed, as other threads may be reading it.
+            self._filtered = dict([*self._filtered.items(), (filter, part)][-MOST_FILTERS:])
+        return part
 
     def find(self, ids: Sequence[str]) -> Array:
         documents = self.segment.find(ids)
         live: Array = documents[self.live[documents]]
         return live
 
-    def matching(self, filter: Filter) -> Array:
-        """A mask over the documents."""
-        mask = self.segment.matching(filter)
-        return mask if self.live_rows is None else mask & self.live
+    def ids(self) -> list[str]:
+        return [id.decode() for id in self.segment.ids[self.live].tolist()]
 
     def entries(self) -> Iterator[Entry]:
         return map(self.segment.entry, np.flatnonzero(self.live).tolist())
 
+    def _only(self, live: Array, masked: int) -> "Part":
+        rows = live if len(live) == self.keywords.size else live.take(self.segment.owners)
+        return Part(self.file, self.segment, self.keywords.only(rows), live, masked)
+
 
 @dataclass(frozen=True)
 class Snapshot:
+    format: int
     generation: int
     settings: Settings
     analyzer: Analyzer
     parts: list[Part]  # largest first
-
-    @cached_property
-    def totals(self) -> Totals:
-        return sum_totals([part.keywords.totals for part in self.parts])
 
     @property
     def documents(self) -> int:

@@ -11,7 +11,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
-from hybrid_retriever.store.files import SegmentFile, os_errors, write_arrays
+from hybrid_retriever.store.arrays import SegmentFile, write_arrays
+from hybrid_retriever.store.folder import os_errors
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.segment import Entry, build_arrays, stamp
 from hybrid_retriever.text.analyzers import Analyzer

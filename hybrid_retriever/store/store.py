@@ -9,8 +9,9 @@ from pathlib import Path
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.settings import CUSTOM, Recipe, Settings
-from hybrid_retriever.store.catalogue import FILE_NAME, Catalogue, Changes, Manifest
-from hybrid_retriever.store.files import Folder, SegmentFile, damaged, os_errors
+from hybrid_retriever.store.arrays import Arrays, SegmentFile, damaged
+from hybrid_retriever.store.catalogue import FILE_NAME, Catalogue, Changes, Manifest, mask_sum
+from hybrid_retriever.store.folder import Folder, os_errors
 from hybrid_retriever.store.locks import LOCK_NAME, ThreadLock, WriteLock
 from hybrid_retriever.store.segment import Segment, build_arrays, stamp
 from hybrid_retriever.store.snapshot import Part, Snapshot
@@ -151,36 +152,36 @@ class Store:
         analyzer = self.analyzer_for(now.settings.recipe)
         known = {part.file.name: part for part in old.parts} if old else {}
         parts = []
-        for name in now.names:
+        for name, masked in now.masked.items():
             try:
-                if name in now.files:
-                    parts.append(
-                        self._open_part(now.files[name], analyzer, now.deletions.get(name))
-                    )
-                elif name in known:
-                    parts.append(self._without(known[name], now.deletions.get(name)))
+                part = (
+                    self._open(now.files[name], analyzer) if name in now.files else known.get(name)
+                )
+                if part:
+                    parts.append(self._without(part, now.deletions.get(name), masked))
             except StorageError as error:
                 if self.faults is None or not self.catalogue.is_at(now):
                     raise
                 self.faults.append(str(error))
         parts.sort(key=lambda part: -part.passages)
-        return Snapshot(now.generation, now.settings, analyzer, parts)
+        return Snapshot(now.format, now.generation, now.settings, analyzer, parts)
 
-    def _open_part(self, file: SegmentFile, analyzer: Analyzer, deleted: Array | None) -> Part:
+    def _open(self, file: SegmentFile, analyzer: Analyzer) -> Part:
         is_stale = file.stamp != stamp(analyzer)
-        arrays = self.folder.arrays(file, verify=is_stale or self.faults is not None)
-        segment = Segment(self.folder.describe(file), arrays)
-        if is_stale:  # rebuilt in memory; the next write stores the result
+        segment = Segment(self.folder.arrays(file, verify=is_stale or self.faults is not None))
+        if is_stale:
+            log.info("Rebuilding %s in memory; the next write, or compact, stores it", file.name)
             entries = map(segment.entry, range(len(segment.ids)))
-            segment = Segment(segment.name, build_arrays(entries, analyzer))
-        return self._without(Part(file, segment), deleted)
+            segment = Segment(Arrays(build_arrays(entries, analyzer)))
+        return Part.whole(file, segment)
 
-    @staticmethod
-    def _without(part: Part, deleted: Array | None) -> Part:
-        try:
-            return part if deleted is None else part.without(deleted)
-        except (IndexError, TypeError, ValueError) as error:
-            raise damaged(part.segment.name, "its deletions do not fit it") from error
+    def _without(self, part: Part, deleted: Array | None, masked: int | None) -> Part:
+        """`masked` is the checksum of all the part's deletions, which format 1 did not keep."""
+        found = part.masked + (0 if deleted is None else mask_sum(deleted))
+        is_in_range = deleted is None or deleted.max() < len(part.live)
+        if masked not in (None, found) or not is_in_range:
+            raise damaged(self.folder.describe(part.file), "its deletions do not fit it")
+        return part if deleted is None else part.without(deleted, found)
 
 
 @contextmanager

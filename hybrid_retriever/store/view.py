@@ -1,9 +1,8 @@
 """A snapshot as one search sees it: through its filter and its required phrases."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import count, repeat
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,13 +11,11 @@ from hybrid_retriever.documents import Array, Hit, RankedList
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
-from hybrid_retriever.sparse.scoring import best_rows
+from hybrid_retriever.sparse.scoring import best_rows, sum_totals
 from hybrid_retriever.store.filters import Filter
 from hybrid_retriever.store.metadata import decode_metadata
 from hybrid_retriever.store.segment import Entry
-from hybrid_retriever.store.snapshot import Part, Snapshot
-
-F = TypeVar("F", bound=Callable[..., Any])
+from hybrid_retriever.store.snapshot import Snapshot
 
 PART = 1 << 32  # a row's id in a ranked list is its part's number times this, plus the row
 
@@ -33,60 +30,37 @@ class Candidate(NamedTuple):
     row: int
 
 
-def _naming_damage(method: F) -> F:
-    """Large files are not verified as they open. If reading one goes wrong, find out why."""
-
-    @functools.wraps(method)
-    def guarded(view: "View", *arguments: Any) -> Any:
-        try:
-            return method(view, *arguments)
-        except InputError:
-            raise
-        except (LookupError, ValueError, TypeError, OverflowError, MemoryError):
-            for part in view.snapshot.parts:
-                view.verify(part)
-            raise
-
-    return cast(F, guarded)
-
-
 class View:
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        verify: Callable[[Part], object],
-        filter: Filter | None,
-        phrases: Sequence[str],
-    ) -> None:
+    """Nothing that it tells depends on a document outside the filter."""
+
+    def __init__(self, snapshot: Snapshot, filter: Filter | None, phrases: Sequence[str]) -> None:
         self.snapshot = snapshot
-        self.verify = verify
         self.settings = snapshot.settings
         self.analyzer = snapshot.analyzer
-        self._parts = snapshot.parts
-        self._masks = self._make_masks(filter, phrases)
+        self._parts = [part.within(filter) if filter else part for part in snapshot.parts]
+        self._totals = sum_totals([part.keywords.totals for part in self._parts])
+        self._masks = self._with_phrases(phrases)
 
     @property
     def documents(self) -> int:
-        return self.snapshot.documents
+        return sum(part.documents for part in self._parts)
 
     @property
     def passages(self) -> int:
-        return self.snapshot.totals.passages
+        return self._totals.passages
 
     @property
     def foreign(self) -> int:
         """How many passages are in a language that the model does not read."""
         return sum(part.foreign for part in self._parts)
 
-    @_naming_damage
     def statistics(self, terms: Array) -> Statistics:
-        """Over all live passages: a filter chooses passages, but does not change their scores."""
+        """Over the passages inside the filter, with or without the required phrases."""
         frequencies = np.zeros(len(terms))
         for part in self._parts:
-            part.keywords.look_up(terms, frequencies)
-        return Statistics(self.snapshot.totals, frequencies)
+            part.keywords.count(part.keywords.look_up(terms), frequencies)
+        return Statistics(self._totals, frequencies)
 
-    @_naming_damage
     def sparse(
         self, query: KeywordQuery, statistics: Statistics, formula: Formula, depth: int
     ) -> list[Candidate]:
@@ -97,7 +71,6 @@ class View:
         found = best_rows(parts, numbers, self._masks, first_ids, weights, formula, totals, depth)
         return self._candidates(found)[:depth]
 
-    @_naming_damage
     def closeness(
         self, query: KeywordQuery, weights: Array, candidates: Sequence[Candidate]
     ) -> list[float]:
@@ -108,11 +81,10 @@ class View:
             result[here] = self._parts[number].keywords.closeness(query, weights, all_rows[here])
         return result.tolist()
 
-    @_naming_damage
     def dense(self, vector: Array, depth: int) -> list[Candidate]:
         masks = {}
         for number, (part, mask) in enumerate(zip(self._parts, self._masks, strict=True)):
-            if part.lacks_vectors:
+            if part.segment.lacks_vectors:
                 mask = part.segment.has_vector if mask is None else mask & part.segment.has_vector
             if part.segment.scanner.dimension:
                 masks[number] = mask
@@ -120,7 +92,6 @@ class View:
         found = nearest(scanners, [*masks.values()], [n * PART for n in masks], vector, depth)
         return self._candidates(found)[:depth]
 
-    @_naming_damage
     def passages_of(self, ids: Sequence[str]) -> list[Candidate]:
         """All that the view allows of these documents, in order of (id, start)."""
         found = [np.empty(0, np.int64)]
@@ -130,7 +101,6 @@ class View:
         addresses = np.concatenate(found)
         return self._candidates(RankedList(addresses, np.zeros(len(addresses), np.float32)))
 
-    @_naming_damage
     def read(self, candidates: Sequence[Candidate]) -> list[Hit]:
         """Hits without their scores and legs."""
         hits = []
@@ -140,38 +110,32 @@ class View:
             hits.append(Hit(id.decode(), text, start, end, title, metadata, headings, page, 0, {}))
         return hits
 
-    @_naming_damage
     def vectors(self, candidates: Sequence[Candidate]) -> Array:
         """A row for each; zeros for a passage without a vector."""
         vectors = np.zeros((len(candidates), self.settings.space.dimension or 0), np.float32)
         for vector, candidate in zip(vectors, candidates, strict=True):
             if (segment := self._parts[candidate.part].segment).has_vector[candidate.row]:
-                vector[:] = segment.scanner.vectors[candidate.row]
+                vector[:] = segment.vector(candidate.row)
         return vectors
 
-    @_naming_damage
     def shapes(self, terms: Array, candidate: Candidate) -> Array:
         return self._parts[candidate.part].keywords.shapes(terms, candidate.row)
 
-    @_naming_damage
     def entry(self, id: str) -> Entry | None:
-        """A whole document with its passages, whatever the filter says."""
+        """A whole document with its passages."""
         for part in self._parts:
             for document in part.find([id]):
                 return part.segment.entry(document)
         return None
 
-    @_naming_damage
-    def _make_masks(self, filter: Filter | None, phrases: Sequence[str]) -> list[Array | None]:
+    def _with_phrases(self, phrases: Sequence[str]) -> list[Array | None]:
+        """For each part, the rows that a search may return."""
         parsed = [parse_query(self.analyzer, phrase) for phrase in phrases]
         if not all(phrase.sequence for phrase in parsed):
             raise InputError("a required phrase must hold at least one word")
         masks = []
         for part in self._parts:
-            mask = part.live_rows
-            if filter:
-                mask = part.matching(filter)
-                mask = mask if len(mask) == part.keywords.size else mask.take(part.segment.owners)
+            mask = part.keywords.allowed
             for phrase in parsed:
                 holders = part.keywords.with_phrase(phrase)
                 mask = holders if mask is None else mask & holders

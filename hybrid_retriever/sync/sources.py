@@ -13,7 +13,7 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.files import ReadOptions, checked_options, folders_of
 from hybrid_retriever.readers.folders import list_files, locate, readable_name
 from hybrid_retriever.retriever import HybridRetriever
-from hybrid_retriever.store.files import os_errors
+from hybrid_retriever.store.folder import os_errors
 from hybrid_retriever.store.sources import Ledger, Source
 from hybrid_retriever.sync.run import Progress, Run, SyncResult
 

@@ -20,6 +20,7 @@ VERSION = 3  # raise it with any change to the terms produced: stored postings a
 # while its parts hold the positions, so that "retry count" is a phrase in max_retry_count.
 POSITIONAL, COUNTED = 1, 2
 WORD = POSITIONAL | COUNTED
+VARIANT = 4  # another way to write a term: it does neither, and a phrase does not require it
 
 Term: TypeAlias = tuple[str, int]
 AnalyzerLike: TypeAlias = Literal["standard", "plain"] | Callable[[str], Iterable[str]]
@@ -149,7 +150,7 @@ class StandardAnalyzer(Analyzer):
             and word.isalpha()
             and (stem := _fold(self._stem(word.lower()))) != term
         ):
-            terms.append((stem, 0))
+            terms.append((stem, VARIANT))
 
 
 class PlainAnalyzer(Analyzer):

@@ -1,50 +1,36 @@
-"""A segment file: named arrays, one after another. The catalogue keeps their layout."""
+"""Where an index's segment files are kept: a folder, or memory."""
 
 import mmap
 import os
-import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO
 
-import numpy as np
-from xxhash import xxh3_64, xxh3_64_hexdigest
+from xxhash import xxh3_64_hexdigest
 
-from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import StorageError
+from hybrid_retriever.store.arrays import (
+    SUFFIX,
+    Arrays,
+    MappedArrays,
+    SegmentFile,
+    arrays_in,
+    damaged,
+)
 
-SUFFIX = ".segment"
-ALIGNMENT = 64
-READ_WHOLE_UP_TO = 32 << 20  # bytes; such a file's checksum takes milliseconds, so it is verified
-
-
-class SegmentFile(NamedTuple):
-    name: str
-    size: int
-    checksum: str
-    stamp: str  # what made its derived arrays
-    layout: dict[str, Any]  # name: [type, shape, offset]
+READ_WHOLE_UP_TO = 32 << 20  # bytes; such a file's checksum takes milliseconds
 
 
-def write_arrays(arrays: Mapping[str, Array], stamp: str, out: IO[bytes]) -> SegmentFile:
-    layout, size, checksum = {}, 0, xxh3_64()
-    for name, values in arrays.items():
-        layout[name] = [values.dtype.str, values.shape, size]
-        content = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
-        for piece in (content, bytes(-len(content) % ALIGNMENT)):
-            out.write(piece)
-            checksum.update(piece)
-            size += len(piece)
-    # A name is never used twice, so a reader cannot take a new file for an old one.
-    return SegmentFile(secrets.token_hex(12) + SUFFIX, size, checksum.hexdigest(), stamp, layout)
+def flush_to_disk(descriptor: int) -> None:
+    if sys.platform == "darwin":  # its fsync stops at the drive's cache
+        import fcntl
 
-
-def damaged(path: Path | str, cause: object) -> StorageError:
-    return StorageError(
-        f"{path} is damaged ({cause}); `hybrid-retriever check --repair` rebuilds it"
-    )
+        with suppress(OSError):  # which some file systems cannot flush
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    os.fsync(descriptor)
 
 
 @contextmanager
@@ -58,12 +44,9 @@ def os_errors(folder: Path | None) -> Iterator[None]:
 
 
 class Folder:
-    """Where segment files are kept: a folder or, with no path, memory."""
-
     def __init__(self, path: Path | None) -> None:
         self.path = path
         self._memory: dict[str, bytes] = {}
-        self._verified: set[str] = set()
 
     def describe(self, file: SegmentFile) -> str:
         return str(self.path / file.name) if self.path else file.name
@@ -78,7 +61,7 @@ class Folder:
             with (self.path / file.name).open("xb") as out:
                 shutil.copyfileobj(content, out, 1 << 20)
                 out.flush()
-                os.fsync(out.fileno())
+                flush_to_disk(out.fileno())
         self.sync()
 
     def sync(self) -> None:
@@ -86,7 +69,7 @@ class Folder:
             with os_errors(self.path):
                 descriptor = os.open(self.path, os.O_RDONLY)
                 try:
-                    os.fsync(descriptor)
+                    flush_to_disk(descriptor)
                 finally:
                     os.close(descriptor)
 
@@ -101,19 +84,11 @@ class Folder:
             raise damaged(self.describe(file), "its checksum is wrong")
         return content
 
-    def verify_once(self, file: SegmentFile) -> None:
-        """Before a write relies on a file that was too large to verify as it opened."""
-        if file.size > READ_WHOLE_UP_TO and file.name not in self._verified:
-            self.read(file, verify=True)
-            self._verified.add(file.name)
-
-    def arrays(self, file: SegmentFile, verify: bool = False) -> dict[str, Array]:
+    def arrays(self, file: SegmentFile, verify: bool = False) -> Arrays:
         content = self.read(file, verify)
-        return {
-            name: np.ndarray(shape, kind, content, offset)
-            for name, (kind, shape, offset) in file.layout.items()
-            if not np.dtype(kind).hasobject
-        }
+        if verify or isinstance(content, bytes):
+            return Arrays(arrays_in(content, file))
+        return MappedArrays(content, file, self.describe(file))
 
     def keep_only(self, names: set[str]) -> None:
         """Remove merged files, and those of writes that never committed."""
