@@ -164,6 +164,41 @@ def test_duplicates_are_dropped():
     assert [source.id for source in retriever.context("jam").sources] == ["a", "c"]
 
 
+def as_file(name, text, format="text", title=""):
+    return Document(text, name, title or name, {"source": name, "format": format})
+
+
+def test_equal_texts_under_different_titles_or_headings_are_different_facts():
+    titles = ["Return window in Germany", "Return window in France"]
+    retriever = index(*(Document("30 days.", id=title, title=title) for title in titles))
+    assert len(retriever.context("return window").sources) == 2
+    text = "".join(
+        f"# {name}\n\nSome words to fill it.\n\nReturn it in 30 days.\n\n" for name in "AB"
+    )
+    assert index(text, passage_tokens=10).context("days").text.count("30 days") == 2
+
+
+def test_a_file_name_makes_a_difference_only_if_the_query_asks_for_it():
+    names = ["germany.txt", "copy of germany.txt", "france.txt"]
+    retriever = index(*(as_file(name, "Return it in 30 days.") for name in names))
+    assert len(retriever.context("return").sources) == 1
+    assert len(retriever.context("return in france or germany").sources) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "sources"),
+    [("pets.html", "", 1), ("pets.html", "not ", 2), ("other.html", "", 2)],
+)
+def test_a_page_in_two_formats_comes_once_unless_it_differs(name, edit, sources):
+    written = "Rules\n=====\n\nDogs are *welcome*. Call :func:`book` a day\nahead, and bring a bed."
+    converted = (
+        f"# Rules {{#r}}\n\nDogs are {edit}welcome. Call `book()` a day ahead, and bring a bed."
+    )
+    retriever = index(as_file("pets.rst.txt", written), as_file(name, converted, "html"))
+    context = retriever.context("dogs")
+    assert len(context.sources) == sources and f"are {edit}" in context.text
+
+
 @pytest.mark.parametrize("options", [{}, {"neighbours": 1}, {"parent": True}])
 def test_a_copy_of_a_document_adds_nothing(options):
     retriever = index(BOOK, Document(BOOK.text, id="copy", title="The Book"), passage_tokens=20)

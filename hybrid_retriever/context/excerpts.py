@@ -40,10 +40,14 @@ class Excerpts:
             spans.append((pieces[first][0], pieces[last][1]))
         return spans
 
-    def _score(self, text: str) -> float:
+    def asked(self, text: str) -> frozenset[str]:
+        """The terms of the query that `text` has, but for stop words."""
         analyzer = self._corpus.analyzer
         terms = {term for chunk in analyzer.chunks(text) for term, _ in analyzer.terms(chunk)}
-        return sum(self._weights[term] for term in sorted(terms & self._weights.keys()))
+        return frozenset(term for term in terms if self._weights.get(term))
+
+    def _score(self, text: str) -> float:
+        return sum(self._weights[term] for term in sorted(self.asked(text)))
 
     @cached_property
     def _weights(self) -> dict[str, float]:

@@ -15,11 +15,13 @@ from typing import cast
 
 from hybrid_retriever import limits
 from hybrid_retriever.context.excerpts import Excerpts
+from hybrid_retriever.context.repeats import Repeats
 from hybrid_retriever.context.sources import SEPARATOR, Context, Source, header, quote
 from hybrid_retriever.documents import Hit, Passage
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.store.segment import Entry
+from hybrid_retriever.text.pieces import Span
 from hybrid_retriever.text.tokens import cautious_tokens
 
 MOST_TOKENS = 100_000_000
@@ -63,12 +65,15 @@ class Packer:
     def _fill(self, hits: Sequence[Hit], room: int) -> tuple[list[Source], int, bool]:
         """Take hits in order. The first that does not fit is cut short, and is the last."""
         taken: defaultdict[str, list[Source]] = defaultdict(list)  # by document, in text order
-        seen: set[str] = set()
+        repeats = Repeats(self._excerpts.asked)
         spent, is_full = 0, False
         for rank, hit in enumerate(hits, 1):
             others = taken[hit.id]
-            if _gist(hit.text, hit.title) in seen and not _covers(others, hit):
+            news = (0, len(hit.text)) if _covers(others, hit) else repeats.news(hit)
+            if news is None:
                 continue
+            if news != (0, len(hit.text)):
+                hit = self._part(hit, news, rank)
             price = functools.partial(self._price, others)
             choices = (self._source(hit, span, rank) for span in self._spans(hit, not others))
             whole = next((each for each in choices if price(each) <= room - spent), None)
@@ -78,7 +83,8 @@ class Packer:
             if not whole:
                 is_full = True
                 break
-            seen.update(_gist(text, hit.title) for text in self._passage_texts(hit, whole))
+            for headings, text in self._passages_in(hit, whole):
+                repeats.add(hit, headings, text)
         sources = sorted((each for others in taken.values() for each in others), key=NUMBER)
         for number, source in enumerate(sources, 1):
             source.number = number
@@ -106,23 +112,27 @@ class Packer:
         place = (text, start, end, hit.title, hit.metadata, headings, page)
         return Source(hit.id, *place, hit.score, hit.legs, number)
 
-    def _passage_texts(self, hit: Hit, source: Source) -> list[str]:
+    def _part(self, hit: Hit, span: Span, number: int) -> Source:
+        start, end = (hit.start + at for at in span)
+        return self._source(hit, Passage(start, end, hit.headings, hit.page), number)
+
+    def _passages_in(self, hit: Hit, source: Source) -> list[tuple[tuple[str, ...], str]]:
+        """The headings and text of each."""
         if source.text == hit.text:
-            return [hit.text]
+            return [(hit.headings, hit.text)]
         text, passages = self._entry(hit.id).text, self._entry(hit.id).passages
         first, last = (bisect_left(passages, at, key=START) for at in (source.start, source.end))
-        return [text[each.start : each.end] for each in passages[first:last]]
+        return [(each.headings, text[each.start : each.end]) for each in passages[first:last]]
 
     def _excerpt(
         self, hit: Hit, number: int, price: Callable[[Source], int], room: int
     ) -> Source | None:
-        def part(start: int, end: int) -> Source:
-            span = Passage(hit.start + start, hit.start + end, hit.headings, hit.page)
-            return self._source(hit, span, number)
+        def fits(span: Span) -> bool:
+            return price(self._part(hit, span, number)) <= room
 
         in_pieces = number == 1 or room >= LEAST_FRAGMENT
-        span = self._excerpts.best(hit.text, lambda span: price(part(*span)) <= room, in_pieces)
-        return part(*span) if span else None
+        span = self._excerpts.best(hit.text, fits, in_pieces)
+        return self._part(hit, span, number) if span else None
 
     def _price(self, others: list[Source], source: Source) -> int:
         """What `source` adds to those of its document."""
@@ -184,11 +194,6 @@ class Packer:
 def _covers(others: list[Source], hit: Hit) -> bool:
     at = bisect_right(others, hit.start, key=START)
     return at > 0 and others[at - 1].end >= hit.end
-
-
-def _gist(text: str, title: str) -> str:
-    """What duplicates share. Copies of a file differ in title, so it counts only by itself."""
-    return " ".join(text.split()) or title
 
 
 def _checked_count(count_tokens: Callable[[str], int], text: str) -> int:

@@ -1,0 +1,86 @@
+"""Keeps a context from saying a thing twice: in a copy of a file, or in another format of it.
+
+Equal words under different titles or headings are different facts, and so are no repeat.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import regex
+
+from hybrid_retriever.documents import Hit
+from hybrid_retriever.text.outline import without_anchors
+from hybrid_retriever.text.pieces import Span
+
+# What one format writes and another does not: a link's target, a tag, a role, a directive.
+MARKUP = regex.compile(
+    r"\]\([^()\s]*\)|<[/\w][^<>\n]{0,200}>|:[\w:]{1,20}:(?=`)|^ *\.\. .*|^ *```.*", regex.MULTILINE
+)
+WORDS = regex.compile(r"[\p{L}\p{M}\p{N}]+|[<>%\p{Sc}☐☑☒]|-(?=\d)")
+# Formats wrap their lines differently, so only a stop or a blank line ends a statement.
+STATEMENT = regex.compile(r"\S.*?(?:[.!?](?=\s)|[。！？]|(?=\n\s*\n|\n[|#])|\Z)", regex.DOTALL)
+
+
+class Repeats:
+    """What a context holds so far. `asked` gives the query's terms that a text has."""
+
+    def __init__(self, asked: Callable[[str], frozenset[str]]) -> None:
+        self._asked = asked
+        self._passages: set[object] = set()
+        self._texts: defaultdict[str, defaultdict[str, list[str]]]  # by format, then by name
+        self._texts = defaultdict(lambda: defaultdict(list))
+
+    def add(self, hit: Hit, headings: tuple[str, ...], text: str) -> None:
+        """Note a passage of `hit`'s document."""
+        self._passages.add(self._key(hit, headings, text))
+        for name in _names(hit):
+            self._texts[_format(hit)][name].append(text)
+
+    def news(self, hit: Hit) -> Span | None:
+        """The part of `hit.text` that is still worth adding."""
+        if self._key(hit, hit.headings, hit.text) in self._passages:
+            return None
+        other_formats = [texts for format, texts in self._texts.items() if format != _format(hit)]
+        twins = [
+            text for texts in other_formats for name in _names(hit) for text in texts.get(name, ())
+        ]
+        return self._unsaid(hit.text, twins) if twins else (0, len(hit.text))
+
+    def _unsaid(self, text: str, twins: list[str]) -> Span | None:
+        said = "".join(map(_wording, twins))
+        statements = [each for each in STATEMENT.finditer(text) if _wording(each[0]).strip()]
+        new = [each for each in statements if _wording(each[0]) not in said]
+        if len(new) == len(statements):
+            return 0, len(text)
+        if 2 * sum(len(each[0]) for each in new) < len(text):
+            # The same passage, but for its markup or for an edit. An edit on the subject counts.
+            new = [each for each in new if self._asked(each[0])]
+        return (new[0].start(), new[-1].end()) if new else None
+
+    def _key(self, hit: Hit, headings: tuple[str, ...], text: str) -> object:
+        """A copy has another file name. That counts only as far as the query asks for it."""
+        subject = self._asked(hit.title) if text.strip() and _is_file_name(hit) else hit.title
+        return subject or "", headings, " ".join(text.split())
+
+
+def _is_file_name(hit: Hit) -> bool:
+    """Whether the title only stands in for one that the document lacks."""
+    if isinstance(source := hit.metadata.get("source"), str):
+        return hit.title == source.rpartition("/")[2]
+    return hit.title == hit.id.rpartition("/")[2] and " " not in hit.title
+
+
+def _format(hit: Hit) -> str:
+    return str(hit.metadata.get("format", ""))
+
+
+def _names(hit: Hit) -> set[str]:
+    """Another format of a page has the same title, or the same name before its endings."""
+    stem = hit.id.rpartition("/")[2]
+    stem = regex.sub(r"(?:\.[A-Za-z]\w{1,7}){1,2}$", "", stem)
+    return {_wording(hit.title), _wording(stem)} - {_wording("")}
+
+
+def _wording(text: str) -> str:
+    words = WORDS.findall(MARKUP.sub(" ", without_anchors(text)).casefold())
+    return f" {' '.join(words)} "
