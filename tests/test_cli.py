@@ -134,9 +134,9 @@ def test_filters(run, tests, found):
 
 @pytest.mark.parametrize("command", ["search wool", "context wool", "explain wool rug"])
 def test_a_filter_on_a_key_that_no_document_has_is_noted(run, capsys, command):
-    assert cli.run([*command.split(), "-i", "kb", "-f", "Shop!=007", "-f", "year>0"]) == 0
+    assert cli.run([*command.split(), "-i", "kb", "-f", "shops!=007", "-f", "year>0"]) == 0
     [warning] = capsys.readouterr().err.splitlines()
-    assert "no document has the key 'Shop'" in warning
+    assert "no document has the key 'shops'" in warning
 
 
 def test_a_record_names_its_file_and_keeps_its_codes(run):

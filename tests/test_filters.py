@@ -1,6 +1,9 @@
 import operator
+import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime, timedelta, timezone
 from enum import StrEnum
+from threading import Barrier
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -11,6 +14,7 @@ from hypothesis import strategies as st
 
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.store.columns import Columns
 from hybrid_retriever.store.filters import parse_filter
 
 MODES = ["sparse", "dense", "hybrid"]
@@ -164,6 +168,31 @@ def test_keys_and_values_stay_data():
     retriever = index_of(*({text: text, "tenant": text} for text in odd))
     for number, text in enumerate(odd):
         assert found(retriever, {"tenant": text}) == found(retriever, {text: text}) == [number]
+
+
+def test_a_key_is_found_in_any_case_where_a_document_lacks_it_as_written():
+    stored = [{"Tenant": 1}, {" TENANT ": 1}, {"tenant": 2, "Tenant": 1}, {"Owner": {"Floor": 1}}]
+    retriever = index_of(*stored)
+    assert found(retriever, {"tenant": {"$ne": 1}}) == [2, 3]
+    assert found(retriever, {"Tenant": 1}) == [0, 1, 2]
+    assert found(retriever, {"owner.floor": 1}) == [3]
+
+
+def test_searches_at_once_load_a_key_once():
+    columns, reads, start = Columns(), [], Barrier(20)
+
+    def read_metadata():
+        reads.append(1)
+        time.sleep(0.05)  # lets the other threads arrive
+        return [{"a": 1}, {"a": 2}]
+
+    def search(_):
+        start.wait()
+        return columns.mask(parse_filter({"a": 2}), read_metadata).tolist()
+
+    with ThreadPoolExecutor(20) as pool:
+        assert list(pool.map(search, range(20))) == [[False, True]] * 20
+    assert len(reads) == 1
 
 
 def test_times_compare_as_moments():

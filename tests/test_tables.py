@@ -3,7 +3,10 @@ from datetime import date, datetime
 import pytest
 from reading import fields, own
 
+from hybrid_retriever import Document
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.readers.files import File
+from hybrid_retriever.readers.tables import read_sheet, read_table
 
 TABLE = [
     ["id", "title", "text", "year", "price", "sold", "new"],
@@ -31,6 +34,13 @@ def table(delimiter=",", rows=TABLE):
     return "".join(delimiter.join(line) + "\n" for line in lines)
 
 
+def items(folder, content):
+    """A table's documents, and its errors."""
+    (folder / "a.csv").write_text(content, encoding="utf-8")
+    found = list(read_table(File(folder / "a.csv", "a.csv", {})))
+    return [[each for each in found if isinstance(each, kind)] for kind in (Document, InputError)]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
@@ -53,8 +63,8 @@ def test_an_error_names_the_file_and_the_cause(saved, name, content, cause):
         table("\t").encode("utf-16"),
         table(";").replace("1234.5", "1.234,50 €").replace("19.99", "19,99 €"),
         table().replace("1234.5", '"1,234.50"').replace("true", "TRUE"),
-        table().replace("2024-03-15", "15/03/2024").replace("2024-11-02", "02/11/2024"),
-        table().replace("2024-03-15", "3/15/2024").replace("2024-11-02", "11/2/2024"),
+        table().replace("2024-03-15", "15/03/2024").replace("2024-11-02", "02.11.2024"),
+        table().replace("2024-03-15", "3/15/2024").replace("2024-11-02", "2 Nov 2024"),
         "sep=;\r\n" + table(";").replace("\n", "\r\n"),
         "Shop notes, 2024\n\n" + table().replace("\n", ",,\n,,,\n") + "Total,,,,$\n",
         table().replace("id,title,text", "ID, Title, TEXT") + table(rows=[]),
@@ -66,49 +76,138 @@ def test_a_table_reads_the_same_however_it_was_saved(saved, content):
     assert fields(saved("SHOP.CSV", content)) == ROWS
 
 
-def test_tsv_is_read_with_quotes_or_without(saved):
-    assert saved("a.tsv", 'id\ttext\n1\t"two\nlines"\n')[0].text == "two\nlines"
-    assert saved("a.tsv", 'id\ttext\n1\t"No," he said\n')[0].text == '"No," he said'
+@pytest.mark.parametrize(
+    ("content", "names"),
+    [
+        ("question,answer,type\nWhy?,So.,choice\nHow?,Thus.,text\n", "question answer type"),
+        ("question,answer,type\n\nWhy,So,text\n", "question answer type"),
+        ("field,type\nid,text\ntitle,text\n", "field type"),
+        ("type\nchoice\ntext\n", "type"),
+        ("name,tags\nhome,image;text\nshop,text;form\n", "name tags"),
+        ("name,type\nhome,page\nshop,text,surplus\nhelp,page\n", "name type"),
+        ("country,2020,2021\nChad,1,2\nPeru,3,4\n", "country 2020 2021"),
+        ("Stock,,\npart,bin,stock\ngasket,A4,12\n", "part bin stock"),
+        ("Printed by,Stores\npart,bin,stock\ngasket,A4,12\n", "part bin stock"),
+        ("Stock, May 2024\npart;bin;stock\ngasket;A4;1,5\n", "part bin stock"),
+        ("Source,Census\nland,code,2020,2021\nChad,TD,1,2\n", "land code 2020 2021"),
+        ("Shop notes, 2024\ntag,text\na,Open late\n", "tag"),
+        ("Content\ntag,body\na,Open late\nb,Closed\n", "tag"),
+        ("text\nOpen, late\nClosed, sorry\n", ""),
+    ],
+)
+def test_the_header_is_below_the_titles_and_never_a_row_of_data(tmp_path, content, names):
+    documents, _ = items(tmp_path, content)
+    assert documents and all(set(own(each.metadata)) == set(names.split()) for each in documents)
+
+
+def test_a_sheet_is_read_as_a_table_is(tmp_path):
+    file = File(tmp_path / "a.xlsx", "a.xlsx", {"notation": "eu"})
+    rows = [["Shop notes"], [], *TABLE, ["c", "", "More.", "", "1.125", "01/02/2025", "", "x"]]
+    first, _, last = read_sheet(file, enumerate(rows, 1))
+    assert own(first.metadata) == ROWS[0][3] | {"column 8": None}
+    assert (last.metadata["price"], last.metadata["sold"]) == (1.125, date(2025, 2, 1))
 
 
 @pytest.mark.parametrize(
-    ("cells", "values", "warning"),
+    ("rows", "texts"),
     [
-        (["3", "n/a", ""], [3, None, None], ""),
-        (["01234", "+4420"], ["01234", "+4420"], ""),
-        (["NA", "EU"], ["NA", "EU"], ""),
-        (["2024-03-15 09:30"], [datetime(2024, 3, 15, 9, 30)], ""),
-        (["01/02/2024"], ["01/02/2024"], "'01/02/2024' on line 2 may be 2024-02-01 or 2024-01-02"),
-        (["1.234"], ["1.234"], "may be 1.234 or 1234"),
-        (["soon", "1", "2"], ["soon", "1", "2"], "'soon' on line 2 is unlike the rest"),
-        (["2.10", "19.99", "5"], [2.1, 19.99, 5], ""),
-        (["1.0", "0.25", "1.5e-07"], [1.0, 0.25, 1.5e-07], ""),
-        (["1 234", "2,5"], [1234, 2.5], ""),
-        (["-$1,234,000", "$5"], [-1234000, 5], ""),
-        (["31.01.2024"], [date(2024, 1, 31)], ""),
-        (["2.9", "2.10"], ["2.9", "2.10"], "'2.10' on line 3 may be a version"),
-        (["192.168.100.200"], ["192.168.100.200"], "on line 2 may be a code"),
+        ('1\t"two\nlines"\ta', ["two\nlines"]),
+        ('1\t"def f():\n\treturn"\ta', ["def f():\n\treturn"]),
+        ('1\t"a\tb"\ta', ["a\tb"]),
+        ('1\t"No," he said\ta\n2\t"two\nlines"\tb', ['"No," he said', "two\nlines"]),
+        ('1\t"Best pipe\ta\n2\tValve\tb\n3\tHose 5"\tc', ['"Best pipe', "Valve", 'Hose 5"']),
+        ('1\t"Best pipe\ta\n2\tValve\n3\tHose\t5"', ['"Best pipe', "Valve", "Hose"]),
+        ('1\tPipe\t"a\n2\tHose 5"\tb', ["Pipe", 'Hose 5"']),
+        ('1\t"Best pipe\t5"', ['"Best pipe']),
     ],
 )
-def test_a_column_is_typed_only_where_that_is_certain(saved, caplog, cells, values, warning):
-    documents = saved("a.csv", "text;value\n" + "".join(f"x;{cell}\n" for cell in cells))
-    assert [document.metadata["value"] for document in documents] == values
-    assert warning in caplog.text if warning else not caplog.text
+def test_each_row_of_tsv_is_read_with_quotes_or_without(saved, rows, texts):
+    assert [each.text for each in saved("a.tsv", f"id\ttext\ttag\n{rows}\n")] == texts
+
+
+@pytest.mark.parametrize(
+    ("bad", "ids"),
+    [
+        ('2,"open,b', ["2"]),
+        ('2,"a "b" c",b', ["2"]),
+        ("2,one, two,b", ["2"]),
+        ('"2,open,b', [None]),
+        ('2,"a "b" c\ngoes on",b', ["2", None]),
+    ],
+)
+def test_a_bad_row_is_reported_and_the_others_are_kept(tmp_path, bad, ids):
+    content = f'id,text,tag\n1,one,a\n{bad}\n3,three,c\n4,"four,\nlines",d\n5,hose 5",e\n'
+    documents, errors = items(tmp_path, content)
+    assert [each.text for each in documents] == ["one", "three", "four,\nlines", 'hose 5"']
+    assert [error.id for error in errors] == ids
+    assert str(errors[0]).startswith("line 3: ")
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        *[("2024", 2024), ("19.99", 19.99), ("TRUE", True), ("", None), ("0.00", 0.0)],
+        *[("1.5e-07", 1.5e-07), ("1 234", 1234), ("-$1,234,000", -1234000), ("$19.90", 19.9)],
+        *[("1.234,50 €", 1234.5), ("1,234.50", 1234.5), ("0.125", 0.125), ("1.234.567", 1234567)],
+        *[("31.01.2024", date(2024, 1, 31)), ("05/05/2024", date(2024, 5, 5))],
+        ("2024-03-15 09:30", datetime(2024, 3, 15, 9, 30)),
+        ("3/15/2024 9:30 PM", datetime(2024, 3, 15, 21, 30)),
+    ],
+)
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_cell_is_what_it_spells(saved, caplog, delimiter, cell, value):
+    [document] = saved("a.csv", table(delimiter, [["text", "v"], ["x", cell]]))
+    assert document.metadata["v"] == value and isinstance(document.metadata["v"], type(value))
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")
-@pytest.mark.parametrize(
-    "column",
-    [
-        *("2.10|2.1", "17.4.10|1.2.10", "17.4.2019", "17.10.4096", "15/03/24", "192.168.100.200"),
+def test_what_converting_would_change_stays_text(saved, delimiter):
+    cells = [
+        *("2.10", "17.4.10", "1.2.10", "17.4.2019", "17.10.4096", "15/03/24", "192.168.100.200"),
         *("612 345 678", "101,102,103", "12E-34", "2024-03-15-01", "0.12345678901234567891"),
-        *("2024-03-15T09:30:00.123456789", "15%", "1$2", "NA|NA", "none|-"),
-    ],
-)
-def test_what_converting_would_change_stays_text(saved, delimiter, column):
-    cells = column.split("|")
+        *("2024-03-15T09:30:00.123456789", "15%", "1$2", "NA", "n/a", "-", "01234", "+4420"),
+        *("01.02", "€1.500", "01/02/2025", "31/02/2025", "1.234.5", "9" * 5000),
+    ]
     documents = saved("a.csv", table(delimiter, [["text", "v"], *(["x", cell] for cell in cells)]))
     assert [document.metadata["v"] for document in documents] == cells
+
+
+@pytest.mark.parametrize(
+    ("cells", "note"),
+    [
+        (["01/02/2024", "15/02/2024"], "'01/02/2024' on line 2 may be 2024-02-01 or 2024-01-02"),
+        (["2,5", "€1.500"], "'€1.500' on line 3 may be 1.5 or 1500"),
+        (["1.234"] * 7, "and 2 more. Such a cell stays text, in no range; say which is meant"),
+        (["TRUE", "tbd"], "holds true or false, but also text: 'tbd' on line 3"),
+        (["$5", "$6", "€7"], "holds amounts in $, but also amounts in €: '€7' on line 4"),
+        (["3", "n/a", "", "3.10"], ""),
+        (["12", "acme", "zeta"], ""),
+    ],
+)
+def test_a_doubtful_cell_is_reported_by_line(saved, caplog, cells, note):
+    saved("a.csv", table(";", [["text", "v"], *(["x", cell] for cell in cells)]))
+    assert note in caplog.text if note else not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("notation", "values"),
+    [
+        ("us", [date(2025, 1, 2), 1.5, 2750, 1.125]),
+        ("uk", [date(2025, 2, 1), 1.5, 2750, 1.125]),
+        ("eu", [date(2025, 2, 1), 1500, 2.75, 1125]),
+    ],
+)
+@pytest.mark.parametrize("delimiter", ",;")
+def test_a_notation_settles_two_readings(saved, caplog, delimiter, notation, values):
+    rows = [["text", *"abcd"], ["x", "01/02/2025", "€1.500", "2,750", "1.125"]]
+    [document] = saved("a.csv", table(delimiter, rows), notation=notation)
+    assert [document.metadata[name] for name in "abcd"] == values and not caplog.text
+
+
+def test_an_unknown_notation_is_refused(saved):
+    with pytest.raises(InputError, match="unknown notation 'german'; use eu, uk, us"):
+        saved("a.csv", table(), notation="german")
 
 
 def test_columns_can_be_kept_as_text(saved, caplog):

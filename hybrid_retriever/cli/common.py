@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.store.written import TextCell
 from hybrid_retriever.text.display import CONTROL, printable
 
 if TYPE_CHECKING:
@@ -107,12 +108,34 @@ def _parse_test(test: str) -> Any:
     if not (match := COMPARISON.fullmatch(test.strip())):
         raise InputError(f"--filter {test} compares nothing; write KEY=VALUE, as in tenant=acme")
     key, operator, written = match[1], OPERATORS[match[2]], match[3]
+    if operator in ("$in", "$nin"):
+        # A shell leaves no quotes, so year=2024 stands for both the number and the string.
+        return {key: {operator: [_operand(written), written]}}
+    return {key: {operator: _bound(test, written)}}
+
+
+def _operand(written: str) -> Any:
+    """What a table's cell would be, so that 3.10 is not 3.1. Else JSON, such as null or "12"."""
+    from hybrid_retriever.readers.cells import read_cell
+
+    if (reading := read_cell(written)).kind != "text":
+        return reading.value
     try:
-        value = json.loads(written, parse_constant=str)
+        return json.loads(written, parse_constant=str)
     except ValueError:
-        value = written
-    # A shell leaves no quotes, so year=2024 stands for both the number and the string.
-    return {key: {operator: [value, written] if operator in ("$in", "$nin") else value}}
+        return written
+
+
+def _bound(test: str, written: str) -> Any:
+    from hybrid_retriever.readers.cells import read_cell
+
+    if doubt := read_cell(written).doubt:
+        raise InputError(
+            f"--filter {test}: {written} may be {doubt}; write it like 2024-12-31 or 1234.5"
+        )
+    operand = _operand(written)
+    is_padded = isinstance(operand, TextCell) and isinstance(operand.rank, float)
+    return operand.rank if is_padded else operand
 
 
 def counted(count: int, noun: str) -> str:

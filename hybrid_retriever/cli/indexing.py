@@ -42,6 +42,10 @@ KeepAsTextOption = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME", help="A table's column of codes, never made numbers or dates."),
 ]
+NotationOption = Annotated[
+    str | None,
+    typer.Option(metavar="us|uk|eu", help="What 01/02/2025 and 1.500 mean in a table."),
+]
 EncodingOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="Of text files, where it is detected wrongly.")
 ]
@@ -69,6 +73,7 @@ def index_command(
     title_column: TitleColumnOption = None,
     text_column: TextColumnOption = None,
     keep_as_text: KeepAsTextOption = None,
+    notation: NotationOption = None,
     encoding: EncodingOption = None,
     exclude: ExcludeOption = None,
     gitignore: GitignoreOption = None,
@@ -90,6 +95,7 @@ def index_command(
         title_column,
         text_column,
         keep_as_text=keep_as_text,
+        notation=notation,
         encoding=encoding,
         exclude=exclude,
         gitignore=gitignore,

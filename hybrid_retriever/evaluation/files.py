@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote
@@ -11,8 +12,9 @@ from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation import rows
 from hybrid_retriever.evaluation.rows import PathLike, Rows, reading
+from hybrid_retriever.readers.delimited import DELIMITERS, split_rows
 from hybrid_retriever.readers.files import File
-from hybrid_retriever.readers.tables import DELIMITERS, Layout, early_rows
+from hybrid_retriever.readers.headers import Header
 
 Grades: TypeAlias = dict[str, dict[str, int]]  # query id, then document id, to grade
 
@@ -127,7 +129,7 @@ def _one_word(value: object) -> str:
 
 
 def _topic_rows(file: File) -> Rows:
-    for line, row in rows.rows_under(file, Layout("\t"), {"id": 0, "text": 1}):
+    for line, row in rows.rows_under(file, Header("\t"), {"id": 0, "text": 1}):
         if not row["text"]:
             raise InputError(
                 f"line {line}: expected an id, a tab and the query, or a header id,text"
@@ -155,9 +157,10 @@ def _trec_rows(file: File) -> Rows:
 def _bare_rows(file: File) -> Rows:
     """Two columns need no header, if the first row is plainly a question and not a header."""
     for delimiter in DELIMITERS:
-        for _, cells in early_rows(file, delimiter)[:1]:
+        for row in islice(split_rows(file, delimiter), 1):
+            cells = row.used
             if len(cells) == 2 and (cells[0].endswith(("?", "？")) or len(cells[0].split()) > 3):
-                return rows.rows_under(file, Layout(delimiter), {"query": 0, "document": 1})
+                return rows.rows_under(file, Header(delimiter), {"query": 0, "document": 1})
     raise InputError("it needs a header that names its columns, as in question,document_id")
 
 

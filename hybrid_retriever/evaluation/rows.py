@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.files import File
+from hybrid_retriever.readers.headers import Header, find_header
 from hybrid_retriever.readers.records import parse_line
-from hybrid_retriever.readers.tables import DELIMITERS, Layout, early_rows, rows
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Roles: TypeAlias = Mapping[str, str]  # each role's usual names, folded, the likeliest first
@@ -52,20 +52,25 @@ def json_rows(file: File, roles: Roles) -> Rows:
 def table_rows(file: File, roles: Roles, required: int) -> Rows | None:
     """The rows under a header that names the first `required` roles, or None if there is none."""
     needed = set(islice(roles, required))
-    for delimiter in DELIMITERS:
-        for line, cells in early_rows(file, delimiter):
-            if needed <= (places := _places(cells, roles)).keys():
-                return rows_under(file, Layout(delimiter, line, cells), places)
+
+    def recognise(cells: Iterable[str]) -> int:
+        return required if needed <= _places(cells, roles).keys() else 0
+
+    if (header := find_header(file, recognise)) and recognise(header.names):
+        return rows_under(file, header, _places(header.names, roles))
     return None
 
 
-def rows_under(file: File, layout: Layout, places: Mapping[str, int]) -> Rows:
-    width = len(layout.header) or len(places)
-    for line, cells in rows(file, layout):
+def rows_under(file: File, header: Header, places: Mapping[str, int]) -> Rows:
+    width = len(header.names) or len(places)
+    for row in header.rows(file):
+        line, cells = row.line, row.used
+        if row.fault:
+            raise InputError(f"line {line}: {row.fault}")
         if len(cells) > width:
             raise InputError(
                 f"line {line}: {len(cells)} cells, not {width}; write one value in each column, "
-                f"with quotes around any that holds {layout.delimiter!r}"
+                f"with quotes around any that holds {header.delimiter!r}"
             )
         yield line, {role: cells[at] if at < len(cells) else "" for role, at in places.items()}
 

@@ -31,7 +31,8 @@ from hybrid_retriever.integrations.filters import (
 from hybrid_retriever.parallel import in_thread
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.settings import RankingOptions
-from hybrid_retriever.store.filters import as_date, parse_filter
+from hybrid_retriever.store.filters import parse_filter
+from hybrid_retriever.store.values import as_date
 
 # Haystack reads this once, as it is first imported. If that happens here, it must not report.
 os.environ.setdefault("HAYSTACK_TELEMETRY_ENABLED", "False")

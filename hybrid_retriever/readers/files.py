@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO, TypeAlias, TypedDict, cast
+from typing import Any, Literal, NamedTuple, TextIO, TypeAlias, TypedDict, cast
 
 from hybrid_retriever import limits
 from hybrid_retriever.documents import Document
@@ -45,6 +45,7 @@ class ReadOptions(TypedDict, total=False):
     title_column: str | None
     text_columns: str | Sequence[str]
     keep_as_text: str | Sequence[str]  # a table's columns that get no type
+    notation: Literal["us", "uk", "eu"]  # settles a table's 01/02/2025 and 1.500
     encoding: str
     exclude: str | Sequence[str]  # patterns, as in .gitignore
     gitignore: bool
@@ -112,6 +113,8 @@ def checked_options(options: Mapping[str, Any]) -> ReadOptions:
             checked[name] = [each for each in limits.texts(name, value) if each.strip()]
         elif name == "gitignore":
             checked[name] = bool(value)
+        elif name == "notation" and value is not None:
+            limits.refuse_unknown([value], ("us", "uk", "eu"), "notation")
         elif value is not None:
             limits.text(name, value, limits.ID_BYTES)
     if encoding := checked.get("encoding"):

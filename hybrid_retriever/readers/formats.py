@@ -30,6 +30,7 @@ READERS = {ending: reader for reader, endings in ENDINGS.items() for ending in e
 # A reader's revision, which is raised when its output changes, and the converters that it uses.
 # When either changes, the next sync reads that reader's files again.
 VERSIONS: dict[Callable[[File], Items], tuple[int, list[str]]] = {
+    tables.read_table: (2, []),
     prose.read_html: (1, ["html-to-markdown"]),
     prose.read_pdf: (1, ["pypdfium2"]),
     prose.read_docx: (1, ["mammoth", "html-to-markdown"]),

@@ -1,132 +1,134 @@
-"""CSV and TSV: a document for each row."""
+"""Tables: a document for each row."""
 
-import csv
-import logging
-from collections import deque
-from collections.abc import Iterator
-from itertools import islice, zip_longest
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice, zip_longest
 
-from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers.cells import ColumnType
+from hybrid_retriever.readers.cells import Reading, read_cell
 from hybrid_retriever.readers.columns import Columns, fold, text_names
-from hybrid_retriever.readers.files import File, Items
+from hybrid_retriever.readers.delimited import Row
+from hybrid_retriever.readers.files import BadRecord, File, Items, Note, ReadOptions
+from hybrid_retriever.readers.headers import ROWS_TO_HEADER, Header, find_header, header_among
 
-log = logging.getLogger(__name__)
-
-DELIMITERS = "\t,;|"
-ROWS_TO_HEADER = 30
-
-
-class Layout(NamedTuple):
-    delimiter: str
-    line: int = 0  # where the header ends
-    header: tuple[str, ...] = ()
-
-
-class Row(NamedTuple):
-    line: int
-    cells: dict[str, str]
+GAPS = {"-", "n/a", "na", "nan", "none", "null", "#n/a"}  # at home in a column of any kind
+EXAMPLES = 5  # lines that a note names
 
 
 def read_table(file: File) -> Items:
-    """Reads the file twice, first to learn the type of each column."""
-    csv.field_size_limit(max(csv.field_size_limit(), limits.DOCUMENT_CHARACTERS))
-    if not (layout := _find_header(file)):
-        return
-    names = [name or f"column {place}" for place, name in enumerate(layout.header, 1)]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise InputError(f"line {layout.line}: two columns are named {twice!r}; rename one")
+    """CSV or TSV."""
+    if header := find_header(file, partial(_wanted_among, file.options)):
+        yield from _documents(file, header, header.rows(file))
+
+
+def read_sheet(file: File, lines: Iterable[tuple[int, Sequence[str]]]) -> Items:
+    """A spreadsheet's rows, with their numbers. Its numbers are written with a decimal point."""
+    stripped = (Row(line, tuple(map(str.strip, cells))) for line, cells in lines)
+    rows = (row for row in stripped if any(row.cells))
+    if early := list(islice(rows, ROWS_TO_HEADER)):
+        top = header_among(early, partial(_wanted_among, file.options))
+        # A sheet's cells cannot slip, so one to the right of the header is in a nameless column.
+        width = max(len(row.used) for row in early if row.line >= top.line)
+        header = Header("", top.line, top.used)
+        yield from _documents(file, header, header.below(chain(early, rows)), width)
+
+
+class ColumnReport:
+    """The cells of a column that have two readings, or are unlike most. It changes none."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._counts: Counter[str] = Counter()  # by kind; "" for those with two readings
+        self._examples: dict[str, list[str]] = defaultdict(list)
+
+    def see(self, cell: str, line: int, reading: Reading) -> None:
+        if cell.lower() in GAPS:
+            return
+        kind = "" if reading.doubt else reading.kind
+        self._counts[kind] += 1
+        if self._counts[kind] <= EXAMPLES:
+            meanings = reading.doubt and f" may be {reading.doubt}"
+            self._examples[kind].append(f"{cell!r:.40} on line {line}{meanings}")
+
+    def notes(self) -> Iterator[Note]:
+        if self._counts[""]:
+            yield Note(
+                f"column {self._name!r}: {self._listed('')}. Such a cell stays text, in no range; "
+                "say which is meant with --notation us, uk or eu"
+            )
+        kinds = sorted(self._counts.keys() - {""})
+        usual = max(kinds, key=lambda kind: (self._counts[kind], kind != "text"), default="text")
+        for kind in kinds:
+            if usual not in ("text", kind):
+                yield Note(
+                    f"column {self._name!r} holds {usual}, but also {kind}: {self._listed(kind)}. "
+                    "Correct such a cell or, in a column of codes, use --keep-as-text"
+                )
+
+    def _listed(self, kind: str) -> str:
+        more = self._counts[kind] - EXAMPLES
+        return "; ".join(self._examples[kind]) + (f"; and {more:,} more" if more > 0 else "")
+
+
+def _documents(file: File, header: Header, rows: Iterable[Row], width: int = 0) -> Items:
+    names = _column_names(header, width)
     columns = Columns.choose(names, file.options)
     kept = set(map(fold, file.options.get("keep_as_text", ())))
     for name in sorted(kept - set(map(fold, names))):  # other tables of its folder may have it
-        log.warning("%s: there is no column %r to keep as text", file.name, name)
-    others = [name for name in names if not columns.has(name)]
-    types = {name: ColumnType(layout.delimiter) for name in others if fold(name) not in kept}
-    for record in _records(file, layout, names, columns):
-        if isinstance(record, Row):
-            for name, kind in types.items():
-                kind.see(record.cells[name], record.line)
-    for name, kind in types.items():
-        if kind.doubt:
-            log.warning("%s: column %r is kept as text, as %s", file.name, name, kind.doubt)
+        yield Note(f"there is no column {name!r} to keep as text")
+    others = [name for name in names if not columns.has(name) and fold(name) not in kept]
+    reports = {name: ColumnReport(name) for name in others}
 
-    for number, record in enumerate(_records(file, layout, names, columns), 1):
-        if isinstance(record, InputError):
-            yield record
-        else:
-            cells = {name: cell or None for name, cell in record.cells.items()}
-            typed = {name: kind.value(record.cells[name]) for name, kind in types.items()}
-            yield columns.document(cells, file, number, typed)
-
-
-def early_rows(file: File, delimiter: str) -> list[tuple[int, tuple[str, ...]]]:
-    """Those among which the header must be."""
-    return list(islice(rows(file, Layout(delimiter), strict=False), ROWS_TO_HEADER))
-
-
-def _find_header(file: File) -> Layout | None:
-    """The first row that names a text column: this settles the delimiter too."""
-    candidates = [
-        Layout(delimiter, line, cells)
-        for delimiter in DELIMITERS
-        for line, cells in early_rows(file, delimiter)
-    ]
-    wanted = text_names(file.options)
-
-    def likelihood(layout: Layout) -> tuple[bool, bool, int]:
-        names = set(map(fold, layout.header))
-        return bool(wanted & names), len(names - {""}) > 1, -layout.line
-
-    return max(candidates, key=likelihood, default=None)
+    number = 0
+    for row in rows:
+        if fault := row.fault or _excess(row, names, header.delimiter):
+            number += 1
+            yield BadRecord(f"line {row.line}: {fault}", _sure_id(row, names, columns))
+            continue
+        cells = {name: cell or None for name, cell in zip_longest(names, row.used)}
+        if not any(cells[name] for name in (*columns.text, columns.title) if name):
+            continue  # a total, units, or a note
+        typed = {}
+        for name, report in reports.items():
+            if cell := cells[name]:
+                reading = read_cell(cell, header.delimiter, file.options.get("notation"))
+                report.see(cell, row.line, reading)
+                typed[name] = reading.value
+        number += 1
+        yield columns.document(cells, file, number, typed)
+    for report in reports.values():
+        yield from report.notes()
 
 
-def _records(
-    file: File, layout: Layout, names: list[str], columns: Columns
-) -> Iterator[Row | InputError]:
-    for line, cells in rows(file, layout):
-        named = dict(zip_longest(names, cells, fillvalue=""))
-        if len(cells) > len(names):
-            yield InputError(
-                f"line {line}: {len(cells)} cells under a header of {len(names)}; "
-                f"put quotes around a cell that holds {layout.delimiter!r}"
-            )
-        elif any(named[name] for name in (*columns.text, columns.title) if name):
-            yield Row(line, named)  # one with no text is a total, units, or a note
+def _wanted_among(options: ReadOptions, cells: Sequence[str]) -> int:
+    """How many of the columns that the options ask for, or else whether a text column."""
+    found = set(map(fold, cells))
+    if not (texts := len(found & text_names(options))):
+        return 0
+    others = {
+        fold(name) for name in (options.get("id_column"), options.get("title_column")) if name
+    }
+    return (texts if options.get("text_columns") else 1) + len(found & others)
 
 
-def rows(file: File, layout: Layout, strict: bool = True) -> Iterator[tuple[int, tuple[str, ...]]]:
-    """The rows under the header, with their lines, and without empty cells at their ends."""
-    is_bare = strict and layout.delimiter == "\t" and _has_stray_quotes(file)
-    with file.open() as stream:
-        reader = csv.reader(
-            stream,
-            delimiter=layout.delimiter,
-            quoting=csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL,
-            skipinitialspace=True,
-            strict=strict,
-        )
-        line = 0
-        try:
-            for row in reader:
-                line, cells = reader.line_num, [cell.strip() for cell in row]
-                while cells and not cells[-1]:
-                    cells.pop()
-                if cells and line > layout.line and tuple(cells) != layout.header:
-                    yield line, tuple(cells)
-        except csv.Error as error:
-            raise InputError(
-                f"line {line + 1}: its quotes do not pair up ({error}); "
-                'inside a quoted cell, write " as ""'
-            ) from None
+def _column_names(header: Header, width: int) -> list[str]:
+    places = range(1, max(width, len(header.names)) + 1)
+    names = [name or f"column {place}" for place, name in zip_longest(places, header.names)]
+    name, times = Counter(names).most_common(1)[0]
+    if times > 1:
+        raise InputError(f"line {header.line}: two columns are named {name!r}; rename one")
+    return names
 
 
-def _has_stray_quotes(file: File) -> bool:
-    """Spreadsheets quote the cells of TSV, and scripts do not."""
-    with file.open() as stream:
-        try:
-            deque(csv.reader(stream, delimiter="\t", skipinitialspace=True, strict=True), maxlen=0)
-        except csv.Error:
-            return True
-    return False
+def _excess(row: Row, names: list[str], delimiter: str) -> str:
+    if len(row.used) <= len(names):
+        return ""
+    cure = f"put quotes around a cell that holds {delimiter!r}" if delimiter else "name each column"
+    return f"{len(row.used)} cells under a header of {len(names)}; {cure}"
+
+
+def _sure_id(row: Row, names: list[str], columns: Columns) -> str | None:
+    """A bad row's id. Past the first cell, a stray delimiter or quote may have moved it."""
+    first = row.cells[0]
+    return first if columns.id == names[0] and first and '"' not in first else None

@@ -10,7 +10,7 @@ from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.request import LEGS, Request
 from hybrid_retriever.sparse.formula import Statistics
 from hybrid_retriever.sparse.query import KeywordQuery
-from hybrid_retriever.store.filters import Kind, as_date, typed, values_at
+from hybrid_retriever.store.values import magnitudes, values_at
 from hybrid_retriever.store.view import Candidate
 
 PROXIMITY_DEPTH = 50  # fixed, so that k changes no score
@@ -75,7 +75,7 @@ def boost_legs(corpus: Corpus, request: Request, found: dict[Key, Candidate]) ->
         values = {
             key: max(numbers)
             for key, hit in zip(found, hits, strict=True)
-            if (numbers := _numbers(values_at(hit.metadata, field)))
+            if (numbers := magnitudes(values_at(hit.metadata, field)))
         }
         by_document = sorted({key[0]: value for key, value in values.items()}.values())
         ranks = {
@@ -115,13 +115,3 @@ def _deep_enough(
         if len(kept) >= depth or len(found) < size:
             return list(kept[:depth])
         size *= 4
-
-
-def _numbers(values: Iterable[Any]) -> list[float]:
-    numbers = []
-    for kind, value in map(typed, values):
-        if moment := value if kind == Kind.DATE else kind == Kind.STRING and as_date(value):
-            numbers.append(moment.timestamp())
-        elif kind in (Kind.NUMBER, Kind.BOOLEAN):
-            numbers.append(float(value))
-    return numbers

@@ -9,9 +9,11 @@ from zoneinfo import ZoneInfo
 
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.store.written import TextCell, TypedCell, bare, text_cell, typed_cell
 
-DATE = "\0date"  # a key that marks a date; users' keys may not begin with NUL
-DATE_IN_JSON = json.dumps(DATE)
+# Keys that mark what JSON has no type for. Users' keys may not begin with NUL.
+DATE, CELL, TEXT, RANKED_TEXT = "\0date", "\0cell", "\0", "\0rank"
+MARK_IN_JSON = '{"\\u0000'
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -27,7 +29,7 @@ def encode_metadata(metadata: Any) -> str:
 def decode_metadata(text: str) -> Any:
     if text == "{}":
         return {}
-    return json.loads(text, object_hook=_revive) if DATE_IN_JSON in text else json.loads(text)
+    return json.loads(text, object_hook=_revive) if MARK_IN_JSON in text else json.loads(text)
 
 
 def _plain(value: Any, path: str, depth: int) -> Any:
@@ -42,6 +44,11 @@ def _plain(value: Any, path: str, depth: int) -> Any:
         zone = getattr(value, "tzinfo", None)
         name = zone.key if isinstance(zone, ZoneInfo) else None
         return {DATE: [value.isoformat(), name, getattr(value, "fold", 0)]}
+    if kind is TextCell:
+        text = limits.text(path, value, limits.METADATA_CHARACTERS)
+        return {TEXT: text} if value.rank == text else {RANKED_TEXT: [text, value.rank]}
+    if isinstance(value, TypedCell):
+        return {CELL: [_plain(bare(value), path, depth), value.written]}
     if depth > limits.NESTING:
         raise InputError(f"{path} is nested more than {limits.NESTING} deep")
     if kind is list:
@@ -58,6 +65,12 @@ def _plain(value: Any, path: str, depth: int) -> Any:
 
 
 def _revive(mapping: dict[str, Any]) -> Any:
+    if TEXT in mapping:
+        return text_cell(mapping[TEXT], mapping[TEXT])
+    if CELL in mapping:
+        return typed_cell(*mapping[CELL])
+    if RANKED_TEXT in mapping:
+        return text_cell(*mapping[RANKED_TEXT])
     if DATE not in mapping:
         return mapping
     written, zone, fold = mapping[DATE]

@@ -1,0 +1,92 @@
+"""Splits CSV and TSV into rows, so that one row's quotes do not take the next rows with them."""
+
+import csv
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hybrid_retriever import limits
+from hybrid_retriever.readers.files import File
+
+DELIMITERS = "\t,;|"
+BAD_QUOTES = 'its quotes do not pair up; inside a quoted cell, write " as ""'
+
+
+class Row(NamedTuple):
+    line: int  # on which it begins
+    cells: tuple[str, ...]
+    fault: str = ""  # why its cells cannot be trusted
+
+    @property
+    def used(self) -> tuple[str, ...]:
+        """Without the empty cells at its end."""
+        end = len(self.cells)
+        while end and not self.cells[end - 1]:
+            end -= 1
+        return self.cells[:end]
+
+
+def split_rows(file: File, delimiter: str, width: int = 0) -> Iterator[Row]:
+    """The rows that are not empty. `width` is the number of columns, once that is known."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.DOCUMENT_CHARACTERS))
+    broken = 0  # the line of a bad row whose quoted cell may go on
+    with file.open() as stream:
+        for line, cells, is_sound in _records(stream, delimiter, width):
+            row = Row(line, tuple(cell.lstrip("\ufeff").strip() for cell in cells))
+            if not any(row.cells):
+                continue
+            if not is_sound:
+                broken = line
+                yield row._replace(fault=BAD_QUOTES)
+            elif broken and len(cells) < width:
+                yield Row(line, ("",), f"it seems to be a part of line {broken}")
+            else:
+                broken = 0
+                yield row
+
+
+def _records(
+    stream: Iterator[str], delimiter: str, width: int
+) -> Iterator[tuple[int, list[str], bool]]:
+    """Each record's line and cells, and whether they are sound."""
+    again: deque[str] = deque()  # lines that a stray quote had swallowed
+    taken: list[str] = []
+
+    def lines() -> Iterator[str]:
+        # Only the last line that was swallowed can open a cell: so no line is read many times.
+        while line := again.popleft() if again else next(stream, ""):
+            taken.append(line)
+            yield line
+            if again:
+                return
+
+    number = 1
+    while True:
+        taken.clear()
+        try:
+            reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
+            cells = next(reader, None)
+        except csv.Error:
+            cells = None
+        if not taken:
+            return
+        if cells is not None and not _swallows_cells(cells, taken, delimiter, width):
+            yield number, cells, True
+            number += len(taken)
+        else:  # spreadsheets quote the cells of TSV, and scripts do not
+            yield number, taken[0].split(delimiter), delimiter == "\t"
+            again.extend(taken[1:])
+            number += 1
+
+
+def _swallows_cells(cells: list[str], lines: list[str], delimiter: str, width: int) -> bool:
+    """Whether two quotes that pair up are more likely to be text, as in `"Best` and `5"`."""
+    first, last = (line.split(delimiter) for line in (lines[0], lines[-1].strip()))
+    if len(lines) == 1:
+        return delimiter == "\t" and len(cells) < len(first) == width
+    if not any(delimiter in cell for cell in cells if "\n" in cell):
+        return False
+    if delimiter == "\t":
+        return len(first) >= min(len(cells), width or len(cells)) and len(last) > 1
+    # Prose has commas. But it would not make each line a whole row, and the record none.
+    return len(first) == len(last) == width != len(cells)

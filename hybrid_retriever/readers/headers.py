@@ -1,0 +1,77 @@
+"""Finds a table's header, below any titles, and with it the delimiter."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from statistics import median_low
+from typing import NamedTuple, TypeAlias
+
+from hybrid_retriever.readers.cells import read_cell
+from hybrid_retriever.readers.delimited import DELIMITERS, Row, split_rows
+from hybrid_retriever.readers.files import File
+
+ROWS_TO_HEADER = 30
+
+Recognise: TypeAlias = Callable[[Sequence[str]], int]  # how many of the wanted columns a row names
+
+
+class Header(NamedTuple):
+    delimiter: str
+    line: int = 0
+    names: tuple[str, ...] = ()
+
+    def rows(self, file: File) -> Iterator[Row]:
+        return self.below(split_rows(file, self.delimiter, len(self.names)))
+
+    def below(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """Printed reports and joined files repeat their header."""
+        return (row for row in rows if row.line > self.line and row.used != self.names)
+
+
+def find_header(file: File, recognise: Recognise) -> Header | None:
+    """Under the delimiter that gives the most rows as many cells as their header."""
+    likelihoods = {}
+    for delimiter in DELIMITERS:
+        if rows := list(islice(split_rows(file, delimiter), ROWS_TO_HEADER)):
+            top = header_among(rows, recognise)
+            header = Header(delimiter, top.line, top.used)
+            likelihoods[header] = _likelihood(rows, top, recognise(top.used))
+    return max(likelihoods, key=likelihoods.__getitem__, default=None)
+
+
+def header_among(rows: Sequence[Row], recognise: Recognise) -> Row:
+    """The first row that is no title. What a cell says never makes a header of a row of data."""
+    for place, row in enumerate(rows[:-1]):
+        if not _is_title(row, rows[place + 1 :], recognise):
+            return row
+    return rows[-1]
+
+
+def _likelihood(rows: list[Row], header: Row, named: int) -> tuple[bool, int, int, int]:
+    width, place = len(header.used), rows.index(header)
+    is_certain = named > 1 or (named == 1 and width > 1 and place == 0)
+    fitting = sum(len(row.used) <= width <= len(row.cells) for row in rows[place:])
+    if width == 1:  # as any file is, under a delimiter that it lacks; and its header may be a title
+        fitting = fitting - 1 if named else 0
+    return is_certain, fitting, named, width
+
+
+def _is_title(row: Row, below: Sequence[Row], recognise: Recognise) -> bool:
+    width, usual = len(row.used), median_low(len(each.used) for each in below)
+    if recognise(row.used) and width > 1:
+        return False
+    if 2 * width <= usual:
+        return True
+    headers = [each.used for each in below if len(each.used) > 1 and _are_names(each.used)]
+    # One known name, such as `text`, may be a value. It counts only below what is no header.
+    enough = 2 if width > 1 and _are_names(row.used) else 1
+    if any(recognise(names) >= enough for names in headers):
+        return True
+    next_wider = next((each.used for each in below if len(each.used) > width), ())
+    return width < usual and next_wider in headers
+
+
+def _are_names(cells: Sequence[str]) -> bool:
+    """Not values, sentences, or the label of a note such as `Printed:`."""
+    return all(
+        read_cell(cell).kind == "text" and not cell.endswith((".", "!", "?", ":")) for cell in cells
+    )

@@ -1,0 +1,163 @@
+"""Which stored values a filter's key names, and which of them its operand meets.
+
+A stored value has `readings`, each of one kind. An operand is turned into what it `equals`, or
+into its `bounds`, and those are compared with the readings of the same kind.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from datetime import date, datetime, time, timedelta, timezone
+from enum import IntEnum, auto
+from typing import Any, TypeAlias
+
+from hybrid_retriever.store.written import TextCell, TypedCell, bare
+
+FILE_KEYS = {"source", "format", "folder"}  # every row has them: they must not hide its `Source`
+TRUTHS = {"true": True, "false": False}
+DECIMAL = re.compile(r"-?[0-9]{1,30}(\.[0-9]+)?")
+DAY_OR_MONTH_FIRST = re.compile(r"\d\d?([-/.])\d\d?\1\d{4}\b")
+
+
+class Kind(IntEnum):
+    """Values compare only within a kind, so 1, "1" and True differ."""
+
+    NULL = auto()
+    BOOLEAN = auto()
+    NUMBER = auto()
+    STRING = auto()
+    DATE = auto()
+    ISO_STRING = auto()  # as a moment
+    CELL_NUMBER = auto()  # which 3.1 equals, and "3.10" does not
+    CELL_WRITTEN = auto()  # only for equality
+    CELL_SIZE = auto()  # only for ranges: the number that a cell spells
+    CELL_WORDS = auto()  # only for ranges: text that no number or date is a bound of
+
+
+Value: TypeAlias = tuple[Kind, Any]
+
+
+def readings(stored: Any) -> Iterator[Value]:
+    """A list or a mapping has none: it only exists."""
+    if isinstance(stored, TextCell):
+        yield Kind.CELL_WRITTEN, str(stored)
+        if stored.rank is not None:
+            yield Kind.CELL_WORDS if isinstance(stored.rank, str) else Kind.CELL_SIZE, stored.rank
+    elif isinstance(stored, str):
+        if moment := as_date(stored):
+            yield Kind.ISO_STRING, moment
+        if DAY_OR_MONTH_FIRST.match(stored):  # as text, 01/02/2025 is before 2024-01-01
+            yield Kind.CELL_WRITTEN, stored
+        else:
+            yield Kind.STRING, stored
+    elif isinstance(stored, TypedCell):
+        kind, value = _typed(stored)
+        yield Kind.CELL_WRITTEN, stored.written
+        if kind == Kind.NUMBER:
+            yield Kind.CELL_SIZE, value
+        # $3.1 is surely a number, but 3.1 may be a version, which "3.10" must not find.
+        yield Kind.CELL_NUMBER if DECIMAL.fullmatch(stored.written) else kind, value
+    elif not isinstance(stored, list | dict):
+        yield _typed(stored)
+
+
+def equals(operand: Any) -> Iterator[Value]:
+    if not isinstance(operand, str):
+        kind, value = _typed(operand)
+        yield kind, value
+        if kind in (Kind.NUMBER, Kind.DATE):
+            yield Kind.CELL_NUMBER if kind == Kind.NUMBER else Kind.ISO_STRING, value
+        return
+    text = str.__str__(operand)
+    yield Kind.STRING, text
+    yield Kind.CELL_WRITTEN, text
+    if text.lower() in TRUTHS:
+        yield Kind.BOOLEAN, TRUTHS[text.lower()]
+    elif moment := as_date(text):
+        yield Kind.DATE, moment
+    elif isinstance(operand, TextCell) and isinstance(operand.rank, float):
+        yield Kind.NUMBER, operand.rank  # 19.90, as typed in a shell
+
+
+def bounds(operand: Any) -> Iterator[Value]:
+    """None and booleans are the bounds of nothing."""
+    if not isinstance(operand, str):
+        kind, value = _typed(operand)
+        if kind in (Kind.NUMBER, Kind.DATE):
+            yield kind, value
+            yield Kind.CELL_SIZE if kind == Kind.NUMBER else Kind.ISO_STRING, value
+        return
+    text = str.__str__(operand)
+    yield Kind.STRING, text
+    if moment := as_date(text):
+        yield Kind.DATE, moment
+    elif DECIMAL.fullmatch(text):
+        yield Kind.CELL_SIZE, float(text) if "." in text else int(text)
+    else:
+        yield Kind.CELL_WORDS, text
+
+
+def magnitudes(values: Iterable[Any]) -> list[float]:
+    """The numbers, booleans and dates among `values`, on one scale."""
+    found = []
+    for stored in values:
+        for kind, value in readings(stored):
+            if kind in (Kind.DATE, Kind.ISO_STRING):
+                found.append(value.timestamp())
+            elif kind in (Kind.NUMBER, Kind.BOOLEAN, Kind.CELL_SIZE):
+                found.append(float(value))
+    return found
+
+
+def as_date(text: str) -> datetime | None:
+    """The moment that an ISO 8601 string names. JSON has no other way to write one."""
+    try:
+        return _moment(datetime.fromisoformat(text)) if text[4:5] == text[7:8] == "-" else None
+    except ValueError:
+        return None
+
+
+def values_at(metadata: dict[str, Any], key: str) -> list[Any]:
+    """What a dotted `key` names. A list stands for each of its items, too.
+
+    In metadata that lacks the key as it is written, case and stray spaces do not count.
+    """
+    if key in FILE_KEYS:
+        return list(_walk(metadata, key, folded))
+    if key in metadata and "." not in key and not isinstance(metadata[key], list):
+        return [metadata[key]]
+    return list(_walk(metadata, key, str)) or list(_walk(metadata, folded(key), folded))
+
+
+@functools.lru_cache(1024)
+def folded(key: str) -> str:
+    return " ".join(key.casefold().split())
+
+
+def _walk(value: Any, key: str | None, spelling: Callable[[str], str]) -> Iterator[Any]:
+    if key is None:
+        yield value
+    if isinstance(value, list):
+        for item in value:
+            yield from _walk(item, key, spelling)
+    elif isinstance(value, dict) and key is not None:
+        for name, item in zip(map(spelling, value), value.values(), strict=True):
+            if name == key:
+                yield from _walk(item, None, spelling)
+            elif key.startswith(name) and key[len(name)] == ".":
+                yield from _walk(item, key[len(name) + 1 :], spelling)
+
+
+def _typed(value: Any) -> Value:
+    if value is None:
+        return Kind.NULL, 0
+    if isinstance(value, bool):
+        return Kind.BOOLEAN, value
+    return (Kind.DATE, _moment(bare(value))) if isinstance(value, date) else (Kind.NUMBER, value)
+
+
+def _moment(day: date) -> datetime:
+    """A date is its midnight, and a naive time is UTC."""
+    moment = day if isinstance(day, datetime) else datetime.combine(day, time())
+    # A fixed offset: two times in one named zone would compare by their clocks alone.
+    return moment.replace(tzinfo=timezone(moment.utcoffset() or timedelta()))

@@ -1,0 +1,67 @@
+"""The values of a table's cells, which remember how they were written.
+
+A cell has no type of its own: `12` may be a quantity or a name. So it comes back as the `int`,
+`float`, `date` or `str` that it spells, and a filter finds it both by that and by its text.
+"""
+
+from datetime import date, datetime
+from typing import Any
+
+
+class TextCell(str):
+    """Text, of which a range compares `rank`: itself, a number such as 3.10's, or nothing."""
+
+    __slots__ = ("rank",)
+    rank: str | float | None
+
+
+class TypedCell:
+    """A number or a date."""
+
+    written = ""  # as it stays in a date that was computed from a cell
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return typed_cell, (bare(self), self.written)
+
+
+class IntCell(TypedCell, int):
+    pass
+
+
+class FloatCell(TypedCell, float):
+    pass
+
+
+class DateCell(TypedCell, date):
+    pass
+
+
+class DatetimeCell(TypedCell, datetime):
+    pass
+
+
+def text_cell(written: str, rank: str | float | None) -> TextCell:
+    cell = TextCell(written)
+    cell.rank = rank
+    return cell
+
+
+def typed_cell(value: float | date, written: str) -> TypedCell:
+    cell: TypedCell
+    if isinstance(value, datetime):
+        cell = DatetimeCell.combine(value, value.timetz())
+    elif isinstance(value, date):
+        cell = DateCell(value.year, value.month, value.day)
+    else:
+        cell = IntCell(value) if isinstance(value, int) else FloatCell(value)
+    cell.written = written
+    return cell
+
+
+def bare(cell: Any) -> Any:
+    """A `TypedCell`'s value, as the built-in type."""
+    if isinstance(cell, datetime):
+        return datetime.combine(cell, cell.timetz())
+    if isinstance(cell, date):
+        return date(cell.year, cell.month, cell.day)
+    return int(cell) if isinstance(cell, int) else float(cell)
