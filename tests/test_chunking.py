@@ -33,23 +33,24 @@ def check(chunker, document):
     passages, text = chunker.split(document), document.text
     assert passages and passages[0].start >= 0 and passages[-1].end <= len(text)
     bounds = [0, *(at for passage in passages for at in passage[:2]), len(text)]
-    for end, start in zip(bounds[::2], bounds[1::2], strict=True):
-        assert not text[end:start].strip()
-        assert chunker.overlap or end <= start
-    assert all(a.start < b.start and a.end < b.end for a, b in pairwise(passages))
+    assert not any(text[a:b].strip() for a, b in zip(bounds[::2], bounds[1::2], strict=True))
+    for a, b in pairwise(passages):
+        assert a.start < b.start
+        if "\f" not in text[a.start : a.end]:  # else it finishes a sentence on the next page
+            assert a.end < b.end and (chunker.overlap or a.end <= b.start)
     for passage in passages:
         assert chunker.count_tokens(chunker.encoder_input(document, passage)) <= chunker.window
         own = text[passage.start : passage.end]
         if chunker.size and len(own.strip()) > 1:
             assert chunker.count_tokens(own.strip()) <= chunker.size
         if "\f" in text and text.strip():
-            assert passage.page == 1 + text.count("\f", 0, passage.end)
+            assert passage.page == 1 + text.count("\f", 0, passage.start)
     return passages
 
 
 def pieces(text, size, overlap=0, **fields):
     passages = check(Chunker(estimate_tokens, 512, size, overlap), Document(text, **fields))
-    return [text[start:end] for start, end, _, _ in passages]
+    return [text[each.start : each.end] for each in passages]
 
 
 def as_file(name, text, format, markup=True):
@@ -93,6 +94,32 @@ def test_short_documents_stay_whole_and_long_ones_get_small_passages():
     sentence = "This sentence has thirty chars. "
     assert len(pieces(sentence * 40, None)) == 1
     assert max(map(estimate_tokens, pieces(sentence * 400, None))) <= SMALL_PASSAGE_TOKENS
+
+
+@pytest.mark.parametrize("unit", ["This sentence has thirty chars. ", "Some words. " * 25 + "\n\n"])
+def test_the_number_of_passages_grows_in_small_steps(unit):
+    counts = [len(pieces((unit * 300)[:length], None)) for length in range(1500, 7500, 46)]
+    assert counts[0] == 1 and counts[-1] > 12
+    assert all(after - before <= 2 for before, after in pairwise(counts))
+
+
+def test_a_heading_stays_with_the_long_paragraph_under_it():
+    found = pieces(("# Heading\n\n" + "A sentence of some words. " * 40 + "\n\n") * 9, None)
+    assert sum(piece.startswith("# Heading\n\nA sentence") for piece in found) == 9
+
+
+@pytest.mark.parametrize("joint", ["\f", "\n\n12\n\f\n"])
+@pytest.mark.parametrize("size", [None, 22])
+def test_a_sentence_over_two_pages_stays_whole(joint, size):
+    sentence = f"The key deposit is{joint}forty euros."
+    first, *_, last = found = pieces(f"Guests may park behind the mill. {sentence} Bye.", size)
+    assert any(piece.endswith(sentence) for piece in found)
+    assert first.startswith("Guests") and last == "forty euros. Bye."
+
+
+@pytest.mark.parametrize("page", ["It ends.", "It ends.\n\n12", "x\n\n# Heading", "| a | b |"])
+def test_other_passages_end_with_their_page(page):
+    assert not any("\f" in piece for piece in pieces(f"{page}\fAnother begins.", None))
 
 
 def test_a_text_just_over_the_limit_leaves_no_stub():

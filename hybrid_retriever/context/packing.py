@@ -99,7 +99,7 @@ class Packer:
             passages = self._entry(hit.id).passages
             at = bisect_left(passages, hit.start, key=START)
             last = passages[min(at + reach, len(passages) - 1)]
-            yield passages[max(0, at - reach)]._replace(end=last.end)
+            yield passages[max(0, at - reach)]._replace(end=max(last.end, hit.end))
             reach //= 2
         yield Passage(hit.start, hit.end, hit.headings, hit.page)
 

@@ -9,13 +9,17 @@ from semantic_text_splitter import MarkdownSplitter, TextSplitter
 
 from hybrid_retriever.documents import Document, Passage
 from hybrid_retriever.text.outline import FENCE, find_headings, sections, without_anchors
+from hybrid_retriever.text.pages import sentence_over
 from hybrid_retriever.text.pieces import SENTENCE, WORD, Span
 from hybrid_retriever.text.syntax import syntax_of
 
-# A text of a page or two is about one thing, and ranks best in as few pieces as possible. A longer
-# one is about many, and small passages let a context hold more of the right ones.
+# A text of a page or two is about one thing, and ranks best in as few pieces as possible. A long
+# one is about many, and small passages let a context hold more of the right ones. In between, the
+# part that has large passages shrinks as the text grows.
 SHORT_DOCUMENT_TOKENS = 1024
+LONG_DOCUMENT_TOKENS = 2048
 SMALL_PASSAGE_TOKENS = 200
+STUB_TOKENS = 20  # so little, like a heading or "For example:", only leads in to what follows
 MOST_CHARACTERS_PER_TOKEN = 12  # a tokenizer may read a megabyte without spaces as one unknown
 # The splitter may scan all its input for each piece it cuts. Fed in blocks, it stays linear.
 BLOCK_PASSAGES = 16
@@ -48,15 +52,13 @@ class Chunker:
         whole = [Passage(0, len(text))]
         if document.embedding is not None:
             return whole
-        tokens = self._measure(text, max(self.window, SHORT_DOCUMENT_TOKENS))
-        is_long = tokens > SHORT_DOCUMENT_TOKENS
-        size = min(self.window, self.size or (SMALL_PASSAGE_TOKENS if is_long else self.window))
-        if tokens <= self._room(document.title, size) and "\f" not in text:
+        tokens = self._measure(text, max(self.window, LONG_DOCUMENT_TOKENS))
+        if tokens <= self._room(document.title) and "\f" not in text:
             return whole
         return [
             section._replace(start=start, end=end)
             for section in sections(text, find_headings(text, syntax_of(document)))
-            for start, end in self._spans(document, section, size, is_long)
+            for start, end in self._spans(document, section, tokens)
         ] or [Passage(0, 0)]
 
     def encoder_input(self, document: Document, passage: Passage) -> str:
@@ -70,32 +72,62 @@ class Chunker:
             lead = lead[: len(lead) * 3 // 4]
         return lead
 
-    def _room(self, lead: str, size: int) -> int:
+    def _room(self, lead: str) -> int:
+        """The most tokens that a passage may have beside `lead`."""
         taken = self.count_tokens(self._shorten(lead) + "\n") + 1 if lead else 0
-        return max(1, min(size, self.window - taken))
+        return max(1, min(self.size or self.window, self.window - taken))
 
     def _measure(self, text: str, limit: int) -> int:
         """The size in tokens, exact up to `limit`."""
         at_least = len(text) // MOST_CHARACTERS_PER_TOKEN
         return at_least if at_least > limit else max(at_least, self.count_tokens(text.strip()))
 
-    def _spans(self, document: Document, section: Passage, size: int, is_long: bool) -> list[Span]:
-        room = self._room(caption(document.title, section.headings), size)
-        overlap = min(self.overlap, room // 2)
-        spans = list(self._cut(document, section, room - overlap, is_long))
+    def _fits(self, text: str, start: int, end: int, room: int) -> bool:
+        return self._measure(text[start:end], room) <= room
+
+    def _spans(self, document: Document, section: Passage, tokens: int) -> list[Span]:
+        """Cut one section of a document that has so many `tokens`."""
+        text, is_short = document.text, tokens <= SHORT_DOCUMENT_TOKENS
+        room = self._room(caption(document.title, section.headings))
+        size = room if is_short or self.size else min(room, SMALL_PASSAGE_TOKENS)
+        overlap = min(self.overlap, size // 2)
+        spans = list(self._cut(document, section, size - overlap, is_short))
+        if size < room:
+            large = (LONG_DOCUMENT_TOKENS - tokens) / (LONG_DOCUMENT_TOKENS - SHORT_DOCUMENT_TOKENS)
+            spans = self._join(text, spans, room - overlap, until=int(large * len(text)))
+        if spans and (sentence := sentence_over(text, section.end)):
+            spans[-1:] = self._finish(text, spans[-1], sentence, room)
         if overlap:  # not the splitter's own, which repeats starts and can crash
             spans[1:] = [
-                (self._earlier_start(document.text, before, span, overlap, room), span[1])
+                (self._earlier_start(text, before, span, overlap, room), span[1])
                 for before, span in pairwise(spans)
             ]
         return spans
+
+    def _join(self, text: str, spans: list[Span], room: int, until: int) -> list[Span]:
+        """Where there is room, join a stub to what follows, and all that starts before `until`."""
+        joined = spans[:1]
+        for start, end in spans[1:]:
+            is_wanted = start < until or self._fits(text, *joined[-1], STUB_TOKENS)
+            if is_wanted and self._fits(text, joined[-1][0], end, room):
+                start, _ = joined.pop()
+            joined.append((start, end))
+        return joined
+
+    def _finish(self, text: str, last: Span, sentence: Span, room: int) -> list[Span]:
+        """A page's last passage, running on to the end of its sentence, or giving that its own."""
+        if self._fits(text, last[0], sentence[1], room):
+            return [(last[0], sentence[1])]
+        if sentence[0] > last[0] and self._fits(text, *sentence, room):
+            return [(last[0], last[0] + len(text[last[0] : sentence[0]].rstrip())), sentence]
+        return [last]
 
     def _earlier_start(self, text: str, before: Span, span: Span, overlap: int, room: int) -> int:
         """Reach back over the last sentences of `before` or, if none fits, its last words."""
 
         def fits(start: int) -> bool:
             limits = ((before[1], overlap), (span[1], room))
-            return all(self._measure(text[start:end], most) <= most for end, most in limits)
+            return all(self._fits(text, start, end, most) for end, most in limits)
 
         for pattern in (SENTENCE, WORD):
             starts: list[int] = [match.start() for match in pattern.finditer(text, *before)][1:]
@@ -104,7 +136,7 @@ class Chunker:
         return span[0]
 
     def _cut(
-        self, document: Document, section: Passage, room: int, is_long: bool
+        self, document: Document, section: Passage, room: int, is_short: bool
     ) -> Iterator[Span]:
         start, reach = section.start, max(FIRST_BLOCK, BLOCK_PASSAGES * room)
         while start < section.end:
@@ -112,7 +144,7 @@ class Chunker:
             block = document.text[start:end]
             # Markdown's rules keep fenced code whole, but they cut long prose in mid-sentence, at
             # inline markup and in indented paragraphs.
-            is_markdown = document.markup and (not is_long or bool(FENCE.search(block)))
+            is_markdown = document.markup and (is_short or bool(FENCE.search(block)))
             target = self._target(block, room) if end == section.end else room
             splitter = (MarkdownSplitter if is_markdown else TextSplitter).from_callback(
                 lambda piece: self._measure(piece, room),
