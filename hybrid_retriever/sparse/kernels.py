@@ -62,7 +62,7 @@ def totals(lengths: Array, allowed: Array) -> tuple[int, int, int, int]:
     """The fields of `Totals`, over the allowed rows."""
     passages = body = title = titled = 0
     for row in range(len(lengths)):
-        counts = np.int64(allowed[row]) if len(allowed) else 1
+        counts = 1 if not len(allowed) or allowed[row] else 0
         passages += counts
         body += counts * lengths[row, 0]
         title += counts * lengths[row, 1]

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from hybrid_retriever.caching import cached_property
 from hybrid_retriever.documents import Array, RankedList
 from hybrid_retriever.sparse import kernels, positions
 from hybrid_retriever.sparse.formula import Formula, Totals
@@ -30,9 +31,12 @@ class LivePostings:
         self.allowed = allowed
         self.size = len(postings.lengths)
         self._mask = EVERY_ROW if allowed is None else allowed
-        self.totals = Totals(*kernels.totals(postings.lengths, self._mask))
         self._counts = np.zeros(0 if allowed is None else len(postings.terms), np.uint32)
         self._table: tuple[object, Array, float] = (None, EVERY_ROW, 0.0)
+
+    @cached_property
+    def totals(self) -> Totals:
+        return Totals(*kernels.totals(self.postings.lengths, self._mask))
 
     def only(self, allowed: Array) -> "LivePostings":
         return LivePostings(self.postings, self.verify, allowed)

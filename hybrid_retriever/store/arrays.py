@@ -104,8 +104,8 @@ class MappedArrays(Arrays):
         return values[start:end]
 
     def verify(self, name: str, items: Array, bounds: Array | None = None) -> None:
-        offset, stride = self._offsets[name], self.unverified[name].strides[0]
-        for block in _unverified(self._is_verified, offset, stride, items, bounds):
+        place = self._offsets[name], self.unverified[name].strides[0], BLOCK
+        for block in _unverified(self._is_verified, place, items, bounds):
             self._verify_block(block)
 
     def _verify_block(self, block: int) -> None:
@@ -118,13 +118,14 @@ class MappedArrays(Arrays):
 
 @kernel
 def _unverified(
-    is_verified: Array, offset: int, stride: int, items: Array, bounds: Array | None
+    is_verified: Array, place: tuple[int, int, int], items: Array, bounds: Array | None
 ) -> list[int]:
+    offset, stride, block_size = place
     blocks = []
     for item in items[items >= 0]:
         start, end = (item, item + 1) if bounds is None else (bounds[item], bounds[item + 1])
         first_byte, end_byte = offset + start * stride, offset + end * stride
-        for block in range(first_byte // BLOCK, -(-end_byte // BLOCK)):
+        for block in range(first_byte // block_size, -(-end_byte // block_size)):
             if not is_verified[block]:
                 blocks.append(block)
     return blocks

@@ -30,7 +30,8 @@ class Part:
 
     def __post_init__(self) -> None:
         self.documents = int(np.count_nonzero(self.live))
-        self.passages = self.keywords.totals.passages
+        allowed = self.keywords.allowed
+        self.passages = self.keywords.size if allowed is None else int(np.count_nonzero(allowed))
         self._filtered: dict[Filter, Part] = {}
 
     @classmethod

@@ -38,7 +38,6 @@ class View:
         self.settings = snapshot.settings
         self.analyzer = snapshot.analyzer
         self._parts = [part.within(filter) if filter else part for part in snapshot.parts]
-        self._totals = sum_totals([part.keywords.totals for part in self._parts])
         self._masks = self._with_phrases(phrases)
 
     @property
@@ -47,7 +46,7 @@ class View:
 
     @property
     def passages(self) -> int:
-        return self._totals.passages
+        return sum(part.passages for part in self._parts)
 
     @property
     def foreign(self) -> int:
@@ -59,7 +58,7 @@ class View:
         frequencies = np.zeros(len(terms))
         for part in self._parts:
             part.keywords.count(part.keywords.look_up(terms), frequencies)
-        return Statistics(self._totals, frequencies)
+        return Statistics(sum_totals([part.keywords.totals for part in self._parts]), frequencies)
 
     def sparse(
         self, query: KeywordQuery, statistics: Statistics, formula: Formula, depth: int
