@@ -1,6 +1,10 @@
 import pytest
+from reading import tree
 
+from hybrid_retriever import HybridRetriever
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.readers import read
+from hybrid_retriever.sync import sync
 
 GUIDE = "# Café guide\n\nThe “best” crème brûlée costs €5 – and it’s worth it.\n"
 
@@ -19,9 +23,13 @@ def test_text_reads_the_same_however_it_was_saved(saved, encoding, line_end):
         ("图书馆每天早上九点开门，下午五点关门，周末休息。", "gbk"),
         ("\x1b]0;title\x07 a log with \x1b[31mcolour\x1b(B, é", "utf-8"),
         ("a stray \0 in a café", "utf-8"),
-        ("plain " * 200_000 + "café", "utf-8"),
+        ("plain " * 600_000 + "café au lait, crème brûlée", "cp1252"),
+        ("図書館は毎朝九時に開きます。", "euc-jp"),
+        ('<meta charset="koi8-r">Привет', "koi8-r"),
+        ('<meta charset="iso-8859-1">It’s “here”', "cp1252"),
+        ("plain " * 600_000 + "café", "utf-8"),
     ],
-    ids=["russian", "chinese", "escapes", "nul", "late accent"],
+    ids=lambda value: ascii(value[-12:]),
 )
 def test_other_text_keeps_its_characters(saved, text, encoding):
     assert saved("note.txt", text.encode(encoding))[0].text == text
@@ -29,7 +37,28 @@ def test_other_text_keeps_its_characters(saved, text, encoding):
 
 def test_an_encoding_can_be_named(saved):
     assert saved("a.txt", "żółw".encode("iso8859-2"), encoding="latin2")[0].text == "żółw"
-    with pytest.raises(InputError, match="not all utf-8; name its encoding"):
+    with pytest.raises(InputError, match=r"line 1: the byte 0xe9 .* name the encoding"):
         saved("a.txt", "é".encode("cp1252"), encoding="UTF8")
     with pytest.raises(InputError, match="unknown encoding 'klingon'"):
         saved("a.txt", "x", encoding="klingon")
+
+
+def test_a_guess_is_named_with_its_cause(tmp_path, caplog):
+    stray = "Grüße für Müller.\nZweite Zeile ".encode() + b"\x96 Ende."
+    certain = {"plain.md": b"text", "wide.md": GUIDE.encode("utf-16"), "new.md": GUIDE.encode()}
+    tree(tmp_path / "d", {"stray.md": stray, "old.md": GUIDE.encode("cp1252"), **certain})
+    result = sync(HybridRetriever(model=None), tmp_path / "d")
+    assert (result.failed, list(result.notes)) == ({}, ["d/old.md", "d/stray.md"])
+    assert "read as cp1252" in result.notes["d/old.md"][0]
+    assert "line 2 is not UTF-8, so it was read as" in result.notes["d/stray.md"][0]
+    list(read(tmp_path / "d/old.md"))
+    assert "old.md: line 1 is not UTF-8, so it was read as cp1252" in caplog.text
+
+
+def test_a_named_encoding_is_no_guess(saved, caplog):
+    assert saved("a.md", GUIDE.encode("cp1252"), encoding="cp1252")[0].text == GUIDE
+    assert saved("a.md", GUIDE.encode("utf-8-sig"), encoding="utf8")[0].text == GUIDE
+    assert saved("a.txt", "\x1b[31mred\x1b[0m", encoding="utf8")[0].text == "\x1b[31mred\x1b[0m"
+    assert not caplog.text
+    with pytest.raises(InputError, match="binary"):
+        saved("a.md", b"\0" * 100, encoding="utf8")

@@ -1,7 +1,11 @@
 import logging
 import os
+import random
+import shutil
+import subprocess
 from contextlib import suppress
 
+import pytest
 from reading import tree
 
 from hybrid_retriever.readers import read
@@ -52,3 +56,54 @@ def test_a_folder_goes_on_after_a_bad_file(tmp_path, caplog):
     with caplog.at_level(logging.WARNING):
         assert [document.id for document in read(tmp_path / "docs")] == ["docs/b.md"]
     assert "docs/a.pdf: it is damaged" in caplog.text
+
+
+def ids(root, **options):
+    return {document.id.partition("/")[2] for document in read(root, **options)}
+
+
+def test_a_name_that_is_not_utf8_is_indexed(tmp_path):
+    try:
+        tree(tmp_path, {os.fsdecode(b"d\xe9j\xe0/caf\xe9.md"): "text"})
+    except OSError:
+        pytest.skip("this file system refuses such a name")
+    assert ids(tmp_path) == {r"d\xe9j\xe0/caf\xe9.md"}
+
+
+@pytest.mark.parametrize(
+    "gitignore", [b"# caf\xe9\nprivate.md\n", b"\xef\xbb\xbfprivate.md\r\n", b"[z-a\nprivate.md  "]
+)
+def test_a_gitignore_holds_however_it_was_saved(tmp_path, gitignore):
+    tree(tmp_path, {".gitignore": gitignore, "d/private.md": "text", "d/a.md": "text"})
+    assert (ids(tmp_path), ids(tmp_path / "d")) == ({"d/a.md"}, {"a.md"})
+
+
+def test_exclude_can_make_an_exception_to_itself_only(tmp_path):
+    tree(tmp_path, dict.fromkeys(["a.md", "keep.md", "d/keep.md", "b.txt", "c.txt"], "text"))
+    tree(tmp_path, {".gitignore": "c.txt"})
+    assert ids(tmp_path, exclude=["*.md", "!keep.md", "!c.txt"]) == {
+        "keep.md",
+        "d/keep.md",
+        "b.txt",
+    }
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="git is the oracle")
+def test_a_walk_ignores_what_git_does(tmp_path):
+    folders = ["", "a/", "b/", "a/a/", "a/b/", "b/a/b/"]
+    tree(tmp_path, {at + name: "text" for at in folders for name in ("a.md", "b.txt", "#a b.md")})
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    parts = ["a", "b", "*", "**", "*.md", "?.txt", "[ab].*", "[!a]*", r"\#*", "#*", r"*\ b.md"]
+    chance = random.Random(0)
+
+    def pattern():
+        body = "/".join(chance.choices(parts, k=chance.choice([1, 1, 2, 3])))
+        return chance.choice(["", "", "!", "/", "!/"]) + body + chance.choice(["", "", "/", " "])
+
+    for _ in range(150):
+        files = (".gitignore", "a/.gitignore", ".git/info/exclude")
+        rules = {file: "\n".join(pattern() for _ in range(3)) for file in files}
+        tree(tmp_path, rules)
+        command = ["git", "-c", "core.excludesFile=", "ls-files", "-z", "-o", "--exclude-standard"]
+        listed = subprocess.check_output(command, cwd=tmp_path, text=True).split("\0")[:-1]
+        assert ids(tmp_path) == set(listed) - set(files), rules

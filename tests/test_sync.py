@@ -14,7 +14,7 @@ from conftest import WordEncoder
 
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers import read
+from hybrid_retriever.readers import formats, prose, read
 from hybrid_retriever.sync import forget, run, sync
 
 
@@ -80,8 +80,8 @@ def test_sources_of_one_name_stay_apart(retriever):
     sync(retriever, "a/docs")
     sync(retriever, "b/docs")
     assert texts(retriever) == {"docs/x.md": "from a", "b/docs/x.md": "from b", "own": "mine"}
-    os.remove("a/docs/x.md")
-    os.remove("b/docs/x.md")
+    os.rename("a/docs/x.md", "a/docs/x.bak")
+    os.rename("b/docs/x.md", "b/docs/x.bak")
     sync(retriever, "a/docs")
     assert texts(retriever).keys() == {"b/docs/x.md", "own"}
 
@@ -98,14 +98,14 @@ def test_a_taken_id_is_reported_and_never_overwritten(retriever):
     assert counts(sync(retriever, "b.jsonl", id_column=None)) == (1, 3, 0, 1)
 
 
-def test_bad_records_are_reported_and_remove_nothing(retriever):
+def test_bad_records_are_reported_and_keep_their_documents(retriever):
     write("a.jsonl", {"1": "one", "2": "two"})
     sync(retriever, "a.jsonl")
     lines = ['{"id": 2, "te', '{"id": 3, "text": "three"}', '{"id": 3, "text": "again"}']
     write("a.jsonl", "\n".join([*lines, r'{"id": 4, "text": "\ud800"}']))
     cause = sync(retriever).failed["a.jsonl"]
     assert cause.startswith("line 1: not one whole JSON") and cause.endswith("(and 2 more)")
-    assert texts(retriever) == {"1": "one", "2": "two", "3": "three"}
+    assert texts(retriever) == {"2": "two", "3": "three"}
 
 
 def test_a_renamed_file_is_not_embedded_again(retriever, encoder):
@@ -180,6 +180,15 @@ def test_an_unchanged_sync_writes_nothing(retriever):
         before = watcher.execute("PRAGMA data_version").fetchall()
         sync(retriever, "docs")
         assert watcher.execute("PRAGMA data_version").fetchall() == before
+
+
+def test_a_new_version_of_a_reader_has_only_its_files_read_again(retriever, monkeypatch):
+    write("docs/a.md", "text")
+    write("docs/b.txt", "text")
+    sync(retriever, "docs")
+    for version in [(99, []), (99, ["pytest"])]:
+        monkeypatch.setitem(formats.VERSIONS, prose.read_markdown, version)
+        assert [sync(retriever).files_read for _ in range(2)] == [1, 0]
 
 
 def test_a_newly_ignored_file_leaves_the_index(retriever):

@@ -145,10 +145,10 @@ def open_for_sources(
 ) -> "HybridRetriever":
     """Like `open_retriever`, but a mistyped source or model leaves no new index behind."""
     from hybrid_retriever.dense.encoders import describe
-    from hybrid_retriever.readers.folders import INDEX_MARK, locate
+    from hybrid_retriever.readers.folders import INDEX_MARK, as_named
 
     for source in sources or ():
-        if os.path.exists(locate(source) / INDEX_MARK):
+        if os.path.exists(as_named(source) / INDEX_MARK):
             raise InputError(f"{source} is an index, not a source; give it as --index {source}")
     if sources and recipe_options(model).get("model") and not (index and any(index.glob("*"))):
         from hybrid_retriever.dense.transformer import TransformerEncoder

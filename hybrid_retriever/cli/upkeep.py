@@ -34,7 +34,7 @@ def info_command(index: IndexOption, json: JsonOption = False) -> None:
 
     with open_retriever(index) as retriever:
         facts = retriever.info()
-        sources = Ledger(retriever._store.catalogue).sources().values()
+        sources = Ledger(retriever._store.catalogue).sources()
     facts["bytes"] = _size(index)
     if json:
         print_json(facts | {"sources": {source.name: str(source.root) for source in sources}})

@@ -25,20 +25,19 @@ class Columns(NamedTuple):
 
     @classmethod
     def choose(cls, names: Collection[str], options: ReadOptions) -> "Columns":
-        def one(role: str, usual: Sequence[list[str]]) -> str | None:
-            if f"{role}_column" not in options:
-                return _usual(role, names, usual)
-            wanted = options.get(f"{role}_column")
-            return _named(str(wanted), names) if wanted else None
-
         text = [_named(wanted, names) for wanted in options.get("text_columns", ())]
         if not text:
             if not (usual := _usual("text", names, TEXT_NAMES)):
-                # In plain data an `id` is that table's own: the next one has the same.
-                id = one("id", ())
-                return cls(id, one("title", TITLE_NAMES), list(names), is_labelled=True)
+                return cls.labelled(names, options)
             text = [usual]
-        return cls(one("id", ID_NAMES), one("title", TITLE_NAMES), text)
+        id = _for_role("id", ID_NAMES, names, options)
+        return cls(id, _for_role("title", TITLE_NAMES, names, options), text)
+
+    @classmethod
+    def labelled(cls, names: Collection[str], options: ReadOptions) -> "Columns":
+        id = _for_role("id", (), names, options)  # in plain data, the next table has the same ids
+        title = _for_role("title", TITLE_NAMES, names, options)
+        return cls(id, title, list(names), is_labelled=True)
 
     def has(self, name: str) -> bool:
         """Whether the column has a role, and so is not metadata."""
@@ -67,16 +66,29 @@ class Columns(NamedTuple):
         return Document(
             self._text(record),
             _cell(record, self.id) or f"{file.name}#{number}",
-            _cell(record, self.title),
+            self._title(record),
             file.metadata(file.path.suffix[1:].lower()) | metadata,
             markup=not self.is_labelled,
         )
+
+    def _title(self, record: Mapping[str, Any]) -> str:
+        if self.title and isinstance(record.get(self.title), dict):  # as {"rendered": ...}
+            return _plain(record[self.title])
+        return _cell(record, self.title)
 
     def _text(self, record: Mapping[str, Any]) -> str:
         if self.is_labelled:
             cells = {name: _plain(record.get(name)) for name in self.text}
             return "\n".join(f"{name}: {cell}" for name, cell in cells.items() if cell)
         return "\n\n".join(filter(None, (_cell(record, name) for name in self.text)))
+
+
+def own_id(record: Mapping[str, Any], options: ReadOptions) -> str | None:
+    """The id of a record that is bad in another way."""
+    try:
+        return _cell(record, _for_role("id", ID_NAMES, record, options)) or None
+    except InputError:
+        return None
 
 
 def text_names(options: ReadOptions) -> set[str]:
@@ -87,6 +99,15 @@ def text_names(options: ReadOptions) -> set[str]:
 
 def fold(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())
+
+
+def _for_role(
+    role: str, usual: Sequence[list[str]], names: Collection[str], options: ReadOptions
+) -> str | None:
+    if f"{role}_column" not in options:
+        return _usual(role, names, usual)
+    wanted = options.get(f"{role}_column")
+    return _named(str(wanted), names) if wanted else None
 
 
 def _named(wanted: str, names: Collection[str]) -> str:

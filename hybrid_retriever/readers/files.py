@@ -1,10 +1,12 @@
 """A file to read, and the options for reading it."""
 
 import codecs
+import functools
 import io
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TextIO, TypeAlias, TypedDict, cast
@@ -13,13 +15,11 @@ from hybrid_retriever import limits
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
 
-SAMPLE_BYTES = 1_000_000
-# What editors and Windows save. Every rarer encoding on the list would be one more wrong guess.
-ENCODINGS = [
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1258))),
-    *("gb18030", "big5hkscs"),
-]
+DETECTED_BYTES = 100_000_000  # the whole of nearly any file: its first accent may come late
+UNICODE = ("utf-8", "utf-16", "utf-32")  # no other encoding can be told for certain
+# With this error handler a byte that cannot be decoded spoils its own line, and no other.
+KEEP_BAD_BYTES = "surrogateescape"
+BAD_BYTE = re.compile("[\udc80-\udcff]")
 
 
 class Note(NamedTuple):
@@ -62,30 +62,43 @@ class File:
     options: ReadOptions
     status: os.stat_result | None = None  # as it was listed
     is_source: bool = False  # named by the user, not found in a folder
+    guess: Note | None = field(default=None, init=False)  # set by `open`, if the encoding is one
 
-    def open(self) -> TextIO:
+    def open(self, errors: str = "strict") -> TextIO:
         """The file as text, with line feeds for line ends."""
+        return self.path.open(encoding=self._encoding, errors=errors)
+
+    @functools.cached_property
+    def _encoding(self) -> str:
         import chardet
 
-        with self.path.open("rb") as raw:
-            sample = raw.read(SAMPLE_BYTES)
-        encoding = self.options.get("encoding") or chardet.detect(
-            sample, include_encodings=ENCODINGS, max_bytes=SAMPLE_BYTES, compat_names=False
-        ).get("encoding")
-        encoding = "utf-8-sig" if encoding in (None, "ascii", "utf-8") else str(encoding)
-        text = sample.decode(encoding, "replace")
-        if "\0" in text and text.count("\0") + text.count("\ufffd") > 1 + len(text) // 100:
+        with self.path.open("rb") as stream:
+            data = stream.read(min(os.fstat(stream.fileno()).st_size, DETECTED_BYTES))
+        named = self.options.get("encoding")
+        if named and b"\0" not in data:
+            return named_codec(named)
+        detected = chardet.detect(
+            data, max_bytes=DETECTED_BYTES, prefer_superset=True, compat_names=False
+        )
+        if not (encoding := detected["encoding"]):
             raise BinaryFile("it is a binary file, not text")
-        return self.path.open(encoding=encoding)
+        if named:
+            return named_codec(named)
+        if not encoding.startswith(UNICODE):
+            self.guess = _guess(data, encoding)
+        return encoding
 
     def text(self) -> str:
-        with self.open() as stream:
+        with self.open(KEEP_BAD_BYTES) as stream:
             text = stream.read(limits.DOCUMENT_CHARACTERS + 1)
         if len(text) > limits.DOCUMENT_CHARACTERS:
             raise InputError(
                 f"it has over {limits.DOCUMENT_CHARACTERS:,} characters; "
                 "split it, or save it as JSON Lines"
             )
+        if bad := BAD_BYTE.search(text):
+            line = text.count("\n", 0, bad.start()) + 1
+            raise InputError(f"line {line}: {undecodable(bad[0])}")
         return text
 
     def document(self, text: str, format: str, title: str = "", markup: bool = True) -> Items:
@@ -96,6 +109,31 @@ class File:
 
     def metadata(self, format: str) -> dict[str, Any]:
         return {"source": self.name, "format": format, "folder": folders_of(self.name)}
+
+
+def named_codec(encoding: str) -> str:
+    """Whoever names UTF-8 means it with a byte-order mark too."""
+    return "utf-8-sig" if encoding == "utf-8" else encoding
+
+
+def undecodable(bad_byte: str) -> str:
+    byte = bad_byte.encode(errors=KEEP_BAD_BYTES).hex()
+    return (
+        f"the byte 0x{byte} does not fit the file's encoding; "
+        "mend it, or name the encoding with --encoding"
+    )
+
+
+def _guess(data: bytes, encoding: str) -> Note | None:
+    """Says why the file is not UTF-8: one stray byte is enough, and garbles all the rest."""
+    as_utf8 = data.decode("utf-8", KEEP_BAD_BYTES)
+    if as_utf8 == data.decode(encoding, "replace") and len(data) < DETECTED_BYTES:
+        return None  # plain ASCII
+    cause = ""
+    if bad := BAD_BYTE.search(as_utf8):
+        line = as_utf8.count("\n", 0, bad.start()) + 1
+        cause = f"line {line} is not UTF-8, so "
+    return Note(f"{cause}it was read as {encoding}; if that is wrong, say so with --encoding")
 
 
 def folders_of(name: str) -> list[str]:
@@ -109,7 +147,6 @@ def checked_options(options: Mapping[str, Any]) -> ReadOptions:
     checked = dict(options)
     for name, value in options.items():
         if name in ("text_columns", "keep_as_text", "exclude"):
-            # To the folder walker, a blank pattern would match everything.
             checked[name] = [each for each in limits.texts(name, value) if each.strip()]
         elif name == "gitignore":
             checked[name] = bool(value)

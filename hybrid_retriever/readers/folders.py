@@ -3,18 +3,22 @@
 import logging
 import os
 import re
-import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.files import File, ReadOptions
 from hybrid_retriever.readers.formats import READERS, ending
+from hybrid_retriever.readers.ignoring import GitIgnores, Rules
 
 log = logging.getLogger(__name__)
 
-NEVER = [".*", "node_modules/", "__pycache__/", "package-lock.json", "*.min.js", "*.min.css", "~$*"]
+# Hidden files, and what a system leaves on a blank disk.
+NO_CONTENT = re.compile(
+    r"\.|(lost\+found|System Volume Information|\$RECYCLE\.BIN|Thumbs\.db|desktop\.ini)$"
+)
+NEVER = ["node_modules/", "__pycache__/", "package-lock.json", "*.min.js", "*.min.css", "~$*"]
 INDEX_MARK = "catalogue.sqlite"
 FOLDER_MARKS = (INDEX_MARK, "pyvenv.cfg")  # the second is of a virtual environment
 SECRET_NAME = re.compile(  # of settings; prose and code with such names are about secrets
@@ -29,18 +33,27 @@ class Listing:
     files: list[File] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # secrets, and kinds that have no reader
     unreadable: dict[str, str] = field(default_factory=dict)  # folders, and why
+    empty: dict[str, Path] = field(default_factory=dict)  # folders, as bare mount points are
 
 
-def locate(source: str | os.PathLike[str], *, must_exist: bool = True) -> Path:
-    """One path for all spellings of a source. A link to a file keeps its name, and so its kind."""
+def as_named(source: str | os.PathLike[str], *, must_exist: bool = True) -> Path:
+    """The absolute path of a source, through the links that the user named."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise InputError(f"a source must be the path of a file or folder, not {source!r:.80}")
     path = Path(source).expanduser()
+    if must_exist and not (os.path.isdir(path) or os.path.isfile(path)):
+        raise InputError(f"there is no file or folder at {path}")
+    named = Path()
+    for part in path.absolute().parts:
+        named = Path(os.path.realpath(named)).parent if part == ".." else named / part
+    return named
+
+
+def locate(path: Path) -> Path:
+    """One path for all spellings of a source. A link to a file keeps its name, and so its kind."""
     if os.path.isdir(path):
         return path.resolve()
-    if must_exist and not os.path.isfile(path):
-        raise InputError(f"there is no file or folder at {path}")
-    return path.parent.resolve() / path.name
+    return Path(os.path.realpath(path.parent), path.name)
 
 
 def readable_name(name: str) -> str:
@@ -52,68 +65,80 @@ def list_files(root: Path, name: str, options: ReadOptions, others: Iterable[Pat
     """The files under `root`, which is known as `name`, but not those under `others`."""
     name = readable_name(name)
     if not root.is_dir():
-        return Listing([File(root, name, options, _examine(root, os.stat), is_source=True)])
-    # Paths are compared as strings, which is several times quicker.
-    listing, top, elsewhere = Listing(), str(root), set(map(str, others))
-    prefix = len(top.rstrip(os.sep))
-    pruned = "\0"  # the last folder left out; the walk names its contents right after it
-    for path, failure in _walk(root, options):
-        if (whole := str(path)).startswith(pruned):
-            continue
-        own_name, status = name + whole[prefix:].replace(os.sep, "/"), _examine(whole, os.lstat)
-        # What cannot even be examined is listed, so that it fails instead of being gone.
-        kind = status.st_mode if status else stat.S_IFREG
-        if whole != top and (whole in elsewhere or (stat.S_ISDIR(kind) and _is_marked(path))):
-            pruned = whole + os.sep
-        elif failure:
-            listing.unreadable[own_name] = failure
-        elif not stat.S_ISREG(kind):  # what a link leads to has its own name, or is not to be read
-            continue
-        elif SECRET_NAME.fullmatch(path.name):
-            log.warning("Left out %s, which may hold secrets; to read it, name it", own_name)
-            listing.skipped.append(own_name)
-        elif ending(path) in READERS:
-            listing.files.append(File(path, own_name, options, status))
-        else:
-            listing.skipped.append(own_name)
-    listing.files.sort(key=lambda file: file.name)
-    return listing
-
-
-def _walk(root: Path, options: ReadOptions) -> Iterator[tuple[Path, str]]:
-    """Depth first. A folder that cannot be listed comes a second time, with the cause."""
-    import rignore
-
-    walker = rignore.walk(
-        root,
-        read_ignore_files=False,
-        read_git_ignore=options.get("gitignore", True),
-        read_git_exclude=options.get("gitignore", True),
-        read_global_git_ignore=False,
-        # Within a repository, the files above it do not count.
-        require_git=any(os.path.exists(folder / ".git") for folder in (root, *root.parents)),
-        overrides=[f"!{pattern}" for pattern in (*NEVER, *options.get("exclude", ()))],
-    )
-    path = root
-    while True:
-        try:
-            for path in walker:
-                yield path, ""
-            return
-        except ValueError:
-            log.warning("Left out a file after %s: its path is not UTF-8; rename it", path)
-        except OSError as error:
-            if "error parsing glob" not in str(error):  # git passes over a bad pattern too
-                folder = path if str(error).startswith(f"{path}:") else root
-                yield folder, str(error).rpartition(": ")[2]
-
-
-def _examine(path: str | Path, how: Callable[..., os.stat_result]) -> os.stat_result | None:
+        return Listing([File(root, name, options, _status(root), is_source=True)])
+    walk = Walk(root, options, others)
     try:
-        return how(path)
+        walk.visit(root, name, GitIgnores.above(root) if options.get("gitignore", True) else None)
+    except OSError as error:
+        walk.listing.unreadable[name] = _cause(error, root)
+    walk.listing.files.sort(key=lambda file: file.name)
+    return walk.listing
+
+
+class Walk:
+    def __init__(self, root: Path, options: ReadOptions, others: Iterable[Path]) -> None:
+        self.listing = Listing()
+        self._options = options
+        self._others = set(map(str, others))
+        self._never = Rules(root, NEVER)
+        self._excluded = Rules(root, options.get("exclude", ()))
+
+    def visit(self, folder: Path, name: str, git: GitIgnores | None) -> bool:
+        """List a folder. Says whether there is anything in it, be that left out or not."""
+        try:
+            with os.scandir(folder) as scan:
+                entries = [entry for entry in scan if not NO_CONTENT.match(entry.name)]
+            git = git.inside(folder) if git else None
+        except OSError as error:
+            self.listing.unreadable[name] = _cause(error, folder)
+            return True
+        has_content = False
+        for entry in sorted(entries, key=lambda entry: entry.name):
+            own_name = f"{name}/{readable_name(entry.name)}"
+            if self._is_left_out(entry, git):
+                has_content = True
+            elif entry.is_dir(follow_symlinks=False):
+                has_content |= self.visit(folder / entry.name, own_name, git)
+            else:
+                has_content = True
+                if entry.is_file(follow_symlinks=False):  # a link's target has its own name
+                    self._add(folder / entry.name, own_name)
+        if not has_content:
+            self.listing.empty[name] = folder
+        return has_content
+
+    def _is_left_out(self, entry: os.DirEntry[str], git: GitIgnores | None) -> bool:
+        return bool(
+            entry.path in self._others
+            or self._never.ignores(entry)
+            or self._excluded.ignores(entry)
+            or (git and git.ignores(entry))
+            or (entry.is_dir(follow_symlinks=False) and _is_marked(entry.path))
+        )
+
+    def _add(self, path: Path, name: str) -> None:
+        if SECRET_NAME.fullmatch(path.name):
+            log.warning("Left out %s, which may hold secrets; to read it, name it", name)
+            self.listing.skipped.append(name)
+        elif ending(path) in READERS:
+            self.listing.files.append(File(path, name, self._options, _status(path)))
+        else:
+            self.listing.skipped.append(name)
+
+
+def _status(path: Path) -> os.stat_result | None:
+    """A file that has none is listed all the same, so that it fails instead of being gone."""
+    try:
+        return os.stat(path)
     except OSError:
         return None
 
 
-def _is_marked(folder: Path) -> bool:
-    return any(os.path.exists(folder / mark) for mark in FOLDER_MARKS)
+def _cause(error: OSError, folder: Path) -> str:
+    """With the file's name, if it is a .gitignore that cannot be read."""
+    cause = error.strerror or str(error)
+    return cause if error.filename in (None, str(folder)) else f"{error.filename}: {cause}"
+
+
+def _is_marked(folder: str) -> bool:
+    return any(os.path.exists(os.path.join(folder, mark)) for mark in FOLDER_MARKS)

@@ -31,6 +31,8 @@ READERS = {ending: reader for reader, endings in ENDINGS.items() for ending in e
 # When either changes, the next sync reads that reader's files again.
 VERSIONS: dict[Callable[[File], Items], tuple[int, list[str]]] = {
     tables.read_table: (2, []),
+    records.read_json: (2, []),
+    records.read_json_lines: (2, []),
     prose.read_html: (1, ["html-to-markdown"]),
     prose.read_pdf: (1, ["pypdfium2"]),
     prose.read_docx: (1, ["mammoth", "html-to-markdown"]),
@@ -62,6 +64,8 @@ def read_file(file: File) -> Items:
     try:
         with needs_extra("files"):
             yield from READERS.get(ending(file.path), prose.read_text)(file)
+        if file.guess:
+            yield file.guess
     except InputError as error:
         yield error
     except OSError as error:

@@ -8,7 +8,7 @@ from typing import Unpack
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.files import Note, ReadOptions, checked_options
-from hybrid_retriever.readers.folders import list_files, locate
+from hybrid_retriever.readers.folders import as_named, list_files, locate
 from hybrid_retriever.readers.formats import read_file
 
 log = logging.getLogger(__name__)
@@ -20,8 +20,8 @@ def read(source: str | os.PathLike[str], **options: Unpack[ReadOptions]) -> Iter
     A file that cannot be read raises an `InputError`. In a folder it is logged as a warning, and
     the rest go on.
     """
-    root = locate(source)
-    listing = list_files(root, root.name, checked_options(options))
+    path = as_named(source)
+    listing = list_files(locate(path), path.name, checked_options(options))
     for folder, cause in listing.unreadable.items():
         log.warning("%s: %s", folder, cause)
     for file in listing.files:

@@ -2,19 +2,37 @@
 
 import functools
 import json
-from collections.abc import Iterable
-from typing import Any
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any, TextIO
 
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers.columns import Columns, fold, text_names
-from hybrid_retriever.readers.files import File, Items
+from hybrid_retriever.readers.columns import TEXT_NAMES, Columns, fold, own_id, text_names
+from hybrid_retriever.readers.files import (
+    BAD_BYTE,
+    KEEP_BAD_BYTES,
+    BadRecord,
+    File,
+    Items,
+    ReadOptions,
+    named_codec,
+    undecodable,
+)
+
+STRING = r'"(?:[^"\\]|\\.)*+"'
+MEMBER = re.compile(rf'(?P<key>"[\w -]{{1,100}}")\s*:\s*(?:{STRING}|-?\d+)(?=\s*[,}}])')
+STRING_OR_COMMENT = re.compile(rf"({STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+STRING_OR_LAST_COMMA = re.compile(rf"({STRING})|,(?=\s*[\]}}])")
+OPENS_A_LIST = re.compile(r'\[[\s{"\]]')  # unlike a stray "[ERROR] timed out"
 
 _parse = json.JSONDecoder(parse_constant=lambda name: None, strict=False).decode  # NaN is a gap
 
 
 def read_json_lines(file: File) -> Items:
-    with file.open() as stream:
-        is_one_list = stream.read(1) == "["
+    with _open_lines(file) as stream:
+        is_one_list = OPENS_A_LIST.match(stream.read(2))
     return read_json(file) if is_one_list else _read_lines(file)
 
 
@@ -27,58 +45,156 @@ def read_json(file: File) -> Items:
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":
             return _read_lines(file)
+        if _is_settings(text):
+            return file.document(text, "json", file.name, markup=False)
         raise InputError(f"line {error.lineno}: not valid JSON ({error.msg})") from None
-    if isinstance(value, list):
-        return _documents(file, value, "record")
     if isinstance(value, dict):
-        names = text_names(file.options)
-        lists = [
-            items
-            for items in value.values()
-            if isinstance(items, list) and items and _is_record(items[0], names)
-        ]
-        if len(lists) == 1:
-            return _documents(file, lists[0], "record")
-        if _is_record(value, names - {"description"}):  # which every package.json has
-            return _documents(file, [value], "record")
-    readable = json.dumps(value, ensure_ascii=False, indent=1)
-    return file.document(readable, "json", file.name, markup=False)
-
-
-def _read_lines(file: File) -> Items:
-    with file.open() as lines:
-        yield from _documents(file, map(parse_line, lines), "line")
-
-
-def _documents(file: File, values: Iterable[Any], unit: str) -> Items:
-    choose = functools.lru_cache(lambda names: Columns.choose(names, file.options))
-    number = 0
-    for place, value in enumerate(values, 1):
-        if value is None or value == {}:
-            continue
-        number += 1
-        try:
-            if isinstance(value, InputError):
-                raise value
-            if isinstance(value, str):
-                yield Columns(None, None, ["text"]).document({"text": value}, file, number)
-            elif isinstance(value, dict):
-                yield choose(tuple(value)).document(value, file, number)
-            else:
-                raise InputError("a record must be an object or a string")
-        except InputError as error:
-            yield InputError(f"{unit} {place}: {error}")
+        return _read_object(file, value)
+    if not isinstance(value, list):
+        return _whole(file, value)
+    is_uniform = all(isinstance(item, dict | str | None) for item in value)
+    if is_uniform or _has_records(value, text_names(file.options)):
+        return _documents(file, lambda: value, "record")
+    return _whole(file, value)
 
 
 def parse_line(line: str) -> Any:
+    """Its value, or None if it is blank, or an `InputError`."""
     line = line.lstrip("\ufeff").strip()  # joined files keep their byte-order marks
+    if not line.isascii() and (bad := BAD_BYTE.search(line)):
+        return InputError(undecodable(bad[0]))
     try:
         return _parse(line) if line else None
     except json.JSONDecodeError as error:
         return InputError(f"not one whole JSON value ({error.msg} at column {error.colno})")
+    except ValueError:
+        return InputError(f"a number has over {sys.get_int_max_str_digits():,} digits")
+    except RecursionError:
+        return InputError("it is nested too deeply")
+
+
+def _read_object(file: File, value: dict[str, Any]) -> Items:
+    names = text_names(file.options)
+    lists = {key: each for key, each in value.items() if _has_records(each, names)}
+    records = [record for each in lists.values() for record in each]
+    if _is_record(value, names - {"description"}):  # which every package.json has
+        yield from _documents(file, lambda: [*records, value], "record")
+    elif len(lists) == 1:
+        yield from _documents(file, lambda: records, "record")
+        rest = {key: each for key, each in value.items() if key not in lists}
+        if _has_strings(rest):
+            yield from _whole(file, rest)
+    else:
+        yield from _whole(file, value)
+
+
+def _whole(file: File, value: Any) -> Items:
+    readable = json.dumps(value, ensure_ascii=False, indent=1) if value else ""
+    return file.document(readable, "json", file.name, markup=False)
+
+
+def _is_settings(text: str) -> bool:
+    """An object with comments or last commas, as tsconfig.json and editors' settings are."""
+    bare = STRING_OR_LAST_COMMA.sub(r"\1", STRING_OR_COMMENT.sub(r"\1", text))
+    return isinstance(parse_line(bare), dict)
+
+
+def _open_lines(file: File) -> TextIO:
+    """JSON Lines is Unicode by its standard, so no line decides how another is decoded."""
+    with file.path.open("rb") as stream:
+        encoding = file.options.get("encoding") or json.detect_encoding(stream.read(4))
+    return file.path.open(encoding=named_codec(encoding), errors=KEEP_BAD_BYTES)
+
+
+def _read_lines(file: File) -> Items:
+    def values() -> Iterator[Any]:
+        with _open_lines(file) as lines:
+            for line in lines:
+                value = parse_line(line)
+                if isinstance(value, InputError):
+                    value = BadRecord(str(value), _id_in_broken(line, file.options))
+                yield value
+
+    first = list(islice(filter(None, values()), 2))
+    is_one_object = len(first) == 1 and isinstance(first[0], dict)
+    if is_one_object and not _is_record(first[0], text_names(file.options)):
+        return _read_object(file, first[0])
+    return _documents(file, values, "line")
+
+
+def _id_in_broken(line: str, options: ReadOptions) -> str | None:
+    """The id of the one record that the line holds, where that is certain."""
+    if not line.endswith("\n"):  # the file was cut off, so other records are missing too
+        return None
+    members = [each for each in MEMBER.finditer(line) if _id_in("{" + each[0] + "}", options)]
+    # With a second such key, two records may have run together.
+    if len(members) != 1 or line.count(members[0]["key"]) != 1:
+        return None
+    return _id_in(line[: members[0].end()] + "}", options)  # so not of something nested
+
+
+def _id_in(text: str, options: ReadOptions) -> str | None:
+    record = parse_line(text)
+    return own_id(record, options) if isinstance(record, dict) else None
+
+
+def _documents(file: File, values: Callable[[], Iterable[Any]], unit: str) -> Items:
+    """`values` is called twice. A bad record keeps its number, so the others keep theirs."""
+    choose = functools.lru_cache(lambda names: Columns.choose(names, file.options))
+    names = text_names(file.options)
+    # Many records lack a description; but where others have a text, one without is broken.
+    prose = names.difference(TEXT_NAMES[-1])
+    needs_text = any(_is_record(value, prose) for value in values())
+
+    def columns_of(record: dict[str, Any]) -> Columns:
+        if not (needs_text or "text_columns" in file.options) and _is_nested(record, names):
+            return Columns.labelled(record, file.options)
+        columns = choose(tuple(record))
+        if needs_text and columns.is_labelled:
+            raise InputError("it has no text, as the other records have")
+        return columns
+
+    number = 0
+    for place, value in enumerate(values(), 1):
+        if value is None or value == {}:
+            continue
+        number += 1
+        if isinstance(value, str):
+            yield Columns(None, None, ["text"]).document({"text": value}, file, number)
+        elif isinstance(value, dict):
+            try:
+                yield columns_of(value).document(value, file, number)
+            except InputError as error:
+                yield BadRecord(f"{unit} {place}: {error}", own_id(value, file.options))
+        elif isinstance(value, BadRecord):
+            yield BadRecord(f"{unit} {place}: {value}", value.id)
+        else:
+            yield BadRecord(f"{unit} {place}: a record must be an object or a string")
+
+
+def _is_nested(record: dict[str, Any], names: set[str]) -> bool:
+    """Whether what is named as a text is a structure."""
+    structures = (key for key, each in record.items() if isinstance(each, dict | list))
+    return any(fold(key) in names and not _is_text(record[key]) for key in structures)
+
+
+def _has_records(value: Any, names: set[str]) -> bool:
+    return isinstance(value, list) and any(_is_record(item, names) for item in value)
 
 
 def _is_record(value: Any, names: set[str]) -> bool:
     return isinstance(value, dict) and any(
-        fold(key) in names and isinstance(text, str) for key, text in value.items()
+        fold(key) in names and _is_text(each) for key, each in value.items()
     )
+
+
+def _is_text(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(isinstance(line, str) for line in value)
+    return isinstance(value, str)
+
+
+def _has_strings(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_strings, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ SCHEMA = [
     # `home` is where the index was when it last saw the source. Paths are bytes, as on disk.
     """CREATE TABLE IF NOT EXISTS sources (name TEXT PRIMARY KEY, root BLOB NOT NULL,
        home BLOB NOT NULL, options TEXT NOT NULL)""",
+    # The path by which the user named it, where `root` is what that led to. Old sources have none.
+    "CREATE TABLE IF NOT EXISTS source_paths (name TEXT PRIMARY KEY, path BLOB NOT NULL)",
     # A file has a stamp only while all of its documents are in the index.
     "CREATE TABLE IF NOT EXISTS source_files (name TEXT PRIMARY KEY, stamp TEXT) WITHOUT ROWID",
     # An id is claimed before its document is added, so no interruption leaves one unowned.
@@ -30,6 +33,7 @@ class Source(NamedTuple):
     name: str  # which begins the names of its files
     root: Path
     options: Any
+    path: Path | None = None  # as it was named, perhaps through a link that will move
 
 
 class Claim(NamedTuple):
@@ -47,28 +51,36 @@ class Ledger:
             for statement in SCHEMA:
                 connection.execute(statement)
 
-    def sources(self) -> dict[Path, Source]:
-        if not self._read("SELECT 1 FROM sqlite_schema WHERE name = 'sources'"):
-            return {}
-        sources = [
-            Source(name, self._follow(os.fsdecode(root), os.fsdecode(home)), json.loads(options))
-            for name, root, home, options in self._read("SELECT * FROM sources ORDER BY name")
-        ]
-        return {source.root: source for source in sources}
+    def sources(self) -> list[Source]:
+        tables = {name for (name,) in self._read("SELECT name FROM sqlite_master")}
+        rows = self._read("SELECT * FROM sources ORDER BY name") if "sources" in tables else []
+        paths = dict(self._read("SELECT * FROM source_paths") if "source_paths" in tables else [])
+        sources = []
+        for name, root, home, options in rows:
+            path = self._follow(paths[name], home) if name in paths else None
+            sources.append(Source(name, self._follow(root, home), json.loads(options), path))
+        return sources
 
-    def remember(self, sources: Iterable[Source]) -> None:
+    def remember(self, sources: Sequence[Source]) -> None:
         rows = [
             (name, os.fsencode(root), os.fsencode(self._home), json.dumps(options))
-            for name, root, options in sources
+            for name, root, options, _ in sources
         ]
-        # Unlike REPLACE, it leaves an unchanged row alone, so nothing waits for the disk.
-        upsert = """INSERT INTO sources VALUES (?, ?, ?, ?)
+        paths = [(source.name, os.fsencode(source.path)) for source in sources if source.path]
+        # Unlike REPLACE, these leave an unchanged row alone, so nothing waits for the disk.
+        upsert_source = """INSERT INTO sources VALUES (?, ?, ?, ?)
             ON CONFLICT (name) DO UPDATE
             SET root = excluded.root, home = excluded.home, options = excluded.options"""
-        self._write((upsert, rows))
+        upsert_path = """INSERT INTO source_paths VALUES (?, ?)
+            ON CONFLICT (name) DO UPDATE SET path = excluded.path"""
+        self._write((upsert_source, rows), (upsert_path, paths))
 
     def forget(self, sources: Iterable[Source]) -> None:
-        self._write(("DELETE FROM sources WHERE name = ?", [[source.name] for source in sources]))
+        names = [[source.name] for source in sources]
+        self._write(
+            ("DELETE FROM sources WHERE name = ?", names),
+            ("DELETE FROM source_paths WHERE name = ?", names),
+        )
 
     def stamps(self) -> dict[str, str | None]:
         return dict(self._read("SELECT * FROM source_files"))
@@ -84,9 +96,12 @@ class Ledger:
             ("REPLACE INTO source_ids VALUES (?, ?, ?)", [(id, *c) for id, c in claims.items()]),
         )
 
-    def ids(self, files: Sequence[str], except_run: int) -> list[str]:
-        query = f"SELECT id FROM source_ids WHERE file {AMONG} AND run != ?"
-        return [id for (id,) in self._read(query, json.dumps(files), except_run)]
+    def ids(self, files: Sequence[str], except_run: int) -> dict[str, list[str]]:
+        query = f"SELECT file, id FROM source_ids WHERE file {AMONG} AND run != ?"
+        by_file = defaultdict(list)
+        for file, id in self._read(query, json.dumps(files), except_run):
+            by_file[file].append(id)
+        return by_file
 
     def settle(
         self, ids: Iterable[str], stamps: dict[str, str | None], gone: Iterable[str]
@@ -98,13 +113,14 @@ class Ledger:
             ("DELETE FROM source_files WHERE name = ?", [[name] for name in gone]),
         )
 
-    def _follow(self, root: str, home: str) -> Path:
+    def _follow(self, stored_path: bytes, stored_home: bytes) -> Path:
         """A source that moved together with the index is still the same source."""
-        if self._home != Path(home) and not os.path.exists(root):
-            moved = (self._home / os.path.relpath(root, home)).resolve()
-            if os.path.exists(moved) and moved.name == Path(root).name:
+        path, home = Path(os.fsdecode(stored_path)), Path(os.fsdecode(stored_home))
+        if self._home != home and not os.path.exists(path):
+            moved = Path(os.path.normpath(self._home / os.path.relpath(path, home)))
+            if os.path.exists(moved) and moved.name == path.name:
                 return moved
-        return Path(root)
+        return path
 
     def _read(self, query: str, *values: object) -> list[Any]:
         with self._catalogue.reader as connection:

@@ -10,12 +10,14 @@ from typing import NamedTuple, TypeAlias
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers.files import BinaryFile, File, Note, ReadOptions
+from hybrid_retriever.readers.files import BadRecord, BinaryFile, File, Note, ReadOptions
 from hybrid_retriever.readers.folders import Listing
 from hybrid_retriever.readers.formats import read_file, reader_version
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.records import to_record
 from hybrid_retriever.store.sources import Claim, Ledger
+from hybrid_retriever.sync.evidence import FileReading, kept, missing_files
+from hybrid_retriever.sync.roster import Stamps
 
 CLOCK_TICK = 2  # seconds, on the coarsest file system
 # An interruption loses one batch, and each batch costs a segment and its share of the merges.
@@ -40,29 +42,8 @@ class SyncResult:
     notes: dict[str, list[str]] = field(default_factory=dict)  # by file, what is no failure
 
 
-@dataclass
-class Reading:
-    """How far a changed file has got."""
-
-    file: File
-    stamp: str | None
-    bytes_left: int  # for progress
-    is_whole: bool = True  # so that an id which it did not have is really gone
-    is_blocked: bool = False  # another file has one of its ids
-    problems: int = 0
-    first_problem: str = ""
-
-    def complain(self, problem: str) -> None:
-        self.problems += 1
-        self.first_problem = self.first_problem or problem
-
-    def fail(self, problem: str) -> None:
-        self.is_whole = False
-        self.complain(problem)
-
-
 class Step(NamedTuple):
-    reading: Reading
+    reading: FileReading
     document: Document | None = None  # None marks the file's end
     digest: bytes = b""
     size: int = 0
@@ -75,16 +56,14 @@ class Run:
         self._retriever = retriever
         self._ledger = ledger
         self._progress = progress
-        self._changed: list[Reading] = []
-        self._finished: list[Reading] = []
+        self._changed: list[FileReading] = []
+        self._finished: list[FileReading] = []
         self._began = time.time()
         self._number = 0  # marks the claims of this reading
         self._has_released_ids = False
         self._bytes_unreported = self._bytes_in_all = self._characters = 0
 
-    def compare(
-        self, listing: Listing, options: ReadOptions, stamps: dict[str, str | None]
-    ) -> None:
+    def compare(self, listing: Listing, options: ReadOptions, stamps: Stamps) -> None:
         """Note which files of one source have changed, and which are gone."""
         self.result.files += len(listing.files)
         self.result.skipped += listing.skipped
@@ -93,10 +72,15 @@ class Run:
         for file in listing.files:
             stamp, size = _stamp(file, f"{reader_version(file.path)} {settings}", self._began)
             if stamp is None or stamp != stamps.get(file.name):
-                self._changed.append(Reading(file, stamp, size))
-        unseen = tuple(f"{folder}/" for folder in listing.unreadable)
-        missing = stamps.keys() - {file.name for file in listing.files}
-        self.gone.update(name for name in missing if not name.startswith(unseen))
+                self._changed.append(FileReading(file, stamp, size))
+        gone, doubtful = missing_files(listing, stamps)
+        self.gone.update(gone)
+        for folder, files in doubtful.items():
+            if ids := self._ids_of(files):
+                cause = "it is empty now, as if its disk were not mounted"
+                self.result.failed[folder] = kept(cause, len(ids), listing.empty[folder])
+            else:
+                self.gone.update(files)
 
     def execute(self) -> None:
         self.result.files_read = len(self._changed)
@@ -104,12 +88,12 @@ class Run:
         self._index(self._changed)
         # Only now, so that a renamed file finds its vectors still there.
         if self.gone:
-            self._settle([*self.gone], {}, self.gone)
+            self._settle(self._ids_of(self.gone), {}, self.gone)
         if self._has_released_ids:  # a record may have moved to a file that was read earlier
             blocked = [reading for reading in self._changed if reading.is_blocked]
-            self._index([Reading(reading.file, reading.stamp, 0) for reading in blocked])
+            self._index([FileReading(reading.file, reading.stamp, 0) for reading in blocked])
 
-    def _index(self, readings: list[Reading]) -> None:
+    def _index(self, readings: list[FileReading]) -> None:
         self._number = secrets.randbits(47) + 1
         documents = chain.from_iterable(map(self._claim, _pages(self._steps(readings))))
         characters = FIRST_BATCH_CHARACTERS
@@ -125,7 +109,7 @@ class Run:
             characters = int(min(8 * characters, speed * BATCH_SECONDS))
         self._finish()
 
-    def _steps(self, readings: list[Reading]) -> Iterator[Step]:
+    def _steps(self, readings: list[FileReading]) -> Iterator[Step]:
         for reading in readings:
             self.result.notes.pop(reading.file.name, None)  # a blocked file is read twice
             for item in read_file(reading.file):
@@ -135,20 +119,21 @@ class Run:
                     reading.is_whole = False
                     self.result.skipped.append(reading.file.name)
                 elif isinstance(item, InputError):
-                    reading.fail(str(item))
+                    reading.fail(str(item), item.id if isinstance(item, BadRecord) else None)
                 else:
                     try:
                         record, _ = to_record(item)  # here, or one bad document refuses a batch
                     except InputError as error:
-                        reading.fail(f"id {item.id!r:.80}: {error}")
+                        reading.fail(f"id {item.id!r:.80}: {error}", item.id)
                         continue
+                    reading.saw(item.id)
                     size = len(record.text) + len(record.title) + len(record.metadata)
                     yield Step(reading, item, record.digest, size)
             yield Step(reading)
 
     def _should_be_text(self, file: File) -> bool:
         """The user named it, or it was text once."""
-        return file.is_source or bool(self._ledger.ids([file.name], except_run=self._number))
+        return file.is_source or bool(self._ids_of([file.name]))
 
     def _batch(self, documents: Iterator[Document], most: int, until: float) -> Iterator[Document]:
         self._characters = 0
@@ -201,22 +186,31 @@ class Run:
     def _finish(self) -> None:
         """Close the files whose last document is now committed."""
         finished, self._finished = self._finished, []
+        deleted: list[str] = []
+        stamps: Stamps = {}
+        unseen = self._ledger.ids([each.file.name for each in finished], except_run=self._number)
         for reading in finished:
-            name, more = reading.file.name, reading.problems - 1
+            name = reading.file.name
+            ids, failure = reading.judge(unseen[name])
+            deleted += ids
             self.result.failed.pop(name, None)
-            if reading.problems:
-                others = f" (and {more:,} more)" if more else ""
-                self.result.failed[name] = reading.first_problem + others
-        if whole := [reading for reading in finished if reading.is_whole]:
-            stamps = {each.file.name: None if each.problems else each.stamp for each in whole}
-            self._settle([*stamps], stamps, ())
+            if failure:
+                self.result.failed[name] = failure
+            if reading.is_whole:
+                stamps[name] = None if failure else reading.stamp
+        if stamps:
+            self._settle(deleted, stamps, ())
         self._report()
 
-    def _settle(self, files: list[str], stamps: dict[str, str | None], gone: Iterable[str]) -> None:
-        if stale := self._ledger.ids(files, except_run=self._number):
+    def _ids_of(self, files: Iterable[str]) -> list[str]:
+        by_file = self._ledger.ids([*files], except_run=self._number)
+        return list(chain.from_iterable(by_file.values()))
+
+    def _settle(self, deleted: list[str], stamps: Stamps, gone: Iterable[str]) -> None:
+        if deleted:
             self._has_released_ids = True
-            self.result.removed += self._retriever.delete(stale)
-        self._ledger.settle(stale, stamps, gone)
+            self.result.removed += self._retriever.delete(deleted)
+        self._ledger.settle(deleted, stamps, gone)
 
     def _report(self) -> None:
         if self._progress and self._bytes_in_all:
@@ -230,7 +224,9 @@ def _stamp(file: File, settings: str, began: float) -> tuple[str | None, int]:
         return None, 0
     if abs(began - status.st_mtime) < CLOCK_TICK:
         return None, status.st_size
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {settings}", status.st_size
+    # The inode tells apart the copies that a link may lead to in turn.
+    marks = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, settings
+    return " ".join(map(str, marks)), status.st_size
 
 
 def _pages(steps: Iterator[Step]) -> Iterator[list[Step]]:

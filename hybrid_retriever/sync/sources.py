@@ -1,9 +1,8 @@
-"""`sync` and `forget`: which sources an index has, their names, and whose each file is."""
+"""`sync` and `forget`."""
 
 import logging
 import os
 import threading
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,10 +10,11 @@ from typing import TypeAlias, Unpack
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.files import ReadOptions, checked_options, folders_of
-from hybrid_retriever.readers.folders import list_files, locate, readable_name
+from hybrid_retriever.readers.folders import as_named, list_files, locate
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.folder import os_errors
 from hybrid_retriever.store.sources import Ledger, Source
+from hybrid_retriever.sync.roster import Roster, Stamps
 from hybrid_retriever.sync.run import Progress, Run, SyncResult
 
 log = logging.getLogger(__name__)
@@ -34,56 +34,56 @@ def sync(
     """Index what is new or changed in `sources`, and remove what is gone from them.
 
     With no `sources` it takes all that the index knows. A source remembers its `options`. A file
-    that cannot be read keeps its documents, and is named in the result. `progress` is called with
-    the bytes newly indexed and the bytes in all.
+    that cannot be read, or has become empty, keeps its documents, and is named in the result.
+    `progress` is called with the bytes newly indexed and the bytes in all.
     """
     given = checked_options(options)
-    roots = None if sources is None else _locate(sources, must_exist=True)
+    paths = None if sources is None else _paths(sources, must_exist=True)
     with _ledger(retriever) as ledger:
-        known = ledger.sources()
-        roots = set(known) if roots is None else roots
-        _enrol(roots, given, known)
-        chosen = _within(known, roots)
+        roster, run = Roster(ledger.sources()), Run(retriever, ledger, progress)
+        names = set(roster.sources) if paths is None else _enrol(paths, roster, run.result)
+        roster.add_options(names, given)
+        chosen = roster.within(names | {roster.owners[roster.sources[name].root] for name in names})
         ledger.remember(chosen)
-
-        run, recorded = Run(retriever, ledger, progress), _files_by_source(ledger, known)
-        vanished = []
-        for source in chosen:
-            if os.path.exists(source.root):
-                listing = list_files(source.root, source.name, source.options, known)
-                run.compare(listing, source.options, recorded[source.name])
-            elif _was_deleted(source, known):
-                vanished.append(source)
-                run.gone.update(recorded[source.name])
-            else:  # perhaps its disk is not mounted
-                run.result.failed[source.name] = (
-                    f"{source.root} cannot be found; if it is gone for good, forget it"
-                )
+        vanished = _compare(chosen, roster, roster.stamps_by_source(ledger.stamps()), run)
         run.execute()
         ledger.forget(vanished)
     return run.result
 
 
 def forget(retriever: HybridRetriever, sources: Paths) -> int:
-    """Remove sources, which need not exist any more. Returns how many documents they had."""
-    roots = _locate(sources, must_exist=False)
+    """Remove sources, which need not exist any more. Returns how many documents they had.
+
+    Of a file or folder inside a source, it removes the documents. The next sync reads whatever is
+    still there.
+    """
+    paths = _paths(sources, must_exist=False)
     with _ledger(retriever) as ledger:
-        known = ledger.sources()
-        if unknown := roots - known.keys():
-            listed = ", ".join(map(str, known)) or "none"
-            raise InputError(f"{min(unknown)} is not a source of this index; it has {listed:.500}")
-        chosen, recorded = _within(known, roots), _files_by_source(ledger, known)
-        run = Run(retriever, ledger, None)
-        run.gone.update(name for source in chosen for name in recorded[source.name])
+        roster, run = Roster(ledger.sources()), Run(retriever, ledger, None)
+        recorded, chosen = ledger.stamps(), []
+        for path in paths:
+            source = roster.find(path)
+            name = source.name if source else roster.name_inside(locate(path))
+            files = {file for file in recorded if name in (file, *folders_of(file))}
+            if not (name and (source or files)):
+                listed = ", ".join(map(str, roster.owners)) or "none"
+                raise InputError(
+                    f"{path} is not a source of this index, nor indexed as part of one; "
+                    f"it has {listed:.500}"
+                )
+            run.gone |= files
+            chosen += roster.within({name})
+        by_source = roster.stamps_by_source(recorded)
+        run.gone.update(file for source in chosen for file in by_source[source.name])
         run.execute()
         ledger.forget(chosen)
     return run.result.removed
 
 
-def _locate(sources: Paths, must_exist: bool) -> set[Path]:
+def _paths(sources: Paths, must_exist: bool) -> set[Path]:
     many = isinstance(sources, Iterable) and not isinstance(sources, str | bytes)
     listed: Iterable[Path] = sources if many else [sources]  # type: ignore[assignment,list-item]
-    return {locate(source, must_exist=must_exist) for source in listed}
+    return {as_named(source, must_exist=must_exist) for source in listed}
 
 
 @contextmanager
@@ -108,56 +108,49 @@ def _ledger(retriever: HybridRetriever) -> Iterator[Ledger]:
         lock.release()
 
 
-def _enrol(roots: set[Path], options: ReadOptions, known: dict[Path, Source]) -> None:
-    """Add the new ones to `known`, and give all of them `options`."""
-    names = {source.name for source in known.values()}
-    folders = {folder for name in names for folder in folders_of(name)}
-    for root in sorted(roots):
-        if root in known:
-            source = known[root]
-        elif outer := next((known[folder] for folder in root.parents if folder in known), None):
-            # It takes over these files, under the names that they have.
-            name = readable_name(f"{outer.name}/{root.relative_to(outer.root)}")
-            source = Source(name, root, outer.options)
-        else:
-            source = Source(_free_name(root, names, folders), root, {})
-        known[root] = source._replace(options=source.options | options)
+def _enrol(paths: set[Path], roster: Roster, result: SyncResult) -> set[str]:
+    """The names of the sources to sync, of which some may be new."""
+    names = set()
+    # Outer ones first, and a folder before a link to it.
+    for path in sorted(paths, key=lambda path: (locate(path), path != locate(path), path)):
+        is_new = roster.find(path) is None
+        source = roster.enrol(path)
         names.add(source.name)
-        folders.update(folders_of(source.name))
+        for former in roster.former_targets(source) if is_new else ():
+            result.notes[former.name] = [
+                f"it is still a source; if {path} used to lead there, forget {former.root}"
+            ]
+    return names
 
 
-def _free_name(root: Path, names: set[str], folders: set[str]) -> str:
-    """The shortest end of the path that neither begins another name, nor begins with one."""
-    for length in range(1, len(root.parts) + 1):
-        name = readable_name(str(Path(*root.parts[-length:])))
-        if name not in folders and names.isdisjoint([name, *folders_of(name)]):
-            break
-    if length > 1:
-        log.info("%s is indexed as %s: another source has the shorter name", root, name)
-    return name
+def _compare(
+    sources: list[Source], roster: Roster, stamps: dict[str, Stamps], run: Run
+) -> list[Source]:
+    """Tell `run` what has changed. Returns the sources that were deleted."""
+    vanished = []
+    empty: set[Path] = set()
+    for source in sorted(sources, key=lambda source: source.root):
+        if roster.owners[source.root] != source.name:
+            run.gone.update(stamps[source.name])
+        elif os.path.exists(source.root):
+            listing = list_files(source.root, source.name, source.options, roster.owners)
+            run.compare(listing, source.options, stamps[source.name])
+            empty.update(listing.empty.values())
+        elif _was_deleted(source.root, roster) and empty.isdisjoint(source.root.parents):
+            vanished.append(source)
+            run.gone.update(stamps[source.name])
+        else:  # perhaps its disk is not mounted
+            run.result.failed[source.name] = (
+                f"{source.root} cannot be found; if it is gone for good, forget it"
+            )
+    return vanished
 
 
-def _within(known: dict[Path, Source], roots: set[Path]) -> list[Source]:
-    return [source for root, source in known.items() if roots & {root, *root.parents}]
-
-
-def _was_deleted(source: Source, known: dict[Path, Source]) -> bool:
+def _was_deleted(root: Path, roster: Roster) -> bool:
     """Whether it is gone from a source around it, which is still there."""
     try:
-        os.lstat(source.root)
+        os.lstat(root)
     except OSError as error:
-        around = (folder for folder in source.root.parents if folder in known)
+        around = (folder for folder in root.parents if folder in roster.owners)
         return isinstance(error, FileNotFoundError) and any(map(os.path.isdir, around))
     return False
-
-
-def _files_by_source(ledger: Ledger, known: dict[Path, Source]) -> dict[str, dict[str, str | None]]:
-    """The recorded stamps. Of the sources around a file, the innermost owns it."""
-    names = {source.name for source in known.values()}
-    files: dict[str, dict[str, str | None]] = defaultdict(dict)
-    for name, stamp in ledger.stamps().items():
-        owner = name
-        while owner and owner not in names:
-            owner = owner.rpartition("/")[0]
-        files[owner][name] = stamp
-    return files

@@ -1,0 +1,88 @@
+"""Tells a deletion from an accident. What is merely not there has not been shown to be gone."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from hybrid_retriever.readers.files import File, folders_of
+from hybrid_retriever.readers.folders import Listing
+from hybrid_retriever.sync.roster import Stamps
+
+
+@dataclass
+class FileReading:
+    """How far a changed file has got, and what it has shown."""
+
+    file: File
+    stamp: str | None
+    bytes_left: int  # for progress
+    is_whole: bool = True  # every record is accounted for, if only by its id
+    is_blocked: bool = False  # another file has one of its ids
+    has_text: bool = False
+    has_records: bool = False
+    bad_ids: set[str] = field(default_factory=set)
+    problems: int = 0
+    first_problem: str = ""
+
+    def saw(self, id: str) -> None:
+        self.has_text = True
+        self.has_records |= id != self.file.name
+
+    def complain(self, problem: str) -> None:
+        self.problems += 1
+        self.first_problem = self.first_problem or problem
+
+    def fail(self, problem: str, id: str | None) -> None:
+        self.complain(problem)
+        # A number is a place in the file, which another record may have had before.
+        if id and not id.startswith(f"{self.file.name}#"):
+            self.saw(id)
+            self.bad_ids.add(id)
+        else:
+            self.is_whole = False
+
+    def judge(self, unseen: list[str]) -> tuple[list[str], str]:
+        """Which of the ids that it did not bring are deleted, and what went wrong, if anything."""
+        more = f" (and {self.problems - 1:,} more)" if self.problems > 1 else ""
+        failure = self.first_problem + more
+        missing = [id for id in unseen if id not in self.bad_ids]
+        had_records = any(id != self.file.name for id in missing)
+        if not self.is_whole:
+            if had_records:
+                failure += "; deletions from this file are held back until that is mended"
+            return [], failure
+        if missing and not self.has_text:
+            return [], kept("it is empty now", len(missing), self.file.path)
+        if had_records and not self.has_records:  # as when an export saved its error message
+            return [], kept("it holds no records now", len(missing), self.file.path)
+        return missing, failure
+
+
+def kept(cause: str, documents: int, path: object) -> str:
+    what = "1 document is" if documents == 1 else f"{documents:,} documents are"
+    return f"{cause}, so its {what} kept; if that was meant, forget {path}"
+
+
+def missing_files(listing: Listing, stamps: Stamps) -> tuple[list[str], dict[str, list[str]]]:
+    """The recorded files that are gone; and, by empty folder, those that may not be."""
+    arrivals = {
+        _likeness(file.name, f"{file.status.st_size} {file.status.st_mtime_ns}")
+        for file in listing.files
+        if file.status and file.name not in stamps
+    }
+    gone, doubtful = [], defaultdict(list)
+    for name in stamps.keys() - {file.name for file in listing.files}:
+        folders = [*folders_of(name), name]
+        if any(folder in listing.unreadable for folder in folders):
+            continue
+        empty = next((folder for folder in folders if folder in listing.empty), None)
+        has_moved = _likeness(name, stamps[name] or "") in arrivals
+        if empty and not has_moved:
+            doubtful[empty].append(name)
+        else:
+            gone.append(name)
+    return gone, doubtful
+
+
+def _likeness(name: str, stamp: str) -> tuple[str, ...]:
+    """What a file keeps when it is moved: its own name, its size and its time."""
+    return name.rpartition("/")[2], *stamp.split()[:2]

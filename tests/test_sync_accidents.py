@@ -1,0 +1,298 @@
+"""Sync deletes only on evidence."""
+
+import json
+import os
+import random
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from reading import tree
+
+from hybrid_retriever import HybridRetriever
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.sync import forget, run, sync
+
+
+@pytest.fixture
+def retriever(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(run, "CLOCK_TICK", 0)  # so that files which were just written get stamps
+    with HybridRetriever(tmp_path / "kb", model=None) as retriever:
+        yield retriever
+
+
+def write(files):
+    tree(Path(), files)
+
+
+def line(id, text="x"):
+    return json.dumps({"id": id, "text": text}) + "\n"
+
+
+def documents(retriever):
+    """Every text of these tests holds the word x."""
+    hits = retriever.search("x", k=10_000, unit="document")
+    assert len(hits) == len(retriever)
+    return {hit.id: (hit.metadata["source"], retriever.get(hit.id).text) for hit in hits}
+
+
+def point(link, target):
+    Path(link).unlink(missing_ok=True)
+    os.symlink(target, link)
+
+
+@pytest.mark.parametrize("left", [None, ".keep", "lost+found/1.md", "Thumbs.db", "bare/.keep"])
+@pytest.mark.parametrize("mount", ["docs", "docs/share"])
+@pytest.mark.parametrize("sources", [["docs"], ["docs", "docs/share"], ["docs/share/b", "docs"]])
+def test_an_empty_mount_point_removes_nothing(retriever, sources, mount, left):
+    write({"docs/a.md": "x", "docs/share/a.md": "x", "docs/share/b/a.md": "x"})
+    for source in sources:
+        sync(retriever, source)
+    before = documents(retriever)
+    os.rename(mount, "elsewhere")
+    os.mkdir(mount)
+    write({f"{mount}/{left}": "x"} if left else {})
+    assert f"forget {Path(mount).resolve()}" in sync(retriever, "docs").failed[mount]
+    assert documents(retriever) == before
+
+    shutil.rmtree(mount)
+    os.rename("elsewhere", mount)
+    result = sync(retriever)
+    assert (result.failed, result.files_read, documents(retriever)) == ({}, 0, before)
+
+
+def test_a_folder_can_be_emptied_on_purpose(retriever):
+    write({f"docs/{name}/a.md": f"x {name}" for name in ("deleted", "emptied", "moved", "kept")})
+    sync(retriever, "docs")
+    shutil.rmtree("docs/deleted")
+    os.remove("docs/emptied/a.md")
+    os.rename("docs/moved/a.md", "docs/a.md")
+    assert list(sync(retriever).failed) == ["docs/emptied"]
+    assert forget(retriever, "docs/emptied") == 1
+    assert not sync(retriever).failed
+    assert documents(retriever).keys() == {"docs/a.md", "docs/kept/a.md"}
+    with pytest.raises(InputError, match="not a source"):
+        forget(retriever, "docs/kep")
+
+
+@pytest.mark.parametrize("source", ["docs", "docs/{name}"])
+@pytest.mark.parametrize(
+    ("name", "full", "emptied"),
+    [
+        *(("a.md", "x", emptied) for emptied in ("", " \n")),
+        *(("a.csv", "id,text\n1,x\n", emptied) for emptied in ("", "id,text\n")),
+        *(("a.jsonl", line("1"), emptied) for emptied in ("", "\n", "[]", '{"error": "x"}')),
+        *(("a.json", f"[{line('1')}]", emptied) for emptied in ("[]", "null", '{"x": []}')),
+        ("settings.json", '{"x": 1}', "{}"),
+    ],
+)
+def test_an_empty_export_removes_nothing_until_it_is_forgotten(
+    retriever, source, name, full, emptied
+):
+    write({f"docs/{name}": full})
+    sync(retriever, source.format(name=name))
+    before = documents(retriever)
+    write({f"docs/{name}": emptied})
+    for _ in range(2):
+        [cause] = sync(retriever).failed.values()
+        assert f"1 document is kept; if that was meant, forget {Path.cwd()}/docs/{name}" in cause
+        assert documents(retriever).items() >= before.items()
+    forget(retriever, f"docs/{name}")
+    assert not sync(retriever).failed
+    assert documents(retriever).keys().isdisjoint(before)
+
+
+@pytest.mark.parametrize(
+    ("bad", "is_held_back"),
+    [
+        (b'{"id": "b", "text": {"a": 1}}\n', False),
+        (b'{"id": "b", "txt": "x"}\n', False),
+        (b'{"id": "b", "text": "caf\xe9"}\n', False),
+        (b'{"id": "b", "text": "\\ud800"}\n', False),
+        (b'{"id": "b", "text": "a "quote""}\n', False),
+        (b'{"id": "b", "text": "cut off', True),
+        (b'{"id": "b", "te{"id": "c", "text": "x"}\n', True),
+        (b'{"by": {"id": "a"}, "text": "x\n', True),
+        (b'{"id": "b\n', True),
+        (b"timed out\n", True),
+    ],
+)
+def test_a_deletion_goes_through_beside_a_bad_record(retriever, bad, is_held_back):
+    write({"a.jsonl": line("a") + line("b") + line("c")})
+    sync(retriever, "a.jsonl")
+    write({"a.jsonl": line("a").encode() + bad})
+    assert ("held back" in sync(retriever).failed["a.jsonl"]) == is_held_back
+    assert documents(retriever).keys() == set("abc" if is_held_back else "ab")
+
+
+def test_a_number_does_not_tell_which_record_is_bad(retriever):
+    write({"a.jsonl": '"x one"\n"x two"\n"x three"\n'})
+    sync(retriever, "a.jsonl")
+    write({"a.jsonl": '"x two"\n"x three \\ud800"\n'})
+    assert "held back" in sync(retriever).failed["a.jsonl"]
+    assert retriever.search("three")
+
+
+@pytest.mark.parametrize("keeps_old", [True, False])
+@pytest.mark.parametrize(
+    ("link", "target", "source"),
+    [
+        ("current", "{}", "current"),
+        ("current", "{}", "current/docs"),
+        ("a.md", "{}/docs/a.md", "a.md"),
+    ],
+)
+def test_a_source_follows_its_link(retriever, link, target, source, keeps_old):
+    write({"v1/docs/a.md": "x v1", "v1/docs/b.md": "x v1", "v2/docs/a.md": "x v2"})
+    write({"v3/docs/a.md": "x v3"})
+    for old, new, named in [(None, "v1", source), ("v1", "v2", source), ("v2", "v3", None)]:
+        point(link, target.format(new))
+        if old and not keeps_old:
+            shutil.rmtree(old)
+        assert not sync(retriever, named).failed
+        assert {text for _, text in documents(retriever).values()} == {f"x {new}"}
+    os.remove(link)
+    assert forget(retriever, source) == 1
+
+
+def test_a_source_inside_a_link_moves_with_it(retriever):
+    write({"v1/faq.csv": "q,a\nWhy?,x one\n", "v2/faq.csv": "q,a\nWhy?,x two\n"})
+    point("current", "v1")
+    sync(retriever, "current")
+    sync(retriever, "current/faq.csv", text_columns="a")
+    point("current", "v2")
+    sync(retriever, "current")
+    assert documents(retriever) == {"current/faq.csv#1": ("current/faq.csv", "x two")}
+
+
+def test_a_link_that_comes_to_another_source_indexes_nothing_twice(retriever):
+    write({"v1/a.md": "x", "v2/a.md": "x"})
+    point("current", "v1")
+    sync(retriever, ["current", "v2"])
+    point("current", "v2")
+    sync(retriever, "current")
+    assert documents(retriever).keys() == {"v2/a.md"}
+    point("current", "v1")
+    sync(retriever, "current")
+    assert documents(retriever).keys() == {"current/a.md", "v2/a.md"}
+
+
+def test_an_alias_does_not_lead_a_source_astray(retriever):
+    write({"docs/a.md": "x", "other/b.md": "x"})
+    point("alias", "docs")
+    sync(retriever, "docs")
+    sync(retriever, "alias")
+    point("alias", "other")
+    sync(retriever)
+    assert documents(retriever).keys() == {"docs/a.md"}
+
+
+@pytest.mark.parametrize("is_seen_in_time", [True, False])
+def test_a_source_that_was_stored_without_its_link(retriever, is_seen_in_time):
+    write({"v1/a.md": "x one", "v2/a.md": "x two"})
+    sync(retriever, "v1")
+    with closing(sqlite3.connect("kb/catalogue.sqlite")) as catalogue:
+        catalogue.execute("DROP TABLE source_paths")
+    if is_seen_in_time:
+        point("current", "v1")
+        assert sync(retriever, "current").added == 0
+    point("current", "v2")
+    result = sync(retriever, "current")
+    if not is_seen_in_time:
+        assert f"forget {Path('v1').resolve()}" in result.notes["v1"][0]
+        forget(retriever, "v1")
+    assert [text for _, text in documents(retriever).values()] == ["x two"]
+
+
+class History:
+    """A release behind a link, which is edited, damaged and mended at random."""
+
+    FILES = ("a.jsonl", "b.csv", "c.md", "sub/d.jsonl", "sub/e.md", "sub/deep/f.md")
+
+    def __init__(self, seed):
+        self.chance = random.Random(seed)
+        self.serial = 0
+        self.release()
+
+    def step(self):
+        events = [self.edit] * 4 + [self.delete, self.spoil, self.empty, self.mount, self.release]
+        self.chance.choice(events)(self.chance.choice(self.FILES))
+
+    def edit(self, name):
+        self.serial += 1
+        ids = [f"{Path(name).stem}{n}" for n in self.chance.sample(range(5), 3)]
+        text = self.chance.choice(["x", f"x {self.serial}"])
+        content = {
+            ".jsonl": "".join(line(id, text) for id in ids),
+            ".csv": "id,text\n" + "".join(f"{id},{text}\n" for id in ids),
+            ".md": text,
+        }
+        write({f"current/{name}": content[Path(name).suffix]})
+
+    def delete(self, name):
+        Path("current", name).unlink(missing_ok=True)
+
+    def spoil(self, name):
+        self.edit(name)
+        bad = [f'{{"id": "{Path(name).stem}9", "text": {{}}}}\n', "a,b,c\n", '{"id": "cut']
+        with open(f"current/{name}", "a") as file:
+            file.write("\0" * 50 if name.endswith(".md") else self.chance.choice(bad))
+
+    def empty(self, name):
+        write({f"current/{name}": ""})
+
+    def mount(self, name):
+        """Takes its folder away, or brings it back."""
+        folder = Path("current", name).parent.resolve()
+        away = Path(f"away-{folder.name}")
+        folder.mkdir(parents=True, exist_ok=True)
+        if away.exists():
+            shutil.rmtree(folder)
+            away.rename(folder)
+        else:
+            folder.rename(away)
+            folder.mkdir()
+
+    def release(self, _=None):
+        self.serial += 1
+        old = Path("current").resolve()
+        os.mkdir(f"v{self.serial}")
+        point("current", f"v{self.serial}")
+        for name in self.chance.sample(self.FILES, 4):
+            self.edit(name)
+        if old.name != "current" and self.chance.random() < 0.5:
+            shutil.rmtree(old)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_after_any_history_the_index_is_a_fresh_one_but_for_what_failed(retriever, seed):
+    history, before = History(seed), {}
+    for _ in range(25):
+        failed = sync(retriever, "current").failed
+        fresh = HybridRetriever(model=None)
+        sync(fresh, "current")
+        actual, expected = documents(retriever), documents(fresh)
+
+        assert actual.items() >= expected.items()
+        for id in actual.keys() - expected.keys():
+            source = actual[id][0]
+            assert any(f"{source}/".startswith(f"{name}/") for name in failed), (id, failed)
+            assert actual[id] == before[id]
+        for id, (source, _) in before.items():
+            if shows_nothing(Path(source)) or "held back" in failed.get(source, ""):
+                assert id in actual
+
+        before = actual
+        for _ in range(history.chance.randint(1, 3)):
+            history.step()
+
+
+def shows_nothing(file):
+    """Whether it is empty, or lies under a folder with no files."""
+    if file.exists():
+        return not file.stat().st_size
+    folder = next(folder for folder in file.parents if folder.exists())
+    return not any(path.is_file() for path in folder.rglob("*"))
