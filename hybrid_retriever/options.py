@@ -10,7 +10,7 @@ from hybrid_retriever import limits
 from hybrid_retriever.dense.encoders import Embedder, ModelLike, describe, other_model
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.search.request import Request
-from hybrid_retriever.settings import CUSTOM, Ranking, RankingOptions, Recipe, Settings
+from hybrid_retriever.settings import CUSTOM, PROMPTS, Ranking, RankingOptions, Recipe, Settings
 from hybrid_retriever.text.analyzers import AnalyzerLike
 
 TIMEOUT = 60  # seconds
@@ -20,6 +20,8 @@ class RecipeOptions(TypedDict, total=False):
     """How an index is built. It remembers these, and only `reindex` changes them."""
 
     model: ModelLike | None
+    query_prompt: str | None
+    document_prompt: str | None
     language: str | None
     analyzer: AnalyzerLike
     passage_tokens: int | None
@@ -52,10 +54,17 @@ def recipe_with(base: Recipe, options: Mapping[str, Any]) -> Recipe:
     changes = dict(options)
     limits.refuse_unknown(changes, RecipeOptions.__annotations__)
     if "model" in changes:
-        changes |= describe(changes["model"])
+        model = describe(changes.pop("model"))
+        if (model["model"], model["custom_model"]) != (base.model, base.custom_model):
+            model = dict.fromkeys(base.overrides) | model  # they were meant for the other model
+        changes = model | changes
     if callable(changes.get("analyzer")):
         changes["analyzer"] = CUSTOM
     return dataclasses.replace(base, **changes)
+
+
+def changes_vectors(options: Mapping[str, Any]) -> bool:
+    return not options.keys().isdisjoint(("model", *PROMPTS))
 
 
 def storable(ranking: Ranking) -> Ranking:
@@ -71,6 +80,12 @@ def matching_embedder(stored: Settings, options: Mapping[str, Any]) -> Embedder:
                 f"this index was built with {name}={getattr(built, name)!r}, not "
                 f"{getattr(asked, name)!r}; leave the option out, or call reindex({name}=...)"
             )
+    for name, value in built.overrides.items():
+        if asked.overrides.get(name, value) != value:
+            raise InputError(
+                f"this index was built with {name}={value!r}, but the model that was passed has "
+                f"{asked.overrides[name]!r}; leave model= out, or call reindex(model=...)"
+            )
     embedder = Embedder(built, options.get("model"))
     if (asked.model, asked.custom_model) != (built.model, built.custom_model):
         if asked.model is None:
@@ -78,7 +93,7 @@ def matching_embedder(stored: Settings, options: Mapping[str, Any]) -> Embedder:
                 f"this index has the model {built.model!r}; leave model= out, and search with "
                 'mode="sparse", which does not load it'
             )
-        if not (stored.space.probe):
+        if not stored.space.probe:
             raise other_model(built.model, asked.model)
         embedder.check(stored.space)  # it may be the same model under another name
     return embedder

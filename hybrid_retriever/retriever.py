@@ -15,6 +15,7 @@ from hybrid_retriever.options import (
     TIMEOUT,
     IndexOptions,
     RecipeOptions,
+    changes_vectors,
     index_folder,
     matching_embedder,
     recipe_with,
@@ -100,7 +101,7 @@ class HybridRetriever(Retriever):
             embedder = Embedder(recipe, options.get("model", self._embedder_for(built).source))
             if recipe != built:  # other threads' searches need it as soon as the commit lands
                 self._embedders[recipe] = embedder
-            same_model = "model" not in options or recipe.model is built.model is None
+            same_model = not changes_vectors(options) or recipe.model is built.model is None
             writing.rebuild(
                 self._store, old, embedder, options.get("analyzer"), same_model, progress
             )

@@ -6,11 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict
 
 from hybrid_retriever import limits
+from hybrid_retriever.dense.signature import Signature
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.sparse.formula import Formula
 
 DEFAULT_MODEL = "ibm-granite/granite-embedding-small-english-r2"
 CUSTOM = "custom"  # stands for an analyzer that is a function, and so cannot be stored
+PROMPTS = ("query_prompt", "document_prompt")
+MODEL_OVERRIDES = (*PROMPTS, "truncate_dim", "window")  # fields of `Recipe`
+LONGEST_PROMPT = 2000  # characters
 
 
 class RankingOptions(TypedDict, total=False):
@@ -61,8 +65,22 @@ class Recipe:
     analyzer: str = "standard"
     passage_tokens: int | None = None
     overlap: int = 0
+    # What replaces a sentence-transformers model's own settings. None leaves them.
+    query_prompt: str | None = None
+    document_prompt: str | None = None
+    truncate_dim: int | None = None
+    window: int | None = None
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in MODEL_OVERRIDES}
+        return {name: value for name, value in values.items() if value is not None}
 
     def __post_init__(self) -> None:
+        for name in self.overrides.keys() & PROMPTS:
+            object.__setattr__(self, name, limits.text(name, getattr(self, name), LONGEST_PROMPT))
+            if self.custom_model or not self.model:
+                raise InputError(f"{name} needs a sentence-transformers model")
         if self.passage_tokens is not None:
             size = limits.whole_number("passage_tokens", self.passage_tokens, least=8)
             object.__setattr__(self, "passage_tokens", size)
@@ -76,6 +94,7 @@ class Space:
     dimension: int | None = None
     probe: list[float] | None = None  # the model's vector for a fixed text
     languages: list[str] = field(default_factory=list)  # that it reads; empty for any
+    signature: Signature | None = None  # an index of release 0.1 has only the probe
 
 
 @dataclass(frozen=True)

@@ -226,7 +226,7 @@ def test_each_syntax_has_its_own_headings(name, text, expected):
 
 def test_an_anchor_is_neither_part_of_a_heading_nor_embedded():
     encoder = WordEncoder()
-    retriever = HybridRetriever(model=encoder, passage_tokens=20)
+    retriever = HybridRetriever(model=encoder, passage_tokens=32)
     retriever.add("# Terms {#top}\n\nRead these first.\n\n## Fees {#s-2.1}\n\nTen euros a month.")
     assert retriever.search("euros", mode="sparse")[0].headings == ("Terms", "Fees")
     assert "Terms > Fees\n## Fees\n\nTen euros a month." in encoder.documents

@@ -24,7 +24,9 @@ def test_examples_run(name, minilm, tmp_path, monkeypatch):
     monkeypatch.setattr(
         transformer,
         "TransformerEncoder",
-        lambda source: minilm if source in (DEFAULT_MODEL, MINILM) else load(source),
+        lambda source, **given: (
+            minilm if source in (DEFAULT_MODEL, MINILM) else load(source, **given)
+        ),
     )
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("example")

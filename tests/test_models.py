@@ -93,7 +93,7 @@ def test_a_model_that_cannot_be_compiled_runs_as_it_is(cache):
     assert retriever.info()["runtime"] == "sentence-transformers on cpu"
 
 
-def test_two_processes_compile_at_once_in_silence_and_later_ones_need_no_torch(tmp_path, cache):
+def test_two_processes_compile_at_once_in_silence_and_without_torch(tmp_path, cache):
     one_layer(tmp_path / "model")
     code = """if True:
         import sys
@@ -104,8 +104,7 @@ def test_two_processes_compile_at_once_in_silence_and_later_ones_need_no_torch(t
     """
     arguments = code, tmp_path / "kb", tmp_path / "model"
     first = sorted(process.communicate()[0] for process in [python(*arguments), python(*arguments)])
-    assert first == ["tides and the moon False\n", "tides and the moon True\n"]
-    assert python(*arguments).communicate()[0] == first[0]
+    assert first == ["tides and the moon False\n"] * 2
 
     [graph] = cache.glob("*/model.onnx")
     os.truncate(graph, 1000)

@@ -29,8 +29,17 @@ ModelOption = Annotated[
     typer.Option(
         "--model",
         metavar="NAME",
-        help="A sentence-transformers name or folder, or 'none' for keywords only.",
+        help="fast, english, multilingual, a sentence-transformers name or folder, "
+        "or 'none' for keywords only.",
     ),
+]
+QueryPromptOption = Annotated[
+    str | None,
+    typer.Option(metavar="TEXT", help="Put before each query, in place of the model's prompt."),
+]
+DocumentPromptOption = Annotated[
+    str | None,
+    typer.Option(metavar="TEXT", help="Put before each passage, in place of the model's prompt."),
 ]
 LanguageOption = Annotated[
     str | None,

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hybrid_retriever.cli.common import (
+    DocumentPromptOption,
     IndexOption,
     JsonOption,
     LanguageOption,
     ModelOption,
     OverlapOption,
     PassageTokensOption,
+    QueryPromptOption,
     counted,
     note,
     open_retriever,
@@ -66,6 +68,8 @@ def index_command(
         typer.Argument(help="Files and folders. By default, those it has."),
     ] = None,
     model: ModelOption = None,
+    query_prompt: QueryPromptOption = None,
+    document_prompt: DocumentPromptOption = None,
     language: LanguageOption = None,
     passage_tokens: PassageTokensOption = None,
     overlap: OverlapOption = None,
@@ -101,6 +105,7 @@ def index_command(
         gitignore=gitignore,
     )
     recipe = {"language": language, "passage_tokens": passage_tokens, "overlap": overlap}
+    recipe |= {"query_prompt": query_prompt, "document_prompt": document_prompt}
     with open_for_sources(index, sources, model=model, **recipe) as retriever:
         result = sync_files(retriever, sources, reading)
         documents = len(retriever)
@@ -146,6 +151,7 @@ def open_for_sources(
     """Like `open_retriever`, but a mistyped source or model leaves no new index behind."""
     from hybrid_retriever.dense.encoders import describe
     from hybrid_retriever.readers.folders import INDEX_MARK, as_named
+    from hybrid_retriever.settings import PROMPTS
 
     for source in sources or ():
         if os.path.exists(as_named(source) / INDEX_MARK):
@@ -153,7 +159,8 @@ def open_for_sources(
     if sources and recipe_options(model).get("model") and not (index and any(index.glob("*"))):
         from hybrid_retriever.dense.transformer import TransformerEncoder
 
-        model = TransformerEncoder(describe(model)["model"])
+        prompts = {name: options.get(name) for name in PROMPTS}
+        model = TransformerEncoder(describe(model)["model"], **prompts)
     return open_retriever(index, create=bool(sources), model=model, **options)
 
 

@@ -6,12 +6,14 @@ from typing import Annotated, Any
 import typer
 
 from hybrid_retriever.cli.common import (
+    DocumentPromptOption,
     IndexOption,
     JsonOption,
     LanguageOption,
     ModelOption,
     OverlapOption,
     PassageTokensOption,
+    QueryPromptOption,
     counted,
     note,
     open_retriever,
@@ -30,6 +32,7 @@ def info_command(index: IndexOption, json: JsonOption = False) -> None:
     Example:
       hybrid-retriever info --index kb
     """
+    from hybrid_retriever.settings import PROMPTS
     from hybrid_retriever.store.sources import Ledger
 
     with open_retriever(index) as retriever:
@@ -40,6 +43,9 @@ def info_command(index: IndexOption, json: JsonOption = False) -> None:
         print_json(facts | {"sources": {source.name: str(source.root) for source in sources}})
         return
     facts["passage_tokens"] = facts["passage_tokens"] or "automatic"
+    for name in PROMPTS:  # quoted, since a space at the end counts
+        if (prompt := facts.pop(name)) is not None:
+            facts[name] = repr(prompt)
     rows = [(name.replace("_", " "), _plain(value)) for name, value in facts.items()]
     rows += [("source", f"{source.name} = {source.root}") for source in sources]
     width = max(len(name) for name, _ in rows)
@@ -86,6 +92,8 @@ def compact_command(index: IndexOption) -> None:
 def reindex_command(
     index: IndexOption,
     model: ModelOption = None,
+    query_prompt: QueryPromptOption = None,
+    document_prompt: DocumentPromptOption = None,
     language: LanguageOption = None,
     passage_tokens: PassageTokensOption = None,
     overlap: OverlapOption = None,
@@ -99,6 +107,7 @@ def reindex_command(
       hybrid-retriever reindex --index kb --model sentence-transformers/all-MiniLM-L6-v2
     """
     options = recipe_options(model, language, passage_tokens=passage_tokens, overlap=overlap)
+    options |= recipe_options(query_prompt=query_prompt, document_prompt=document_prompt)
     with open_retriever(index) as retriever:
         with progress("Reindexing", len(retriever)) as advance:
             retriever.reindex(progress=advance, **options)

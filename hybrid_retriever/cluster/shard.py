@@ -12,7 +12,8 @@ import ray
 
 from hybrid_retriever import writing
 from hybrid_retriever.cluster.layout import ShardStore
-from hybrid_retriever.dense.encoders import PROBE, Embedder
+from hybrid_retriever.dense.encoders import Embedder
+from hybrid_retriever.dense.signature import PROBE
 from hybrid_retriever.documents import AddResult, Array
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.retriever import HybridRetriever

@@ -11,6 +11,7 @@ import numpy as np
 from hybrid_retriever.documents import Array, Hit, LegRank
 from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.runtime import samples
+from hybrid_retriever.runtime.loading import is_saved_classifier
 from hybrid_retriever.runtime.models import Model
 from hybrid_retriever.text.chunking import caption
 
@@ -48,6 +49,17 @@ class CrossEncoderReranker(Model):
     def __call__(self, query: str, texts: Sequence[str]) -> Array:
         return self._run([(query, text) for text in texts]).reshape(-1)
 
+    def _add_facts(self, model: Any) -> None:
+        if not hasattr(model, "predict") or _has_untrained_head(model):
+            raise ModelError(
+                f"{self.name!r} is no reranker: it has no trained layer that scores a query with "
+                f"a text; give a cross-encoder, such as {DEFAULT_RERANKER!r}"
+            )
+        if model.num_labels != 1:
+            raise ModelError(
+                f"{self.name!r} is no reranker: it gives a text {model.num_labels} scores, not one"
+            )
+
     def _run_original(self, model: Any, texts: Sequence[Any], **options: Any) -> Array:
         logits = model.predict(list(texts), activation_fn=lambda x: x, show_progress_bar=False)
         return np.asarray(logits, np.float32)
@@ -64,6 +76,16 @@ class CrossEncoderReranker(Model):
         calibration = [(samples.CALIBRATION[0], text) for text in samples.CALIBRATION]
         tokenizer = self._truncating_tokenizer()
         return compile_model(model, "scores", tokenizer, calibration, checks, relative_error, file)
+
+
+def _has_untrained_head(model: Any) -> bool:
+    """The library puts a random head, with biases of zero, on a model that was saved without."""
+    network = model.transformers_model
+    if is_saved_classifier(model) or not type(network).__name__.endswith("Classification"):
+        return False
+    body = f"{network.base_model_prefix}."
+    head = {name: each for name, each in network.named_parameters() if not name.startswith(body)}
+    return not any(each.any() for name, each in head.items() if name.endswith("bias"))
 
 
 @functools.lru_cache(maxsize=4)

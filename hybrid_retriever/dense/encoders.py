@@ -1,23 +1,34 @@
 """What an encoder must do, and the guard that keeps one model's vectors in an index."""
 
 import os
-import threading
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, TypeAlias, cast, runtime_checkable
 
 import numpy as np
 
 from hybrid_retriever import limits
+from hybrid_retriever.dense.signature import (
+    FLOAT16_NOISE,
+    INT8_NOISE,
+    PROBE,
+    Signature,
+    difference,
+    distance,
+)
 from hybrid_retriever.dense.vectors import unit_vectors
 from hybrid_retriever.documents import Array, Vector
 from hybrid_retriever.errors import InputError, ModelError
-from hybrid_retriever.settings import Recipe, Space
+from hybrid_retriever.settings import DEFAULT_MODEL, Recipe, Space
+from hybrid_retriever.store.locks import ThreadLock
 from hybrid_retriever.text.chunking import Chunker
 from hybrid_retriever.text.languages import stop_words
-from hybrid_retriever.text.tokens import estimate_tokens
+from hybrid_retriever.text.tokens import cautious_tokens, estimate_tokens
 
-PROBE = "Invoice 4471 was paid late, so the library closed its harbour branch in March."
-SAME_MODEL = 0.98  # least cosine between probes; quantised and exact paths agree to about 0.995
+SHORT_NAMES = {
+    "fast": "ibm-granite/granite-embedding-30m-english",
+    "english": DEFAULT_MODEL,
+    "multilingual": "ibm-granite/granite-embedding-97m-multilingual-r2",
+}
 DEFAULT_WINDOW = 512
 
 
@@ -43,22 +54,44 @@ ModelLike: TypeAlias = str | os.PathLike[str] | Encoder | Any  # Any: a loaded S
 def describe(model: ModelLike) -> dict[str, Any]:
     """The fields of a `Recipe` that stand for `model`."""
     if isinstance(model, str | os.PathLike):
-        name = os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)
-        if not name.strip():
-            raise InputError("the model's name is empty; use model=None for keywords only")
-        return {"model": name, "custom_model": False}
+        return {"model": _full_name(model), "custom_model": False}
     if model is None:
         return {"model": None, "custom_model": False}
+    if _is_transformer_encoder(model):
+        return {"model": _full_name(model.name), "custom_model": False, **model.overrides}
     if isinstance(model, Encoder) and not isinstance(model, type):
-        return {"model": str(model.name), "custom_model": not hasattr(model, "library_class")}
-    if hasattr(model, "encode_document") and hasattr(model, "model_card_data"):
-        from hybrid_retriever.runtime.models import name_of
+        return {"model": str(model.name), "custom_model": True}
+    if hasattr(model, "encode_document") and hasattr(model, "truncate_dim"):
+        from hybrid_retriever.dense.transformer import settings_of
+        from hybrid_retriever.runtime.loading import name_of
 
-        return describe(name_of(model))
+        name = name_of(model)
+        name = os.path.abspath(name) if os.path.isdir(name) else name
+        return {"model": name, "custom_model": False, **settings_of(model)}
     raise InputError(
         "model must be a name, a folder, a SentenceTransformer, None, or an Encoder (an object "
         f"with name, encode_documents and encode_queries), not {type(model).__name__}"
     )
+
+
+def _full_name(model: str | os.PathLike[str]) -> str:
+    """A name on the hub, or a folder's absolute path."""
+    name = os.fspath(model)
+    if not name.strip():
+        raise InputError("the model's name is empty; use model=None for keywords only")
+    if isinstance(model, str) and name in SHORT_NAMES:
+        if any(os.path.exists(f"{name}/{file}") for file in ("modules.json", "config.json")):
+            raise InputError(
+                f"{name!r} is both a short name and a model's folder here; "
+                f"write {SHORT_NAMES[name]!r} or './{name}'"
+            )
+        return SHORT_NAMES[name]
+    return os.path.abspath(name) if os.path.isdir(name) or name in SHORT_NAMES else name
+
+
+def _is_transformer_encoder(model: Any) -> bool:
+    """Asking by type would import the runtime, which keyword search does without."""
+    return isinstance(model, Encoder) and hasattr(model, "library_class")
 
 
 class Embedder:
@@ -66,28 +99,36 @@ class Embedder:
 
     def __init__(self, recipe: Recipe, model: ModelLike = None) -> None:
         self.recipe = recipe
-        self.source = model  # as the user gave it; None if it is to be loaded by its stored name
-        self._encoder: Any = model if isinstance(model, Encoder) else None
-        self._loading = threading.Lock()
+        # As the user gave it; None if it is to be loaded by its stored name.
+        self.source = _full_name(model) if isinstance(model, str | os.PathLike) else model
+        self._encoder: Any = None
+        self._loading = ThreadLock()
         self._probe: Array | None = None
         self._accepted: Space | None = None
 
     @property
     def encoder(self) -> Any:
         if self._encoder is None and self.recipe.model:
-            if self.recipe.custom_model:
-                raise ModelError(
-                    f"this index was built with the Encoder {self.recipe.model!r}; "
-                    'pass it as model=, or search with mode="sparse"'
-                )
-            from hybrid_retriever.dense.transformer import TransformerEncoder
-
-            with self._loading:
-                source = self.recipe.model if self.source is None else self.source
-                if isinstance(source, str | os.PathLike):
-                    source = describe(source)["model"]
-                self._encoder = self._encoder or TransformerEncoder(source)
+            with self._loading():
+                if self._encoder is None:
+                    self._encoder = self._load()
         return self._encoder
+
+    def _load(self) -> Any:
+        source = self.recipe.model if self.source is None else self.source
+        overrides = self.recipe.overrides
+        if _is_transformer_encoder(source) and not overrides.items() <= source.overrides.items():
+            source, overrides = source.source, source.overrides | overrides
+        if isinstance(source, Encoder):
+            return source
+        if self.recipe.custom_model:
+            raise ModelError(
+                f"this index was built with the Encoder {self.recipe.model!r}; "
+                'pass it as model=, or search with mode="sparse"'
+            )
+        from hybrid_retriever.dense.transformer import TransformerEncoder
+
+        return TransformerEncoder(source, **overrides)
 
     def chunker(self) -> Chunker:
         size, overlap = self.recipe.passage_tokens, self.recipe.overlap
@@ -95,7 +136,9 @@ class Embedder:
         window = limits.whole_number("an encoder's max_tokens", window)
         if self.encoder is None and size:  # with no model, nothing caps the size that was asked for
             window = max(window, 2 * size + 2)
-        count_tokens = getattr(self.encoder, "count_tokens", estimate_tokens)
+        # An encoder cuts or refuses what is too long, so a guess for it must err on the high side.
+        guess = estimate_tokens if self.encoder is None else cautious_tokens
+        count_tokens = getattr(self.encoder, "count_tokens", guess)
         return Chunker(count_tokens, window, size, overlap)
 
     def embed(self, texts: Sequence[str], space: Space, *, queries: bool) -> Array:
@@ -107,18 +150,40 @@ class Embedder:
 
     def space(self, dimension: int) -> Space:
         """The space of this model, to store with its first vectors."""
-        probe = None if self.recipe.custom_model else self._probe_vector().round(4).tolist()
         languages = limits.texts("an encoder's languages", getattr(self.encoder, "languages", ()))
         limits.refuse_unknown(languages, stop_words(), "encoder language")
-        return Space(dimension, probe, languages)
+        if self.recipe.custom_model:
+            return Space(dimension, None, languages)
+        probe = self._probe_vector().round(4).tolist()
+        return Space(dimension, probe, languages, self._signature())
 
     def check(self, space: Space) -> None:
         """Names prove nothing: a model has several, and a folder's weights can change."""
-        if space.probe and space is not self._accepted:
-            probe = self._probe_vector()
-            if len(probe) != len(space.probe) or probe @ space.probe < SAME_MODEL:
-                raise other_model(self.recipe.model, self.encoder.name)
-            self._accepted = space
+        if space is self._accepted:
+            return
+        if space.probe:
+            if reason := self._difference(space.probe, space.signature):
+                raise other_model(self.recipe.model, self.encoder.name, reason)
+        elif _is_transformer_encoder(self.encoder) and self.encoder.flaw:
+            raise ModelError(f"the model {self.encoder.name!r} {self.encoder.flaw}")
+        self._accepted = space
+
+    def _difference(self, probe: list[float], signature: Signature | None) -> str | None:
+        if signature:
+            return difference(signature, self._signature())
+        # The probe may have been quantised: allow it a few times what that costs this model.
+        exact = self._signature()["vectors"]["document"]
+        noise = INT8_NOISE
+        if getattr(self.encoder, "runtime", "").endswith("int8"):
+            noise = min(noise, 3 * distance(exact, self._probe_vector()) + FLOAT16_NOISE)
+        return "it gives a document another vector" if distance(probe, exact) > noise else None
+
+    def _signature(self) -> Signature:
+        if _is_transformer_encoder(self.encoder):
+            return cast(Signature, self.encoder.signature)
+        query = self._encode([PROBE], None, queries=True)[0]
+        vectors = {"query": query.tolist(), "document": self._probe_vector().tolist()}
+        return Signature(vectors=vectors, noise=INT8_NOISE, settings={})
 
     def _probe_vector(self) -> Array:
         if self._probe is None:
@@ -137,9 +202,11 @@ class Embedder:
         return vectors
 
 
-def other_model(stored: str | None, given: str | None) -> ModelError:
+def other_model(stored: str | None, given: str | None, reason: str = "") -> ModelError:
     how = "has changed since" if stored == given else f"is not {given!r}"
+    if reason:
+        how += f" ({reason})"
     return ModelError(
         f"the model of this index, {stored!r}, {how}, and vectors of two models cannot mix; "
-        "open it with its own model, or call reindex(model=...)"
+        "pass the model that built it as model=, or call reindex(model=...)"
     )

@@ -1,20 +1,23 @@
 """A sentence-transformers model as an `Encoder`."""
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from hybrid_retriever.caching import cached_property
+from hybrid_retriever.dense.signature import FLOAT16_NOISE, FLOAT32_NOISE, PROBE, ROLES, Signature
 from hybrid_retriever.documents import Array
 from hybrid_retriever.runtime import samples
+from hybrid_retriever.runtime.loading import is_saved_classifier, name_of
 from hybrid_retriever.runtime.models import Model
 from hybrid_retriever.runtime.session import Input
 from hybrid_retriever.text.languages import languages_known
-from hybrid_retriever.text.tokens import estimate_tokens
+from hybrid_retriever.text.tokens import cautious_tokens
 
 # E5 models were trained with these prompts, but their configurations do not list them.
 E5 = re.compile(r"(?<![a-z0-9])e5-(small|base|large)(?!-instruct)", re.IGNORECASE)
@@ -22,8 +25,35 @@ E5_PROMPTS = {"query": "query: ", "document": "passage: "}
 PROMPT_NAMES = {"query": ["query"], "document": ["document", "passage", "corpus"]}
 
 
+def settings_of(model: Any) -> dict[str, Any]:
+    """What a loaded model is set to, as the overrides that make its name load the same."""
+    prompts = {
+        role: next(filter(None, map(model.prompts.get, names)), "")
+        for role, names in PROMPT_NAMES.items()
+    }
+    if not any(prompts.values()):
+        prompts = dict.fromkeys(ROLES, model.prompts.get(model.default_prompt_name) or "")
+    origin = f"{name_of(model)} {model.model_card_data.base_model}"
+    if E5.search(origin) and not any(prompts.values()):
+        prompts = E5_PROMPTS
+    window = model.max_seq_length
+    return {
+        "query_prompt": prompts["query"],
+        "document_prompt": prompts["document"],
+        "truncate_dim": model.truncate_dim and int(model.truncate_dim),
+        "window": int(window) if window and window < math.inf else None,
+    }
+
+
 class TransformerEncoder(Model):
+    """`overrides` are those of `settings_of`."""
+
     library_class = "SentenceTransformer"
+
+    def __init__(self, source: Any, **overrides: Any) -> None:
+        own = {} if isinstance(source, str) else settings_of(source)
+        given = {name: value for name, value in overrides.items() if value is not None}
+        super().__init__(source, **own | given)
 
     def encode_queries(self, texts: Sequence[str]) -> Array:
         return self._run(texts, role="query")
@@ -35,6 +65,15 @@ class TransformerEncoder(Model):
     def languages(self) -> list[str]:
         return list(self.facts["languages"])
 
+    @property
+    def signature(self) -> Signature:
+        return cast(Signature, self.facts["signature"])
+
+    @property
+    def flaw(self) -> str | None:
+        """Why an index of its unit vectors would not rank as the model was meant to."""
+        return cast(str | None, self.facts["flaw"])
+
     @cached_property
     def max_tokens(self) -> int:
         """What the window leaves for a passage, beside the prompt and the special tokens."""
@@ -44,24 +83,31 @@ class TransformerEncoder(Model):
 
     def count_tokens(self, text: str) -> int:
         if not self._tokenizer:
-            return estimate_tokens(text)
+            return cautious_tokens(text)
         return len(self._tokenizer.encode(text, add_special_tokens=False))
 
     @cached_property
     def _tokenizer(self) -> Any:
         return self._tokenizer_json and Tokenizer.from_str(self._tokenizer_json)
 
-    def _describe(self) -> dict[str, Any]:
-        listed = self._original.prompts
-        default = listed.get(self._original.default_prompt_name, "")
-        prompts = {
-            role: next((listed[name] for name in names if listed.get(name)), default)
-            for role, names in PROMPT_NAMES.items()
-        }
-        origin = f"{self.name} {self._original.model_card_data.base_model}"
-        if E5.search(origin) and not any(prompts.values()):
-            prompts = E5_PROMPTS
-        return {"prompts": prompts, "languages": languages_known(self._is_one_token)}
+    def _add_facts(self, model: Any) -> None:
+        settings = settings_of(model) | self.overrides
+        self.facts["prompts"] = {role: settings[f"{role}_prompt"] for role in ROLES}
+        self.facts["truncate_dim"] = settings["truncate_dim"]
+        self.facts["languages"] = languages_known(self._is_one_token)
+        texts = [PROBE, *samples.CHECKS[:2]]
+        vectors = {role: self._run_original(model, texts, role=role) for role in ROLES}
+        self.facts["flaw"] = _flaw(model, vectors["document"])
+        self.facts["signature"] = Signature(
+            vectors={role: _rounded(vectors[role][0]) for role in ROLES},
+            noise=FLOAT32_NOISE if str(model.dtype) == "torch.float32" else FLOAT16_NOISE,
+            settings={
+                "query_prompt": settings["query_prompt"],
+                "document_prompt": settings["document_prompt"],
+                "dimension": vectors["document"].shape[1],
+                "window": self.facts["window"],
+            },
+        )
 
     def _is_one_token(self, word: str) -> bool:
         if not self._tokenizer:
@@ -74,6 +120,9 @@ class TransformerEncoder(Model):
                 return True
         return False
 
+    def _run(self, texts: Sequence[Input], **options: Any) -> Array:
+        return super()._run(texts, **options)[:, : self.facts["truncate_dim"]]
+
     def _inputs(self, texts: Sequence[Any], **options: Any) -> list[Input]:
         prompt = self.facts["prompts"][options["role"]]
         return [prompt + text.removeprefix(prompt) for text in texts]
@@ -82,16 +131,18 @@ class TransformerEncoder(Model):
         prompt = self.facts["prompts"][options["role"]]
         encode = model.encode_query if options["role"] == "query" else model.encode_document
         bare = [text.removeprefix(prompt) for text in texts]
-        return np.asarray(encode(bare, prompt=prompt, show_progress_bar=False), np.float32)
+        size = self.facts["truncate_dim"]
+        vectors = encode(bare, prompt=prompt, truncate_dim=size, show_progress_bar=False)
+        return np.asarray(vectors, np.float32)
 
     def _write_graph(self, model: Any, file: Path) -> str | None:
         from hybrid_retriever.runtime.compiler import compile_model
 
-        roles = list(PROMPT_NAMES)
-        expected = np.vstack([self._run_original(model, samples.CHECKS, role=r) for r in roles])
-        checks = [text for role in roles for text in self._inputs(samples.CHECKS, role=role)]
+        expected = np.vstack([self._run_original(model, samples.CHECKS, role=r) for r in ROLES])
+        checks = [text for role in ROLES for text in self._inputs(samples.CHECKS, role=role)]
 
         def worst_cosine_distance(found: Array) -> float:
+            found = found[:, : self.facts["truncate_dim"]]
             lengths = np.linalg.norm(found, axis=1) * np.linalg.norm(expected, axis=1)
             return float(1 - ((found * expected).sum(axis=1) / lengths).min())
 
@@ -104,3 +155,21 @@ class TransformerEncoder(Model):
             worst_cosine_distance,
             file,
         )
+
+
+def _rounded(vector: Array) -> list[float]:
+    unit = vector.astype(np.float64) / (np.linalg.norm(vector) or 1)
+    return list(unit.round(5).tolist())
+
+
+def _flaw(model: Any, documents: Array) -> str | None:
+    if is_saved_classifier(model) and model.config.num_labels == 1:
+        return "is a reranker, and was not trained to give vectors; pass it as rerank= instead"
+    similarity = model.similarity_fn_name
+    is_normalised = np.allclose(np.linalg.norm(documents, axis=1), 1, atol=0.01)
+    if similarity == "cosine" or (similarity in ("dot", "euclidean") and is_normalised):
+        return None
+    return (
+        f"ranks by {similarity!r} similarity, and an index by cosine, which gives another order; "
+        'choose another model, or load it with similarity_fn_name="cosine" and pass that in'
+    )

@@ -1,19 +1,19 @@
 """Compiles a loaded model to the fastest graph that still gives the model's own results."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.runtime.export import export
+from hybrid_retriever.runtime.failures import is_shortage
 from hybrid_retriever.runtime.quantize import quantize
 from hybrid_retriever.runtime.session import Input, Runner, feed, open_session
 from hybrid_retriever.runtime.shapes import freeze_shapes
 
 log = logging.getLogger(__name__)
 
-MOST_PARAMETERS = 380_000_000  # float and integer weights together must fit ONNX's 2 GB
 TOLERANCE = {"float32": 1e-4, "int8": 0.015}
 
 
@@ -35,27 +35,24 @@ def compile_model(
         open_session(graph.SerializeToString(), save_to=str(file))
         return error(Runner(str(file), tokenizer)(checks)) <= TOLERANCE[precision]
 
-    if sum(weights.numel() for weights in model.parameters()) > MOST_PARAMETERS:
-        return None
     samples = [feed(tokenizer, text) for text in calibration]
     tokens = samples[1]["tokens"]
-    for graph in _exports(model, output, tokens):
-        try:
-            freeze_shapes(graph, tokens, tokenizer.truncation["max_length"])
-            if not is_faithful(graph, "float32"):
-                continue
-            if is_faithful(quantize(graph, samples), "int8"):
-                return "int8"
-            open_session(graph.SerializeToString(), save_to=str(file))
-            return "float32"
-        except Exception:  # the runtime's errors share no base
-            log.debug("The runtime refused a graph", exc_info=True)
-    return None
 
+    def attempt(fuse_attention: bool) -> str | None:
+        graph = export(model, output, tokens, fuse_attention)
+        freeze_shapes(graph, tokens, tokenizer.truncation["max_length"])
+        if not is_faithful(graph, "float32"):
+            return None
+        if is_faithful(quantize(graph, samples), "int8"):
+            return "int8"
+        open_session(graph.SerializeToString(), save_to=str(file))
+        return "float32"
 
-def _exports(model: Any, output: str, tokens: Array) -> Iterator[Any]:
-    for fuse_attention in (True, False):
-        try:
-            yield export(model, output, tokens, fuse_attention)
-        except Exception:  # a model's own code may raise anything while it is traced
-            log.debug("The model could not be traced", exc_info=True)
+    try:
+        if precision := attempt(fuse_attention=True):
+            return precision
+    except Exception as failure:  # many architectures have an attention of their own
+        if is_shortage(failure):
+            raise
+        log.debug("The model's attention could not be fused", exc_info=True)
+    return attempt(fuse_attention=False)

@@ -1,15 +1,15 @@
-"""Loads a model by its fastest path, compiling it on first use and caching the result."""
+"""Runs a model by its fastest path, compiling it on first use and caching the result."""
 
 import copy
+import functools
 import hashlib
 import json
 import logging
 import os
 import shutil
-import threading
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -19,36 +19,38 @@ from tokenizers import Tokenizer
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import ModelError
 from hybrid_retriever.runtime.cache import cache_folder, writable
+from hybrid_retriever.runtime.child import call_in_child, can_start_child
+from hybrid_retriever.runtime.failures import is_lasting, summary
+from hybrid_retriever.runtime.loading import load, name_of, quietly
 from hybrid_retriever.runtime.session import Input, Runner
+from hybrid_retriever.store.locks import ThreadLock
 
 log = logging.getLogger(__name__)
 
-RECIPE = 3  # raise it when a change here should compile cached models again
+RECIPE = 3  # raise it when a change here gives other graphs
 LONGEST_INPUT = 512  # tokens; attention is quadratic, and long passages dilute a vector
-CHATTY = ("sentence_transformers", "transformers")
-_loading = threading.Lock()  # torch's exporter keeps global state
+MOST_PARAMETERS = 380_000_000  # float and integer weights together must fit ONNX's 2 GB
+_loading = ThreadLock()  # torch's exporter keeps global state
 
 
 class Model(ABC):
     """A sentence-transformers model, compiled if it can be. Subclasses say which kind it is.
 
+    `source` is a name, a folder or a loaded model, and `overrides` replace settings of its own.
     `facts` is what the cache keeps about the model, so that later processes need no torch.
     """
 
     library_class: str
+    facts: dict[str, Any]
 
-    def __init__(self, source: Any) -> None:
-        self._original: Any = None if isinstance(source, str) else source
-        self._runner: Runner | None = None
-        self._original_is_free = threading.Lock()  # its tokenizer cannot be shared
-        self.name = source if isinstance(source, str) else name_of(source)
-        with _loading:
-            if self._original is not None and self._original.device.type != "cpu":
-                self._adopt_original()
-            elif not self._open(folder := cache_folder() / self._cache_key()):
-                self._compile(writable(folder.parent) / folder.name)
-        if self._runner is None and self._original is None:
-            self._original = self._load_original()
+    def __init__(self, source: Any, **overrides: Any) -> None:
+        self._set_source(source, overrides)
+        with _loading():
+            if isinstance(source, str) or self._is_worth_compiling(source):
+                self._open_or_compile(cache_folder() / self._cache_key())
+            if self._runner is None:
+                self._original = self._load_original()
+                self._read_facts(self._original)
 
     @property
     def is_compiled(self) -> bool:
@@ -64,104 +66,133 @@ class Model(ABC):
     def _run(self, texts: Sequence[Input], **options: Any) -> Array:
         if self._runner:
             return self._runner(self._inputs(texts, **options))
-        with self._original_is_free:
+        with self._original_is_free():
             return self._run_original(self._original, texts, **options)
 
     def _inputs(self, texts: Sequence[Input], **options: Any) -> Sequence[Input]:
         return texts
 
-    def _describe(self) -> dict[str, Any]:
-        return {}
+    @abstractmethod
+    def _add_facts(self, model: Any) -> None:
+        """Add to `facts` what this kind of model needs, or refuse a model of another kind."""
 
     @abstractmethod
     def _run_original(self, model: Any, texts: Sequence[Input], **options: Any) -> Array: ...
 
     @abstractmethod
     def _write_graph(self, model: Any, file: Path) -> str | None:
-        """Compile `model` into `file`; return the precision, or None if it cannot be done."""
+        """Compile `model` into `file`; return the precision, or None if no graph is faithful."""
+
+    def _set_source(self, source: Any, overrides: dict[str, Any]) -> None:
+        self.source = source
+        self.name = source if isinstance(source, str) else name_of(source)
+        self.overrides = {name: value for name, value in overrides.items() if value is not None}
+        self._runner: Runner | None = None
+        self._original_is_free = ThreadLock()  # its tokenizer cannot be shared
+
+    def _open_or_compile(self, folder: Path) -> None:
+        if self._open(folder):
+            return
+        try:
+            folder = writable(folder.parent) / folder.name
+            if self._should_compile_in_child():
+                # A user's subclass may be one that no other process can import.
+                kind: Any = next(c for c in type(self).__mro__ if "library_class" in vars(c))
+                call_in_child(functools.partial(kind._compile, self.name, self.overrides, folder))
+            else:
+                self._compile(self.source, self.overrides, folder)
+        except ModelError:
+            raise
+        except Exception as error:  # the model may still run as it is
+            log.warning(
+                "Could not compile %s (%s); it runs more slowly now, and its next use tries again",
+                self.name,
+                summary(error),
+            )
+        self._open(folder)
+
+    def _should_compile_in_child(self) -> bool:
+        """To keep torch out of this process, unless it is here or will be needed for a GPU."""
+        return "torch" not in sys.modules and not shutil.which("nvidia-smi") and can_start_child()
 
     def _open(self, folder: Path) -> bool:
         try:
-            self.facts: dict[str, Any] = json.loads((folder / "facts.json").read_bytes())
-            self._tokenizer_json = (folder / "tokenizer.json").read_text("utf-8")
+            self.facts = json.loads((folder / "facts.json").read_bytes())
             if self.facts["precision"]:
+                self._tokenizer_json = (folder / "tokenizer.json").read_text("utf-8")
                 self._runner = Runner(str(folder / "model.onnx"), self._truncating_tokenizer())
         except Exception:  # absent or damaged: either way it is compiled again
             return False
         return True
 
-    def _compile(self, folder: Path) -> None:
+    @classmethod
+    def _compile(cls, source: Any, overrides: dict[str, Any], folder: Path) -> None:
+        """Fill `folder` with a graph, or with the finding that there can be none."""
         from filelock import FileLock
 
+        self = cls.__new__(cls)
+        self._set_source(source, overrides)
         with FileLock(folder.with_suffix(".lock")):
             if self._open(folder):  # another process got there first
                 return
-            self._original = self._original or self._load_original()
-            self._adopt_original()
-            if self._original.device.type != "cpu":
+            if isinstance(source, str) and _has_gpu():
                 return
-            log.info("Compiling %s for this processor (once)", self.name)
+            model = self._load_original("cpu")
+            self._read_facts(model)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
-            if self._tokenizer_json:
-                exact = copy.deepcopy(self._original).float().eval()
-                with _quietly():
-                    self.facts["precision"] = self._write_graph(exact, folder / "model.onnx")
+            if self._tokenizer_json and self._is_worth_compiling(model):
+                log.info("Compiling %s for this processor (once)", self.name)
+                self.facts["precision"] = self._try_graph(model, folder)
             (folder / "tokenizer.json").write_text(self._tokenizer_json, "utf-8")
             (folder / "facts.json").write_text(json.dumps(self.facts))  # last: it marks the end
-            if self._open(folder) and self._runner:
-                self._original = None
 
-    def _adopt_original(self) -> None:
-        tokenizer = getattr(self._original, "tokenizer", None)
-        backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
-        self._tokenizer_json = ""
-        if isinstance(backend, Tokenizer):
-            own = Tokenizer.from_str(backend.to_str())
-            own.no_padding()
-            own.no_truncation()
-            self._tokenizer_json = own.to_str()
-        window = int(min(self._original.max_seq_length or LONGEST_INPUT, LONGEST_INPUT))
+    def _try_graph(self, model: Any, folder: Path) -> str | None:
+        exact = copy.deepcopy(model).float().eval()
+        try:
+            with quietly():
+                return self._write_graph(exact, folder / "model.onnx")
+        except Exception as error:  # a model's own code may raise anything while it is traced
+            if not is_lasting(error, folder.with_suffix(".failure")):
+                raise
+            log.warning("%s cannot be compiled (%s), so it is slower", self.name, summary(error))
+            return None
+
+    @staticmethod
+    def _is_worth_compiling(model: Any) -> bool:
+        size = sum(weights.numel() for weights in model.parameters())
+        return bool(model.device.type == "cpu" and size <= MOST_PARAMETERS)
+
+    def _load_original(self, device: str | None = None) -> Any:
+        if not isinstance(self.source, str):
+            return self.source
+        log.info("Loading %s", self.name)
+        model = load(self.library_class, self.name, device)
+        if "window" in self.overrides:
+            model.max_seq_length = self.overrides["window"]
+        return model
+
+    def _read_facts(self, model: Any) -> None:
+        self._tokenizer_json = _tokenizer_json(model)
+        window = int(min(model.max_seq_length or LONGEST_INPUT, LONGEST_INPUT))
         self.facts = {"precision": None, "window": window}
-        self.facts |= self._describe()
+        self._add_facts(model)
 
     def _truncating_tokenizer(self) -> Any:
         tokenizer = Tokenizer.from_str(self._tokenizer_json)
         tokenizer.enable_truncation(self.facts["window"])
         return tokenizer
 
-    def _load_original(self) -> Any:
-        log.info("Loading %s", self.name)
-        import sentence_transformers
-
-        load = getattr(sentence_transformers, self.library_class)
-        try:
-            try:
-                with _quietly():
-                    model = load(self.name, local_files_only=True)  # no waiting on the network
-            except Exception:
-                if os.path.isabs(self.name) or self.name.startswith("."):
-                    raise
-                log.info("Downloading %s", self.name)
-                with _quietly():
-                    model = load(self.name)
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise ModelError(
-                f"cannot load the model {self.name!r}: {cause} "
-                "(give a sentence-transformers name or folder; a first use needs the network)"
-            ) from error
-        return model.float() if model.device.type == "cpu" else model
-
     def _cache_key(self) -> str:
         """Covers whatever the compiled model depends on, without loading anything."""
         gpus = [shutil.which("nvidia-smi"), os.environ.get("CUDA_VISIBLE_DEVICES")]
         parts = [RECIPE, version("onnxruntime"), self.library_class, self.name, gpus[0] and gpus]
-        key = hashlib.sha256(repr(parts).encode())
-        if self._original is not None:
-            self._adopt_original()
-            key.update(repr((self._original, self.facts, self._tokenizer_json)).encode())
-            for weights in self._original.state_dict().values():
+        key = hashlib.sha256(repr([*parts, sorted(self.overrides.items())]).encode())
+        if not isinstance(model := self.source, str):
+            settings = [model.prompts, model.default_prompt_name, model.max_seq_length]
+            settings += [getattr(model, "similarity_fn_name", None), model.config, model.dtype]
+            key.update(repr((model, settings, _tokenizer_json(model))).encode())
+            for weights in model.state_dict().values():
                 key.update(weights.float().contiguous().numpy())
         elif os.path.isdir(self.name):
             for file in sorted(Path(self.name).rglob("*")):
@@ -169,24 +200,20 @@ class Model(ABC):
         return key.hexdigest()[:24]
 
 
-def name_of(model: Any) -> str:
-    """The name or folder that a loaded model came from."""
-    origin = getattr(getattr(model, "tokenizer", None), "name_or_path", "")
-    return str(origin or model.model_card_data.base_model or type(model).__name__)
+def _has_gpu() -> bool:
+    """Apple's does not count: torch beside FAISS is known to crash there."""
+    from sentence_transformers.util import get_device_name
+
+    return get_device_name() not in ("cpu", "mps")
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hold back the libraries' bars, and advice about a model that is about to be compiled."""
-    from transformers.utils import logging as library
-
-    loggers = {each: each.level for each in map(logging.getLogger, CHATTY)}
-    hook = library.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        for logger, level in loggers.items():
-            logger.setLevel(level)
-        library.set_tqdm_hook(hook)
+def _tokenizer_json(model: Any) -> str:
+    """Empty for a tokenizer that only runs in Python."""
+    tokenizer = getattr(model, "tokenizer", None)
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    if not isinstance(backend, Tokenizer):
+        return ""
+    own = Tokenizer.from_str(backend.to_str())
+    own.no_padding()
+    own.no_truncation()
+    return str(own.to_str())

@@ -1,0 +1,80 @@
+"""Runs a call in a new Python process, whose imports and memory go when it ends.
+
+`multiprocessing` would import the program's main module again, and is refused to daemons.
+"""
+
+import json
+import logging
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from hybrid_retriever.errors import ModelError
+
+log = logging.getLogger(__name__)
+
+MARK = "hybrid-retriever says "  # tells the package's messages from whatever else is printed
+PROGRAM = f"""\
+import pickle, sys
+sys.path[:] = pickle.load(sys.stdin.buffer)
+from {__name__} import serve
+serve()
+"""
+
+
+def can_start_child() -> bool:
+    """Not in a frozen program, or one that embeds Python: its executable is no interpreter."""
+    is_python = Path(sys.executable or "").name.lower().startswith("python")
+    return is_python and not getattr(sys, "frozen", False)
+
+
+def call_in_child(function: Callable[[], object]) -> None:
+    """Its messages are logged here, and its `ModelError` is raised here."""
+    child = subprocess.Popen(
+        [sys.executable, "-P", "-c", PROGRAM],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    assert child.stdin and child.stdout
+    last_line = ""
+    with child:
+        try:
+            child.stdin.write(pickle.dumps(sys.path) + pickle.dumps(function))
+            child.stdin.close()
+            for line in child.stdout:
+                last_line = line.decode(errors="replace").strip()
+                _relay(last_line)
+        except BaseException:
+            child.kill()
+            raise
+    if child.returncode < 0:
+        raise ChildProcessError(f"its process was ended by signal {-child.returncode}")
+    if child.returncode:
+        raise ChildProcessError(last_line)
+
+
+def serve() -> None:
+    """The child's side."""
+    package = logging.getLogger("hybrid_retriever")
+    package.addHandler(_ToParent())
+    package.setLevel(logging.DEBUG)
+    try:
+        pickle.load(sys.stdin.buffer)()
+    except ModelError as error:
+        log.error("%s", error)
+
+
+def _relay(line: str) -> None:
+    _, mark, said = line.partition(MARK)
+    level, message = json.loads(said) if mark else (logging.DEBUG, line)
+    if level == logging.ERROR:
+        raise ModelError(message)
+    log.log(level, "%s", message)
+
+
+class _ToParent(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(MARK + json.dumps([record.levelno, self.format(record)]), flush=True)

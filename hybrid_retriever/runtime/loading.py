@@ -1,0 +1,143 @@
+"""Loads a model through sentence-transformers: whole, or not at all.
+
+The library takes a file that is not on disk for one that the model lacks, and goes on with mean
+pooling, another window or an empty vocabulary. The hub's cache often holds only part of a model.
+"""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from hybrid_retriever.errors import ModelError
+
+log = logging.getLogger(__name__)
+
+CHATTY = ("sentence_transformers", "transformers")
+MODULES_FILE = "modules.json"
+PROMPTS_FILE = "config_sentence_transformers.json"
+
+
+def load(library_class: str, name: str, device: str | None = None) -> Any:
+    """The model of a folder or the hub. One that is whole on disk causes no traffic."""
+    import sentence_transformers
+
+    def read(local: bool) -> Any:
+        with quietly():
+            model_class = getattr(sentence_transformers, library_class)
+            model = model_class(name, device=device, local_files_only=local)
+        _check_vocabulary(model)
+        return model
+
+    is_folder = os.path.isdir(name) or os.path.isabs(name) or name.startswith(".")
+    try:
+        model = read(local=True) if is_folder else _from_hub(name, read)
+    except MemoryError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ModelError(
+            f"cannot load the model {name!r}: {cause} "
+            "(give a sentence-transformers name or folder; a first use needs the network)"
+        ) from error
+    return model.float() if model.device.type == "cpu" else model
+
+
+def name_of(model: Any) -> str:
+    """The name or folder that a loaded model came from."""
+    origin = getattr(getattr(model, "tokenizer", None), "name_or_path", "")
+    return str(origin or model.model_card_data.base_model or type(model).__name__)
+
+
+def is_saved_classifier(model: Any) -> bool:
+    """Whether its files hold a layer that scores a whole text, as a reranker's do."""
+    architectures = getattr(model.config, "architectures", None) or ()
+    return any(name.endswith("Classification") for name in architectures)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hold back the libraries' bars, and advice about a model that is about to be compiled."""
+    from transformers.utils import logging as library
+
+    loggers = {each: each.level for each in map(logging.getLogger, CHATTY)}
+    hook = library.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        for logger, level in loggers.items():
+            logger.setLevel(level)
+        library.set_tqdm_hook(hook)
+
+
+def _from_hub(name: str, read: Callable[[bool], Any]) -> Any:
+    try:
+        model = read(True)
+    except MemoryError:
+        raise
+    except Exception:  # the libraries' errors for a missing file share no base
+        log.info("Downloading %s", name)
+        model = read(False)
+    while _fetch_missing(model):  # without a network, the library passes over these files too
+        model = read(False)
+    return model
+
+
+def _fetch_missing(model: Any) -> bool:
+    """Download the settings that `model` was loaded without. Return whether it has any."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+
+    if model.config is None:  # no transformer: its modules all fail without their files
+        return False
+    repository = model.config.name_or_path
+    for file in _missing_files(repository, model):
+        try:
+            hf_hub_download(repository, file, cache_dir=_hub_cache())
+        except RemoteEntryNotFoundError:
+            continue
+        except LocalEntryNotFoundError as error:
+            raise OSError(
+                f"only part of it may be on disk: {file} is not, and the hub cannot be reached"
+            ) from error
+        log.info("Downloading the rest of %s", repository)
+        return True
+    return False
+
+
+def _missing_files(repository: str, model: Any) -> list[str]:
+    """Files of settings that are neither on disk nor known not to exist."""
+    from huggingface_hub import get_cached_repo_tree, try_to_load_from_cache
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    def cached(file: str) -> Any:
+        return try_to_load_from_cache(repository, file, cache_dir=_hub_cache())
+
+    files = ["tokenizer_config.json"]
+    if isinstance(modules := cached(MODULES_FILE), str):
+        with open(modules, "rb") as listing:
+            folder = json.load(listing)[0]["path"]
+        files = [f"{folder}/{file}".lstrip("/") for file in (*files, "sentence_bert_config.json")]
+    elif not is_saved_classifier(model):
+        files.append(MODULES_FILE)  # a classifier needs no modules after it
+    # Many whole models have no file of prompts, so only the hub's own list can show it missing.
+    with suppress(CachedRepoTreeNotFoundError):
+        listed = {file.path for file in get_cached_repo_tree(repository, cache_dir=_hub_cache())}
+        files = [file for file in (*files, PROMPTS_FILE) if file in listed]
+    return [file for file in files if cached(file) is None]
+
+
+def _check_vocabulary(model: Any) -> None:
+    tokenizer = getattr(model, "tokenizer", None)
+    if not hasattr(tokenizer, "get_added_vocab"):
+        return
+    if len(tokenizer) - len(tokenizer.get_added_vocab()) <= 1:  # at most the mark for a space
+        raise OSError("the files of its tokenizer are missing")
+
+
+def _hub_cache() -> str | None:
+    return os.environ.get("SENTENCE_TRANSFORMERS_HOME")
