@@ -62,3 +62,9 @@ def test_a_named_encoding_is_no_guess(saved, caplog):
     assert not caplog.text
     with pytest.raises(InputError, match="binary"):
         saved("a.md", b"\0" * 100, encoding="utf8")
+
+
+def test_a_byte_that_does_not_fit_costs_a_table_one_row(tmp_path, caplog):
+    tree(tmp_path, {"a.csv": "id,text\n1,für\n".encode() + b"2,caf\xe9\n3,three\n"})
+    assert [document.text for document in read(tmp_path, encoding="utf-8")] == ["für", "three"]
+    assert "a.csv: line 3: the byte 0xe9" in caplog.text
