@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.store.columns import Columns
+from hybrid_retriever.store.columns import ColumnCache
 from hybrid_retriever.store.filters import parse_filter
 
 MODES = ["sparse", "dense", "hybrid"]
@@ -179,7 +179,7 @@ def test_a_key_is_found_in_any_case_where_a_document_lacks_it_as_written():
 
 
 def test_searches_at_once_load_a_key_once():
-    columns, reads, start = Columns(), [], Barrier(20)
+    columns, reads, start = ColumnCache(), [], Barrier(20)
 
     def read_metadata():
         reads.append(1)

@@ -11,6 +11,7 @@ from hybrid_retriever import HybridRetriever, HybridRetrieverError
 from hybrid_retriever.cli import run
 from hybrid_retriever.integrations.chunks import to_chunk
 from hybrid_retriever.integrations.mcp import mcp_server
+from hybrid_retriever.readers import read
 
 ACME = {"tenant": "acme"}
 NOTES = [
@@ -64,6 +65,7 @@ def test_what_a_library_prints_stays_off_the_wire():
     program = """
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.integrations.mcp import mcp_server
+from hybrid_retriever.readers import read
 class Noisy(HybridRetriever):
     def get(self, id):
         print("noise")
@@ -180,3 +182,14 @@ def test_a_missing_extra_is_named(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp.server.mcpserver", None)
     assert run(["mcp", "--index", str(tmp_path)]) == 1
     assert "hybrid-retriever[mcp]" in capsys.readouterr().err
+
+
+async def test_a_tables_cells_filter_and_show_as_plain_values(tmp_path):
+    rows = "id,text,Tenant,version,price,day\na,plan,12,3.10,$1.5,15/03/2024\nb,plan,13,,,\n"
+    (tmp_path / "a.csv").write_text(rows)
+    retriever = HybridRetriever(model=None)
+    retriever.add(read(tmp_path / "a.csv"))
+    async with Client(mcp_server(retriever, filter={"tenant": {"$ne": "13"}})) as client:
+        shown = (await call(client, "get", id="a"))["metadata"]
+        assert list(shown.values())[-4:] == [12, "3.10", 1.5, "2024-03-15"]
+        assert "no document" in await refusal(client, "get", id="b")

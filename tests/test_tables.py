@@ -81,6 +81,9 @@ def test_a_table_reads_the_same_however_it_was_saved(saved, content):
     [
         ("question,answer,type\nWhy?,So.,choice\nHow?,Thus.,text\n", "question answer type"),
         ("question,answer,type\n\nWhy,So,text\n", "question answer type"),
+        ("Ref.,Happy?,type\nA1,very,text\nA2,not,scale\n", "Ref. Happy? type"),
+        ("Item,,Count\npart,bin,stock\ngasket,A4,12\n", "part bin stock"),
+        ("Printed by:,Stores\nNo.,text\n1,Open late\n", "No."),
         ("field,type\nid,text\ntitle,text\n", "field type"),
         ("type\nchoice\ntext\n", "type"),
         ("name,tags\nhome,image;text\nshop,text;form\n", "name tags"),
@@ -98,6 +101,11 @@ def test_a_table_reads_the_same_however_it_was_saved(saved, content):
 def test_the_header_is_below_the_titles_and_never_a_row_of_data(tmp_path, content, names):
     documents, _ = items(tmp_path, content)
     assert documents and all(set(own(each.metadata)) == set(names.split()) for each in documents)
+
+
+def test_a_table_that_begins_with_data_is_reported(saved, caplog):
+    saved("a.csv", "1,gasket,12\n2,spring,40\n")
+    assert "line 1 was taken for the header" in caplog.text
 
 
 def test_a_sheet_is_read_as_a_table_is(tmp_path):

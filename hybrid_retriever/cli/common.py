@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.store.written import TextCell
+from hybrid_retriever.store.written import CodeCell
 from hybrid_retriever.text.display import CONTROL, printable
 
 if TYPE_CHECKING:
@@ -127,8 +127,8 @@ def _operand(written: str) -> Any:
     """What a table's cell would be, so that 3.10 is not 3.1. Else JSON, such as null or "12"."""
     from hybrid_retriever.readers.cells import read_cell
 
-    if (reading := read_cell(written)).kind != "text":
-        return reading.value
+    if (meaning := read_cell(written)).kind != "text":
+        return meaning.value
     try:
         return json.loads(written, parse_constant=str)
     except ValueError:
@@ -143,8 +143,8 @@ def _bound(test: str, written: str) -> Any:
             f"--filter {test}: {written} may be {doubt}; write it like 2024-12-31 or 1234.5"
         )
     operand = _operand(written)
-    is_padded = isinstance(operand, TextCell) and isinstance(operand.rank, float)
-    return operand.rank if is_padded else operand
+    is_padded = isinstance(operand, CodeCell) and isinstance(operand.size, float)
+    return operand.size if is_padded else operand
 
 
 def counted(count: int, noun: str) -> str:

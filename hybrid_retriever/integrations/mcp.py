@@ -13,7 +13,7 @@ from hybrid_retriever.extras import needs_extra
 from hybrid_retriever.integrations.chunks import unpack
 from hybrid_retriever.integrations.filters import Filter, together
 from hybrid_retriever.search.request import Mode
-from hybrid_retriever.store.columns import Columns
+from hybrid_retriever.store.columns import ColumnCache
 from hybrid_retriever.store.filters import OPERATORS, parse_filter
 
 with needs_extra("mcp"):
@@ -146,7 +146,7 @@ class _Tools:
 
     def _allows(self, document: Document) -> bool:
         """Tests the very version that was read, so an upsert cannot come in between."""
-        return not self._parsed or Columns().mask(self._parsed, lambda: [document.metadata])[0]
+        return not self._parsed or ColumnCache().mask(self._parsed, lambda: [document.metadata])[0]
 
     def _found(self, hit: Hit) -> Found:
         return Found(

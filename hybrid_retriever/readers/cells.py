@@ -6,7 +6,7 @@ from datetime import date, datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from hybrid_retriever.store.written import text_cell, typed_cell
+from hybrid_retriever.store.written import TextCell, code_cell, typed_cell
 
 BOOLEANS = {"true": True, "false": False}
 CURRENCY = re.compile(r"\s?([$€£¥])\s?")
@@ -32,21 +32,21 @@ DAYS = {  # where a shape has two formats, the day comes first in the first
 TIMES = (" %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 
 
-class Reading(NamedTuple):
+class Meaning(NamedTuple):
     value: Any
     kind: str  # in words: what the other cells of its column are likely to be too
     doubt: str = ""  # its two meanings, if it has two
 
 
-def read_cell(cell: str, delimiter: str = ",", notation: str | None = None) -> Reading:
+def read_cell(cell: str, delimiter: str = ",", notation: str | None = None) -> Meaning:
     """`delimiter` is empty in a spreadsheet, whose numbers have a point whatever the notation."""
     if cell.lower() in BOOLEANS:
-        return Reading(BOOLEANS[cell.lower()], "true or false")
-    text = Reading(text_cell(cell, cell), "text")
-    return _number(cell, delimiter, notation) or _date(cell, notation) or text
+        return Meaning(BOOLEANS[cell.lower()], "true or false")
+    typed = _number(cell, delimiter, notation) or _date(cell, notation)
+    return typed or Meaning(TextCell(cell), "text")
 
 
-def _number(cell: str, delimiter: str, notation: str | None) -> Reading | None:
+def _number(cell: str, delimiter: str, notation: str | None) -> Meaning | None:
     before, *currency = CURRENCY.split(cell, maxsplit=1)
     symbol, after = currency or ("", "")
     digits = before + after
@@ -69,13 +69,13 @@ def _number(cell: str, delimiter: str, notation: str | None) -> Reading | None:
     if (unclear := POINT_OR_GROUP.fullmatch(digits)) and unclear[1] != point:
         thousands = int(sign + whole + fraction)
         if not point:
-            return Reading(text_cell(cell, None), kind, f"{value} or {thousands}")
-        return Reading(typed_cell(thousands, cell), kind)
+            return Meaning(code_cell(cell, None), kind, f"{value} or {thousands}")
+        return Meaning(typed_cell(thousands, cell), kind)
     if point == "." and re.fullmatch(r"\d+,\d+", cell):
-        return None if notation else Reading(text_cell(cell, None), kind, f"{value} or a list")
+        return None if notation else Meaning(code_cell(cell, None), kind, f"{value} or a list")
     if CODE.fullmatch(cell):
-        return Reading(text_cell(cell, value), kind)
-    return Reading(typed_cell(value, cell), kind)
+        return Meaning(code_cell(cell, value), kind)
+    return Meaning(typed_cell(value, cell), kind)
 
 
 def _decimal_mark(digits: str, currency: str, delimiter: str, notation: str | None) -> str:
@@ -86,15 +86,15 @@ def _decimal_mark(digits: str, currency: str, delimiter: str, notation: str | No
     return "." if delimiter in ("", ",") and not (currency and "." in digits) else ""
 
 
-def _date(cell: str, notation: str | None) -> Reading | None:
+def _date(cell: str, notation: str | None) -> Meaning | None:
     if ISO_DATE.fullmatch(cell):
         with suppress(ValueError):
-            return Reading((date if len(cell) == 10 else datetime).fromisoformat(cell), "dates")
+            return Meaning((date if len(cell) == 10 else datetime).fromisoformat(cell), "dates")
     if not (moments := _moments(cell)):
         return None
     if moments[0] != moments[-1] and not notation:
-        return Reading(text_cell(cell, None), "dates", f"{moments[0]} or {moments[-1]}")
-    return Reading(typed_cell(moments[-1 if notation == "us" else 0], cell), "dates")
+        return Meaning(code_cell(cell, None), "dates", f"{moments[0]} or {moments[-1]}")
+    return Meaning(typed_cell(moments[-1 if notation == "us" else 0], cell), "dates")
 
 
 def _moments(cell: str) -> list[date]:

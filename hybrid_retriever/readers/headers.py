@@ -1,5 +1,6 @@
 """Finds a table's header, below any titles, and with it the delimiter."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from statistics import median_low
@@ -10,6 +11,7 @@ from hybrid_retriever.readers.delimited import DELIMITERS, Row, split_rows
 from hybrid_retriever.readers.files import File
 
 ROWS_TO_HEADER = 30
+SENTENCE = re.compile(r"([?!]|\s\w+\.)$")
 
 Recognise: TypeAlias = Callable[[Sequence[str]], int]  # how many of the wanted columns a row names
 
@@ -59,19 +61,32 @@ def _is_title(row: Row, below: Sequence[Row], recognise: Recognise) -> bool:
     width, usual = len(row.used), median_low(len(each.used) for each in below)
     if recognise(row.used) and width > 1:
         return False
-    if 2 * width <= usual:
+    if 2 * width <= usual or _names_groups(row, below):
         return True
     headers = [each.used for each in below if len(each.used) > 1 and _are_names(each.used)]
     # One known name, such as `text`, may be a value. It counts only below what is no header.
-    enough = 2 if width > 1 and _are_names(row.used) else 1
+    enough = 1 if width == 1 or _is_remark(row.used) else 2
     if any(recognise(names) >= enough for names in headers):
         return True
     next_wider = next((each.used for each in below if len(each.used) > width), ())
     return width < usual and next_wider in headers
 
 
+def _names_groups(row: Row, below: Sequence[Row]) -> bool:
+    """Merged cells above the header: a row with gaps, then names, then values."""
+    if len(below) < 2 or "" not in row.used[1:]:
+        return False
+    return all(below[0].used) and _are_names(below[0].used) and _has_values(below[1].used)
+
+
+def _is_remark(cells: Sequence[str]) -> bool:
+    """As `Shop notes, 2024` and `Printed by:,Stores` are."""
+    return _has_values(cells) or (cells[0].endswith(":") and not cells[-1].endswith(":"))
+
+
 def _are_names(cells: Sequence[str]) -> bool:
-    """Not values, sentences, or the label of a note such as `Printed:`."""
-    return all(
-        read_cell(cell).kind == "text" and not cell.endswith((".", "!", "?", ":")) for cell in cells
-    )
+    return not _has_values(cells) and not any(map(SENTENCE.search, cells))
+
+
+def _has_values(cells: Sequence[str]) -> bool:
+    return any(read_cell(cell).kind != "text" for cell in cells)

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain, islice, zip_longest
 
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers.cells import Reading, read_cell
+from hybrid_retriever.readers.cells import Meaning, read_cell
 from hybrid_retriever.readers.columns import Columns, fold, text_names
 from hybrid_retriever.readers.delimited import Row
 from hybrid_retriever.readers.files import BadRecord, File, Items, Note, ReadOptions
@@ -42,13 +42,13 @@ class ColumnReport:
         self._counts: Counter[str] = Counter()  # by kind; "" for those with two readings
         self._examples: dict[str, list[str]] = defaultdict(list)
 
-    def see(self, cell: str, line: int, reading: Reading) -> None:
+    def see(self, cell: str, line: int, meaning: Meaning) -> None:
         if cell.lower() in GAPS:
             return
-        kind = "" if reading.doubt else reading.kind
+        kind = "" if meaning.doubt else meaning.kind
         self._counts[kind] += 1
         if self._counts[kind] <= EXAMPLES:
-            meanings = reading.doubt and f" may be {reading.doubt}"
+            meanings = meaning.doubt and f" may be {meaning.doubt}"
             self._examples[kind].append(f"{cell!r:.40} on line {line}{meanings}")
 
     def notes(self) -> Iterator[Note]:
@@ -74,6 +74,8 @@ class ColumnReport:
 def _documents(file: File, header: Header, rows: Iterable[Row], width: int = 0) -> Items:
     names = _column_names(header, width)
     columns = Columns.choose(names, file.options)
+    if read_cell(names[0]).kind != "text":
+        yield Note(f"line {header.line} was taken for the header; if it is data, add one above it")
     kept = set(map(fold, file.options.get("keep_as_text", ())))
     for name in sorted(kept - set(map(fold, names))):  # other tables of its folder may have it
         yield Note(f"there is no column {name!r} to keep as text")
@@ -92,9 +94,9 @@ def _documents(file: File, header: Header, rows: Iterable[Row], width: int = 0) 
         typed = {}
         for name, report in reports.items():
             if cell := cells[name]:
-                reading = read_cell(cell, header.delimiter, file.options.get("notation"))
-                report.see(cell, row.line, reading)
-                typed[name] = reading.value
+                meaning = read_cell(cell, header.delimiter, file.options.get("notation"))
+                report.see(cell, row.line, meaning)
+                typed[name] = meaning.value
         number += 1
         yield columns.document(cells, file, number, typed)
     for report in reports.values():

@@ -83,7 +83,7 @@ class Column:
         return mask
 
 
-class Columns:
+class ColumnCache:
     """Columns, each loaded when a filter first names its key."""
 
     def __init__(self) -> None:

@@ -9,10 +9,17 @@ from zoneinfo import ZoneInfo
 
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.store.written import TextCell, TypedCell, bare, text_cell, typed_cell
+from hybrid_retriever.store.written import (
+    CodeCell,
+    TextCell,
+    TypedCell,
+    bare,
+    code_cell,
+    typed_cell,
+)
 
 # Keys that mark what JSON has no type for. Users' keys may not begin with NUL.
-DATE, CELL, TEXT, RANKED_TEXT = "\0date", "\0cell", "\0", "\0rank"
+DATE, CELL, TEXT, CODE = "\0date", "\0cell", "\0", "\0code"
 MARK_IN_JSON = '{"\\u0000'
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -45,10 +52,12 @@ def _plain(value: Any, path: str, depth: int) -> Any:
         name = zone.key if isinstance(zone, ZoneInfo) else None
         return {DATE: [value.isoformat(), name, getattr(value, "fold", 0)]}
     if kind is TextCell:
-        text = limits.text(path, value, limits.METADATA_CHARACTERS)
-        return {TEXT: text} if value.rank == text else {RANKED_TEXT: [text, value.rank]}
+        return {TEXT: limits.text(path, value, limits.METADATA_CHARACTERS)}
+    if kind is CodeCell:
+        return {CODE: [str(value), value.size]}
     if isinstance(value, TypedCell):
-        return {CELL: [_plain(bare(value), path, depth), value.written]}
+        stored = _plain(bare(value), path, depth)
+        return {CELL: [stored, value.written]} if value.written else stored
     if depth > limits.NESTING:
         raise InputError(f"{path} is nested more than {limits.NESTING} deep")
     if kind is list:
@@ -66,11 +75,11 @@ def _plain(value: Any, path: str, depth: int) -> Any:
 
 def _revive(mapping: dict[str, Any]) -> Any:
     if TEXT in mapping:
-        return text_cell(mapping[TEXT], mapping[TEXT])
+        return TextCell(mapping[TEXT])
     if CELL in mapping:
         return typed_cell(*mapping[CELL])
-    if RANKED_TEXT in mapping:
-        return text_cell(*mapping[RANKED_TEXT])
+    if CODE in mapping:
+        return code_cell(*mapping[CODE])
     if DATE not in mapping:
         return mapping
     written, zone, fold = mapping[DATE]

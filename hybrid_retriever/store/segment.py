@@ -19,7 +19,7 @@ from hybrid_retriever.sparse.postings import Postings
 from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
 from hybrid_retriever.sparse.tokens import tokenize
 from hybrid_retriever.store.arrays import Arrays
-from hybrid_retriever.store.columns import Columns
+from hybrid_retriever.store.columns import ColumnCache
 from hybrid_retriever.store.filters import Filter
 from hybrid_retriever.store.metadata import decode_metadata
 from hybrid_retriever.text.analyzers import Analyzer
@@ -92,7 +92,7 @@ class Segment:
         self.has_vector, self.foreign = arrays["has_vector"], arrays["foreign"]
         self.lacks_vectors = not self.has_vector.all()
         self.characters = len(arrays.unverified["texts"]) + len(arrays.unverified["metadata"])
-        self._columns = Columns()
+        self._columns = ColumnCache()
 
     def keywords(self) -> LivePostings:
         postings = Postings._make(

@@ -11,7 +11,7 @@ from datetime import date, datetime, time, timedelta, timezone
 from enum import IntEnum, auto
 from typing import Any, TypeAlias
 
-from hybrid_retriever.store.written import TextCell, TypedCell, bare
+from hybrid_retriever.store.written import CodeCell, TextCell, TypedCell, bare
 
 FILE_KEYS = {"source", "format", "folder"}  # every row has them: they must not hide its `Source`
 TRUTHS = {"true": True, "false": False}
@@ -41,8 +41,11 @@ def readings(stored: Any) -> Iterator[Value]:
     """A list or a mapping has none: it only exists."""
     if isinstance(stored, TextCell):
         yield Kind.CELL_WRITTEN, str(stored)
-        if stored.rank is not None:
-            yield Kind.CELL_WORDS if isinstance(stored.rank, str) else Kind.CELL_SIZE, stored.rank
+        yield Kind.CELL_WORDS, str(stored)
+    elif isinstance(stored, CodeCell):
+        yield Kind.CELL_WRITTEN, str(stored)
+        if stored.size is not None:
+            yield Kind.CELL_SIZE, stored.size
     elif isinstance(stored, str):
         if moment := as_date(stored):
             yield Kind.ISO_STRING, moment
@@ -75,8 +78,8 @@ def equals(operand: Any) -> Iterator[Value]:
         yield Kind.BOOLEAN, TRUTHS[text.lower()]
     elif moment := as_date(text):
         yield Kind.DATE, moment
-    elif isinstance(operand, TextCell) and isinstance(operand.rank, float):
-        yield Kind.NUMBER, operand.rank  # 19.90, as typed in a shell
+    elif isinstance(operand, CodeCell) and isinstance(operand.size, float):
+        yield Kind.NUMBER, operand.size  # 19.90, as typed in a shell
 
 
 def bounds(operand: Any) -> Iterator[Value]:

@@ -4,15 +4,21 @@ A cell has no type of its own: `12` may be a quantity or a name. So it comes bac
 `float`, `date` or `str` that it spells, and a filter finds it both by that and by its text.
 """
 
+import functools
 from datetime import date, datetime
 from typing import Any
 
 
 class TextCell(str):
-    """Text, of which a range compares `rank`: itself, a number such as 3.10's, or nothing."""
+    """Words, which lie in no range of numbers or dates."""
 
-    __slots__ = ("rank",)
-    rank: str | float | None
+    __slots__ = ()
+
+
+class CodeCell(str):
+    """Text that converting would change, as 3.10, or that has two readings, as 01/02/2025."""
+
+    size: float | None  # what a range compares, if there is one reading
 
 
 class TypedCell:
@@ -21,7 +27,7 @@ class TypedCell:
     written = ""  # as it stays in a date that was computed from a cell
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return typed_cell, (bare(self), self.written)
+        return (typed_cell, (bare(self), self.written)) if self.written else (bare, (bare(self),))
 
 
 class IntCell(TypedCell, int):
@@ -40,12 +46,13 @@ class DatetimeCell(TypedCell, datetime):
     pass
 
 
-def text_cell(written: str, rank: str | float | None) -> TextCell:
-    cell = TextCell(written)
-    cell.rank = rank
+def code_cell(written: str, size: float | None) -> CodeCell:
+    cell = CodeCell(written)
+    cell.size = size
     return cell
 
 
+@functools.lru_cache(4096, typed=True)  # a column repeats its values, and all are decoded at once
 def typed_cell(value: float | date, written: str) -> TypedCell:
     cell: TypedCell
     if isinstance(value, datetime):
