@@ -12,6 +12,7 @@ import numpy as np
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.store.filters import Filter, Group, Test, keys_of
+from hybrid_retriever.store.metadata import revive
 from hybrid_retriever.store.values import Kind, readings, values_at
 
 MOST_COLUMNS = 64  # kept for a segment; filters from outside could name any number of keys
@@ -52,7 +53,7 @@ class Sorted(NamedTuple):
 
 
 class Column:
-    """One metadata key."""
+    """One metadata key. `metadata` may be bare JSON: only this key's dates and cells are built."""
 
     def __init__(self, metadata: Sequence[Any], key: str) -> None:
         having = []
@@ -61,7 +62,7 @@ class Column:
         for document, fields in enumerate(metadata):
             for stored in values_at(fields, key):
                 having.append(document)
-                for kind, value in readings(stored):
+                for kind, value in readings(revive(stored) if type(stored) is dict else stored):
                     documents[kind].append(document)
                     values[kind].append(value)
         size = len(metadata)

@@ -36,7 +36,7 @@ def encode_metadata(metadata: Any) -> str:
 def decode_metadata(text: str) -> Any:
     if text == "{}":
         return {}
-    return json.loads(text, object_hook=_revive) if MARK_IN_JSON in text else json.loads(text)
+    return json.loads(text, object_hook=revive) if MARK_IN_JSON in text else json.loads(text)
 
 
 def _plain(value: Any, path: str, depth: int) -> Any:
@@ -73,11 +73,13 @@ def _plain(value: Any, path: str, depth: int) -> Any:
     )
 
 
-def _revive(mapping: dict[str, Any]) -> Any:
+def revive(mapping: dict[str, Any]) -> Any:
+    """The date or cell that a mapping in the JSON stands for, if it is marked as one."""
     if TEXT in mapping:
         return TextCell(mapping[TEXT])
     if CELL in mapping:
-        return typed_cell(*mapping[CELL])
+        value, written = mapping[CELL]
+        return typed_cell(revive(value) if isinstance(value, dict) else value, written)
     if CODE in mapping:
         return code_cell(*mapping[CODE])
     if DATE not in mapping:

@@ -21,7 +21,6 @@ from hybrid_retriever.sparse.tokens import tokenize
 from hybrid_retriever.store.arrays import Arrays
 from hybrid_retriever.store.columns import ColumnCache
 from hybrid_retriever.store.filters import Filter
-from hybrid_retriever.store.metadata import decode_metadata
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import caption
 
@@ -162,7 +161,7 @@ class Segment:
 
     def _all_metadata(self) -> Any:
         """Each is stored with a comma after it, so that all parse as one list."""
-        return decode_metadata(f"[{str(self.arrays['metadata'][:-1].data, 'utf-8')}]")
+        return json.loads(f"[{str(self.arrays['metadata'][:-1].data, 'utf-8')}]")
 
 
 def _strings(name: str, strings: Iterable[str]) -> dict[str, Array]:

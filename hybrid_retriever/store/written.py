@@ -52,7 +52,7 @@ def code_cell(written: str, size: float | None) -> CodeCell:
     return cell
 
 
-@functools.lru_cache(4096, typed=True)  # a column repeats its values, and all are decoded at once
+@functools.lru_cache(4096, typed=True)  # a column repeats its values
 def typed_cell(value: float | date, written: str) -> TypedCell:
     cell: TypedCell
     if isinstance(value, datetime):
