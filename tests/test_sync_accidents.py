@@ -128,6 +128,32 @@ def test_a_deletion_goes_through_beside_a_bad_record(retriever, bad, is_held_bac
     assert documents(retriever).keys() == set("abc" if is_held_back else "ab")
 
 
+@pytest.mark.parametrize(
+    ("name", "whole"),
+    [
+        ("a.csv", 'id,text,year\na,x,1\nbb,"x, y",2024\ncc,x,3\n'),
+        ("a.jsonl", line("a") + line("bb") + line("cc")),
+        ("a.json", f"[\n{line('a')},{line('bb')},{line('cc')}]"),
+    ],
+    ids=["csv", "jsonl", "json"],
+)
+def test_an_export_that_is_cut_off_in_a_record_removes_nothing(retriever, name, whole):
+    write({name: whole})
+    sync(retriever, name)
+    start = whole.index("bb")
+    for end in range(start + 1, whole.index("\n", start)):
+        write({name: whole[:end]})
+        result = sync(retriever)
+        assert (list(result.failed), result.removed) == ([name], 0), whole[:end]
+
+
+def test_a_table_that_never_had_a_last_line_end_can_lose_rows(retriever):
+    for content in ("id,text\na,x\nb,x", "id,text\na,x"):
+        write({"a.csv": content})
+        assert not sync(retriever, "a.csv").failed
+    assert documents(retriever).keys() == {"a"}
+
+
 def test_a_number_does_not_tell_which_record_is_bad(retriever):
     write({"a.jsonl": '"x one"\n"x two"\n"x three"\n'})
     sync(retriever, "a.jsonl")

@@ -43,13 +43,6 @@ class Columns(NamedTuple):
         """Whether the column has a role, and so is not metadata."""
         return name in (self.id, self.title) or (name in self.text and not self.is_labelled)
 
-    def id_of(self, record: Mapping[str, Any]) -> str | None:
-        """The record's own id, for a `BadRecord`."""
-        try:
-            return _cell(record, self.id) or None
-        except InputError:
-            return None
-
     def document(
         self,
         record: Mapping[str, Any],

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ SCHEMA = [
     "CREATE TABLE IF NOT EXISTS source_paths (name TEXT PRIMARY KEY, path BLOB NOT NULL)",
     # A file has a stamp only while all of its documents are in the index.
     "CREATE TABLE IF NOT EXISTS source_files (name TEXT PRIMARY KEY, stamp TEXT) WITHOUT ROWID",
+    # Tables that had a line end after their last row, when their deletions last went through.
+    "CREATE TABLE IF NOT EXISTS source_line_ends (name TEXT PRIMARY KEY) WITHOUT ROWID",
     # An id is claimed before its document is added, so no interruption leaves one unowned.
     """CREATE TABLE IF NOT EXISTS source_ids (id TEXT PRIMARY KEY, file TEXT NOT NULL,
        run INTEGER NOT NULL) WITHOUT ROWID""",
@@ -103,14 +105,23 @@ class Ledger:
             by_file[file].append(id)
         return by_file
 
+    def had_line_end(self, file: str) -> bool:
+        return bool(self._read("SELECT 1 FROM source_line_ends WHERE name = ?", file))
+
     def settle(
-        self, ids: Iterable[str], stamps: dict[str, str | None], gone: Iterable[str]
+        self,
+        ids: Iterable[str],
+        stamps: dict[str, str | None],
+        gone: Collection[str] = (),
+        with_line_end: Iterable[str] = (),
     ) -> None:
         """Release `ids`, whose documents are deleted, and record how the files now stand."""
         self._write(
             ("DELETE FROM source_ids WHERE id = ?", [[id] for id in ids]),
             ("REPLACE INTO source_files VALUES (?, ?)", stamps.items()),
             ("DELETE FROM source_files WHERE name = ?", [[name] for name in gone]),
+            ("DELETE FROM source_line_ends WHERE name = ?", [[name] for name in (*gone, *stamps)]),
+            ("INSERT INTO source_line_ends VALUES (?)", [[name] for name in with_line_end]),
         )
 
     def _follow(self, stored_path: bytes, stored_home: bytes) -> Path:

@@ -1,10 +1,12 @@
 """Tells a deletion from an accident. What is merely not there has not been shown to be gone."""
 
+import os
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from hybrid_retriever.readers.files import File, folders_of
 from hybrid_retriever.readers.folders import Listing
+from hybrid_retriever.readers.formats import ending
 from hybrid_retriever.sync.roster import Stamps
 
 
@@ -19,6 +21,8 @@ class FileReading:
     is_blocked: bool = False  # another file has one of its ids
     has_text: bool = False
     has_records: bool = False
+    has_line_end: bool | None = None  # known of tables only
+    had_line_end: bool = False
     bad_ids: set[str] = field(default_factory=set)
     problems: int = 0
     first_problem: str = ""
@@ -40,8 +44,8 @@ class FileReading:
         else:
             self.is_whole = False
 
-    def judge(self, unseen: list[str]) -> tuple[list[str], str]:
-        """Which of the ids that it did not bring are deleted, and what went wrong, if anything."""
+    def judge(self, unseen: list[str]) -> tuple[list[str] | None, str]:
+        """Which of the ids that it lacks are deleted, if that can be told; and any failure."""
         more = f" (and {self.problems - 1:,} more)" if self.problems > 1 else ""
         failure = self.first_problem + more
         missing = [id for id in unseen if id not in self.bad_ids]
@@ -49,12 +53,29 @@ class FileReading:
         if not self.is_whole:
             if had_records:
                 failure += "; deletions from this file are held back until that is mended"
-            return [], failure
+            return None, failure
         if missing and not self.has_text:
-            return [], kept("it is empty now", len(missing), self.file.path)
+            return None, kept("it is empty now", len(missing), self.file.path)
         if had_records and not self.has_records:  # as when an export saved its error message
-            return [], kept("it holds no records now", len(missing), self.file.path)
+            return None, kept("it holds no records now", len(missing), self.file.path)
+        if missing and self.had_line_end and not self.has_line_end:
+            return None, (
+                "it seems to be cut off, so deletions from it are held back; "
+                "if it is whole, add a line end after its last row"
+            )
         return missing, failure
+
+
+def table_has_line_end(file: File) -> bool | None:
+    """A table has no other sign of its end: half a row is a row too."""
+    if ending(file.path) not in ("csv", "tsv"):
+        return None
+    try:
+        with file.path.open("rb") as stream:
+            stream.seek(-4, os.SEEK_END)  # one character, in the widest encoding
+            return stream.read().rstrip(b"\0").endswith((b"\n", b"\r"))
+    except OSError:  # its reader will say so
+        return None
 
 
 def kept(cause: str, documents: int, path: object) -> str:

@@ -16,7 +16,7 @@ from hybrid_retriever.readers.formats import read_file, reader_version
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.records import to_record
 from hybrid_retriever.store.sources import Claim, Ledger
-from hybrid_retriever.sync.evidence import FileReading, kept, missing_files
+from hybrid_retriever.sync.evidence import FileReading, kept, missing_files, table_has_line_end
 from hybrid_retriever.sync.roster import Stamps
 
 CLOCK_TICK = 2  # seconds, on the coarsest file system
@@ -88,7 +88,9 @@ class Run:
         self._index(self._changed)
         # Only now, so that a renamed file finds its vectors still there.
         if self.gone:
-            self._settle(self._ids_of(self.gone), {}, self.gone)
+            deleted = self._ids_of(self.gone)
+            self._delete(deleted)
+            self._ledger.settle(deleted, {}, self.gone)
         if self._has_released_ids:  # a record may have moved to a file that was read earlier
             blocked = [reading for reading in self._changed if reading.is_blocked]
             self._index([FileReading(reading.file, reading.stamp, 0) for reading in blocked])
@@ -112,6 +114,9 @@ class Run:
     def _steps(self, readings: list[FileReading]) -> Iterator[Step]:
         for reading in readings:
             self.result.notes.pop(reading.file.name, None)  # a blocked file is read twice
+            reading.has_line_end = table_has_line_end(reading.file)
+            if reading.has_line_end is False:
+                reading.had_line_end = self._ledger.had_line_end(reading.file.name)
             for item in read_file(reading.file):
                 if isinstance(item, Note):
                     self.result.notes.setdefault(reading.file.name, []).append(item.text)
@@ -192,25 +197,26 @@ class Run:
         for reading in finished:
             name = reading.file.name
             ids, failure = reading.judge(unseen[name])
-            deleted += ids
             self.result.failed.pop(name, None)
             if failure:
                 self.result.failed[name] = failure
-            if reading.is_whole:
+            if ids is not None:
+                deleted += ids
                 stamps[name] = None if failure else reading.stamp
         if stamps:
-            self._settle(deleted, stamps, ())
+            self._delete(deleted)
+            ended = [each.file.name for each in finished if each.has_line_end]
+            self._ledger.settle(deleted, stamps, with_line_end=stamps.keys() & ended)
         self._report()
 
     def _ids_of(self, files: Iterable[str]) -> list[str]:
         by_file = self._ledger.ids([*files], except_run=self._number)
         return list(chain.from_iterable(by_file.values()))
 
-    def _settle(self, deleted: list[str], stamps: Stamps, gone: Iterable[str]) -> None:
-        if deleted:
+    def _delete(self, ids: list[str]) -> None:
+        if ids:
             self._has_released_ids = True
-            self.result.removed += self._retriever.delete(deleted)
-        self._ledger.settle(deleted, stamps, gone)
+            self.result.removed += self._retriever.delete(ids)
 
     def _report(self) -> None:
         if self._progress and self._bytes_in_all:
