@@ -323,8 +323,10 @@ def test_bad_options_are_named(book, options):
 
 @pytest.fixture(scope="module")
 def tokenizers(minilm):
-    gpt2 = Tokenizer.from_pretrained("openai-community/gpt2")
-    return [minilm.count_tokens, lambda text: len(gpt2.encode(text))]
+    """The counters of GPT-2, of a recent language model and of MiniLM."""
+    names = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    loaded = map(Tokenizer.from_pretrained, names)
+    return [*(lambda text, one=one: len(one.encode(text)) for one in loaded), minilm.count_tokens]
 
 
 RANDOM_BYTES = random.Random(0).randbytes(600)
@@ -349,8 +351,23 @@ def test_the_default_counter_errs_on_the_safe_side(tokenizers, text):
     assert all(count(text) <= cautious_tokens(text) for count in tokenizers)
 
 
-@pytest.mark.parametrize("name", ["scifact", "squad-dev"])
-def test_the_default_counter_leaves_english_most_of_its_budget(tokenizers, name):
-    lines = shared(f"data/{name}/corpus.jsonl").read_bytes().splitlines()[::100]
-    text = "\n\n".join(json.loads(line)["text"] for line in lines)
-    assert all(0.65 < count(text) / cautious_tokens(text) < 0.9 for count in tokenizers)
+def check_filled(tokenizers, documents, queries):
+    retriever = index(*documents, analyzer="standard")
+    for query in queries:
+        gpt2, *others = (count(retriever.context(query, 1500).text) for count in tokenizers)
+        assert gpt2 >= 0.8 * 1500 and max(gpt2, *others) <= 1500
+
+
+@pytest.mark.parametrize("name", ["scifact", "squad-dev", "aws"])
+def test_the_default_counter_fills_the_budget_with_english(tokenizers, name):
+    lines = shared(f"data/{name}/corpus.jsonl").read_bytes().splitlines()[::10]
+    texts = [json.loads(line)["text"] for line in lines]
+    check_filled(tokenizers, texts, ["first results", "use of a system", "the time limit"])
+
+
+def test_the_default_counter_fills_the_budget_with_code_and_tables(tokenizers):
+    code = [Document(Path(each.__file__).read_text(), markup=False) for each in (random, base64)]
+    check_filled(tokenizers, code, ["return bytes", "raise ValueError if"])
+    manual = [path.read_text("utf-8") for path in Path(__file__).parents[1].glob("docs/*.md")]
+    tables = ["\n".join(re.findall(r"(?m)^\|.*", text)) for text in manual]
+    check_filled(tokenizers, tables, ["the default", "a document or passage"])
