@@ -123,3 +123,11 @@ def test_a_stock_repository_has_no_failures(tmp_path):
     tree(tmp_path, files)
     result = sync(HybridRetriever(model=None), tmp_path)
     assert (result.failed, result.added) == ({}, 6)
+
+
+def test_read_yields_the_good_records_of_a_file_before_it_raises(tmp_path):
+    tree(tmp_path, {"a.jsonl": '"one"\n{\n"three"\n'})
+    documents = read(tmp_path / "a.jsonl")
+    assert [next(documents).text, next(documents).text] == ["one", "three"]
+    with pytest.raises(InputError, match="line 2"):
+        next(documents)

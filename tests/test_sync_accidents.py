@@ -217,7 +217,8 @@ def test_an_alias_does_not_lead_a_source_astray(retriever):
 
 
 @pytest.mark.parametrize("is_seen_in_time", [True, False])
-def test_a_source_that_was_stored_without_its_link(retriever, is_seen_in_time):
+@pytest.mark.parametrize("keeps_old", [True, False])
+def test_a_source_that_was_stored_without_its_link(retriever, is_seen_in_time, keeps_old):
     write({"v1/a.md": "x one", "v2/a.md": "x two"})
     sync(retriever, "v1")
     with closing(sqlite3.connect("kb/catalogue.sqlite")) as catalogue:
@@ -226,9 +227,12 @@ def test_a_source_that_was_stored_without_its_link(retriever, is_seen_in_time):
         point("current", "v1")
         assert sync(retriever, "current").added == 0
     point("current", "v2")
+    if not keeps_old:
+        shutil.rmtree("v1")
     result = sync(retriever, "current")
     if not is_seen_in_time:
-        assert f"forget {Path('v1').resolve()}" in result.notes["v1"][0]
+        remark = result.notes["v1"][0] if keeps_old else result.failed["v1"]
+        assert f"forget {Path('v1').resolve()}" in remark
         forget(retriever, "v1")
     assert [text for _, text in documents(retriever).values()] == ["x two"]
 

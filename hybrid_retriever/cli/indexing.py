@@ -86,7 +86,8 @@ def index_command(
     """Index files and folders, or bring their index up to date.
 
     Only changed files are read, and the documents of deleted ones are removed. The index remembers
-    its sources and their options. If a file cannot be read, the rest go on and the status is 1.
+    its sources and their options. If a file cannot be read, or a file or folder has become empty,
+    its documents stay, the rest go on, and the status is 1.
 
     \b
     Examples:
@@ -123,9 +124,13 @@ def index_command(
 
 def forget_command(
     index: IndexOption,
-    sources: Annotated[list[Path], typer.Argument(help="As `info` lists them.")],
+    sources: Annotated[
+        list[Path], typer.Argument(help="As `info` lists them, or paths inside them.")
+    ],
 ) -> None:
     """Remove sources and their documents from an index. The files stay.
+
+    Of a file or folder inside a source, such as one emptied on purpose, it removes the documents.
 
     \b
     Example:

@@ -62,7 +62,7 @@ class File:
     options: ReadOptions
     status: os.stat_result | None = None  # as it was listed
     is_source: bool = False  # named by the user, not found in a folder
-    guess: Note | None = field(default=None, init=False)  # set by `open`, if the encoding is one
+    guess: Note | None = field(default=None, init=False)  # from `open`, if it had to guess
 
     def open(self, errors: str = "strict") -> TextIO:
         """The file as text, with line feeds for line ends."""
@@ -74,16 +74,14 @@ class File:
 
         with self.path.open("rb") as stream:
             data = stream.read(min(os.fstat(stream.fileno()).st_size, DETECTED_BYTES))
-        named = self.options.get("encoding")
-        if named and b"\0" not in data:
-            return named_codec(named)
-        detected = chardet.detect(
+        encoding = chardet.detect(
             data, max_bytes=DETECTED_BYTES, prefer_superset=True, compat_names=False
-        )
-        if not (encoding := detected["encoding"]):
-            raise BinaryFile("it is a binary file, not text")
-        if named:
+        )["encoding"]
+        is_binary = not encoding and b"\0" in data  # whatever the option says of other files
+        if (named := self.options.get("encoding")) and not is_binary:
             return named_codec(named)
+        if not encoding:
+            raise BinaryFile("it seems to be a binary file; if it is text, give its --encoding")
         if not encoding.startswith(UNICODE):
             self.guess = _guess(data, encoding)
         return encoding
@@ -133,7 +131,7 @@ def _guess(data: bytes, encoding: str) -> Note | None:
     if bad := BAD_BYTE.search(as_utf8):
         line = as_utf8.count("\n", 0, bad.start()) + 1
         cause = f"line {line} is not UTF-8, so "
-    return Note(f"{cause}it was read as {encoding}; if that is wrong, say so with --encoding")
+    return Note(f"{cause}it was read as {encoding}; if that is wrong, give its --encoding")
 
 
 def folders_of(name: str) -> list[str]:

@@ -113,14 +113,22 @@ def _enrol(paths: set[Path], roster: Roster, result: SyncResult) -> set[str]:
     names = set()
     # Outer ones first, and a folder before a link to it.
     for path in sorted(paths, key=lambda path: (locate(path), path != locate(path), path)):
-        is_new = roster.find(path) is None
+        known = roster.find(path)
         source = roster.enrol(path)
         names.add(source.name)
-        for former in roster.former_targets(source) if is_new else ():
-            result.notes[former.name] = [
-                f"it is still a source; if {path} used to lead there, forget {former.root}"
-            ]
+        if not (known and known.path):
+            _report_former_targets(source, roster, result)
     return names
+
+
+def _report_former_targets(link: Source, roster: Roster, result: SyncResult) -> None:
+    """Whether a link led to a source that was stored without its path, only the user knows."""
+    for former in roster.former_targets(link):
+        cure = f"if {link.path} used to lead there, forget {former.root}"
+        if os.path.exists(former.root):
+            result.notes[former.name] = [f"it is still a source; {cure}"]
+        else:
+            result.failed[former.name] = f"it cannot be found, and is still served; {cure}"
 
 
 def _compare(
