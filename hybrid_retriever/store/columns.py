@@ -5,7 +5,7 @@ import os
 import threading
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +37,8 @@ class Sorted(NamedTuple):
         """A mask over the codes."""
         spans = [self._span(operator, operand) for operand in operands]
         if len(spans) == 1:
-            return (self.codes >= spans[0].start) & (self.codes < spans[0].stop)
+            inside: Array = (self.codes >= spans[0].start) & (self.codes < spans[0].stop)
+            return inside
         wanted = np.zeros(len(self.values), np.bool_)
         for span in spans:
             wanted[span] = True
@@ -52,23 +53,34 @@ class Sorted(NamedTuple):
         return slice(above if operator == "$gt" else below, len(self.values))
 
 
-class Column:
-    """One metadata key. `metadata` may be bare JSON: only this key's dates and cells are built."""
+class Gathered:
+    """One key's readings, as the documents go by."""
 
-    def __init__(self, metadata: Sequence[Any], key: str) -> None:
-        having = []
-        documents: dict[Kind, list[int]] = defaultdict(list)
-        values: dict[Kind, list[Any]] = defaultdict(list)
-        for document, fields in enumerate(metadata):
-            for stored in values_at(fields, key):
-                having.append(document)
-                for kind, value in readings(revive(stored) if type(stored) is dict else stored):
-                    documents[kind].append(document)
-                    values[kind].append(value)
-        size = len(metadata)
-        self._kinds = {kind: Sorted.of(documents[kind], values[kind], size) for kind in values}
+    def __init__(self, key: str) -> None:
+        self._key = key
+        self.having: list[int] = []
+        self.documents: dict[Kind, list[int]] = defaultdict(list)
+        self.values: dict[Kind, list[Any]] = defaultdict(list)
+
+    def add(self, document: int, metadata: dict[str, Any]) -> None:
+        """`metadata` may be bare JSON, so that only this key's dates and cells are built."""
+        for stored in values_at(metadata, self._key):
+            self.having.append(document)
+            for kind, value in readings(revive(stored) if type(stored) is dict else stored):
+                self.documents[kind].append(document)
+                self.values[kind].append(value)
+
+
+class Column:
+    """One metadata key."""
+
+    def __init__(self, found: Gathered, size: int) -> None:
+        self._kinds = {
+            kind: Sorted.of(found.documents[kind], values, size)
+            for kind, values in found.values.items()
+        }
         self._exists = np.zeros(size, np.bool_)
-        self._exists[having] = True
+        self._exists[found.having] = True
 
     def mask(self, test: Test) -> Array:
         if test.operator == "$exists":
@@ -91,7 +103,7 @@ class ColumnCache:
         self._loaded: dict[str, Column] = {}
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may leave one held
 
-    def mask(self, filter: Filter, read_metadata: Callable[[], Sequence[Any]]) -> Array:
+    def mask(self, filter: Filter, read_metadata: Callable[[], Iterable[Any]]) -> Array:
         keys, loaded = keys_of(filter), self._loaded
         if not keys <= loaded.keys():
             with self._locks.setdefault(os.getpid(), threading.Lock()):
@@ -99,15 +111,25 @@ class ColumnCache:
         return _evaluate(filter, loaded)
 
     def _load(
-        self, keys: set[str], read_metadata: Callable[[], Sequence[Any]]
+        self, keys: set[str], read_metadata: Callable[[], Iterable[Any]]
     ) -> dict[str, Column]:
         """Those that are still missing: another thread may have loaded them meanwhile."""
         if missing := keys - self._loaded.keys():
-            metadata = read_metadata()
             recent = [*list(self._loaded)[-MOST_COLUMNS:], *keys - missing]
             kept = {key: self._loaded[key] for key in recent}
-            self._loaded = kept | {key: Column(metadata, key) for key in missing}
+            self._loaded = kept | _read_columns(missing, read_metadata())
         return self._loaded
+
+
+def _read_columns(keys: set[str], metadata: Iterable[Any]) -> dict[str, Column]:
+    """In one pass that keeps no document's metadata, which would cost memory and collections."""
+    gathered = {key: Gathered(key) for key in keys}
+    size = 0
+    for fields in metadata:
+        for found in gathered.values():
+            found.add(size, fields)
+        size += 1
+    return {key: Column(found, size) for key, found in gathered.items()}
 
 
 def _evaluate(filter: Filter, columns: dict[str, Column]) -> Array:

@@ -7,7 +7,8 @@ order that breaks ties.
 import functools
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from hybrid_retriever.text.chunking import caption
 
 LAYOUT = 2  # of the derived arrays; raise it when they change, and they are rebuilt
 NO_FINGERPRINT = b""
+PARSED_AT_ONCE = 64  # documents' metadata: few enough to be freed before a garbage collection
 
 
 def stamp(analyzer: Analyzer) -> str:
@@ -159,9 +161,11 @@ class Segment:
         start, end = self.arrays[name + "_at"][number : number + 2].tolist()
         return str(self.arrays.between(name, start, end).data, "utf-8") if end > start else ""
 
-    def _all_metadata(self) -> Any:
-        """Each is stored with a comma after it, so that all parse as one list."""
-        return json.loads(f"[{str(self.arrays['metadata'][:-1].data, 'utf-8')}]")
+    def _all_metadata(self) -> Iterator[Any]:
+        """Each is stored with a comma after it, so that a run of them parses as one list."""
+        stored, starts = self.arrays["metadata"], self.arrays["metadata_at"]
+        for start, end in pairwise([*starts[:-1:PARSED_AT_ONCE], starts[-1]]):
+            yield from json.loads(f"[{str(stored[start : end - 1].data, 'utf-8')}]")
 
 
 def _strings(name: str, strings: Iterable[str]) -> dict[str, Array]:
