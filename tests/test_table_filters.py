@@ -106,8 +106,8 @@ def test_a_row_filters_alone_as_it_does_among_others(tmp_path, seed):
     pool = [*CELLS, "", "n/a", "1,5", "1.234,50", "2,750", "€5", "3/15/2023", 'pipe 5"']
     operands = [*pool, 0, 12, 3.1, 1.5, 1500, date(2025, 1, 2), "2024-01-01"]
     names = ["$eq", "$ne", "$lt", "$gte"]
-    filters = [{"value": {chance.choice(names): chance.choice(operands)}} for _ in range(60)]
-    filters += [{"value": {"$ne": operand}} for operand in (True, False, None)]
+    filters = [{"Value": {chance.choice(names): chance.choice(operands)}} for _ in range(60)]
+    filters += [{"Value": {"$ne": operand}} for operand in (True, False, None)]
     rows = [f"{id};note;{chance.choice(pool)}" for id in range(12)]
     alone = [index_of(tmp_path / "a.csv", [row]) for row in rows]
     together = index_of(tmp_path / "a.csv", chance.sample(rows, len(rows)))
