@@ -14,7 +14,7 @@ import Stemmer
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.text.languages import stop_words
 
-VERSION = 3  # raise it with any change to the terms produced: stored postings are then rebuilt
+VERSION = 4  # raise it with any change to the terms produced: stored postings are then rebuilt
 
 # What a term does in a passage. A plain word does both. An identifier counts once, as a whole,
 # while its parts hold the positions, so that "retry count" is a phrase in max_retry_count.
@@ -55,6 +55,7 @@ ACCENTS = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Arabic}\p{Hebrew}е])\p{Mn}+
 STROKES = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe", "ى": "ي"})
 PUNCTUATION = str.maketrans("’ʼ‐‑", "''--", "™®©")
 ONLY_LETTERS = regex.compile(r"[\p{L}\p{M}]+")
+HYPHENATED = regex.compile(r"\p{L}+-\p{L}+")  # perhaps one word, broken at the end of a line
 DIGIT = regex.compile(r"\d")
 PLAIN_WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*")
 
@@ -140,6 +141,8 @@ class StandardAnalyzer(Analyzer):
                     terms.append((term, role))
                     for part in parts:
                         self._take_apart(part, terms, level + 1, 0)
+                    if HYPHENATED.fullmatch(folded):
+                        terms.append((self._stem(folded.replace("-", "")), VARIANT))
                     return
         terms.append((term, role | POSITIONAL))
         if word.count(".") > 1:  # only numbers still have dots here; "2.1" should find 2.1.0
