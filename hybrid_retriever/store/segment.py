@@ -25,7 +25,7 @@ from hybrid_retriever.store.filters import Filter
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import caption
 
-LAYOUT = 2  # of the derived arrays; raise it when they change, and they are rebuilt
+LAYOUT = 3  # of the derived arrays; raise it when they change, and they are rebuilt
 NO_FINGERPRINT = b""
 PARSED_AT_ONCE = 64  # documents' metadata: few enough to be freed before a garbage collection
 
@@ -67,7 +67,7 @@ def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Arra
             vectors[row] = each.vector
     fingerprints = np.array([each.fingerprint for each in embedded], "S")
     counts = [len(entry.passages) for entry in entries]
-    fields = ((caption(e.title, p.headings), e.text[p.start : p.end]) for e, p in rows)
+    fields = (field for entry in entries for field in _fields(entry))
     return {
         "ids": np.array([entry.id.encode() for entry in entries]),
         "first_rows": np.cumsum([0, *counts]),
@@ -166,6 +166,15 @@ class Segment:
         stored, starts = self.arrays["metadata"], self.arrays["metadata_at"]
         for start, end in pairwise([*starts[:-1:PARSED_AT_ONCE], starts[-1]]):
             yield from json.loads(f"[{str(stored[start : end - 1].data, 'utf-8')}]")
+
+
+def _fields(entry: Entry) -> Iterator[tuple[str, str]]:
+    """Each passage's caption and text, for the keyword leg. A whole file goes by its path too."""
+    metadata = json.loads(entry.metadata) if '"format"' in entry.metadata else {}
+    is_file = "format" in metadata and metadata.get("source") == entry.id
+    path = entry.id.removesuffix(entry.title) if is_file else ""
+    for start, end, headings, _ in entry.passages:
+        yield f"{caption(entry.title, headings)} {path}", entry.text[start:end]
 
 
 def _strings(name: str, strings: Iterable[str]) -> dict[str, Array]:
