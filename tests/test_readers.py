@@ -1,34 +1,17 @@
+"""Which reader a file gets, what is refused, and the formats that are text."""
+
+import base64
+import json
 import sys
-import zipfile
 
 import pytest
+from sample_documents import SAMPLES, docx, indexed, lines, pdf, sample, zipped
 
-from hybrid_retriever import HybridRetriever
+from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers import read
 
-
-def pdf(*pages, trailer=""):
-    """The smallest PDF with these lines on its pages. Readers rebuild the missing offsets."""
-    kids = " ".join(f"{10 + 2 * number} 0 R" for number in range(len(pages)))
-    objects = {
-        1: "<</Type/Catalog/Pages 2 0 R>>",
-        2: f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>",
-        3: "<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>",
-        4: "<</Title(Field manual)>>",
-        5: f"<</Filter/Standard/V 1/R 2/P -4/O({'o' * 32})/U({'u' * 32})>>",
-    }
-    for number, lines in enumerate(pages):
-        content = (
-            "BT/F 12 Tf 14 TL 50 700 Td " + "".join(f"({line})Tj T* " for line in lines) + "ET"
-        )
-        objects[10 + 2 * number] = (
-            "<</Type/Page/Parent 2 0 R/MediaBox[0 0 600 800]/Resources<</Font<</F 3 0 R>>>>"
-            f"/Contents {11 + 2 * number} 0 R>>"
-        )
-        objects[11 + 2 * number] = f"<</Length {len(content)}>>stream\n{content}\nendstream"
-    body = "".join(f"{number} 0 obj\n{content}\nendobj\n" for number, content in objects.items())
-    return f"%PDF-1.4\n{body}trailer<</Root 1 0 R/Info 4 0 R{trailer}>>\n%%EOF".encode()
+PICTURE = base64.b64encode(bytes(range(256)) * 20).decode()
 
 
 @pytest.mark.parametrize(
@@ -46,59 +29,64 @@ def test_titles(saved, name, text, title):
     assert (document.title, document.markup) == (title, name != "a.py")
 
 
-def test_html_keeps_headings_and_code_and_drops_the_furniture(saved):
-    [document] = saved(
-        "page.html",
-        "<html><head><title>Site</title><style>p {}</style></head><body><nav>Home</nav><form>"
-        "<h1>Set-up</h1><p>Call <a href='x.html'><b>max_retry</b></a> &amp; wait.</p>"
-        "<script>track()</script><h2>Shell</h2><pre># run\nmake</pre></form></body></html>",
-    )
-    assert document.title == "Set-up"
-    assert (
-        document.text == "# Set-up\n\nCall max_retry & wait.\n\n## Shell\n\n```\n# run\nmake\n```"
-    )
-    assert saved("bare.htm", "<title>Site</title><p>Text</p>")[0].title == "Site"
+@pytest.mark.parametrize("picture", [PICTURE, base64.encodebytes(bytes(999)).decode()], ids="12")
+def test_inline_pictures_are_left_out_and_lines_keep_their_numbers(saved, picture):
+    text = f"A pond.\n![plan](data:image/png;base64,{picture.strip()})\nA gate.\n"
+    [document] = saved("a.md", text)
+    assert document.text.replace("\n", "") == "A pond.![plan](data:)A gate."
+    assert document.text.count("\n") == text.count("\n")
 
 
-def test_docx_keeps_headings_and_tables(tmp_path):
-    def paragraph(text, style="Normal"):
-        return f'<w:p><w:pPr><w:pStyle w:val="{style}"/></w:pPr><w:r><w:t>{text}</w:t></w:r></w:p>'
-
-    cells = "".join(f"<w:tc>{paragraph(text)}</w:tc>" for text in ("Days", "25"))
-    with zipfile.ZipFile(tmp_path / "leave.docx", "w") as archive:
-        archive.writestr(
-            "word/document.xml",
-            '<w:document xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main">'
-            f"<w:body>{paragraph('Leave', 'Heading1')}{paragraph('Ask first.')}"
-            f"<w:tbl><w:tr>{cells}</w:tr></w:tbl></w:body></w:document>",
-        )
-    [document] = read(tmp_path / "leave.docx")
-    assert document.title == "Leave"
-    assert document.text.startswith("# Leave\n\nAsk first.\n\n| Days | 25 |")
-
-
-def test_a_hit_in_a_pdf_knows_its_page(saved):
-    [document] = saved("m.pdf", pdf(["Pumps"], [], ["Check the ther-", "mostat", "daily"]))
-    retriever = HybridRetriever(model=None)
-    retriever.add(document)
-    [hit] = retriever.search("thermostat")
-    assert (hit.title, hit.page, hit.text.split()[-1]) == ("Field manual", 3, "daily")
+def test_a_notebook_is_its_text_code_and_printed_output(saved):
+    assert sample("notebook.ipynb").text.endswith("by valley.\n\n```\ntotal = sum(range(12))\n```")
+    outputs = [
+        {"text": ["10%\r", "\x1b[32mdone\x1b[0m\n"]},
+        {"data": {"image/png": PICTURE, "text/plain": "<Figure size 640x480>"}},
+        {"data": {"text/plain": ["4", "2"]}},
+        {"ename": "KeyError", "evalue": "'mm'", "traceback": ["..."]},
+    ]
+    cells = [{"cell_type": "code", "source": "# plot\nrun()", "outputs": outputs}]
+    [document] = saved("a.ipynb", json.dumps({"cells": cells}))
+    assert document.text.split("```")[1::2] == [
+        "\n# plot\nrun()\n",
+        "\ndone\n",
+        "\n42\n",
+        "\nKeyError: 'mm'\n",
+    ]
 
 
-def test_a_missing_library_names_the_extra(saved, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pypdfium2", None)
-    with pytest.raises(InputError, match=r"pypdfium2; .* pip install 'hybrid-retriever\[files\]'"):
-        saved("a.pdf", pdf(["x"]))
+@pytest.mark.parametrize("wrong_name", ["a", "a.txt", "a.doc", "a.pdf", "a.json"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("lease.docx", "lease.odt", "lease.rtf", "lease.epub", "deck.pptx", "deck.odp"),
+        *("pdf-form.pdf", "html-header.html", "notebook.ipynb"),
+    ],
+)
+def test_the_content_tells_the_format_whatever_the_name(saved, name, wrong_name):
+    [document] = saved(wrong_name, (SAMPLES / name).read_bytes())
+    assert document.text == sample(name).text
+    assert document.metadata["format"] == name.partition(".")[2]
+
+
+def test_a_template_stays_code(saved):
+    assert saved("a.php", "<html><?= $title ?></html>")[0].text == "<html><?= $title ?></html>"
 
 
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("scan.pdf", pdf([]), "no text; if it is a scan"),
-        ("locked.pdf", pdf(["x"], trailer="/Encrypt 5 0 R/ID[(a)(a)]"), "encrypted"),
-        ("cut.pdf", pdf(["x"])[:40], "damaged"),
+        ("scan.pdf", pdf(""), "no text; if it is a scan"),
+        ("locked.pdf", pdf(lines("x"), trailer="/Encrypt 5 0 R/ID[(a)(a)]"), "encrypted"),
+        ("cut.pdf", pdf(lines("x"))[:40], "damaged"),
         ("cut.docx", b"PK\x03\x04", "damaged"),
         ("locked.docx", b"\xd0\xcf\x11\xe0", "encrypted"),
+        ("old.xls", b"\xd0\xcf\x11\xe0", "old Office format; save it"),
+        ("a.xlsb", zipped({"xl/workbook.bin": ""}), "save it as .xlsx"),
+        ("a.fodt", '<?xml version="1.0"?>\n<office:document a="b">', "flat OpenDocument"),
+        ("a.xml", '<?mso-application?><w:wordDocument a="b">', "Office's XML"),
+        ("a.svg", "<!-- drawn --><svg>", "a picture"),
+        ("a.zip", zipped({"a.txt": "text"}), "binary"),
         ("photo.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -106,3 +94,32 @@ def test_a_missing_library_names_the_extra(saved, monkeypatch):
 def test_an_error_names_the_file_and_the_cause(saved, name, content, cause):
     with pytest.raises(InputError, match=f"^{name}: .*{cause}"):
         saved(name, content)
+
+
+def test_a_file_that_unpacks_to_too_much_is_refused(saved):
+    with pytest.raises(InputError, match="unpacks to over 50 MB"):
+        saved("a.docx", docx(" " * limits.UNPACKED_BYTES))
+
+
+def test_a_missing_library_names_the_extra(saved, monkeypatch):
+    monkeypatch.delitem(sys.modules, "hybrid_retriever.readers.converters.pdf", raising=False)
+    monkeypatch.setitem(sys.modules, "pypdfium2", None)
+    with pytest.raises(InputError, match=r"pypdfium2; .* pip install 'hybrid-retriever\[files\]'"):
+        saved("a.pdf", pdf(lines("x")))
+
+
+def test_a_file_is_found_by_its_name_and_path(tmp_path):
+    (tmp_path / "d" / "river").mkdir(parents=True)
+    (tmp_path / "d/river/heron-lease.md").write_text("# Terms\n\nRent is due monthly.")
+    (tmp_path / "d/badger-notes.txt").write_text("Buy more nails.")
+    (tmp_path / "d/otter-budget.pdf").write_bytes((SAMPLES / "otter-budget.pdf").read_bytes())
+    (tmp_path / "d/heron.csv").write_text("text\nOne.\nTwo.\n")
+    own = {"id": "river", "text": "Three.", "metadata": {"source": "river"}}
+    retriever = indexed([*read(tmp_path / "d"), own])
+    for query, title in [
+        ("heron lease", "Terms"),
+        ("river", "Terms"),
+        ("otter-budget.pdf", "PowerPoint Presentation"),
+        ("badger notes", "badger-notes.txt"),
+    ]:
+        assert [hit.title for hit in retriever.search(query)] == [title]

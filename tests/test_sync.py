@@ -14,7 +14,7 @@ from conftest import WordEncoder
 
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers import formats, prose, read
+from hybrid_retriever.readers import formats, read
 from hybrid_retriever.sync import forget, run, sync
 
 
@@ -186,8 +186,9 @@ def test_a_new_version_of_a_reader_has_only_its_files_read_again(retriever, monk
     write("docs/a.md", "text")
     write("docs/b.txt", "text")
     sync(retriever, "docs")
-    for version in [(99, []), (99, ["pytest"])]:
-        monkeypatch.setitem(formats.VERSIONS, prose.read_markdown, version)
+    for change in [{"revision": 99}, {"libraries": "pytest"}]:
+        changed = formats.FORMATS["markdown"]._replace(**change)
+        monkeypatch.setitem(formats.FORMATS, "markdown", changed)
         assert [sync(retriever).files_read for _ in range(2)] == [1, 0]
 
 

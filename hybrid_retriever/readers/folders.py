@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.files import File, ReadOptions
-from hybrid_retriever.readers.formats import READERS, ending
+from hybrid_retriever.readers.formats import ENDINGS, ending
 from hybrid_retriever.readers.ignoring import GitIgnores, Rules
 
 log = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ class Walk:
         if SECRET_NAME.fullmatch(path.name):
             log.warning("Left out %s, which may hold secrets; to read it, name it", name)
             self.listing.skipped.append(name)
-        elif ending(path) in READERS:
+        elif ending(path) in ENDINGS:
             self.listing.files.append(File(path, name, self._options, _status(path)))
         else:
             self.listing.skipped.append(name)

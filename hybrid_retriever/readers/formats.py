@@ -4,39 +4,58 @@ import functools
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.extras import needs_extra
-from hybrid_retriever.readers import prose, records, tables
+from hybrid_retriever.readers import records, tables
+from hybrid_retriever.readers.converted import read_converted, read_mailbox
 from hybrid_retriever.readers.files import File, Items
+from hybrid_retriever.readers.prose import read_code, read_text
+from hybrid_retriever.readers.sheets import read_workbook
+from hybrid_retriever.readers.signatures import format_by_content
 
 CODE = """asm astro bash bat c cc cjs clj cmake cpp cs css cu cxx dart el elm erl ex exs f90 fish fs
 go gradle graphql groovy h hh hpp hs java jl js jsx kt kts lisp lua m mjs ml mm nim nix php pl pm
 proto ps1 py pyi pyx r rb rs scala scm scss sh sol sql svelte swift tex tf toml ts tsx v vb vue xml
 yaml yml zig zsh dockerfile makefile"""
-ENDINGS: dict[Callable[[File], Items], str] = {
-    prose.read_text: "txt text adoc org authors changelog contributing license news readme",
-    prose.read_markdown: "md markdown mdx qmd rmd",
-    prose.read_rst: "rst",
-    prose.read_code: CODE,
-    prose.read_html: "html htm xhtml",
-    prose.read_pdf: "pdf",
-    prose.read_docx: "docx",
-    records.read_json: "json",
-    records.read_json_lines: "jsonl ndjson",
-    tables.read_table: "csv tsv",
+
+
+class Format(NamedTuple):
+    """When its revision or a library's version changes, the next sync reads its files again."""
+
+    read: Callable[[File, str], Items]  # is given the format's name too
+    endings: str
+    libraries: str = ""
+    revision: int = 2  # raise it when the reader's output changes
+
+
+OFFICE, WEB, PDF = "firecrawl-anydoc", "html-to-markdown lxml", "pypdfium2"
+FORMATS = {
+    "text": Format(
+        read_text, "txt text adoc org authors changelog contributing license news readme"
+    ),
+    "markdown": Format(read_text, "md markdown mdx qmd rmd"),
+    "rst": Format(read_text, "rst"),
+    "code": Format(read_code, CODE),
+    "html": Format(read_converted, "html htm xhtml", WEB),
+    "pdf": Format(read_converted, "pdf", PDF),
+    "docx": Format(read_converted, "docx docm dotx", OFFICE),
+    "odt": Format(read_converted, "odt", OFFICE),
+    "rtf": Format(read_converted, "rtf", OFFICE),
+    "pptx": Format(read_converted, "pptx pptm ppsx", OFFICE),
+    "odp": Format(read_converted, "odp", OFFICE),
+    "epub": Format(read_converted, "epub", WEB),
+    "ipynb": Format(read_converted, "ipynb"),
+    "eml": Format(read_converted, "eml mht mhtml", f"{WEB} {PDF} {OFFICE}"),
+    "mbox": Format(read_mailbox, "mbox", f"{WEB} {PDF} {OFFICE}"),
+    "xlsx": Format(read_workbook, "xlsx xlsm", OFFICE),
+    "ods": Format(read_workbook, "ods", OFFICE),
+    "json": Format(lambda file, _: records.read_json(file), "json"),
+    "jsonl": Format(lambda file, _: records.read_json_lines(file), "jsonl ndjson"),
+    "csv": Format(lambda file, _: tables.read_table(file), "csv tsv"),
 }
-READERS = {ending: reader for reader, endings in ENDINGS.items() for ending in endings.split()}
-# A reader's revision, which is raised when its output changes, and the converters that it uses.
-# When either changes, the next sync reads that reader's files again.
-VERSIONS: dict[Callable[[File], Items], tuple[int, list[str]]] = {
-    tables.read_table: (2, []),
-    records.read_json: (2, []),
-    records.read_json_lines: (2, []),
-    prose.read_html: (1, ["html-to-markdown"]),
-    prose.read_pdf: (1, ["pypdfium2"]),
-    prose.read_docx: (1, ["mammoth", "html-to-markdown"]),
-}
+ENDINGS = {ending: name for name, format in FORMATS.items() for ending in format.endings.split()}
 
 
 def ending(path: Path) -> str:
@@ -46,9 +65,9 @@ def ending(path: Path) -> str:
 
 def reader_version(path: Path) -> str:
     """Changes when the same file may be read differently."""
-    reader = READERS.get(ending(path), prose.read_text)
-    revision, converters = VERSIONS.get(reader, (1, []))
-    return " ".join([reader.__name__, str(revision), *map(_installed_version, converters)])
+    name = ENDINGS.get(ending(path), "text")
+    versions = map(_installed_version, FORMATS[name].libraries.split())
+    return " ".join([name, str(FORMATS[name].revision), *versions])
 
 
 @functools.cache
@@ -59,11 +78,18 @@ def _installed_version(library: str) -> str:
         return "none"
 
 
+def _format_of(path: Path) -> str:
+    named = ENDINGS.get(ending(path), "text")
+    with path.open("rb") as stream:
+        return format_by_content(stream, is_code=named == "code") or named
+
+
 def read_file(file: File) -> Items:
     """Never raises for a bad file: the error is the last item."""
     try:
+        name = _format_of(file.path)
         with needs_extra("files"):
-            yield from READERS.get(ending(file.path), prose.read_text)(file)
+            yield from FORMATS[name].read(file, name)
         if file.guess:
             yield file.guess
     except InputError as error:

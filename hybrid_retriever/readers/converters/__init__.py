@@ -1,0 +1,1 @@
+"""Formats that are not plain text, to Markdown. Most need the extra `files`."""

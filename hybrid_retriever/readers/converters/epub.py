@@ -1,0 +1,24 @@
+"""EPUB: its chapters in reading order, without the table of contents."""
+
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.readers.converters import markdown
+from hybrid_retriever.readers.converters.html import decoded, from_html
+from hybrid_retriever.readers.converters.markdown import Converted
+from hybrid_retriever.readers.converters.packages import Package, beside
+
+
+def from_epub(data: bytes) -> Converted:
+    package = Package(data)
+    main = package.tree("META-INF/container.xml").find(".//{*}rootfile").get("full-path")
+    book = package.tree(main)
+    items = {item.get("id"): item for item in book.iter("{*}item")}
+    spine = [items[each.get("idref")] for each in book.iter("{*}itemref")]
+    names = [beside(main, item.get("href")) for item in spine if "html" in item.get("media-type")]
+    ciphers = package.tree("META-INF/encryption.xml").iter("{*}CipherReference")
+    if {beside("", each.get("URI")) for each in ciphers} & set(names):
+        raise InputError("it is encrypted; get a copy with no DRM")
+    sheets = (item.get("href") for item in items.values() if item.get("media-type") == "text/css")
+    css = b"".join(package.read(beside(main, href)) for href in sheets).decode(errors="replace")
+    pages = (decoded(package.read(name)) for name in dict.fromkeys(names))
+    chapters = (from_html(page, anchors=False, css=css).text for page in pages)
+    return Converted(markdown.paragraphs(*chapters), book.findtext(".//{*}title") or "")

@@ -1,0 +1,256 @@
+"""Web pages. The tree is first rid of navigation, and of what the converter would misread."""
+
+import copy
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+import chardet
+from html_to_markdown import ConversionOptions, PreprocessingOptions, convert
+from lxml import etree
+from lxml.html import HtmlElement, HTMLParser, document_fromstring, tostring
+
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.readers.converters import markdown
+from hybrid_retriever.readers.converters.markdown import Converted
+from hybrid_retriever.readers.converters.navigation import HEADINGS, names, remove_navigation
+
+NOT_TEXT = ["script", "style", "template", "title", "svg", "iframe", "video", "audio", "ix:header"]
+# Their Markdown would only cost tokens.
+INLINE = [
+    "a",
+    "b",
+    "big",
+    "cite",
+    "dfn",
+    "em",
+    "font",
+    "i",
+    "ins",
+    "mark",
+    "span",
+    "strong",
+    "u",
+    "var",
+]
+# Browsers read on after the first two, and old pages leave thousands of the last open.
+IGNORED_TAG = re.compile(r"</(?:body|html)\s*>|</?font\b[^<>]*>", re.IGNORECASE)
+NOT_XML = re.compile(
+    r"[\0-\x08\x0b-\x1f\ufffe\uffff]|&#0*(?:[1-8]|1[124-9]|2\d|3[01]);|&#x0*(?:[1-8bcef]|1[\da-f]);",
+    re.IGNORECASE,
+)
+BOX_TAGS = ("aside", "blockquote", "figure")
+STYLE_RULE = re.compile(r"(?<![^\s,{}])(?:span)?\.([\w-]+)\s*\{([^{}]*)\}")
+STYLED_AS = {
+    "sup": re.compile(r"vertical-align:\s*super|relative;\s*top:\s*-0?\.[2-9]"),
+    "sub": re.compile(r"vertical-align:\s*sub|relative;\s*top:\s*0?\.[2-9]"),
+    "s": re.compile(r"line-through"),
+}
+SECTION = re.compile(r"sect|chapter|entry|head|title")
+BODY_TEXT = ("p", "ul", "ol", "dl", "pre", "table")
+MOST_SPANNED = 1000  # columns, as in browsers
+TOO_DEEP = "its tags are nested too deeply to read; close those that are left open"
+
+OPTIONS = ConversionOptions(
+    bullets="-",
+    compact_tables=True,
+    expand_abbreviations=False,
+    extract_metadata=False,
+    hidden_content="all",  # tabs and answers that a click reveals
+    include_blockquote_citations=False,
+    preprocessing=PreprocessingOptions(enabled=False),
+    skip_images=True,
+)
+
+
+def from_html(html: str, anchors: bool = True, css: str = "") -> Converted:
+    page = _parse(html)
+    title = markdown.one_line(page.findtext("head/title") or "")
+    _apply_styles(page, css + "".join(page.xpath("//style/text()")))
+    etree.strip_elements(page, *NOT_TEXT, with_tail=False)
+    remove_navigation(page)
+    _spell_out_controls(page)
+    _mark_scripts(page)
+    for each in page.xpath("//ol[@type != '1' or @reversed or li/@value]"):
+        _spell_out_numbers(each)
+    for table in list(page.iter("table")):
+        if _is_layout(table):
+            _unfold(table)
+        else:
+            _repeat_spanning_cells(table)
+    for item in page.xpath("//td//li[following-sibling::li] | //td//tr[following-sibling::tr]"):
+        last = item[-1] if item.tag == "tr" and len(item) else item
+        etree.SubElement(last, "span").text = ";"  # a cell is one line
+    for heading in list(page.iter(*HEADINGS)):
+        if _heads_a_box(heading):
+            heading.tag = "p"
+        elif anchors and heading.text_content().strip() and (anchor := _anchor(heading)):
+            etree.SubElement(heading, "span").text = f" {{#{anchor}}}"
+    etree.strip_tags(page, *INLINE, "hr")
+    _unwrap_lines(page)
+    result = convert(tostring(page, encoding="unicode"), OPTIONS)
+    if any("depth" in warning.message for warning in result.warnings):
+        raise InputError(TOO_DEEP)
+    return Converted(markdown.with_scripts(result.content or "").strip(), title)
+
+
+def decoded(data: bytes, charset: str | None = None) -> str:
+    """The text of a chapter, or of a part of a message. Mail often names a wrong charset."""
+    with suppress(LookupError, UnicodeError):
+        return data.decode(charset or "utf-8-sig")
+    return data.decode(chardet.detect(data, compat_names=False)["encoding"] or "utf-8", "replace")
+
+
+def _parse(html: str) -> HtmlElement:
+    parser = HTMLParser(encoding="utf-8", huge_tree=True, remove_comments=True, remove_pis=True)
+    html = (
+        IGNORED_TAG.sub("", NOT_XML.sub(" ", html.replace("\r\n", "\n"))) + "<p>"
+    )  # lxml refuses a page with no element
+    page = document_fromstring(html.encode(errors="replace"), parser)
+    if parser.error_log.filter_from_fatals():
+        raise InputError(TOO_DEEP)
+    return page
+
+
+def _apply_styles(page: HtmlElement, css: str) -> None:
+    """Word processors export superscripts and struck text as styled spans."""
+    rules = dict(STYLE_RULE.findall(css))
+    for tag, style in STYLED_AS.items():
+        classes = {name for name in rules if style.search(rules[name])}
+        for span in page.xpath("//span[@style or @class]" if classes else "//span[@style]"):
+            if style.search(span.get("style", "")) or classes & set(span.get("class", "").split()):
+                span.tag = tag
+
+
+def _spell_out_controls(page: HtmlElement) -> None:
+    for control in list(page.iter("input", "select", "img")):
+        kind = control.get("type", "text").lower()
+        if control.tag == "select":
+            shown = " ".join(control.xpath(".//option[@selected]/text()"))
+        elif control.tag == "img":  # alone in a cell, a picture is its value, such as a tick
+            cell = control.getparent()
+            is_value = cell.tag == "td" and len(cell) == 1 and not cell.text_content().strip()
+            shown = control.get("alt", "") if is_value else ""
+        elif kind in ("checkbox", "radio") and control.get("role") != "button":
+            shown = markdown.UNTICKED if control.get("checked") is None else markdown.TICKED
+        else:
+            is_shown = kind in ("text", "number", "date", "time", "email", "tel", "url")
+            shown = control.get("value", "") if is_shown else ""
+        control.clear(keep_tail=True)
+        control.tag, control.text = "span", shown and f" {shown} "
+
+
+def _mark_scripts(page: HtmlElement) -> None:
+    marks = {
+        "sup": (markdown.RAISE, markdown.END_RAISE),
+        "sub": (markdown.LOWER, markdown.END_LOWER),
+    }
+    for element in list(page.iter(*marks)):
+        start, end = marks[element.tag]
+        element.tag, element.text = "span", start + (element.text or "")
+        etree.SubElement(element, "span").text = end
+
+
+def _spell_out_numbers(numbered: HtmlElement) -> None:
+    """Markdown can only count upwards in digits."""
+    items = numbered.findall("li")
+    step = 1 if numbered.get("reversed") is None else -1
+    number = _number(numbered, "start", 1 if step > 0 else len(items))
+    for item in items:
+        number = _number(item, "value", number)
+        label = markdown.numeral(number, numbered.get("type", "1"))
+        first = item[0] if len(item) and item[0].tag == "p" else item
+        first.text = f"({label}) {first.text or ''}"
+        number += step
+    numbered.tag = "ul"
+
+
+def _number(element: HtmlElement, attribute: str, default: int) -> int:
+    digits = re.match(r"\s*\d{1,9}", element.get(attribute, ""))
+    return int(digits[0]) if digits else default
+
+
+def _rows(table: HtmlElement) -> list[HtmlElement]:
+    return list(table.xpath("tr | */tr"))
+
+
+def _is_layout(table: HtmlElement) -> bool:
+    """Whether it only arranges the page. A cell of Markdown is one line."""
+    if len(_rows(table)) < 2 or table.get("role") == "presentation":
+        return True
+    has_header = table.xpath("(tr | */tr)/th")
+    return (
+        not has_header and next(table.iterdescendants("table", "pre", *HEADINGS), None) is not None
+    )
+
+
+def _unfold(table: HtmlElement) -> None:
+    for part in table.xpath(". | * | */tr | (tr | */tr)/*"):
+        if part.tag in ("td", "th"):
+            part.tag, part.tail = "span", " "  # short cells stay on one line
+        elif part.tag in ("table", "caption", "thead", "tbody", "tfoot", "tr"):
+            part.tag = "div"
+
+
+def _repeat_spanning_cells(table: HtmlElement) -> None:
+    """A cell that spans rows is a fact of each, and they may end up in different passages."""
+    spanning: dict[int, tuple[HtmlElement, int]] = {}  # by column: the cell, and its last row
+    for number, row in enumerate(_rows(table) if table.xpath(".//@rowspan") else ()):
+        cells = iter(row.xpath("td | th"))
+        column = 0
+        while True:
+            above, last_row = spanning.get(column, (None, -1))
+            cell = copy.deepcopy(above) if last_row >= number else next(cells, None)
+            if cell is None:
+                break
+            if (height := _number(cell, "rowspan", 1)) > 1:
+                spanning[column] = cell, number + height - 1
+            cell.attrib.pop("rowspan", None)
+            row.append(cell)
+            column += min(max(_number(cell, "colspan", 1), 1), MOST_SPANNED)
+
+
+def _unwrap_lines(page: HtmlElement) -> None:
+    """A line break in the source is a space, and no place to end a passage."""
+    verbatim = set(page.xpath("//pre | //pre//* | //textarea"))
+    for element in page.iter():
+        if element.text and element not in verbatim:
+            element.text = element.text.replace("\n", " ")
+        if element.tail and element.getparent() not in verbatim:
+            element.tail = element.tail.replace("\n", " ")
+
+
+def _opened_by(heading: HtmlElement) -> Iterator[HtmlElement]:
+    """The elements that begin with this heading, innermost first."""
+    inner = heading
+    for outer in heading.iterancestors():
+        earlier = (
+            each.text_content() + (each.tail or "") for each in inner.itersiblings(preceding=True)
+        )
+        if (outer.text or "").strip() or any(map(str.strip, earlier)):
+            return
+        yield outer
+        inner = outer
+
+
+def _heads_a_box(heading: HtmlElement) -> bool:
+    """Markdown cannot end a heading's reach, so a box's heading would head what follows the box."""
+    for outer in _opened_by(heading) if heading.tag != "h1" else ():
+        if outer.tag in BOX_TAGS or (outer.tag == "div" and markdown.BOX.search(names(outer))):
+            return True
+        if outer.tag != "div" or SECTION.search(names(outer)):
+            return False
+        if len(outer) > 1 and outer[-1].tag in BODY_TEXT:
+            neighbours = outer.getprevious(), outer.getnext()
+            is_inside = all(each is not None for each in neighbours)
+            return is_inside and neighbours[1].tag in BODY_TEXT
+    return False
+
+
+def _anchor(heading: HtmlElement) -> str:
+    found = heading.xpath("@id | .//@id | .//a/@name")
+    found += heading.xpath("preceding-sibling::*[1][not(node())]/@*[name()='id' or name()='name']")
+    for outer in _opened_by(heading):
+        if outer.tag in ("section", "article") or SECTION.search(outer.get("class", "")):
+            found += outer.xpath("@id")
+    return next((str(each) for each in found if re.fullmatch(r"[^\s{}]+", each)), "")

@@ -1,0 +1,116 @@
+"""The Markdown that every converter writes: headings, tables, lists and code, with no emphasis."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+TICKED, UNTICKED = "☒", "☐"
+# What the Symbol and Wingdings fonts show for these private codes.
+SYMBOLS = str.maketrans("\uf0b7\uf0a7\uf0a8\uf06f\uf0fe\uf0fd\uf078\uf0fc\uf0fb", "••☐☐☒☒☒✓✗")
+# Noncharacters, which no document holds. They carry superscripts and subscripts through a library.
+RAISE, END_RAISE, LOWER, END_LOWER = "\ufdd0\ufdd1\ufdd2\ufdd3"
+RAISED, LOWERED = RAISE + "{}" + END_RAISE, LOWER + "{}" + END_LOWER
+SCRIPTS = {"superscript": RAISED, "subscript": LOWERED}  # by Office's names
+SCRIPT = re.compile(f"([{RAISE}{LOWER}])([^{RAISE}-{END_LOWER}]*)[{END_RAISE}{END_LOWER}]")
+SCRIPT_MARK = re.compile(f"[{RAISE}-{END_LOWER}]")
+ORDINAL = re.compile(r"st|nd|rd|th|e|er|re|ère|ème")
+ONE_TERM = re.compile(r"[-−+]?[\w.,]+\)?")
+LOOKS_LIKE_MARKUP = re.compile(r"^( {0,3})(#{1,6}(?:\s|$)|```|~~~|[=-]+ *$)", re.MULTILINE)
+PAGE_NUMBER = re.compile(
+    r"\b(?:page|p\.|seite|página|pagina|sida|strona|стр\.)\s*(\d+)(?:\s*(?:/|\w{1,3})\s*\d+)?"
+    r"|^[-– ]*(\d{1,4})(?:\s*(?:/|of)\s*\d+)?[-– ]*$",
+    re.IGNORECASE,
+)
+INLINE_DATA = re.compile(
+    r"data:[\w.+/;=-]{0,100}base64,(?=[\w+/=%]{60})(?:[\w+/=%]++|(?<=[\w+/]{60})\r?\n(?=[\w+/=]+[\r\n)\"']))++"
+)
+BOX = re.compile(
+    r"\b(note|tip|hint|warning|caution|important|admonition|callout|alert)\b:?", re.IGNORECASE
+)
+NUMERALS = {1000: "m", 900: "cm", 500: "d", 400: "cd", 100: "c", 90: "xc", 50: "l", 40: "xl"}
+NUMERALS |= {10: "x", 9: "ix", 5: "v", 4: "iv", 1: "i"}
+
+
+class Converted(NamedTuple):
+    text: str
+    title: str = ""  # what the file itself gives as its title
+    remarks: Sequence[str] = ()  # on what could not be read
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text.strip())
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def escaped(text: str) -> str:
+    """Plain text, in which no line can be taken for a heading or a fence."""
+    return LOOKS_LIKE_MARKUP.sub(r"\1\\\2", text)
+
+
+def heading(text: str, level: int) -> str:
+    return f"{'#' * min(level, 6)} {one_line(text)}" if text.strip() else ""
+
+
+def comment(text: str) -> str:
+    return f"[Comment: {one_line(text)}]"
+
+
+def fenced(code: str, language: str = "") -> str:
+    longest = max(map(len, re.findall(r"`+", code)), default=0)
+    fence = "`" * max(3, longest + 1)
+    return f"{fence}{language}\n{code.rstrip()}\n{fence}" if code.strip() else ""
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the header. Empty rows and columns are left out."""
+    rows = [row for row in rows if any(map(str.strip, row))]
+    used = sorted({column for row in rows for column, cell in enumerate(row) if cell.strip()})
+    lines = []
+    for row in rows:
+        cells = (one_line(row[column]) if column < len(row) else "" for column in used)
+        lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
+    return "\n".join([lines[0], "|" + " --- |" * len(used), *lines[1:]]) if lines else ""
+
+
+def without_pictures(text: str) -> str:
+    """Empties `data:` addresses. Every line keeps its number."""
+    return INLINE_DATA.sub(lambda data: "data:" + "\n" * data[0].count("\n"), text)
+
+
+def numeral(number: int, style: str) -> str:
+    """A list item's number in one of HTML's styles: 1, a, A, i or I."""
+    if style.lower() not in ("a", "i") or not 0 < number < 4000:
+        return str(number)
+    if style.lower() == "a":
+        rounds, letter = divmod(number - 1, 26)
+        text = (numeral(rounds, "a") if rounds else "") + chr(ord("a") + letter)
+    else:
+        text = ""
+        for value, letters in NUMERALS.items():
+            times, number = divmod(number, value)
+            text += letters * times
+    return text.upper() if style.isupper() else text
+
+
+def with_scripts(text: str) -> str:
+    """Spells out marked superscripts and subscripts, so that 10⁵ is never read as 105."""
+    text = text.replace(END_RAISE + RAISE, "").replace(END_LOWER + LOWER, "")
+    return SCRIPT_MARK.sub("", SCRIPT.sub(_spelled, text))
+
+
+def _spelled(match: re.Match[str]) -> str:
+    mark, written = match.groups()
+    script = written.strip()
+    follows_digit = match.string[match.start() - 1 : match.start()].isdigit()
+    if mark == LOWER:
+        return f"_{written}" if follows_digit and script[:1].isdigit() else written  # H2O
+    is_plain = script.startswith(("[", "^")) or not any(map(str.isalnum, script))
+    if is_plain or "\n" in script or (follows_digit and ORDINAL.fullmatch(script)):
+        return written
+    is_one_term = ONE_TERM.fullmatch(script) or script.startswith("(")
+    spelled = f"^{script}" if is_one_term else f"^({script})"
+    runs_on = written == script and match.string[match.end() : match.end() + 1].isalnum()
+    return written.replace(script, spelled + " " * runs_on)

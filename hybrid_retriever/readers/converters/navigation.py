@@ -1,0 +1,67 @@
+"""Finds what in a web page only leads to other places."""
+
+import re
+
+from lxml.html import HtmlElement
+
+HEADINGS = ("h1", "h2", "h3", "h4", "h5", "h6")
+DECLARED = """//nav | //body/footer | //*[@role='navigation' or @role='search' or @role='doc-toc']
+    | //a[starts-with(@href, '#') and starts-with(normalize-space(), 'Skip to')]
+    | //*[self::p or self::div or self::td][a[@accesskey='n' or @accesskey='p' or @accesskey='u']]
+      [string-length(normalize-space()) < 300]"""
+# As DocBook, Sphinx and MediaWiki name theirs.
+KNOWN = re.compile(
+    r"(^| )(navheader|navfooter|headerlink|sphinxsidebar|mw-editsection|mw-cite-backlink"
+    r"|mw-jump-link)( |$)"
+)
+SUSPECT = re.compile(
+    r"nav|menu|breadcrumb|sidebar|footer|header|banner|pagina|pager|portlet|\btoc|quickview"
+)
+PERMALINK = re.compile(r"[\s#¶§🔗\u200b]*")
+MOSTLY = 0.7
+
+
+def names(element: HtmlElement) -> str:
+    return f"{element.get('class', '')} {element.get('id', '')}".lower()
+
+
+def remove_navigation(page: HtmlElement) -> None:
+    """A name such as "sidebar" is not enough: the element must also be mostly links."""
+    found = page.xpath(DECLARED)
+    for element in page.xpath("//body//*[@class or @id] | //header | //footer"):
+        name = f"{element.tag} {names(element)}"
+        is_block = element.tag in ("div", "p", "ul", "ol", "table", "aside", "header", "footer")
+        if KNOWN.search(name) or (is_block and SUSPECT.search(name) and _is_links(element)):
+            found.append(element)
+    found += [each for each in page.xpath("//ul | //ol") if _is_links(each, within_page=True)]
+    for heading in page.iter(*HEADINGS):
+        found += [each for each in heading.iter("a") if _is_permalink(each)]
+    for element in found:
+        holds_content = next(element.iter("main", "article", "h1"), None) is not None
+        if element.getparent() is not None and not holds_content:
+            element.drop_tree()
+
+
+def _is_links(element: HtmlElement, within_page: bool = False) -> bool:
+    start = "#" if within_page else ""
+    links = [
+        link
+        for link in element.iter("a")
+        if (target := link.get("href")) and target.startswith(start)
+        if not target.startswith(("mailto:", "tel:"))
+    ]
+    if len(links) < 2 or any(link.getparent().tag in HEADINGS for link in links):
+        return False
+    return sum(map(_letters, links)) > MOSTLY * _letters(element)
+
+
+def _is_permalink(link: HtmlElement) -> bool:
+    return (
+        link.get("href", "").startswith("#")
+        and link.get("id") is None
+        and bool(PERMALINK.fullmatch(link.text_content()))
+    )
+
+
+def _letters(element: HtmlElement) -> int:
+    return sum(map(len, element.text_content().split()))

@@ -1,0 +1,191 @@
+"""PDFs: their text layer, forms and comments. A form feed ends each page."""
+
+import ctypes
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import compress, count
+from string import punctuation
+from typing import Any, NamedTuple
+
+import pypdfium2
+import pypdfium2.raw as pdfium
+
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.readers.converters import markdown
+from hybrid_retriever.readers.converters.markdown import Converted
+from hybrid_retriever.readers.converters.pdf_layout import Rank, blocks, body_style
+from hybrid_retriever.readers.converters.pdf_lines import (
+    BREAK,
+    NO_STYLE,
+    UNKNOWN,
+    Box,
+    Line,
+    PageText,
+    Piece,
+)
+from hybrid_retriever.readers.converters.pdf_margins import keep_once, take_running_lines
+
+NO_TITLE = re.compile(r"untitled$|\(anonymous\)$|microsoft word - ", re.IGNORECASE)
+LOST_LIGATURE = re.compile(f"{UNKNOWN}[a-z]{{2}}|[a-z]{{2}}{UNKNOWN}|[a-z]{UNKNOWN}[a-z]")
+UNREADABLE = re.compile(f"[{UNKNOWN}\ue000-\uf8ff]")
+BROKEN_WORD = re.compile(rf"\b(\w+){BREAK}(\w+)")
+BROKEN_BY_PAGE = re.compile(r"(?<=[a-z])-\f([a-z]+\S*) ?")
+STAMP_CHARACTERS = 100  # a scanner or an archive may print this much text on a scan
+BOXES = pdfium.FPDF_FORMFIELD_CHECKBOX, pdfium.FPDF_FORMFIELD_RADIOBUTTON
+
+_pdfium = threading.Lock()  # it must never run in two threads
+
+
+class Page(NamedTuple):
+    lines: list[Line]
+    box: Box
+    text: str
+    is_scan: bool
+
+
+def from_pdf(data: bytes) -> Converted:
+    pages, title = _read(data)
+    spoilt = [number for number, page in enumerate(pages) if LOST_LIGATURE.search(page.text)]
+    if spoilt:
+        from hybrid_retriever.readers.converters.pdf_fonts import with_readable_ligatures
+
+        if mended := with_readable_ligatures(data, spoilt):
+            pages, _ = _read(mended)
+    whole = "".join(page.text for page in pages)
+    if not whole:
+        raise InputError("it has no text; if it is a scan, run OCR on it first")
+    if _is_garbled(whole):
+        raise InputError("its fonts do not say what their glyphs mean; run OCR on it first")
+    faults = {
+        "are pictures": [page.is_scan for page in pages],
+        "have a font that does not say what its glyphs mean": [
+            _is_garbled(page.text) for page in pages
+        ],
+    }
+    remarks = [
+        f"these pages {fault}, and need OCR: {', '.join(map(str, compress(count(1), found)))}"
+        for fault, found in faults.items()
+        if any(found)
+    ]
+    return Converted(_markdown(pages), "" if NO_TITLE.match(title) else title, remarks)
+
+
+def _is_garbled(text: str) -> bool:
+    """In such a font the spaces, at least, come out as unknown glyphs."""
+    return len(UNREADABLE.findall(text)) > max(20, len(text) / 12)
+
+
+def _read(data: bytes) -> tuple[list[Page], str]:
+    try:
+        with _pdfium, closing(pypdfium2.PdfDocument(data)) as pdf:
+            pdf.init_forms()
+            return [_page(page, pdf.formenv) for page in pdf], pdf.get_metadata_value("Title")
+    except pypdfium2.PdfiumError as error:
+        if error.err_code == pdfium.FPDF_ERR_PASSWORD:
+            raise InputError("it is encrypted; save a copy with no password") from None
+        raise
+
+
+def _page(page: Any, form: Any) -> Page:
+    with closing(page):
+        text_page = page.get_textpage()
+        layer = PageText(text_page)
+        lines = layer.lines()
+        for value, name, corners in _filled_in(page, form):
+            _place(Piece(value, layer.upright(*corners)), name, lines)
+        text = "\n".join(line.text for line in lines)
+        is_scan = len(text) < STAMP_CHARACTERS and _is_picture(page, is_blank=not text)
+        return Page(lines, layer.upright(*page.get_bbox()), text, is_scan)
+
+
+def _is_picture(page: Any, is_blank: bool) -> bool:
+    pictures = (each.get_bounds() for each in page.get_objects([pdfium.FPDF_PAGEOBJ_IMAGE]))
+    areas = [(right - left) * (top - bottom) for left, bottom, right, top in pictures]
+    return bool(areas) and (is_blank or sum(areas) > 0.7 * page.get_width() * page.get_height())
+
+
+def _filled_in(page: Any, form: Any) -> Iterator[tuple[str, str, list[float]]]:
+    """The value, name and corners of each field and comment. They are not in the text layer."""
+    for number in range(pdfium.FPDFPage_GetAnnotCount(page)):
+        annotation = pdfium.FPDFPage_GetAnnot(page, number)
+        kind = pdfium.FPDFAnnot_GetSubtype(annotation)
+        value = name = ""
+        if kind == pdfium.FPDF_ANNOT_WIDGET and form:
+            value = _field_value(form, annotation)
+            name = _string(pdfium.FPDFAnnot_GetFormFieldAlternateName, form, annotation)
+            name = name or _string(pdfium.FPDFAnnot_GetFormFieldName, form, annotation)
+        elif kind not in (pdfium.FPDF_ANNOT_LINK, pdfium.FPDF_ANNOT_POPUP):
+            value = _string(pdfium.FPDFAnnot_GetStringValue, annotation, b"Contents")
+            if value and kind != pdfium.FPDF_ANNOT_FREETEXT:
+                value = markdown.comment(value)
+        if value and not pdfium.FPDFAnnot_GetFlags(annotation) & pdfium.FPDF_ANNOT_FLAG_HIDDEN:
+            box = pdfium.FS_RECTF()
+            pdfium.FPDFAnnot_GetRect(annotation, box)
+            (left, right), (bottom, top) = (
+                sorted([box.left, box.right]),
+                sorted([box.bottom, box.top]),
+            )
+            yield value, name, [left, bottom, right, top]
+        pdfium.FPDFPage_CloseAnnot(annotation)
+
+
+def _field_value(form: Any, field: Any) -> str:
+    if pdfium.FPDFAnnot_GetFormFieldType(form, field) in BOXES:
+        return markdown.TICKED if pdfium.FPDFAnnot_IsChecked(form, field) else markdown.UNTICKED
+    options = range(pdfium.FPDFAnnot_GetOptionCount(form, field))
+    chosen = [each for each in options if pdfium.FPDFAnnot_IsOptionSelected(form, field, each)]
+    labels = [_string(pdfium.FPDFAnnot_GetOptionLabel, form, field, each) for each in chosen]
+    return ", ".join(labels) or _string(pdfium.FPDFAnnot_GetFormFieldValue, form, field)
+
+
+def _string(getter: Callable[..., int], *arguments: Any) -> str:
+    buffer = ctypes.create_string_buffer(getter(*arguments, None, 0))
+    getter(*arguments, ctypes.cast(buffer, pdfium.FPDF_WIDESTRING), len(buffer))
+    return markdown.one_line(buffer.raw[:-2].decode("utf-16-le", "replace"))
+
+
+def _place(value: Piece, name: str, lines: list[Line]) -> None:
+    """Puts a value beside its label, or else with its own name under the nearest line."""
+    box = value.box
+    if beside := [line for line in lines if line.box.is_level_with(box)]:
+        line = min(beside, key=lambda line: (line.box.left > box.right + 20, line.box.gap_to(box)))
+        line.pieces.insert(sum(piece.box.left < box.left for piece in line.pieces), value)
+        return
+    above = [at for at, line in enumerate(lines) if line.box.top > box.top]
+    nearest = min(
+        above, key=lambda at: lines[at].box.top + max(0, lines[at].box.gap_to(box)), default=-1
+    )
+    named = Piece(f"{name}: {value.text}" if name else value.text, box)
+    lines.insert(nearest + 1, Line([named], box, NO_STYLE))
+
+
+def _markdown(pages: list[Page]) -> str:
+    lines = [page.lines for page in pages]
+    body = body_style(lines)
+    running = take_running_lines(lines, [page.box for page in pages], body)
+    laid_out = [blocks(each, body) for each in lines]
+    keep_once(running, laid_out)
+    open_headings: list[Rank] = []
+    texts = []
+    for page in laid_out:
+        parts = []
+        for text, _, rank in page:
+            if rank:
+                open_headings = [each for each in open_headings if each > rank] + [rank]
+            parts.append(markdown.heading(text, len(open_headings)) if rank else text)
+        texts.append(markdown.paragraphs(*parts) + "\f")
+    return _mend_broken_words("".join(texts)).translate(markdown.SYMBOLS)
+
+
+def _mend_broken_words(text: str) -> str:
+    """As the document spells them elsewhere. Otherwise the hyphen stays, and is read both ways."""
+    text = BROKEN_BY_PAGE.sub(BREAK + "\\1\f", text)
+    spellings = {word.strip(punctuation) for word in set(text.lower().split())}
+
+    def mend(match: re.Match[str]) -> str:
+        joined = match[1] + match[2]
+        return joined if joined.lower() in spellings else match[0]
+
+    return BROKEN_WORD.sub(mend, text).replace(BREAK, "-")

@@ -1,0 +1,60 @@
+"""Mends fonts whose ligatures PDFium cannot read, as in "o?ce"."""
+
+import io
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import pypdf
+from pypdf.generic import NameObject, StreamObject
+
+SECTION = re.compile(rb"\d+\s+beginbf(char|range)(.*?)endbf", re.DOTALL)
+ENTRY = {
+    b"char": re.compile(rb"<\w+>\s*<[\w\s]*>"),
+    b"range": re.compile(rb"<\w+>\s*<\w+>\s*(?:<[\w\s]*>|\[[^]]*\])"),
+}
+NO_TEXT = b"<0000>"
+SPELLED_LIGATURE = re.compile(r"/f(_[fil])+")
+
+
+def with_readable_ligatures(data: bytes, pages: Iterable[int]) -> bytes | None:
+    """The same PDF with the fonts of these pages mended, if any can be."""
+    try:
+        pdf = pypdf.PdfReader(io.BytesIO(data))
+        fonts = [font for page in pages for font in _fonts(pdf.pages[page])]
+        if not sum(map(_mend, fonts)):
+            return None
+        mended = io.BytesIO()
+        pypdf.PdfWriter(clone_from=pdf).write(mended)
+    except Exception:  # it is stricter than PDFium, whose reading then stands
+        return None
+    return mended.getvalue()
+
+
+def _fonts(page: Any) -> list[Any]:
+    fonts = page["/Resources"]["/Font"]
+    return [fonts[name] for name in fonts]
+
+
+def _mend(font: Any) -> bool:
+    """PDFium reads a glyph by its name if nothing maps it, and knows `ffi` but not `f_f_i`."""
+    is_mended = False
+    if "/Encoding" in font and "/Differences" in font["/Encoding"]:
+        names = font["/Encoding"]["/Differences"]
+        for at, name in enumerate(names):
+            if SPELLED_LIGATURE.fullmatch(str(name)):
+                names[at], is_mended = NameObject(name.replace("_", "")), True
+    if "/ToUnicode" in font and isinstance(mapping := font["/ToUnicode"], StreamObject):
+        written = mapping.get_data()
+        if (mended := SECTION.sub(_without_empty_entries, written)) != written:
+            mapping.set_data(mended)
+            is_mended = True
+    return is_mended
+
+
+def _without_empty_entries(section: re.Match[bytes]) -> bytes:
+    entries = ENTRY[section[1]].findall(section[2])
+    kept = [entry for entry in entries if not entry.endswith(NO_TEXT)]
+    if kept == entries:
+        return section[0]
+    return b"%d beginbf%s\n%s\nendbf" % (len(kept), section[1], b"\n".join(kept))

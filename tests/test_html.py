@@ -1,0 +1,141 @@
+"""Web pages, and the formats that hold them: EPUB and e-mail."""
+
+from email.message import EmailMessage
+
+import pytest
+from sample_documents import SAMPLES, sample, zipped
+
+from hybrid_retriever.errors import InputError
+
+LINKS = "<a href='a'>Home</a> <a href='b'>Shop</a>"
+
+
+def test_headings_and_code_are_kept(saved):
+    [document] = saved(
+        "page.html",
+        "<html><head><title>Site</title><style>p {}</style></head><body><nav>Home</nav><form>"
+        "<h1>Set-up</h1><p>Call <a href='x.html'><b>max_retry</b></a>\n&amp; wait.</p>"
+        "<script>track()</script><h2>Shell</h2><pre># run\nmake</pre></form></body></html>",
+    )
+    assert document.title == "Set-up"
+    assert (
+        document.text == "# Set-up\n\nCall max_retry & wait.\n\n## Shell\n\n```\n# run\nmake\n```"
+    )
+    assert saved("bare.htm", "<title>Site</title><p>Text</p>")[0].title == "Site"
+
+
+def test_a_pages_own_header_and_side_box_are_content():
+    assert sample("html-header.html").text == (
+        "# Kiln safety\n\nWear goggles.\n\nLet it cool overnight.\n\nPeak heat is 1260 C."
+    )
+
+
+@pytest.mark.parametrize(
+    ("html", "text"),
+    [
+        ("<p hidden>One</p><div style='display:none'>Two</div>", "One\n\nTwo"),
+        ("<hr><p>One</p><hr><p>Two</p>", "One\n\nTwo"),
+        pytest.param("<font>a " * 3000 + "end", "a " * 3000 + "end", id="open fonts"),
+        pytest.param("<div>" * 900 + "<p>end", "end", id="open divs"),
+        ("<html><body><p>One</p></body></html><p>Two</p>", "One\n\nTwo"),
+        ("<p>a&#1;b\x0cc</p>", "a b c"),
+        ("<p># not a heading</p>", "\\# not a heading"),
+        ("$40<sup>2</sup>, 2<sup>n + 1</sup>, 1<sup>st</sup>", "$40^2, 2^(n + 1), 1st"),
+        ("H<sub>2</sub>O, 101<sub>2</sub>", "H2O, 101_2"),
+        ("<style>.c{vertical-align:super}</style>10<span class=c>5</span>", "10^5"),
+        ("<input type=checkbox checked>Tea <input type=checkbox>Milk", "☒ Tea ☐ Milk"),
+        ("Port <select><option>A<option selected>B</select><input value=7>", "Port B 7"),
+        ("<ol type=a start=3><li>x<li value=7>y</ol>", "- (c) x\n- (g) y"),
+        ("<ol reversed type=I><li>x<li>y</ol>", "- (II) x\n- (I) y"),
+        (
+            "<table><tr><th>A<th>B<tr><td rowspan=2>1<td>2<tr><td><img alt=Yes></table>",
+            "| A | B |\n| --- | --- |\n| 1 | 2 |\n| 1 | Yes |",
+        ),
+        ("<table><tr><td><h2>Fees</h2><p>One<tr><td><p>Two</table>", "## Fees\n\nOne\n\nTwo"),
+        (f"<div class=menu>{LINKS}</div><p>See {LINKS}</p>", "See Home Shop"),
+        (f"<div class=sidebar>We open at nine. {LINKS}</div>", "We open at nine. Home Shop"),
+        ("<ul><li><a href=#a>Fees</a><li><a href=#b>Rent</a></ul><p>Text", "Text"),
+        ("<p>Next: <a accesskey=n href=b>Rent</a></p><p>Text", "Text"),
+        ("<nav>Home<main>Never closed</main>", "Home\n\nNever closed"),
+        ("<h2 id=f>Fees<a href=#f>¶</a></h2>", "## Fees {#f}"),
+        ("<section id=s><span></span><h2>Fees</h2></section>", "## Fees {#s}"),
+        ("<a name=n></a><h2>Fees</h2>", "## Fees {#n}"),
+    ],
+)
+def test_a_page_is_read_as_it_shows(saved, html, text):
+    assert saved("a.html", html)[0].text == text
+
+
+@pytest.mark.parametrize("depth", [1500, 5000])
+def test_a_page_that_is_nested_too_deeply_is_refused(saved, depth):
+    with pytest.raises(InputError, match="nested too deeply"):
+        saved("a.html", "<div>" * depth + "end")
+
+
+def test_the_pages_own_charset_counts(saved):
+    assert saved("a.html", '<meta charset="koi8-r">Чай'.encode("koi8-r"))[0].text == "Чай"
+
+
+@pytest.mark.parametrize("box", ["div class=note", "div class=x", "aside"])
+def test_a_boxs_heading_does_not_head_what_follows_it(saved, box):
+    html = f"<h2>Fees</h2><p>One.</p><{box}><h3>Mind</h3><p>Two.</p></{box.split()[0]}><p>Three."
+    assert saved("a.html", html)[0].text == "## Fees\n\nOne.\n\nMind\n\nTwo.\n\nThree."
+
+
+def test_an_epub_is_read_in_the_order_of_its_spine(saved):
+    assert "Rated for 10^5 cycles" in sample("lease.epub").text
+    items = "".join(f'<item id="{n}" href="{n}%20.xhtml" media-type="text/html"/>' for n in "ab")
+    parts = {
+        "META-INF/container.xml": '<container><rootfile full-path="x/b.opf"/></container>',
+        "x/b.opf": f'<p><title>Tides</title>{items}<itemref idref="b"/><itemref idref="a"/></p>',
+        "x/a .xhtml": "<head><title/><script src='x'/></head><p>Ebb, café</p>",
+        "x/b .xhtml": "<h1 id='f'>Flood</h1>",
+    }
+    [document] = saved("a.epub", zipped(parts))
+    assert (document.title, document.text) == ("Tides", "# Flood\n\nEbb, café")
+    lock = {"META-INF/encryption.xml": '<e><CipherReference URI="x/a%20.xhtml"/></e>'}
+    with pytest.raises(InputError, match="DRM"):
+        saved("a.epub", zipped(parts | lock))
+
+
+def message(subject="Café", **options):
+    mail = EmailMessage()
+    mail["Subject"], mail["From"] = subject, "shop@example.com"
+    mail.set_content("Crème is in.", **options)
+    return mail
+
+
+@pytest.mark.parametrize("name", ["a.eml", "a"])
+@pytest.mark.parametrize("charset", ["utf-8", "latin-1"])
+@pytest.mark.parametrize("cte", ["base64", "quoted-printable", "8bit"])
+def test_mail_is_decoded(saved, name, charset, cte):
+    [document] = saved(name, message(charset=charset, cte=cte).as_bytes())
+    assert document.text == "# Café\n\nFrom: shop@example.com\n\nCrème is in."
+
+
+def test_attachments_are_read_or_reported(saved, caplog):
+    mail = message()
+    mail.add_alternative("<p>Crème is <b>in</b>.</p>", subtype="html")
+    form = (SAMPLES / "pdf-form.pdf").read_bytes()
+    for name, data in {"form.pdf": form, "cut.pdf": form[:40], "a.bin": b"\0"}.items():
+        mail.add_attachment(data, "application", "octet-stream", filename=name)
+    [document] = saved("a.eml", mail.as_bytes())
+    assert "\n\nCrème is in.\n\n## Attachment: form.pdf\n\nVessel name: Kittiwake" in document.text
+    assert document.text.count("Crème") == 1
+    assert "'cut.pdf' is left out: it is damaged" in caplog.text
+    assert "'a.bin' is left out" in caplog.text
+
+
+def test_a_mailbox_is_a_document_for_each_message(saved):
+    box = b"".join(b"From - Mon\n" + message(each).as_bytes() + b"\n" for each in ("One", "Two"))
+    found = [(each.id, each.title) for each in saved("a.mbox", box)]
+    assert found == [("a.mbox#1", "One"), ("a.mbox#2", "Two")]
+
+
+def test_a_saved_web_page_is_its_page(saved):
+    page = EmailMessage()
+    page["From"] = "<Saved by a browser>"
+    page.set_content("<h1>Fees</h1><p>40 €</p>", subtype="html", cte="quoted-printable")
+    page.add_related(b"GIF89a", "image", "gif")
+    [document] = saved("a.mht", page.as_bytes())
+    assert (document.title, document.text) == ("Fees", "# Fees\n\n40 €")

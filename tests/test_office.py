@@ -1,0 +1,122 @@
+"""The stored lease, deck and book are each one document, as different programs save it."""
+
+from datetime import date
+
+import pytest
+from sample_documents import SAMPLES, docx, indexed, sample, xlsx
+
+from hybrid_retriever.readers import read
+
+LEASE = """# Lease
+# Terms
+Rated for 10^5 cycles of H2O. ~~struck~~ [Comment: Check this figure]
+\\# not a heading
+1. One
+2. Two
+- Dot
+## Fees
+| Debit | Credit |
+| --- | --- |
+| 5 | 90 |
+| 5 | 7 |
+Thornfield Joinery
+Reference TJ-5521"""
+
+
+def paragraph(text, style="Normal"):
+    return f'<w:p><w:pPr><w:pStyle w:val="{style}"/></w:pPr><w:r><w:t>{text}</w:t></w:r></w:p>'
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("docx-tracked", "Notice is twelve days.\n\nRent is monthly.\n\nPets are welcome."),
+        ("docx-text-box", "Canal walk.\n\nMind the sluice"),
+        ("docx-header-footer", "Your order is ready.\n\nThornfield Joinery\n\nReference TJ-5521"),
+        ("docx-heading-numbers", "## 2.1 Late payment\n\nInterest accrues daily."),
+        ("docx-clause-numbers", "\n3. Either side may give notice."),
+        ("docx-checkboxes", "☒ Nut allergy\n\n☐ Gluten allergy"),
+        ("docx-equations", "The load limit is $W=750$ kg."),
+        ("docx-late-row", "| Debit | Credit |\n| --- | --- |\n|  | 90 |"),
+        ("superscripts", "Rated for 10^5 cycles."),
+    ],
+)
+def test_docx_is_as_word_shows_it(name, text):
+    found = sample(f"{name}.docx").text
+    assert found.endswith(text) if "numbers" in name else found == text
+
+
+@pytest.mark.parametrize("format", ["docx", "odt", "rtf"])
+def test_a_document_reads_the_same_in_each_format(format):
+    document = sample(f"lease.{format}")
+    assert (document.title, document.text.replace("\n\n", "\n")) == ("Lease", LEASE)
+
+
+def test_numbers_follow_a_style_and_count_a_skipped_level(saved):
+    levels = "".join(
+        f'<w:lvl w:ilvl="{level}"><w:start w:val="1"/><w:numFmt w:val="decimal"/>'
+        f'<w:lvlText w:val="{label}"/></w:lvl>'
+        for level, label in enumerate(["%1", "%1.%2", "%1.%2.%3"])
+    )
+    numbering = f'<w:abstractNum w:abstractNumId="0">{levels}</w:abstractNum>'
+    numbering += '<w:num w:numId="1"><w:abstractNumId w:val="0"/></w:num>'
+    styles = "".join(
+        f'<w:style w:type="paragraph" w:styleId="L{level}"><w:pPr><w:numPr>'
+        f'<w:ilvl w:val="{level}"/><w:numId w:val="1"/></w:numPr></w:pPr></w:style>'
+        for level in range(3)
+    )
+    body = "".join(paragraph("x", f"L{level}") for level in (0, 1, 0, 2, 1))
+    [document] = saved("a.docx", docx(body, styles=styles, numbering=numbering))
+    assert document.text.split()[::2] == ["1", "1.1", "2", "2.1.1", "2.2"]
+
+
+def test_old_check_boxes_differ(saved):
+    box = (
+        '<w:p><w:r><w:fldChar w:fldCharType="begin"><w:ffData><w:checkBox><w:default w:val="0"/>'
+        "{}</w:checkBox></w:ffData></w:fldChar></w:r><w:r><w:instrText>FORMCHECKBOX</w:instrText>"
+        '</w:r><w:r><w:fldChar w:fldCharType="end"/></w:r><w:r><w:t>{}</w:t></w:r></w:p>'
+    )
+    [document] = saved("a.docx", docx(box.format("<w:checked/>", "Tea") + box.format("", "Milk")))
+    assert document.text.split() == ["☒", "Tea", "☐", "Milk"]
+
+
+@pytest.mark.parametrize("format", ["pptx", "odp"])
+def test_a_slide_is_a_page(format):
+    document = sample(f"deck.{format}")
+    assert document.text.startswith("## Pumps\n\n- Rated for 10^5\n\nSay hello\f\f")
+    retriever = indexed(document)
+    hits = [retriever.search(query)[0] for query in ("title", "shut")]
+    assert [(hit.page, hit.headings) for hit in hits] == [(3, ("Slide 3",)), (5, ("Valves",))]
+
+
+@pytest.mark.parametrize("format", ["xlsx", "ods"])
+def test_cells_are_as_their_sheet_shows_them(format, caplog):
+    first, _, filtered, free = read(SAMPLES / f"book.{format}")
+    assert (first.id, first.title) == (f"book.{format}#Orders#1", f"book.{format}, Orders")
+    assert first.text == (
+        "Item: Gasket\nSold: 2024-03-01\nShare: 15.5%\nPrice: $1,234.50\nTotal: 2469\n"
+        "Code: 00042\nOk: TRUE\nWhen: 2024-03-01 09:30:00"
+    )
+    assert (first.metadata["sheet"], first.metadata["Sold"]) == ("Orders", date(2024, 3, 1))
+    assert filtered.text.startswith("Item: Hidden row")
+    assert " ".join(free.text.split()) == (
+        "# Free form Budget 2024 Owner | Estates | Line | Q1 | Q2 | | --- | --- | --- | "
+        "| Rent | 0.3 | 12 | Stray | note second"
+    )
+    assert "hidden sheets are left out: 'Secret'" in caplog.text
+
+
+def test_what_is_around_a_table_is_not_dropped(saved):
+    rows = [f",{number},Part {number},{number}0" for number in range(1, 7)]
+    sheet = [",Stock", ",id,description,count", *rows[:3], "", *rows[3:], ",,,210", "", "Checked"]
+    *records, rest = saved("a.xlsx", xlsx(*sheet))
+    assert [(each.id, each.text) for each in records] == [(n, f"Part {n}") for n in "123456"]
+    assert rest.text == (
+        "# Data\n\nStock\n\n| id | description | count |\n| --- | --- | --- |\n|  |  | 210 |"
+        "\n\nChecked"
+    )
+
+
+def test_labels_and_their_values_are_no_records(saved):
+    [document] = saved("a.xlsx", xlsx("Owner,Estates", "Due,March"))
+    assert document.text.endswith("| Due | March |")
