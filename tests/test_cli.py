@@ -52,11 +52,11 @@ def test_index_says_what_it_did(run):
 
 
 def test_a_bad_file_is_reported_and_the_rest_go_on(run, tmp_path):
-    (tmp_path / "docs/faq.csv").write_text("question,answer\nWhy?,Because of tides.\n")
+    (tmp_path / "docs/faq.csv").write_text("body,content\nWhy?,Because of tides.\n")
     (tmp_path / "docs/new.md").write_text("Lighthouses")
     assert "error: docs/faq.csv: which of" in run("index", "docs", "-i", "kb", status=1)
     assert ids(run("search", "lighthouse", "-i", "kb", "--json")) == ["docs/new.md"]
-    run("index", "docs/faq.csv", "-i", "kb", "--text-column", "answer")
+    run("index", "docs/faq.csv", "-i", "kb", "--text-column", "content")
     run("index", "docs", "-i", "kb")
     assert ids(run("search", "tides", "-i", "kb", "--json")) == ["docs/faq.csv#1"]
 
