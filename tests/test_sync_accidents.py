@@ -312,7 +312,7 @@ def test_after_any_history_the_index_is_a_fresh_one_but_for_what_failed(retrieve
             assert any(f"{source}/".startswith(f"{name}/") for name in failed), (id, failed)
             assert actual[id] == before[id]
         for id, (source, _) in before.items():
-            if shows_nothing(Path(source)) or "held back" in failed.get(source, ""):
+            if has_had_an_accident(Path(source)):
                 assert id in actual
 
         before = actual
@@ -320,9 +320,9 @@ def test_after_any_history_the_index_is_a_fresh_one_but_for_what_failed(retrieve
             history.step()
 
 
-def shows_nothing(file):
-    """Whether it is empty, or lies under a folder with no files."""
+def has_had_an_accident(file):
+    """Whether it is empty, cut off or zeroed, or lies under a folder with no files."""
     if file.exists():
-        return not file.stat().st_size
+        return not file.stat().st_size or file.read_text().endswith(("cut", "\0"))
     folder = next(folder for folder in file.parents if folder.exists())
     return not any(path.is_file() for path in folder.rglob("*"))
