@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import json
 import logging
 import multiprocessing
 import pickle
@@ -88,7 +89,10 @@ def hits(retriever):
 
 
 def test_a_model_that_is_whole_on_disk_causes_no_traffic(hub, tiny):
-    (hub / "config_sentence_transformers.json").unlink()  # which the default model lacks too
+    assert loading.load("SentenceTransformer", "acme/tiny").max_seq_length == 100
+    (hub / "config_sentence_transformers.json").unlink()  # older models have none
+    pooling = {"word_embedding_dimension": 32, "pooling_mode_cls_token": True}
+    (hub / "1_Pooling/config.json").write_text(json.dumps(pooling))
     encoder = TransformerEncoder("acme/tiny")
     assert encoder.max_tokens == 98
     assert distance(encoder.encode_documents([QUERY])[0], loaded(tiny).encode(QUERY)) < 0.015
@@ -98,6 +102,7 @@ def test_a_model_that_is_whole_on_disk_causes_no_traffic(hub, tiny):
     "file",
     [
         "modules.json",
+        "config_sentence_transformers.json",
         "sentence_bert_config.json",
         "1_Pooling/config.json",
         "tokenizer.json",
@@ -183,6 +188,11 @@ def test_a_prompt_that_cannot_be_used_is_refused(options):
 def test_each_side_gets_its_own_prompt(tiny, prompts, default, expected):
     settings = describe(loaded(tiny, prompts=prompts, default_prompt_name=default))
     assert (settings["query_prompt"], settings["document_prompt"]) == expected
+
+
+def test_a_prompt_that_leaves_no_room_for_the_query_is_refused(tiny):
+    with pytest.raises(ModelError, match="reads 100 tokens, and a prompt takes 120"):
+        built(model=tiny, query_prompt="q " * 120)
 
 
 def test_a_changed_query_side_is_noticed(tiny, tmp_path):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias, cast, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard, runtime_checkable
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from hybrid_retriever.store.locks import ThreadLock
 from hybrid_retriever.text.chunking import Chunker
 from hybrid_retriever.text.languages import stop_words
 from hybrid_retriever.text.tokens import cautious_tokens, estimate_tokens
+
+if TYPE_CHECKING:
+    from hybrid_retriever.dense.transformer import TransformerEncoder
 
 SHORT_NAMES = {
     "fast": "ibm-granite/granite-embedding-30m-english",
@@ -89,7 +92,7 @@ def _full_name(model: str | os.PathLike[str]) -> str:
     return os.path.abspath(name) if os.path.isdir(name) or name in SHORT_NAMES else name
 
 
-def _is_transformer_encoder(model: Any) -> bool:
+def _is_transformer_encoder(model: Any) -> TypeGuard["TransformerEncoder"]:
     """Asking by type would import the runtime, which keyword search does without."""
     return isinstance(model, Encoder) and hasattr(model, "library_class")
 
@@ -180,7 +183,7 @@ class Embedder:
 
     def _signature(self) -> Signature:
         if _is_transformer_encoder(self.encoder):
-            return cast(Signature, self.encoder.signature)
+            return self.encoder.signature
         query = self._encode([PROBE], None, queries=True)[0]
         vectors = {"query": query.tolist(), "document": self._probe_vector().tolist()}
         return Signature(vectors=vectors, noise=INT8_NOISE, settings={})

@@ -97,7 +97,7 @@ class TransformerEncoder(Model):
         self.facts["languages"] = languages_known(self._is_one_token)
         texts = [PROBE, *samples.CHECKS[:2]]
         vectors = {role: self._run_original(model, texts, role=role) for role in ROLES}
-        self.facts["flaw"] = _flaw(model, vectors["document"])
+        self.facts["flaw"] = self._prompt_flaw() or _model_flaw(model, vectors["document"])
         self.facts["signature"] = Signature(
             vectors={role: _rounded(vectors[role][0]) for role in ROLES},
             noise=FLOAT32_NOISE if str(model.dtype) == "torch.float32" else FLOAT16_NOISE,
@@ -108,6 +108,13 @@ class TransformerEncoder(Model):
                 "window": self.facts["window"],
             },
         )
+
+    def _prompt_flaw(self) -> str | None:
+        window = self.facts["window"]
+        longest = max(map(self.count_tokens, self.facts["prompts"].values()))
+        if 2 * longest <= window:
+            return None
+        return f"reads {window} tokens, and a prompt takes {longest} of them; shorten the prompt"
 
     def _is_one_token(self, word: str) -> bool:
         if not self._tokenizer:
@@ -162,7 +169,7 @@ def _rounded(vector: Array) -> list[float]:
     return list(unit.round(5).tolist())
 
 
-def _flaw(model: Any, documents: Array) -> str | None:
+def _model_flaw(model: Any, documents: Array) -> str | None:
     if is_saved_classifier(model) and model.config.num_labels == 1:
         return "is a reranker, and was not trained to give vectors; pass it as rerank= instead"
     similarity = model.similarity_fn_name

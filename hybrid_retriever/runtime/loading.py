@@ -9,6 +9,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from hybrid_retriever.errors import ModelError
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 CHATTY = ("sentence_transformers", "transformers")
 MODULES_FILE = "modules.json"
+TOKENIZER_FILE = "tokenizer_config.json"
 PROMPTS_FILE = "config_sentence_transformers.json"
 
 
@@ -117,22 +119,26 @@ def _missing_files(repository: str, model: Any) -> list[str]:
     def cached(file: str) -> Any:
         return try_to_load_from_cache(repository, file, cache_dir=_hub_cache())
 
-    files = ["tokenizer_config.json"]
-    if isinstance(modules := cached(MODULES_FILE), str):
-        with open(modules, "rb") as listing:
-            folder = json.load(listing)[0]["path"]
-        files = [f"{folder}/{file}".lstrip("/") for file in (*files, "sentence_bert_config.json")]
-    elif not is_saved_classifier(model):
-        files.append(MODULES_FILE)  # a classifier needs no modules after it
-    # Many whole models have no file of prompts, so only the hub's own list can show it missing.
-    with suppress(CachedRepoTreeNotFoundError):
+    def settings(file: str) -> Any:
+        path = cached(file)
+        return json.loads(Path(path).read_bytes()) if isinstance(path, str) else {}
+
+    if modules := settings(MODULES_FILE):
+        folders = [PurePosixPath(module["path"]) for module in modules]
+        files = [str(folders[0] / file) for file in (TOKENIZER_FILE, "sentence_bert_config.json")]
+        # Many older models have no file of prompts. Releases that write this key write one.
+        if any("include_prompt" in settings(str(each / "config.json")) for each in folders[1:]):
+            files.append(PROMPTS_FILE)
+    else:
+        files = [TOKENIZER_FILE] if is_saved_classifier(model) else [TOKENIZER_FILE, MODULES_FILE]
+    with suppress(CachedRepoTreeNotFoundError):  # a download of a whole repository keeps its list
         listed = {file.path for file in get_cached_repo_tree(repository, cache_dir=_hub_cache())}
         files = [file for file in (*files, PROMPTS_FILE) if file in listed]
     return [file for file in files if cached(file) is None]
 
 
 def _check_vocabulary(model: Any) -> None:
-    tokenizer = getattr(model, "tokenizer", None)
+    tokenizer: Any = getattr(model, "tokenizer", None)
     if not hasattr(tokenizer, "get_added_vocab"):
         return
     if len(tokenizer) - len(tokenizer.get_added_vocab()) <= 1:  # at most the mark for a space

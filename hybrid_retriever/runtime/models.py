@@ -160,8 +160,9 @@ class Model(ABC):
 
     @staticmethod
     def _is_worth_compiling(model: Any) -> bool:
-        size = sum(weights.numel() for weights in model.parameters())
-        return bool(model.device.type == "cpu" and size <= MOST_PARAMETERS)
+        if model.device.type != "cpu" or model.transformers_model is None:
+            return False
+        return bool(sum(weights.numel() for weights in model.parameters()) <= MOST_PARAMETERS)
 
     def _load_original(self, device: str | None = None) -> Any:
         if not isinstance(self.source, str):
