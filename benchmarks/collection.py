@@ -17,7 +17,7 @@ from benchmarks.peers import joined
 from benchmarks.vectors import MINILM, CachedEncoder, cache_folder, plain_vectors
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.documents import Array
-from hybrid_retriever.evaluation.files import CorpusFile, Labels, read_beir, read_queries
+from hybrid_retriever.evaluation.label_files import CorpusFile, Labels, read_beir, read_queries
 from hybrid_retriever.evaluation.metrics import Judge
 from hybrid_retriever.runtime.models import RECIPE
 from hybrid_retriever.store.catalogue import FORMAT

@@ -18,7 +18,7 @@ from benchmarks.peers import DEPTH, Glue
 from benchmarks.results import OURS, table
 from benchmarks.vectors import MINILM, CachedEncoder, plain_vectors
 from hybrid_retriever import Document, HybridRetriever
-from hybrid_retriever.evaluation.files import CorpusFile
+from hybrid_retriever.evaluation.label_files import CorpusFile
 
 CHUNK_CHARACTERS = 1000
 

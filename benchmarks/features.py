@@ -17,7 +17,7 @@ from benchmarks.results import figure, hardware, table
 from benchmarks.timing import in_turns
 from benchmarks.vectors import MINILM, CachedEncoder
 from hybrid_retriever import HybridRetriever
-from hybrid_retriever.evaluation.files import CorpusFile
+from hybrid_retriever.evaluation.label_files import CorpusFile
 from hybrid_retriever.readers import read
 from hybrid_retriever.sync import sync
 

@@ -2,21 +2,25 @@
 
 import dataclasses
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
-from hybrid_retriever.documents import AddResult, Document, DocumentLike
+from hybrid_retriever import limits
+from hybrid_retriever.context.packing import Packer
+from hybrid_retriever.context.sources import Context
+from hybrid_retriever.documents import AddResult, Document, DocumentLike, Vector
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.filters.language import Filter, keys_of, parse_filter
 from hybrid_retriever.options import RecipeOptions
 from hybrid_retriever.parallel import in_thread
 from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.request import SearchOptions
 from hybrid_retriever.search.searcher import Searcher
 from hybrid_retriever.search.weights import leg_weights
 from hybrid_retriever.settings import RankingOptions
 from hybrid_retriever.sparse.query import parse_query
-from hybrid_retriever.store.filters import Filter, keys_of, parse_filter
 from hybrid_retriever.store.records import check_id
-from hybrid_retriever.writing import Progress
+from hybrid_retriever.write.writing import Progress
 
 
 class Retriever(Searcher):
@@ -47,6 +51,34 @@ class Retriever(Searcher):
 
     @abstractmethod
     def get(self, id: str) -> Document | None: ...
+
+    def context(
+        self,
+        query: str,
+        max_tokens: int = 2000,
+        *,
+        count_tokens: Callable[[str], int] | None = None,
+        neighbours: int = 0,
+        parent: bool = False,
+        k: int | None = None,
+        embedding: Vector | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> Context:
+        """The best passages as numbered sources, in at most `max_tokens` by `count_tokens`.
+
+        Each hit brings `neighbours` passages on either side, or with `parent` its whole document,
+        where there is room. With no `k`, it takes as many hits as fill the budget.
+        """
+        corpus, phrasings, request = self._prepare(query, 0 if k is None else k, embedding, options)
+        packer = Packer(corpus, query, max_tokens, count_tokens, neighbours, parent)
+        wanted = max(10, max_tokens // 100) if k is None else k
+        while True:
+            request = dataclasses.replace(request, k=min(wanted, limits.HITS))
+            hits = self._hits(corpus, phrasings, request)
+            context, is_full = packer.pack(hits)
+            if is_full or k is not None or len(hits) < wanted:
+                return context
+            wanted *= 4
 
     def unknown_keys(self, filter: Mapping[str, Any]) -> list[str]:
         """The filter's keys that no document has. In an empty index, none counts as unknown."""

@@ -78,13 +78,13 @@ def matching_embedder(stored: Settings, options: Mapping[str, Any]) -> Embedder:
         if getattr(asked, name) != getattr(built, name):
             raise InputError(
                 f"this index was built with {name}={getattr(built, name)!r}, not "
-                f"{getattr(asked, name)!r}; leave the option out, or call reindex({name}=...)"
+                f"{getattr(asked, name)!r}; leave the option out, or reindex with it"
             )
     for name, value in built.overrides.items():
         if asked.overrides.get(name, value) != value:
             raise InputError(
                 f"this index was built with {name}={value!r}, but the model that was passed has "
-                f"{asked.overrides[name]!r}; leave model= out, or call reindex(model=...)"
+                f"{asked.overrides[name]!r}; leave the model out, or reindex with it"
             )
     embedder = Embedder(built, options.get("model"))
     if (asked.model, asked.custom_model) != (built.model, built.custom_model):

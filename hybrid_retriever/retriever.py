@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Unpack
 
-from hybrid_retriever import limits, writing
+from hybrid_retriever import limits
 from hybrid_retriever.base import Retriever
 from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.documents import AddResult, Document, DocumentLike
 from hybrid_retriever.errors import StorageError
+from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.options import (
     TIMEOUT,
     IndexOptions,
@@ -22,12 +24,13 @@ from hybrid_retriever.options import (
     split_options,
     storable,
 )
+from hybrid_retriever.search.view import View
 from hybrid_retriever.settings import CUSTOM, Recipe
-from hybrid_retriever.store import backup, checking, merging
-from hybrid_retriever.store.filters import Filter
+from hybrid_retriever.store import backup, checking
+from hybrid_retriever.store.catalogue import Catalogue
 from hybrid_retriever.store.records import check_id
 from hybrid_retriever.store.store import Store
-from hybrid_retriever.store.view import View
+from hybrid_retriever.write import merging, writing
 
 
 class HybridRetriever(Retriever):
@@ -130,17 +133,27 @@ class HybridRetriever(Retriever):
     def close(self) -> None:
         self._store.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A worker process gets its own connection to the same folder."""
-        if self._store.path is None:
-            raise TypeError("an in-memory retriever cannot be pickled or copied; save() it first")
+    def catalogue(self, *, writable: bool = False) -> Catalogue:
+        """For bookkeeping that must live beside the documents, as that of `sync` does."""
+        if writable:
+            self._store.check_writable()
+        return self._store.catalogue
+
+    def reopening(self) -> tuple[Path | None, dict[str, Any]]:
+        """The path and the options with which another process would get this same retriever."""
         options = {**self._overrides, "timeout": self._store.timeout}
         recipe = self._store.snapshot().settings.recipe
         if recipe.custom_model and (model := self._embedder_for(recipe).source) is not None:
             options["model"] = model
         if recipe.analyzer == CUSTOM:
             options["analyzer"] = self._store.custom_analyzer
-        return functools.partial(type(self), self._store.path, create=False, **options), ()
+        return self._store.path, options
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        path, options = self.reopening()
+        if path is None:
+            raise TypeError("an in-memory retriever cannot be pickled or copied; save() it first")
+        return functools.partial(type(self), path, create=False, **options), ()
 
     def _open(
         self,

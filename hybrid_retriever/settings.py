@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict
 
 from hybrid_retriever import limits
-from hybrid_retriever.dense.signature import Signature
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.runtime.signature import Signature
 from hybrid_retriever.sparse.formula import Formula
 
 DEFAULT_MODEL = "ibm-granite/granite-embedding-small-english-r2"

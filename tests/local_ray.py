@@ -34,7 +34,8 @@ def run_isolated(command, **options):
         can = False
     with tempfile.TemporaryDirectory(prefix="ray") as folder:
         own = {"RAY_TMPDIR": folder, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        paths = [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]  # for the tests' encoders
+        tests = os.path.dirname(__file__)  # workers import the tests' encoders
+        paths = [tests, os.path.join(tests, "cluster"), os.environ.get("PYTHONPATH")]
         own["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         command = [*NAMESPACE, *command] if can else command
         return subprocess.run(command, env={**os.environ, **ENVIRONMENT, **own}, **options)

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import WordEncoder
+from filter_oracle import MODES, filters, matches, metadatas
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from test_filters import MODES, filters, matches, metadatas
 
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.store.filters import keys_of, parse_filter
+from hybrid_retriever.filters.language import keys_of, parse_filter
 
 IDS = [*"abcdefgh", "ab", "é", "😀"]
 WORDS = ["oak", "desk", "wool", "rug", "tin", "cup", "jam", "café", "E1042", "73914"]

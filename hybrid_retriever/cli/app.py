@@ -5,7 +5,6 @@ import gc
 import io
 import logging
 import os
-import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -105,14 +104,7 @@ def _app(arguments: Sequence[str]) -> typer.Typer:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, HybridRetrieverError):
-        message = str(error).replace(  # the library's cures are written for Python
-            "pass embedding=, or search by keywords", "use --mode sparse, or run reindex --model"
-        )
-        return re.sub(
-            r"call reindex\((\w+)=\.\.\.\)",
-            lambda call: f"run reindex --{call[1].replace('_', '-')}",
-            message,
-        )
+        return str(error)
     if hasattr(error, "format_message"):  # a mistake in the command line
         command = getattr(getattr(error, "ctx", None), "command_path", PROGRAM)
         return f"{error.format_message()} See '{command} --help'."

@@ -24,7 +24,7 @@ from hybrid_retriever.cli.common import (
 from hybrid_retriever.errors import InputError
 
 if TYPE_CHECKING:
-    from hybrid_retriever.evaluation.files import CorpusFile, Grades
+    from hybrid_retriever.evaluation.label_files import CorpusFile, Grades
     from hybrid_retriever.retriever import HybridRetriever
 
 BATCH = 1_000  # documents in each commit, so that an interrupted run resumes
@@ -155,7 +155,7 @@ def _show(result: Any, as_json: bool) -> None:
 def _labelled_index(
     labels: Path, qrels: Path | None, split: str | None, index: Path | None, **options: Any
 ) -> Iterator[tuple["HybridRetriever", dict[str, str], "Grades"]]:
-    from hybrid_retriever.evaluation import files
+    from hybrid_retriever.evaluation import label_files
 
     corpus = None
     if not labels.exists():
@@ -163,15 +163,15 @@ def _labelled_index(
     if labels.is_dir():
         if qrels:
             raise InputError("--qrels goes with a file of queries; for a BEIR folder, use --split")
-        corpus, queries, grades = files.read_beir(labels, split or "test")
+        corpus, queries, grades = label_files.read_beir(labels, split or "test")
     elif split:
         raise InputError(f"--split is for a BEIR folder, and {labels} is a file")
     elif index is None:
         raise InputError(f"{labels} holds no documents; name the index it describes with --index")
     elif qrels:
-        queries, grades = files.read_queries(labels), files.read_qrels(qrels)
+        queries, grades = label_files.read_queries(labels), label_files.read_qrels(qrels)
     else:
-        queries, grades = files.read_labels(labels)
+        queries, grades = label_files.read_labels(labels)
     with open_retriever(index, create=corpus is not None, **options) as retriever:
         if corpus is not None:
             _fill(retriever, corpus, index)

@@ -110,7 +110,7 @@ def search_command(
             elif text or query != "-":
                 if query == "-":
                     print(printable(f"> {text}\n"), flush=True)
-                HitPrinter(retriever._corpus().analyzer, text, full).print(hits)
+                HitPrinter(retriever.analyzer, text, full).print(hits)
                 if not hits:
                     note("No hits.")
 
@@ -234,8 +234,7 @@ def _searchable(
 
 def _load_kernels(retriever: "HybridRetriever") -> None:
     with suppress(Exception):  # the real search meets any fault again, and reports it
-        if retriever._corpus().settings.recipe.model:
-            retriever.search("first words", k=1, mode="sparse")
+        retriever.search("first words", k=1, mode="sparse")
 
 
 def _options(

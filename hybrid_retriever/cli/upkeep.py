@@ -33,11 +33,11 @@ def info_command(index: IndexOption, json: JsonOption = False) -> None:
       hybrid-retriever info --index kb
     """
     from hybrid_retriever.settings import PROMPTS
-    from hybrid_retriever.store.sources import Ledger
+    from hybrid_retriever.sync.ledger import Ledger
 
     with open_retriever(index) as retriever:
         facts = retriever.info()
-        sources = Ledger(retriever._store.catalogue).sources()
+        sources = Ledger(retriever.catalogue()).sources()
     facts["bytes"] = _size(index)
     if json:
         print_json(facts | {"sources": {source.name: str(source.root) for source in sources}})

@@ -1,6 +1,6 @@
 """The same index, sharded on Ray."""
 
-from hybrid_retriever.extras import needs_extra
+from hybrid_retriever.errors import needs_extra
 
 with needs_extra("cluster"):
     from hybrid_retriever.cluster.retriever import ClusterRetriever

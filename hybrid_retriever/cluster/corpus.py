@@ -14,14 +14,14 @@ import numpy as np
 from hybrid_retriever.cluster.layout import by_shard, shard_of
 from hybrid_retriever.cluster.link import Call, Link, results
 from hybrid_retriever.documents import Array, Hit
+from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.search.legs import PROXIMITY_DEPTH
+from hybrid_retriever.search.view import Candidate, View
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery
 from hybrid_retriever.sparse.scoring import sum_totals
-from hybrid_retriever.store.filters import Filter
 from hybrid_retriever.store.segment import Entry
-from hybrid_retriever.store.view import Candidate, View
 from hybrid_retriever.text.analyzers import Analyzer
 
 Method: TypeAlias = Callable[..., Any]  # of a `View`, to run on a shard

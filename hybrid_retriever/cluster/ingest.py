@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from hybrid_retriever import writing
 from hybrid_retriever.cluster.layout import by_shard
 from hybrid_retriever.cluster.link import Call, Link, ShardAway, results
 from hybrid_retriever.documents import AddResult
-from hybrid_retriever.errors import InputError
 from hybrid_retriever.settings import Space
-from hybrid_retriever.store.intake import checked_records
 from hybrid_retriever.store.records import Record, batches
+from hybrid_retriever.write import writing
+from hybrid_retriever.write.intake import checked_records
 
 COPY_BATCH = 2048  # documents; nothing is embedded, so larger than an ingest's
 
@@ -21,10 +20,11 @@ def add(
     links: Sequence[Link], model: Any, items: Any, progress: writing.Progress | None
 ) -> AddResult:
     total = AddResult()
+    rows = items.iter_rows() if hasattr(items, "iter_rows") else items  # a Ray Dataset
 
     def rounds() -> Iterator[list[Call]]:
         space = links[0].read("settings").result().space
-        stream = batches(_records(items))
+        stream = batches(checked_records(rows))
         while records := list(chain(*islice(stream, len(links)))):
             space = _agreed_space(links[0], space, model, records)
             groups = by_shard(records, len(links), lambda record: record.id)
@@ -96,14 +96,6 @@ def _finish(waiting: deque[Call], done: Callable[[Any], object]) -> None:
             return
         except Exception:  # the first error is the one to report
             continue
-
-
-def _records(items: Any) -> Iterator[Record]:
-    is_dataset = hasattr(items, "iter_rows")  # asking by type would import ray.data
-    try:
-        yield from checked_records(items.iter_rows() if is_dataset else items)
-    except InputError as error:  # here, earlier batches were added
-        raise InputError(str(error).removesuffix("; nothing was added")) from None
 
 
 def _agreed_space(first: Link, space: Space, model: Any, records: Sequence[Record]) -> Space:

@@ -9,9 +9,8 @@ from typing import Any, TypeVar, Unpack, cast
 
 import ray
 
-from hybrid_retriever import limits, writing
+from hybrid_retriever import limits
 from hybrid_retriever.base import Retriever
-from hybrid_retriever.caching import cached_property
 from hybrid_retriever.cluster import ingest
 from hybrid_retriever.cluster.corpus import ShardedCorpus
 from hybrid_retriever.cluster.layout import (
@@ -28,6 +27,7 @@ from hybrid_retriever.cluster.shard import ViewLost
 from hybrid_retriever.dense.encoders import Embedder, describe
 from hybrid_retriever.documents import AddResult, Document, DocumentLike, Hit
 from hybrid_retriever.errors import InputError, StorageError
+from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.options import (
     TIMEOUT,
     IndexOptions,
@@ -35,14 +35,15 @@ from hybrid_retriever.options import (
     matching_embedder,
     split_options,
 )
+from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.pipeline import Query, leg_depth
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.search.searcher import Searcher
 from hybrid_retriever.settings import Recipe, Settings
 from hybrid_retriever.sparse.query import parse_query
-from hybrid_retriever.store.filters import Filter
 from hybrid_retriever.store.records import check_id
+from hybrid_retriever.write import writing
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +120,7 @@ class ClusterRetriever(Retriever):
 
     search = _starting_again(Searcher.search)
     search_many = _starting_again(Searcher.search_many)
-    context = _starting_again(Searcher.context)
+    context = _starting_again(Retriever.context)
     explain = _starting_again(Searcher.explain)
 
     def add(

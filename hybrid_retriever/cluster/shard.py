@@ -10,21 +10,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import ray
 
-from hybrid_retriever import writing
 from hybrid_retriever.cluster.layout import ShardStore
 from hybrid_retriever.dense.encoders import Embedder
-from hybrid_retriever.dense.signature import PROBE
 from hybrid_retriever.documents import AddResult, Array
 from hybrid_retriever.errors import StorageError
+from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.retriever import HybridRetriever
+from hybrid_retriever.runtime.signature import PROBE
+from hybrid_retriever.search.view import View
 from hybrid_retriever.settings import Settings, Space
-from hybrid_retriever.store import merging
-from hybrid_retriever.store.filters import Filter
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.segment import Entry
-from hybrid_retriever.store.staging import Staging
-from hybrid_retriever.store.view import View
 from hybrid_retriever.text.analyzers import AnalyzerLike
+from hybrid_retriever.write import merging, writing
+from hybrid_retriever.write.staging import Staging
 
 if TYPE_CHECKING:
     from hybrid_retriever.cluster.link import Link
@@ -122,10 +121,7 @@ class Shard(HybridRetriever):
         return writing.add(self._store, self._embedder_from(model), documents, None)
 
     def ids(self) -> Array:
-        """Of all documents, to copy them: so damage is refused, before it gets a new checksum."""
         parts = self._store.snapshot().parts
-        for part in parts:
-            self._store.verify(part)
         return np.concatenate([np.empty(0, "S1"), *(p.segment.ids[p.live] for p in parts)])
 
     def export(self, ids: Sequence[str]) -> list[tuple[Record | None, Entry]]:
@@ -142,7 +138,7 @@ class Shard(HybridRetriever):
             store = self._store
             with store.writing() as now, Staging(store.path, now.analyzer) as staging:
                 staging.add_entries(entries)
-                with store.committing(staging) as changes:
+                with store.committing(staging.seal()) as changes:
                     changes.put_documents(records)
                 merging.tidy(store)
         return len(ids)

@@ -1,1 +1,1 @@
-"""What follows fusion: reranking, diversity and packing to a token budget."""
+"""Packs hits into a budget of tokens."""

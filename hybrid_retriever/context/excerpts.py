@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 
-from hybrid_retriever.caching import cached_property
+from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.text.pieces import LINE, SENTENCE, WORD, Span

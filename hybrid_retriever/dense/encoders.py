@@ -7,7 +7,11 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard, runtime_c
 import numpy as np
 
 from hybrid_retriever import limits
-from hybrid_retriever.dense.signature import (
+from hybrid_retriever.dense.vectors import unit_vectors
+from hybrid_retriever.documents import Array, Vector
+from hybrid_retriever.errors import InputError, ModelError
+from hybrid_retriever.parallel import ThreadLock
+from hybrid_retriever.runtime.signature import (
     FLOAT16_NOISE,
     INT8_NOISE,
     PROBE,
@@ -15,11 +19,7 @@ from hybrid_retriever.dense.signature import (
     difference,
     distance,
 )
-from hybrid_retriever.dense.vectors import unit_vectors
-from hybrid_retriever.documents import Array, Vector
-from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.settings import DEFAULT_MODEL, Recipe, Space
-from hybrid_retriever.store.locks import ThreadLock
 from hybrid_retriever.text.chunking import Chunker
 from hybrid_retriever.text.languages import stop_words
 from hybrid_retriever.text.tokens import cautious_tokens, estimate_tokens
@@ -147,7 +147,9 @@ class Embedder:
     def embed(self, texts: Sequence[str], space: Space, *, queries: bool) -> Array:
         """Unit vectors that are sure to lie in `space`."""
         if self.encoder is None:
-            raise InputError("this index has no model; pass embedding=, or search by keywords")
+            raise InputError(
+                "this index has no model; search in sparse mode, or reindex it with a model"
+            )
         self.check(space)
         return self._encode(texts, space.dimension, queries)
 
@@ -211,5 +213,5 @@ def other_model(stored: str | None, given: str | None, reason: str = "") -> Mode
         how += f" ({reason})"
     return ModelError(
         f"the model of this index, {stored!r}, {how}, and vectors of two models cannot mix; "
-        "pass the model that built it as model=, or call reindex(model=...)"
+        "open it with the model that built it, or reindex it with this one"
     )

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import faiss
 import numpy as np
 
-from hybrid_retriever.caching import cached_property
 from hybrid_retriever.documents import Array, RankedList
+from hybrid_retriever.parallel import cached_property
 
 COMPRESS_FROM = 8_192  # vectors; an exact scan of more would push the encoder out of the cache
 LEAST_DIMENSION = 128  # two bits a dimension cannot tell shorter vectors apart

@@ -9,13 +9,13 @@ from typing import Any, cast
 import numpy as np
 from tokenizers import Tokenizer
 
-from hybrid_retriever.caching import cached_property
-from hybrid_retriever.dense.signature import FLOAT16_NOISE, FLOAT32_NOISE, PROBE, ROLES, Signature
 from hybrid_retriever.documents import Array
+from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.runtime import samples
 from hybrid_retriever.runtime.loading import is_saved_classifier, name_of
 from hybrid_retriever.runtime.models import Model
 from hybrid_retriever.runtime.session import Input
+from hybrid_retriever.runtime.signature import FLOAT16_NOISE, FLOAT32_NOISE, PROBE, ROLES, Signature
 from hybrid_retriever.text.languages import languages_known
 from hybrid_retriever.text.tokens import cautious_tokens
 

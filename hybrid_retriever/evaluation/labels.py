@@ -44,14 +44,7 @@ class Labelled:
         ids = list(dict.fromkeys(id for grades in self.judge.grades for id in grades))
         if not ids:
             raise InputError("no document is labelled relevant; that takes a grade of 1 or more")
-        present: set[str] = set()
-        for first in range(0, len(ids), HITS_AT_ONCE):
-            some = ids[first : first + HITS_AT_ONCE]
-            # A blank query finds nothing, so the hits are what the index has of the given list.
-            hits = self.retriever.search(
-                "", len(some), mode="sparse", unit="document", rankings={"labels": some}
-            )
-            present.update(hit.id for hit in hits)
+        present = self.retriever.present(ids)
         if not present:
             first_query = next(iter(self.queries.values()))
             known = [hit.id for hit in self.retriever.search(first_query, 1, mode="sparse")]

@@ -10,9 +10,9 @@ import numpy as np
 from hybrid_retriever import limits
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.evaluation.display import Report, Table, p_text
-from hybrid_retriever.evaluation.files import write_trec
+from hybrid_retriever.evaluation.label_files import write_trec
 from hybrid_retriever.evaluation.metrics import TITLES, Judge, Metric, check_metric
+from hybrid_retriever.evaluation.printing import Report, Table, p_text
 from hybrid_retriever.evaluation.rows import PathLike
 from hybrid_retriever.evaluation.significance import ROUNDING, Comparison, compare
 

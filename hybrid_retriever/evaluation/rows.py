@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.files import File
 from hybrid_retriever.readers.headers import Header, find_header
-from hybrid_retriever.readers.records import parse_line
+from hybrid_retriever.readers.json_records import parse_line
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Roles: TypeAlias = Mapping[str, str]  # each role's usual names, folded, the likeliest first

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.extras import needs_extra
+from hybrid_retriever.errors import needs_extra
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hybrid_retriever.evaluation.display import Report, Table, p_text
 from hybrid_retriever.evaluation.labels import Embeddings, Labelled, Qrels, Queries
 from hybrid_retriever.evaluation.metrics import TITLES, Metric, check_metric
+from hybrid_retriever.evaluation.printing import Report, Table, p_text
 from hybrid_retriever.evaluation.report import missing_note
 from hybrid_retriever.evaluation.significance import Comparison, compare
 from hybrid_retriever.evaluation.surface import Surface

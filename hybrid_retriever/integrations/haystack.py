@@ -9,14 +9,15 @@ from typing import Any
 from hybrid_retriever.base import Retriever
 from hybrid_retriever.documents import Document as Stored
 from hybrid_retriever.documents import Hit
-from hybrid_retriever.errors import InputError
-from hybrid_retriever.extras import needs_extra
+from hybrid_retriever.errors import InputError, needs_extra
+from hybrid_retriever.filters.language import parse_filter
+from hybrid_retriever.filters.values import as_date
 from hybrid_retriever.integrations import chunks
 from hybrid_retriever.integrations.chunks import CHUNK
-from hybrid_retriever.integrations.filters import (
+from hybrid_retriever.integrations.conditions import (
     NOTHING,
     ORDERS,
-    Filter,
+    Condition,
     all_of,
     any_of,
     either,
@@ -31,8 +32,6 @@ from hybrid_retriever.integrations.filters import (
 from hybrid_retriever.parallel import in_thread
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.settings import RankingOptions
-from hybrid_retriever.store.filters import parse_filter
-from hybrid_retriever.store.values import as_date
 
 # Haystack reads this once, as it is first imported. If that happens here, it must not report.
 os.environ.setdefault("HAYSTACK_TELEMETRY_ENABLED", "False")
@@ -161,16 +160,12 @@ def _location(retriever: Retriever) -> tuple[str, dict[str, Any]]:
     cure = "a pipeline can be saved only with a HybridRetriever that opens by its path alone"
     if not isinstance(retriever, HybridRetriever):
         raise SerializationError(f"{cure}, not with a {type(retriever).__name__}")
-    try:
-        reopen, _ = retriever.__reduce__()
-    except TypeError:
-        raise SerializationError(f"{cure}, and this one lives in memory") from None
-    options = reopen.keywords
+    path, options = retriever.reopening()
+    if path is None:
+        raise SerializationError(f"{cure}, and this one lives in memory")
     if objects := options.keys() & {"model", "analyzer"}:
         raise SerializationError(f"{cure}, and this one needs its own {min(objects)} object")
-    return str(reopen.args[0]), {
-        k: v for k, v in options.items() if k in RankingOptions.__annotations__
-    }
+    return str(path), {k: v for k, v in options.items() if k in RankingOptions.__annotations__}
 
 
 def _to_chunk(document: Document) -> Stored:
@@ -196,7 +191,7 @@ def _document(hit: Hit) -> Document:
     return Document(id=chunks.passage_id(hit), content=hit.text, meta=meta, score=hit.score)
 
 
-def _parsed(filters: Any) -> Filter | None:
+def _parsed(filters: Any) -> Condition | None:
     if filters is None or filters == {}:
         return None
     translated = _translate(filters)
@@ -207,7 +202,7 @@ def _parsed(filters: Any) -> Filter | None:
     return translated
 
 
-def _translate(filter: Any) -> Filter:
+def _translate(filter: Any) -> Condition:
     match filter:
         case {"field": str(field), "operator": str(operator), "value": value}:
             return _comparison(_key(field), operator, value)
@@ -229,7 +224,7 @@ def _key(field: str) -> str:
     return field
 
 
-def _comparison(key: str, operator: str, value: Any) -> Filter:
+def _comparison(key: str, operator: str, value: Any) -> Condition:
     """As Haystack's own evaluator: a missing key is None, and only dates order among strings."""
     if operator in ("==", "!="):
         return _among(key, [value]) if operator == "==" else negated(_among(key, [value]))
@@ -246,13 +241,13 @@ def _comparison(key: str, operator: str, value: Any) -> Filter:
     )
 
 
-def _among(key: str, values: list[Any]) -> Filter:
+def _among(key: str, values: list[Any]) -> Condition:
     tests = [equals(key, [value for value in values if not _moment(value)])]
     tests += [_dated(key, "$eq", moment) for value in values if (moment := _moment(value))]
     return any_of([*tests, is_none(key)] if any(value is None for value in values) else tests)
 
 
-def _dated(key: str, operator: str, moment: datetime) -> Filter:
+def _dated(key: str, operator: str, moment: datetime) -> Condition:
     """If either side has no time zone, Haystack compares what the two clocks read."""
     clock = f"{CHUNK}.clock.{key}"
     by_clock = {f"{CHUNK}.naive": key} if moment.tzinfo else exists(clock)

@@ -8,10 +8,9 @@ from typing import Any, Self, TypeAlias
 from hybrid_retriever import limits
 from hybrid_retriever.base import Retriever
 from hybrid_retriever.documents import Hit
-from hybrid_retriever.errors import InputError
-from hybrid_retriever.extras import needs_extra
+from hybrid_retriever.errors import InputError, needs_extra
 from hybrid_retriever.integrations import chunks
-from hybrid_retriever.integrations.filters import together
+from hybrid_retriever.integrations.conditions import together
 from hybrid_retriever.parallel import in_thread
 from hybrid_retriever.store.records import to_record
 

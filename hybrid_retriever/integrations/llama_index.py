@@ -8,14 +8,13 @@ from typing import Any, Self
 from hybrid_retriever import limits
 from hybrid_retriever.base import Retriever
 from hybrid_retriever.documents import Document, Hit
-from hybrid_retriever.errors import InputError
-from hybrid_retriever.extras import needs_extra
+from hybrid_retriever.errors import InputError, needs_extra
 from hybrid_retriever.integrations import chunks
 from hybrid_retriever.integrations.chunks import CHUNK
-from hybrid_retriever.integrations.filters import (
+from hybrid_retriever.integrations.conditions import (
     NOTHING,
     ORDERS,
-    Filter,
+    Condition,
     all_of,
     any_of,
     either,
@@ -161,7 +160,7 @@ def _node(hit: Hit) -> BaseNode:
     return json_to_doc({TYPE_KEY: notes["type"], DATA_KEY: data})
 
 
-def _translate(filters: MetadataFilters | MetadataFilter | None) -> Filter | None:
+def _translate(filters: MetadataFilters | MetadataFilter | None) -> Condition | None:
     if filters is None:
         return None
     if isinstance(filters, MetadataFilter):
@@ -177,7 +176,7 @@ def _translate(filters: MetadataFilters | MetadataFilter | None) -> Filter | Non
     return any_of(members) if filters.condition == "or" and members else all_of(members)
 
 
-def _test(key: str, filter: MetadataFilter) -> Filter:
+def _test(key: str, filter: MetadataFilter) -> Condition:
     """As LlamaIndex's own evaluator: a missing or None value passes only !=, nin and is_empty."""
     operator, value = filter.operator.value, filter.value
     is_list = isinstance(value, list)
@@ -204,7 +203,7 @@ def _test(key: str, filter: MetadataFilter) -> Filter:
     )
 
 
-def _filled(key: str) -> Filter:
+def _filled(key: str) -> Condition:
     tests = [{"$gt": ""}, {"$gte": -math.inf}, {"$gte": date.min}, {"$in": [False, True]}]
     return any_of([{f"{CHUNK}.filled": key}, *({key: test} for test in tests)])
 

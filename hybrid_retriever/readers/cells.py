@@ -6,7 +6,7 @@ from datetime import date, datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from hybrid_retriever.store.written import TextCell, code_cell, typed_cell
+from hybrid_retriever.metadata.written import TextCell, code_cell, typed_cell
 
 BOOLEANS = {"true": True, "false": False}
 CURRENCY = re.compile(r"\s?([$€£¥])\s?")

@@ -6,9 +6,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from hybrid_retriever.errors import InputError
-from hybrid_retriever.extras import needs_extra
-from hybrid_retriever.readers import records, tables
+from hybrid_retriever.errors import InputError, needs_extra
+from hybrid_retriever.readers import json_records, tables
 from hybrid_retriever.readers.converted import read_converted, read_mailbox
 from hybrid_retriever.readers.files import File, Items
 from hybrid_retriever.readers.prose import read_code, read_text
@@ -51,8 +50,8 @@ FORMATS = {
     "mbox": Format(read_mailbox, "mbox", f"{WEB} {PDF} {OFFICE}"),
     "xlsx": Format(read_workbook, "xlsx xlsm", OFFICE),
     "ods": Format(read_workbook, "ods", OFFICE),
-    "json": Format(lambda file, _: records.read_json(file), "json"),
-    "jsonl": Format(lambda file, _: records.read_json_lines(file), "jsonl ndjson"),
+    "json": Format(lambda file, _: json_records.read_json(file), "json"),
+    "jsonl": Format(lambda file, _: json_records.read_json_lines(file), "jsonl ndjson"),
     "csv": Format(lambda file, _: tables.read_table(file), "csv tsv"),
 }
 ENDINGS = {ending: name for name, format in FORMATS.items() for ending in format.endings.split()}

@@ -18,12 +18,12 @@ from tokenizers import Tokenizer
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import ModelError
+from hybrid_retriever.parallel import ThreadLock
 from hybrid_retriever.runtime.cache import cache_folder, writable
 from hybrid_retriever.runtime.child import call_in_child, can_start_child
 from hybrid_retriever.runtime.failures import is_lasting, summary
 from hybrid_retriever.runtime.loading import load, name_of, quietly
 from hybrid_retriever.runtime.session import Input, Runner
-from hybrid_retriever.store.locks import ThreadLock
 
 log = logging.getLogger(__name__)
 

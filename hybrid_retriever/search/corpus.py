@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from hybrid_retriever.documents import Array, Hit
+from hybrid_retriever.search.view import Candidate
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery
 from hybrid_retriever.store.segment import Entry
-from hybrid_retriever.store.view import Candidate
 from hybrid_retriever.text.analyzers import Analyzer
 
 

@@ -9,8 +9,8 @@ from hybrid_retriever.search import legs, pipeline
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.pipeline import Fused, Query
 from hybrid_retriever.search.request import Request
+from hybrid_retriever.search.view import Candidate
 from hybrid_retriever.sparse.query import parse_query
-from hybrid_retriever.store.view import Candidate
 from hybrid_retriever.text.display import printable, text_table
 
 

@@ -3,19 +3,21 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from hybrid_retriever.documents import Array
+from hybrid_retriever.filters.values import magnitudes, values_at
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.request import LEGS, Request
+from hybrid_retriever.search.view import Candidate
 from hybrid_retriever.sparse.formula import Statistics
 from hybrid_retriever.sparse.query import KeywordQuery
-from hybrid_retriever.store.values import magnitudes, values_at
-from hybrid_retriever.store.view import Candidate
 
 PROXIMITY_DEPTH = 50  # fixed, so that k changes no score
 
-Key: TypeAlias = tuple[Any, ...]  # (id,) for a document, (id, start) for a passage
+# What a list ranks: a document's id, and where the passage starts or, for all of them, WHOLE.
+Key: TypeAlias = tuple[bytes, int]
+WHOLE = -1
 
 
 class Leg(NamedTuple):
@@ -30,8 +32,8 @@ class Leg(NamedTuple):
 
     @classmethod
     def of(cls, name: str, weight: float, found: Iterable[Candidate], request: Request) -> "Leg":
-        end = 2 if request.unit == "document" else 3
-        candidates = {candidate[1:end]: candidate for candidate in found}
+        by_document = request.unit == "document"
+        candidates = {(each.id, WHOLE if by_document else each.start): each for each in found}
         return cls(name, weight, candidates, dict(zip(candidates, count(1))))
 
 

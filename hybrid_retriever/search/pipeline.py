@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from hybrid_retriever.context.diversity import diversify
 from hybrid_retriever.documents import Array, Hit, LegRank
 from hybrid_retriever.fusion import fuse
 from hybrid_retriever.search import legs
 from hybrid_retriever.search.corpus import Corpus
-from hybrid_retriever.search.legs import Key, Leg
+from hybrid_retriever.search.diversity import diversify
+from hybrid_retriever.search.legs import WHOLE, Key, Leg
 from hybrid_retriever.search.request import Request
+from hybrid_retriever.search.view import Candidate
 from hybrid_retriever.search.weights import leg_weights
 from hybrid_retriever.sparse.query import parse_query
-from hybrid_retriever.store.view import Candidate
 
 SHORTLIST = 30  # the fewest hits that a reranker, or diversity, chooses from
 
@@ -32,7 +32,8 @@ class Fused(NamedTuple):
     def passage(self, key: Key) -> Candidate:
         """For a document: the passage of the leg that gave it most."""
         holders = [leg for leg in self.legs if key in leg.ranks]
-        if len(key) == 1:
+        _, start = key
+        if start == WHOLE:
             holders.sort(key=lambda leg: (not leg.is_search, leg.ranks[key] / leg.weight))
         return holders[0].candidates[key]
 
@@ -95,7 +96,7 @@ def choose(corpus: Corpus, query: Query, request: Request, fused: Fused) -> list
         hit.score, hit.legs = fused.scores[keys[passage]], fused.ranks(keys[passage])
     order = list(range(len(hits)))
     if request.rerank and hits:
-        from hybrid_retriever.context.rerank import rerank
+        from hybrid_retriever.search.rerank import rerank
 
         order = rerank(request.rerank, query.text, hits, request.min_rerank_score)
     if request.diversity and order:

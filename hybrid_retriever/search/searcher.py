@@ -1,17 +1,15 @@
 """The reading half of a retriever, shared by one index and a cluster of them."""
 
-import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 from hybrid_retriever import limits
-from hybrid_retriever.context.packing import Packer
-from hybrid_retriever.context.sources import Context
 from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.dense.vectors import unit_vector
 from hybrid_retriever.documents import Array, Hit, Vector
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.filters.language import Filter, parse_filter
 from hybrid_retriever.parallel import in_thread, map_threads
 from hybrid_retriever.search import pipeline
 from hybrid_retriever.search.corpus import Corpus
@@ -19,8 +17,8 @@ from hybrid_retriever.search.explain import Explanation, explain
 from hybrid_retriever.search.pipeline import Query
 from hybrid_retriever.search.request import Request, SearchOptions
 from hybrid_retriever.settings import Ranking, Recipe
-from hybrid_retriever.store.filters import Filter, parse_filter
 from hybrid_retriever.store.records import check_id
+from hybrid_retriever.text.analyzers import Analyzer
 
 
 class Searcher(ABC):
@@ -37,6 +35,11 @@ class Searcher(ABC):
     def ranking(self) -> Ranking:
         """The ranking settings in force."""
         return self._corpus().settings.ranking.updated(self._overrides)
+
+    @property
+    def analyzer(self) -> Analyzer:
+        """What turns the index's texts into terms."""
+        return self._corpus().analyzer
 
     def search(
         self,
@@ -93,34 +96,6 @@ class Searcher(ABC):
         """`search`, in a thread."""
         return await in_thread(self.search, query, k, embedding=embedding, **options)
 
-    def context(
-        self,
-        query: str,
-        max_tokens: int = 2000,
-        *,
-        count_tokens: Callable[[str], int] | None = None,
-        neighbours: int = 0,
-        parent: bool = False,
-        k: int | None = None,
-        embedding: Vector | None = None,
-        **options: Unpack[SearchOptions],
-    ) -> Context:
-        """The best passages as numbered sources, in at most `max_tokens` by `count_tokens`.
-
-        Each hit brings `neighbours` passages on either side, or with `parent` its whole document,
-        where there is room. With no `k`, it takes as many hits as fill the budget.
-        """
-        corpus, phrasings, request = self._prepare(query, 0 if k is None else k, embedding, options)
-        packer = Packer(corpus, query, max_tokens, count_tokens, neighbours, parent)
-        wanted = max(10, max_tokens // 100) if k is None else k
-        while True:
-            request = dataclasses.replace(request, k=min(wanted, limits.HITS))
-            hits = self._hits(corpus, phrasings, request)
-            context, is_full = packer.pack(hits)
-            if is_full or k is not None or len(hits) < wanted:
-                return context
-            wanted *= 4
-
     def explain(
         self,
         query: str,
@@ -132,6 +107,10 @@ class Searcher(ABC):
     ) -> Explanation:
         """Why the document ranks where it does in that search, or why it is missing from it."""
         return explain(*self._prepare(query, k, embedding, options), check_id(id))
+
+    def present(self, ids: Iterable[str]) -> set[str]:
+        """Those of `ids` that the index holds."""
+        return {each.id.decode() for each in self._corpus().passages_of(list(map(check_id, ids)))}
 
     def embed(self, queries: Iterable[str]) -> Array:
         """The unit vectors of queries, for use as `embeddings` in many searches."""

@@ -12,7 +12,7 @@ from hybrid_retriever.sparse.formula import Formula, Statistics, Totals
 from hybrid_retriever.sparse.postings import Postings
 from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.sparse.scoring import LivePostings, best_rows, sum_totals
-from hybrid_retriever.sparse.tokens import concatenate, tokenize
+from hybrid_retriever.sparse.streams import concatenate, tokenize
 from hybrid_retriever.text.analyzers import AnalyzerLike, make_analyzer
 from hybrid_retriever.tiers import parts_to_merge
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.sparse.jit import kernel
-from hybrid_retriever.sparse.tokens import IN_TITLE, ROLE_BITS
+from hybrid_retriever.sparse.streams import IN_TITLE, ROLE_BITS
 from hybrid_retriever.text.analyzers import POSITIONAL
 
 SPAN = 3  # query words up to this far apart make a pair

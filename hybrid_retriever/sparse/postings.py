@@ -6,7 +6,7 @@ import numpy as np
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.sparse.jit import kernel
-from hybrid_retriever.sparse.tokens import IN_TITLE, ROLE_BITS, Tokens
+from hybrid_retriever.sparse.streams import IN_TITLE, ROLE_BITS, Tokens
 from hybrid_retriever.text.analyzers import COUNTED
 
 BUCKETS = 1 << 16

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hybrid_retriever.caching import cached_property
 from hybrid_retriever.documents import Array
+from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse.formula import Formula, Statistics
-from hybrid_retriever.sparse.tokens import term_hash
+from hybrid_retriever.sparse.streams import term_hash
 from hybrid_retriever.text.analyzers import POSITIONAL, VARIANT, Analyzer, StandardAnalyzer
 
 PART_WEIGHT = 0.5  # of an identifier's part, beside the whole

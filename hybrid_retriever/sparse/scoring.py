@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from hybrid_retriever.caching import cached_property
 from hybrid_retriever.documents import Array, RankedList
+from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse import kernels, positions
 from hybrid_retriever.sparse.formula import Formula, Totals
 from hybrid_retriever.sparse.postings import Postings

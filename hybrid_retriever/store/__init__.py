@@ -1,1 +1,1 @@
-"""The catalogue, segments, snapshots and filters."""
+"""An index's files: the catalogue, segments and snapshots."""

@@ -1,25 +1,14 @@
-"""Locks that a fork cannot leave held."""
+"""The lock that admits one writer."""
 
-import os
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from hybrid_retriever.errors import StorageError
+from hybrid_retriever.parallel import ThreadLock
 from hybrid_retriever.store.folder import os_errors
 
 LOCK_NAME = "write.lock"
-
-
-class ThreadLock:
-    """One for each process: a child would inherit a lock, but not the thread that holds it."""
-
-    def __init__(self) -> None:
-        self._locks: dict[int, threading.Lock] = {}
-
-    def __call__(self) -> threading.Lock:
-        return self._locks.setdefault(os.getpid(), threading.Lock())
 
 
 class WriteLock:

@@ -12,7 +12,7 @@ from hybrid_retriever import limits
 from hybrid_retriever.dense.vectors import unit_vector
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.store.metadata import decode_metadata, encode_metadata
+from hybrid_retriever.metadata.encoding import decode_metadata, encode_metadata
 
 FIELDS = {field.name for field in dataclasses.fields(Document)}
 BATCH_DOCUMENTS = 256

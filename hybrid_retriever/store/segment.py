@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_retriever.caching import cached_property
 from hybrid_retriever.dense.scan import Scanner, Vectors
 from hybrid_retriever.documents import Array, Passage
+from hybrid_retriever.filters.language import Filter
+from hybrid_retriever.filters.masks import ColumnCache
+from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse.postings import Postings
 from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
-from hybrid_retriever.sparse.tokens import tokenize
+from hybrid_retriever.sparse.streams import tokenize
 from hybrid_retriever.store.arrays import Arrays
-from hybrid_retriever.store.columns import ColumnCache
-from hybrid_retriever.store.filters import Filter
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import caption
 

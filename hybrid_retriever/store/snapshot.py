@@ -6,12 +6,12 @@ from typing import Self
 
 import numpy as np
 
-from hybrid_retriever.caching import cached_property
 from hybrid_retriever.documents import Array
+from hybrid_retriever.filters.language import Filter
+from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.scoring import LivePostings
 from hybrid_retriever.store.arrays import SegmentFile
-from hybrid_retriever.store.filters import Filter
 from hybrid_retriever.store.segment import Entry, Segment
 from hybrid_retriever.text.analyzers import Analyzer
 
@@ -61,7 +61,7 @@ class Part:
         return live
 
     def ids(self) -> list[str]:
-        return [id.decode() for id in self.segment.ids[self.live].tolist()]
+        return list(map(bytes.decode, self.segment.ids[self.live].tolist()))
 
     def entries(self) -> Iterator[Entry]:
         return map(self.segment.entry, np.flatnonzero(self.live).tolist())

@@ -2,20 +2,21 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import IO
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import InputError, StorageError
+from hybrid_retriever.parallel import ThreadLock
 from hybrid_retriever.settings import CUSTOM, Recipe, Settings
 from hybrid_retriever.store.arrays import Arrays, SegmentFile, damaged
 from hybrid_retriever.store.catalogue import FILE_NAME, Catalogue, Changes, Manifest, mask_sum
 from hybrid_retriever.store.folder import Folder, os_errors
-from hybrid_retriever.store.locks import LOCK_NAME, ThreadLock, WriteLock
+from hybrid_retriever.store.locks import LOCK_NAME, WriteLock
 from hybrid_retriever.store.segment import Segment, build_arrays, stamp
 from hybrid_retriever.store.snapshot import Part, Snapshot
-from hybrid_retriever.store.staging import Staging
 from hybrid_retriever.text.analyzers import Analyzer, AnalyzerLike, make_analyzer
 
 log = logging.getLogger(__name__)
@@ -78,9 +79,8 @@ class Store:
                     self.snapshot()  # so that the writer pays for it, and not the next search
 
     @contextmanager
-    def committing(self, staging: Staging | None = None) -> Iterator[Changes]:
+    def committing(self, staged: Sequence[tuple[SegmentFile, IO[bytes]]] = ()) -> Iterator[Changes]:
         """One transaction, which also publishes the staged segments. Use it within `writing`."""
-        staged = staging.seal() if staging else []
         for file, content in staged:
             self.folder.put(file, content)
         with self.catalogue.changes() as changes:

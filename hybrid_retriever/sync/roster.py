@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from hybrid_retriever.readers.files import ReadOptions, folders_of
 from hybrid_retriever.readers.folders import locate, readable_name
-from hybrid_retriever.store.sources import Source
+from hybrid_retriever.sync.ledger import SyncedSource
 
 log = logging.getLogger(__name__)
 
@@ -17,20 +17,20 @@ Stamps: TypeAlias = dict[str, str | None]  # by the name of the file
 
 
 class Roster:
-    def __init__(self, sources: Iterable[Source]) -> None:
-        self.sources: dict[str, Source] = {}
+    def __init__(self, sources: Iterable[SyncedSource]) -> None:
+        self.sources: dict[str, SyncedSource] = {}
         for source in sorted(sources):  # by name, so the outer ones come first
             self.sources[source.name] = self._where_it_is(source)
         # Where a link has come to lead to another source, that one keeps its files.
         links_first = sorted(self.sources.values(), key=lambda each: each.path in (None, each.root))
         self.owners = {source.root: source.name for source in links_first}
 
-    def find(self, path: Path) -> Source | None:
+    def find(self, path: Path) -> SyncedSource | None:
         """The source that was named by this path, or is where it leads."""
         named = (source for source in self.sources.values() if source.path == path)
         return next(named, None) or self._at(locate(path))
 
-    def enrol(self, path: Path) -> Source:
+    def enrol(self, path: Path) -> SyncedSource:
         """The source at `path`, a new one if need be."""
         source = self.find(path) or self._new(path)
         # The first spelling stays: an alias that is used once cannot lead a source astray.
@@ -44,7 +44,7 @@ class Roster:
             source = self.sources[name]
             self.sources[name] = source._replace(options=source.options | options)
 
-    def within(self, names: set[str]) -> list[Source]:
+    def within(self, names: set[str]) -> list[SyncedSource]:
         """These sources, and those inside them."""
         roots = {root for root, name in self.owners.items() if name in names}
         return [
@@ -54,7 +54,7 @@ class Roster:
             or not roots.isdisjoint(source.root.parents)
         ]
 
-    def around(self, root: Path) -> Source | None:
+    def around(self, root: Path) -> SyncedSource | None:
         return next(filter(None, map(self._at, root.parents)), None)
 
     def name_inside(self, root: Path) -> str | None:
@@ -62,7 +62,7 @@ class Roster:
         outer = self.around(root)
         return readable_name(f"{outer.name}/{root.relative_to(outer.root)}") if outer else None
 
-    def former_targets(self, link: Source) -> list[Source]:
+    def former_targets(self, link: SyncedSource) -> list[SyncedSource]:
         """Sources stored without their path, one step aside from where `link` leads."""
         if link.path in (None, link.root):
             return []
@@ -82,17 +82,17 @@ class Roster:
             files[owner][name] = stamp
         return files
 
-    def _at(self, root: Path) -> Source | None:
+    def _at(self, root: Path) -> SyncedSource | None:
         return self.sources[self.owners[root]] if root in self.owners else None
 
-    def _new(self, path: Path) -> Source:
+    def _new(self, path: Path) -> SyncedSource:
         root = locate(path)
         outer, name = self.around(root), self.name_inside(root)
         if outer and name:  # it takes over these files, under the names that they have
-            return Source(name, root, outer.options, root)
-        return Source(self._free_name(path), root, {}, path)
+            return SyncedSource(name, root, outer.options, root)
+        return SyncedSource(self._free_name(path), root, {}, path)
 
-    def _where_it_is(self, source: Source) -> Source:
+    def _where_it_is(self, source: SyncedSource) -> SyncedSource:
         if outer := next(filter(None, map(self.sources.get, folders_of(source.name))), None):
             depth = source.name.count("/") - outer.name.count("/")
             root = outer.root.joinpath(*source.root.parts[-depth:])  # they move together

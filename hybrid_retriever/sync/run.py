@@ -15,8 +15,8 @@ from hybrid_retriever.readers.folders import Listing
 from hybrid_retriever.readers.formats import read_file, reader_version
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.records import to_record
-from hybrid_retriever.store.sources import Claim, Ledger
 from hybrid_retriever.sync.evidence import FileReading, kept, missing_files, table_has_line_end
+from hybrid_retriever.sync.ledger import Claim, Ledger
 from hybrid_retriever.sync.roster import Stamps
 
 CLOCK_TICK = 2  # seconds, on the coarsest file system
@@ -25,7 +25,7 @@ BATCH_SECONDS = 15
 FIRST_BATCH_CHARACTERS = 50_000
 PAGE_DOCUMENTS, PAGE_CHARACTERS = 2000, 2_000_000  # claimed in one transaction
 
-Progress: TypeAlias = Callable[[int, int], object]
+ByteProgress: TypeAlias = Callable[[int, int], object]
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Step(NamedTuple):
 
 
 class Run:
-    def __init__(self, retriever: HybridRetriever, ledger: Ledger, progress: Progress | None):
+    def __init__(self, retriever: HybridRetriever, ledger: Ledger, progress: ByteProgress | None):
         self.result = SyncResult()
         self.gone: set[str] = set()
         self._retriever = retriever
@@ -151,7 +151,7 @@ class Run:
     def _claim(self, page: list[Step]) -> Iterator[Document]:
         """Record who owns the ids of `page`, then yield those documents that the index lacks."""
         ids = [step.document.id for step in page if step.document]
-        claims, digests = self._ledger.claims(ids), self._retriever._store.catalogue.digests(ids)
+        claims, digests = self._ledger.claims(ids), self._retriever.catalogue().digests(ids)
         won: dict[str, Claim] = {}
         is_new = []
         for reading, document, digest, _ in page:

@@ -8,18 +8,18 @@ from typing import Any
 from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.documents import AddResult, Array
 from hybrid_retriever.errors import InputError, StorageError
-from hybrid_retriever.preparing import Preparer
+from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.settings import Settings, Space
-from hybrid_retriever.store import merging
 from hybrid_retriever.store.arrays import damaged
 from hybrid_retriever.store.catalogue import Changes
-from hybrid_retriever.store.filters import Filter
-from hybrid_retriever.store.intake import checked_records
 from hybrid_retriever.store.records import Record, batches
 from hybrid_retriever.store.snapshot import Snapshot
-from hybrid_retriever.store.staging import Staging
 from hybrid_retriever.store.store import Store
 from hybrid_retriever.text.analyzers import AnalyzerLike
+from hybrid_retriever.write import merging
+from hybrid_retriever.write.intake import checked_records
+from hybrid_retriever.write.preparing import Preparer
+from hybrid_retriever.write.staging import Staging
 
 Progress = Callable[[int], object]
 
@@ -40,7 +40,7 @@ def add(store: Store, embedder: Embedder, items: Any, progress: Progress | None)
             staging.add_records(changed, changed=True)
             return [record for record in records if stored.get(record.id) == record.digest]
 
-        for records in batches(checked_records(items)):
+        for records in batches(checked_records(items, "; nothing was added")):
             staging.add_records(stage(records), changed=False)
             total += len(records)
             if progress:
@@ -95,7 +95,7 @@ def rebuild(
                 progress(len(records))
         settings = preparer.settle(Settings(embedder.recipe, old.settings.ranking, space))
         replaced = store.catalogue.segment_names()
-        with store.adopting(analyzer, old), store.committing(staging) as changes:
+        with store.adopting(analyzer, old), store.committing(staging.seal()) as changes:
             for name in replaced:
                 changes.drop_segment(name)
             changes.put_settings(settings)
@@ -104,7 +104,7 @@ def rebuild(
 def _commit(store: Store, now: Snapshot, staging: Staging, settings: Settings) -> tuple[int, int]:
     """How many documents were written, and how many of them replaced one."""
     written = updated = 0
-    with store.committing(staging) as changes:
+    with store.committing(staging.seal()) as changes:
         for records in staging.records(changed=True):
             written += len(records)
             updated += _remove(store, now, changes, [record.id for record in records])

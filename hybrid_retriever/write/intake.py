@@ -12,7 +12,7 @@ from hybrid_retriever.store.records import Record, to_record
 IDS_IN_MEMORY = 200_000
 
 
-def checked_records(items: Any) -> Iterator[Record]:
+def checked_records(items: Any, consequence: str = "") -> Iterator[Record]:
     """Refuses a bad item, or a repeated id, by its position. Equal items without ids collapse."""
     if hasattr(items, "columns"):  # iterating over it would give the columns
         raise InputError(
@@ -32,7 +32,7 @@ def checked_records(items: Any) -> Iterator[Record]:
             except InputError as error:
                 id = item.get("id") if isinstance(item, Mapping) else getattr(item, "id", None)
                 name = f"item {position} (id {id!r:.80})" if id else f"item {position}"
-                raise InputError(f"{name}: {error}; nothing was added") from None
+                raise InputError(f"{name}: {error}{consequence}") from None
 
 
 class SeenIds:

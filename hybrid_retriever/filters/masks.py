@@ -1,8 +1,6 @@
 """Evaluates filters as NumPy masks over one segment's documents."""
 
 import functools
-import os
-import threading
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -11,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.store.filters import Filter, Group, Test, keys_of
-from hybrid_retriever.store.metadata import revive
-from hybrid_retriever.store.values import Kind, readings, values_at
+from hybrid_retriever.filters.language import Filter, Group, Test, keys_of
+from hybrid_retriever.filters.values import Kind, readings, values_at
+from hybrid_retriever.metadata.encoding import revive
+from hybrid_retriever.parallel import ThreadLock
 
 MOST_COLUMNS = 64  # kept for a segment; filters from outside could name any number of keys
 
@@ -101,12 +100,12 @@ class ColumnCache:
 
     def __init__(self) -> None:
         self._loaded: dict[str, Column] = {}
-        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may leave one held
+        self._loading = ThreadLock()
 
     def mask(self, filter: Filter, read_metadata: Callable[[], Iterable[Any]]) -> Array:
         keys, loaded = keys_of(filter), self._loaded
         if not keys <= loaded.keys():
-            with self._locks.setdefault(os.getpid(), threading.Lock()):
+            with self._loading():
                 loaded = self._load(keys, read_metadata)
         return _evaluate(filter, loaded)
 

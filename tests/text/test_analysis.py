@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybrid_retriever import HybridRetriever, HybridRetrieverError
-from hybrid_retriever.sparse.tokens import ROLE_BITS, term_hash, tokenize
+from hybrid_retriever.sparse.streams import ROLE_BITS, term_hash, tokenize
 from hybrid_retriever.text.analyzers import make_analyzer
 from hybrid_retriever.text.languages import stop_words
 

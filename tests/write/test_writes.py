@@ -7,7 +7,7 @@ from conftest import WordEncoder
 
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.errors import InputError, ModelError, StorageError
-from hybrid_retriever.store import intake, merging, staging
+from hybrid_retriever.write import intake, merging, staging
 
 MODES = ["sparse", "dense", "hybrid"]
 

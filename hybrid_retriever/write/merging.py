@@ -2,9 +2,9 @@
 
 from hybrid_retriever.store.segment import stamp
 from hybrid_retriever.store.snapshot import Part, Snapshot
-from hybrid_retriever.store.staging import SEGMENT_CHARACTERS, Staging
 from hybrid_retriever.store.store import Store, housekeeping
 from hybrid_retriever.tiers import LARGEST_PART, parts_to_merge
+from hybrid_retriever.write.staging import SEGMENT_CHARACTERS, Staging
 
 
 def tidy(store: Store) -> None:
@@ -44,6 +44,6 @@ def _merge(store: Store, snapshot: Snapshot, parts: set[Part]) -> None:
                 # Damage must not be copied into a file with a fresh checksum.
                 store.verify(part)
                 staging.add_entries(part.entries())
-        with store.committing(staging) as changes:
+        with store.committing(staging.seal()) as changes:
             for part in parts:
                 changes.drop_segment(part.file.name)

@@ -9,11 +9,11 @@ import numpy as np
 from hybrid_retriever.dense.scan import nearest
 from hybrid_retriever.documents import Array, Hit, RankedList
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.filters.language import Filter
+from hybrid_retriever.metadata.encoding import decode_metadata
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
 from hybrid_retriever.sparse.scoring import best_rows, sum_totals
-from hybrid_retriever.store.filters import Filter
-from hybrid_retriever.store.metadata import decode_metadata
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.store.snapshot import Snapshot
 

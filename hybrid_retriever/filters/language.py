@@ -9,7 +9,7 @@ import numpy as np
 
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.store.values import Value, bounds, equals
+from hybrid_retriever.filters.values import Value, bounds, equals
 
 RANGES = ("$gt", "$gte", "$lt", "$lte")
 OPERATORS = "$eq $ne $gt $gte $lt $lte $in $nin $exists $not; between filters, $and $or $not"

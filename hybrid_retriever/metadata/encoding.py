@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.store.written import (
+from hybrid_retriever.metadata.written import (
     CodeCell,
     TextCell,
     TypedCell,

@@ -13,9 +13,9 @@ from hybrid_retriever.readers.files import ReadOptions, checked_options, folders
 from hybrid_retriever.readers.folders import as_named, list_files, locate
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.folder import os_errors
-from hybrid_retriever.store.sources import Ledger, Source
+from hybrid_retriever.sync.ledger import Ledger, SyncedSource
 from hybrid_retriever.sync.roster import Roster, Stamps
-from hybrid_retriever.sync.run import Progress, Run, SyncResult
+from hybrid_retriever.sync.run import ByteProgress, Run, SyncResult
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def sync(
     retriever: HybridRetriever,
     sources: Paths | None = None,
     *,
-    progress: Progress | None = None,
+    progress: ByteProgress | None = None,
     **options: Unpack[ReadOptions],
 ) -> SyncResult:
     """Index what is new or changed in `sources`, and remove what is gone from them.
@@ -91,15 +91,14 @@ def _ledger(retriever: HybridRetriever) -> Iterator[Ledger]:
     """Syncs take turns. Searches and other writes go on."""
     from filelock import FileLock, Timeout
 
-    store = retriever._store
-    store.check_writable()
-    ledger = Ledger(store.catalogue)
-    lock = FileLock(store.path / "sync.lock") if store.path else _in_memory
-    with os_errors(store.path):
+    catalogue = retriever.catalogue(writable=True)
+    ledger, folder = Ledger(catalogue), catalogue.path and catalogue.path.parent
+    lock = FileLock(folder / "sync.lock") if folder else _in_memory
+    with os_errors(folder):
         try:
-            lock.acquire(blocking=store.path is None)
+            lock.acquire(blocking=folder is None)
         except Timeout:
-            log.info("Waiting for another sync of %s", store.path)
+            log.info("Waiting for another sync of %s", folder)
             lock.acquire()
     try:
         ledger.create()
@@ -121,7 +120,7 @@ def _enrol(paths: set[Path], roster: Roster, result: SyncResult) -> set[str]:
     return names
 
 
-def _report_former_targets(link: Source, roster: Roster, result: SyncResult) -> None:
+def _report_former_targets(link: SyncedSource, roster: Roster, result: SyncResult) -> None:
     """Whether a link led to a source that was stored without its path, only the user knows."""
     for former in roster.former_targets(link):
         cure = f"if {link.path} used to lead there, forget {former.root}"
@@ -132,8 +131,8 @@ def _report_former_targets(link: Source, roster: Roster, result: SyncResult) -> 
 
 
 def _compare(
-    sources: list[Source], roster: Roster, stamps: dict[str, Stamps], run: Run
-) -> list[Source]:
+    sources: list[SyncedSource], roster: Roster, stamps: dict[str, Stamps], run: Run
+) -> list[SyncedSource]:
     """Tell `run` what has changed. Returns the sources that were deleted."""
     vanished = []
     empty: set[Path] = set()

@@ -1,6 +1,6 @@
 """Every release must open the stored indexes in fixtures/.
 
-`python tests/test_format.py` writes the one for the current format. Once a format has been
+`python tests/store/test_format.py` writes the one for the current format. Once a format has been
 released, its fixture never changes.
 """
 
@@ -16,7 +16,7 @@ from hybrid_retriever.store import catalogue, folder, segment, store
 from hybrid_retriever.store.arrays import Arrays
 from hybrid_retriever.text import analyzers
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 DURABLE = {"ids", "first_rows", "owners", "spans", "has_vector", "foreign", "fingerprints"} | {
     "vectors",
     *(name + end for name in ("titles", "metadata", "texts", "places") for end in ("", "_at")),

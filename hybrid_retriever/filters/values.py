@@ -11,7 +11,7 @@ from datetime import date, datetime, time, timedelta, timezone
 from enum import IntEnum, auto
 from typing import Any, TypeAlias
 
-from hybrid_retriever.store.written import CodeCell, TextCell, TypedCell, bare
+from hybrid_retriever.metadata.written import CodeCell, TextCell, TypedCell, bare
 
 FILE_KEYS = {"source", "format", "folder"}  # every row has them: they must not hide its `Source`
 TRUTHS = {"true": True, "false": False}

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.store.view import View
+from hybrid_retriever.search.view import View
 from hybrid_retriever.text.tokens import cautious_tokens
 
 # Each paragraph is one passage, and "topic07" is in the eighth alone.
@@ -368,6 +368,6 @@ def test_the_default_counter_fills_the_budget_with_english(tokenizers, name):
 def test_the_default_counter_fills_the_budget_with_code_and_tables(tokenizers):
     code = [Document(Path(each.__file__).read_text(), markup=False) for each in (random, base64)]
     check_filled(tokenizers, code, ["return bytes", "raise ValueError if"])
-    manual = [path.read_text("utf-8") for path in Path(__file__).parents[1].glob("docs/*.md")]
+    manual = [path.read_text("utf-8") for path in Path(__file__).parents[2].glob("docs/*.md")]
     tables = ["\n".join(re.findall(r"(?m)^\|.*", text)) for text in manual]
     check_filled(tokenizers, tables, ["the default", "a document or passage"])

@@ -26,10 +26,10 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Poolin
 
 from hybrid_retriever import HybridRetriever, cli
 from hybrid_retriever.dense.encoders import Embedder, describe
-from hybrid_retriever.dense.signature import distance
 from hybrid_retriever.dense.transformer import TransformerEncoder
 from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.runtime import compiler, loading, models
+from hybrid_retriever.runtime.signature import distance
 from hybrid_retriever.settings import DEFAULT_MODEL, Recipe, Space
 
 TEXTS = ["tides and the moon", "a kiln must cool", "bees carry pollen", "rye bread"]

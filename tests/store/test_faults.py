@@ -17,10 +17,11 @@ import numpy as np
 import pytest
 from conftest import WordEncoder
 
-from hybrid_retriever import Document, HybridRetriever, preparing, writing
+from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.errors import StorageError
-from hybrid_retriever.store import arrays, folder, staging
+from hybrid_retriever.store import arrays, folder
 from hybrid_retriever.store.database import file_uri
+from hybrid_retriever.write import preparing, staging, writing
 
 KILL_ROUNDS = int(os.environ.get("KILL_ROUNDS", "8"))
 CTRL_C_STRIDE = int(os.environ.get("CTRL_C_STRIDE", "7"))  # 1 tries every place on disk too
@@ -60,16 +61,11 @@ OPERATIONS = {
     "reindex": lambda r: r.reindex(language="french"),
 }
 WRITE_PATH = tuple(
-    str(Path(writing.__file__).parent / name)
+    str(Path(writing.__file__).parents[1] / name)
     for name in (
-        *("writing.py", "store/store.py", "store/catalogue.py", "store/database.py"),
-        *(
-            "store/folder.py",
-            "store/arrays.py",
-            "store/merging.py",
-            "store/staging.py",
-            "store/backup.py",
-        ),
+        *("write/writing.py", "write/merging.py", "write/staging.py"),
+        *("store/store.py", "store/catalogue.py", "store/database.py"),
+        *("store/folder.py", "store/arrays.py", "store/backup.py"),
     )
 )
 

@@ -11,42 +11,42 @@ from typing import Any
 
 from hybrid_retriever.integrations.chunks import CHUNK
 
-Filter = Mapping[str, Any]
+Condition = Mapping[str, Any]
 
-NOTHING: Filter = {CHUNK: {"$in": []}}
+NOTHING: Condition = {CHUNK: {"$in": []}}
 ORDERS = {">": "$gt", ">=": "$gte", "<": "$lt", "<=": "$lte"}
 _PYTHON_ORDERS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 
 
-def together(*filters: Filter | None) -> Filter | None:
+def together(*filters: Condition | None) -> Condition | None:
     """All the filters that were given: one can narrow another, but never widen it."""
     given = [each for each in filters if each is not None and each != {}]
     return all_of(given) if given else None
 
 
-def all_of(filters: Iterable[Filter]) -> Filter:
+def all_of(filters: Iterable[Condition]) -> Condition:
     members = list(filters)
     return _group("$and", members) if members else negated(NOTHING)
 
 
-def any_of(filters: Iterable[Filter]) -> Filter:
+def any_of(filters: Iterable[Condition]) -> Condition:
     members = list(filters)
     return _group("$or", members) if members else NOTHING
 
 
-def negated(filter: Filter) -> Filter:
+def negated(filter: Condition) -> Condition:
     return {"$not": filter}
 
 
-def either(condition: Filter, then: Filter, otherwise: Filter) -> Filter:
+def either(condition: Condition, then: Condition, otherwise: Condition) -> Condition:
     return any_of([all_of([condition, then]), all_of([negated(condition), otherwise])])
 
 
-def exists(key: str) -> Filter:
+def exists(key: str) -> Condition:
     return {key: {"$exists": True}}
 
 
-def holds(key: str, values: Iterable[Any]) -> Filter:
+def holds(key: str, values: Iterable[Any]) -> Condition:
     """The value, or an item of the list, equals one of `values`."""
     listed = list(values)
     twins = [
@@ -55,16 +55,16 @@ def holds(key: str, values: Iterable[Any]) -> Filter:
     return {key: {"$in": listed + twins}}
 
 
-def equals(key: str, values: Iterable[Any]) -> Filter:
+def equals(key: str, values: Iterable[Any]) -> Condition:
     return single(key, holds(key, values))
 
 
-def is_none(key: str) -> Filter:
+def is_none(key: str) -> Condition:
     """Missing, or None."""
     return any_of([negated(exists(key)), equals(key, [None])])
 
 
-def ordered(key: str, sign: str, value: Any) -> Filter:
+def ordered(key: str, sign: str, value: Any) -> Condition:
     """`sign` is one of `ORDERS`."""
     if not _is_number(value):
         return single(key, {key: {ORDERS[sign]: value}})
@@ -72,7 +72,7 @@ def ordered(key: str, sign: str, value: Any) -> Filter:
     return single(key, any_of([{key: {ORDERS[sign]: value + 0}}, {key: {"$in": truths}}]))
 
 
-def single(key: str, filter: Filter) -> Filter:
+def single(key: str, filter: Condition) -> Condition:
     """`filter`, where `key` is neither a list nor inside one."""
     way = list(accumulate(key.split("."), "{}.{}".format))
     return all_of([filter, {f"{CHUNK}.lists": {"$nin": way}}])
@@ -82,5 +82,5 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float)
 
 
-def _group(name: str, members: list[Filter]) -> Filter:
+def _group(name: str, members: list[Condition]) -> Condition:
     return members[0] if len(members) == 1 else {name: members}

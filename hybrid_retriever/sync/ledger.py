@@ -31,7 +31,7 @@ SCHEMA = [
 ]
 
 
-class Source(NamedTuple):
+class SyncedSource(NamedTuple):
     name: str  # which begins the names of its files
     root: Path
     options: Any
@@ -53,17 +53,17 @@ class Ledger:
             for statement in SCHEMA:
                 connection.execute(statement)
 
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[SyncedSource]:
         tables = {name for (name,) in self._read("SELECT name FROM sqlite_master")}
         rows = self._read("SELECT * FROM sources ORDER BY name") if "sources" in tables else []
         paths = dict(self._read("SELECT * FROM source_paths") if "source_paths" in tables else [])
         sources = []
         for name, root, home, options in rows:
             path = self._follow(paths[name], home) if name in paths else None
-            sources.append(Source(name, self._follow(root, home), json.loads(options), path))
+            sources.append(SyncedSource(name, self._follow(root, home), json.loads(options), path))
         return sources
 
-    def remember(self, sources: Sequence[Source]) -> None:
+    def remember(self, sources: Sequence[SyncedSource]) -> None:
         rows = [
             (name, os.fsencode(root), os.fsencode(self._home), json.dumps(options))
             for name, root, options, _ in sources
@@ -77,7 +77,7 @@ class Ledger:
             ON CONFLICT (name) DO UPDATE SET path = excluded.path"""
         self._write((upsert_source, rows), (upsert_path, paths))
 
-    def forget(self, sources: Iterable[Source]) -> None:
+    def forget(self, sources: Iterable[SyncedSource]) -> None:
         names = [[source.name] for source in sources]
         self._write(
             ("DELETE FROM sources WHERE name = ?", names),

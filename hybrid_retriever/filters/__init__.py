@@ -1,0 +1,1 @@
+"""The filter language, and its masks over a segment's documents."""

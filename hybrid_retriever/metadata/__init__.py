@@ -1,0 +1,1 @@
+"""Metadata's values, and their stored form."""
