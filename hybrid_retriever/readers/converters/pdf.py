@@ -16,16 +16,9 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.converters import markdown
 from hybrid_retriever.readers.converters.markdown import Converted
 from hybrid_retriever.readers.converters.pdf_layout import Rank, blocks, body_style
-from hybrid_retriever.readers.converters.pdf_lines import (
-    BREAK,
-    NO_STYLE,
-    UNKNOWN,
-    Box,
-    Line,
-    PageText,
-    Piece,
-)
+from hybrid_retriever.readers.converters.pdf_lines import BREAK, UNKNOWN, PageText
 from hybrid_retriever.readers.converters.pdf_margins import keep_once, take_running_lines
+from hybrid_retriever.readers.converters.pdf_shapes import NO_STYLE, Box, Line, Piece
 
 NO_TITLE = re.compile(r"untitled$|\(anonymous\)$|microsoft word - ", re.IGNORECASE)
 LOST_LIGATURE = re.compile(f"{UNKNOWN}[a-z]{{2}}|[a-z]{{2}}{UNKNOWN}|[a-z]{UNKNOWN}[a-z]")
@@ -151,7 +144,9 @@ def _place(value: Piece, name: str, lines: list[Line]) -> None:
     box = value.box
     if beside := [line for line in lines if line.box.is_level_with(box)]:
         line = min(beside, key=lambda line: (line.box.left > box.right + 20, line.box.gap_to(box)))
-        line.pieces.insert(sum(piece.box.left < box.left for piece in line.pieces), value)
+        at = sum(piece.box.left < box.left for piece in line.pieces)
+        pieces = [*line.pieces[:at], value, *line.pieces[at:]]
+        lines[lines.index(line)] = Line(pieces, line.box, line.style)
         return
     above = [at for at, line in enumerate(lines) if line.box.top > box.top]
     nearest = min(

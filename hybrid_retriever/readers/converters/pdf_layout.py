@@ -12,14 +12,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from hybrid_retriever.readers.converters import markdown
-from hybrid_retriever.readers.converters.pdf_lines import (
-    BREAK,
-    NO_STYLE,
-    RIGHT_TO_LEFT,
-    Box,
-    Line,
-    Style,
-)
+from hybrid_retriever.readers.converters.pdf_lines import BREAK, RIGHT_TO_LEFT
+from hybrid_retriever.readers.converters.pdf_shapes import NO_STYLE, Box, Line, Style
 
 LARGER = 1.1  # than the body text, for a heading that is not bold
 LIST_MARK = re.compile(r"([^\w\s]|\(?\w{1,3}[.)]|\d+(\.\d+)+\.?|\[\w+\])(?= |$)")

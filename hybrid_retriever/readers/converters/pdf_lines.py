@@ -4,8 +4,6 @@ import ctypes
 import math
 import re
 import unicodedata
-from bisect import bisect_left
-from dataclasses import dataclass
 from itertools import groupby, pairwise, repeat
 from typing import Any, NamedTuple
 
@@ -14,10 +12,10 @@ import pypdfium2.raw as pdfium
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.readers.converters import markdown
+from hybrid_retriever.readers.converters.pdf_shapes import DESCENT, Box, Line, Piece, Style
 
 UNKNOWN = "\ufffd"  # a glyph for which the font names no character
 BREAK = "\ufffe"  # PDFium's mark for a hyphen at the end of a line
-DESCENT = 0.2  # the share of the size of type that is below the baseline
 SPACES = [ord(space) for space in " \t\r\n\xa0"]
 CONTROL = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f]")
 BOLD = re.compile(rb"bold|black|heavy|demi|medi|bx|cmb\d", re.IGNORECASE)
@@ -28,70 +26,25 @@ COMBINING = "\u0308\u0301\u0300\u0302\u0303\u0304\u0306\u0307\u030a\u030b\u030c\
 TEX_LIGATURES = {"\x1b": "ff", "\x1c": "fi", "\x1d": "fl", "\x1e": "ffi", "\x1f": "ffl"}
 TEX_LIGATURE = re.compile("[\x1b-\x1f](?:(?=[a-z])|(?<=[a-z].))")
 RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff]")
-NEEDS_A_CLOSER_LOOK = re.compile(f"[{LOOSE_ACCENTS}]|{RIGHT_TO_LEFT.pattern}")
 
-# With plain addresses for arguments, PDFium writes each box straight into an array.
+# These take and give plain addresses, which is several times quicker.
+_get_object = ctypes.cast(
+    pdfium.FPDFText_GetTextObject, ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
+)
 _get_box = ctypes.cast(
     pdfium.FPDFText_GetLooseCharBox,
     ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p),
 )
 
 
-class Box(NamedTuple):
-    """In points, turned so that the page's text is upright."""
+class Joints(NamedTuple):
+    """Masks over a page's glyphs, which tell what follows each."""
 
-    left: float
-    bottom: float
-    right: float
-    top: float
-
-    @property
-    def height(self) -> float:
-        return self.top - self.bottom
-
-    @property
-    def baseline(self) -> float:
-        return self.bottom + DESCENT * self.height
-
-    def gap_to(self, other: "Box") -> float:
-        """Sideways. It is negative where one is over the other."""
-        return max(other.left - self.right, self.left - other.right)
-
-    def is_level_with(self, other: "Box") -> bool:
-        shared = min(self.top, other.top) - max(self.bottom, other.bottom)
-        return shared > 0.4 * min(self.height, other.height)
-
-    def union(self, other: "Box") -> "Box":
-        left, bottom = min(self.left, other.left), min(self.bottom, other.bottom)
-        return Box(left, bottom, max(self.right, other.right), max(self.top, other.top))
-
-
-class Style(NamedTuple):
-    """Styles sort by prominence."""
-
-    size: float
-    bold: bool = False
-
-
-NO_STYLE = Style(0)  # of a value that was filled in
-
-
-class Piece(NamedTuple):
-    """Text with no wide gap in it: a whole line, or a cell."""
-
-    text: str
-    box: Box
-
-
-@dataclass(eq=False)
-class Line:
-    pieces: list[Piece]
-    box: Box
-    style: Style
-
-    @property
-    def text(self) -> str:
-        return " ".join([piece.text for piece in self.pieces])
+    ends_line: Array
+    ends_piece: Array
+    ends_word: Array
+    lacks_space: Array
+    is_odd: Array  # its word must be put together glyph by glyph
 
 
 class PageText:
@@ -99,15 +52,17 @@ class PageText:
 
     def __init__(self, text_page: Any) -> None:
         self._page = text_page.raw
+        self._address = ctypes.cast(self._page, ctypes.c_void_p).value
         self._text = _text(text_page)
         codes = np.frombuffer(self._text.encode("utf-32-le", "surrogatepass"), np.uint32)
-        self._at: list[int] = np.flatnonzero(~np.isin(codes, SPACES)).tolist()
+        is_glyph = ~np.equal.outer(SPACES, codes).any(axis=0)
+        self._codes = codes[is_glyph]
+        self._at: list[int] = np.flatnonzero(is_glyph).tolist()
         self._turns = self._quarter_turns()
         corners = np.zeros((len(self._at), 4), np.float32)
-        page = ctypes.cast(self._page, ctypes.c_void_p).value
         rows = range(corners.ctypes.data, corners.ctypes.data + corners.nbytes, 16)
-        list(map(_get_box, repeat(page), self._at, rows))
-        left, top, right, bottom = np.nan_to_num(corners.T)
+        list(map(_get_box, repeat(self._address), self._at, rows))
+        left, top, right, bottom = corners.T
         self._boxes = np.array(self.upright(left, bottom, right, top))
         self._set_heights()
 
@@ -119,30 +74,42 @@ class PageText:
     def lines(self) -> list[Line]:
         if not self._at:
             return []
-        left, bottom, right, top = self._boxes
-        # Of each glyph and the next, as the methods of Box have it.
-        height = _pairs(np.minimum, top - bottom)
-        is_level = _pairs(np.minimum, top) - _pairs(np.maximum, bottom) >= 0.4 * height
-        gap = _pairs(np.maximum, left) - _pairs(np.minimum, right)
-        is_shifted = (np.abs(np.diff(top - bottom)) > 0.1 * height) & (gap < 0.15 * height)
-        is_apart = gap > _pairs(np.maximum, top - bottom)
-        ends_line = ~is_level
-        # PDFium misses a space that is drawn as the spacing of two letters.
-        self._unspaced = np.flatnonzero((gap > 0.18 * height) & (np.diff(self._at) == 1)).tolist()
-
-        starts = np.append(0, np.flatnonzero(ends_line | is_apart) + 1)
+        joints = self._joints()
+        starts = np.append(0, np.flatnonzero(joints.ends_line | joints.ends_piece) + 1)
         lows = np.minimum.reduceat(self._boxes[:2], starts, axis=1)
         highs = np.maximum.reduceat(self._boxes[2:], starts, axis=1)
         boxes = map(Box._make, np.vstack([lows, highs]).T.tolist())
-        shifts = np.logical_or.reduceat(np.append(is_shifted & ~ends_line, False), starts)
+        are_odd = np.logical_or.reduceat(joints.is_odd | joints.lacks_space, starts)
         spans = pairwise([*starts.tolist(), len(self._at)])
         lines, pieces, first = [], [], 0
-        for (start, end), box, has_shift in zip(spans, boxes, shifts, strict=True):
-            pieces.append(Piece(self._spelling(start, end, has_shift), box))
-            if end == len(self._at) or ends_line[end - 1]:
+        for (start, end), box, is_odd in zip(spans, boxes, are_odd, strict=True):
+            text = self._word_by_word(start, end, joints) if is_odd else self._written(start, end)
+            pieces.append(Piece(_clean(text), box))
+            if end == len(self._at) or joints.ends_line[end - 1]:
                 lines.append(self._line(pieces, first, end))
                 pieces, first = [], end
         return lines
+
+    def _joints(self) -> Joints:
+        left, bottom, right, top = self._boxes
+        size, larger = _pairs(np.minimum, top - bottom), _pairs(np.maximum, top - bottom)
+        is_level = _pairs(np.minimum, top) - _pairs(np.maximum, bottom) >= 0.4 * size
+        gap = _pairs(np.maximum, left) - _pairs(np.minimum, right)
+        has_space = np.diff(self._at) > 1
+        # PDFium puts spaces around some superscripts and accents, and misses others.
+        shift = np.abs(np.diff(bottom + DESCENT * (top - bottom)))
+        is_script = (size < 0.9 * larger) & (shift > 0.05 * larger) & (gap < 0.1 * larger)
+        is_accent = np.equal.outer(list(map(ord, LOOSE_ACCENTS)), self._codes).any(axis=0)
+        is_attached = is_level & (is_script | (_pairs(np.logical_or, is_accent) & (gap < 0)))
+        is_right_to_left = (self._codes >= 0x590) & (self._codes < 0x900)
+        lacks_space = is_level & ~has_space & (gap > 0.18 * larger)
+        return Joints(
+            ends_line=~is_level,
+            ends_piece=gap > larger,
+            ends_word=has_space & ~is_attached,
+            lacks_space=np.append(lacks_space, False),
+            is_odd=np.append(is_attached, False) | is_right_to_left,
+        )
 
     def _quarter_turns(self) -> int:
         """By how many most of the text is turned."""
@@ -152,7 +119,10 @@ class PageText:
     def _set_heights(self) -> None:
         """By the baseline and the size of type, since fonts differ in the boxes that they give."""
         heights = self._boxes[1::2]
-        starts = np.flatnonzero(np.diff(heights, prepend=np.nan).any(axis=0)).tolist()
+        changes = np.flatnonzero(np.diff(heights, prepend=np.nan).any(axis=0)).tolist()
+        # Both are the same for all that one operator draws.
+        drawn = groupby(changes, lambda glyph: _get_object(self._address, self._at[glyph]))
+        starts = [next(glyphs) for _, glyphs in drawn]
         x, y = ctypes.c_double(), ctypes.c_double()
         baseline, was_turned = 0.0, False
         for start, end in pairwise([*starts, len(self._at)]):
@@ -196,38 +166,42 @@ class PageText:
             Style(round(2 * (top - bottom) + 0.01) / 2, is_bold),
         )
 
-    def _spelling(self, start: int, end: int, has_shift: bool) -> str:
-        gaps = self._unspaced[
-            bisect_left(self._unspaced, start) : bisect_left(self._unspaced, end - 1)
-        ]
-        is_spaced_out = 3 * len(gaps) > end - start
-        cuts = [] if is_spaced_out else [self._at[glyph] + 1 for glyph in gaps]
-        words = pairwise([self._at[start], *cuts, self._at[end - 1] + 1])
-        text = " ".join([self._text[first:last] for first, last in words])
-        if has_shift or NEEDS_A_CLOSER_LOOK.search(text):
-            text = self._glyph_by_glyph(start, end)
-        text = TEX_LIGATURE.sub(lambda code: TEX_LIGATURES[code[0]], text)
-        text = markdown.one_line(CONTROL.sub(UNKNOWN, text)) or UNKNOWN
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    def _written(self, start: int, end: int) -> str:
+        return self._text[self._at[start] : self._at[end - 1] + 1]
+
+    def _word_by_word(self, start: int, end: int, joints: Joints) -> str:
+        ends, lacking = joints.ends_word[start : end - 1], joints.lacks_space[start : end - 1]
+        is_spaced_out = 3 * lacking.sum() > end - start
+        cuts = start + 1 + np.flatnonzero(ends if is_spaced_out else ends | lacking)
+        odd = joints.is_odd[start:end].tolist()
+        words = []
+        for first, last in pairwise([start, *cuts.tolist(), end]):
+            is_odd = any(odd[first - start : last - start])
+            words.append(
+                self._glyph_by_glyph(first, last) if is_odd else self._written(first, last)
+            )
+        return " ".join(words)
 
     def _glyph_by_glyph(self, start: int, end: int) -> str:
-        boxes = list(map(Box._make, self._boxes[:, start:end].T.tolist()))
-        base = boxes[self._typical(start, end) - start]
+        boxes = self._boxes[:, start:end].T.tolist()
         glyphs: list[Piece] = []
-        previous = self._at[start] - 1
         for box, group in groupby(range(start, end), lambda glyph: boxes[glyph - start]):
-            places = [self._at[glyph] for glyph in group]
-            text = self._text[places[0] : places[-1] + 1]
+            text = "".join([self._text[self._at[glyph]] for glyph in group])
             # PDFium turns right-to-left text around, and with it the letters of one ligature.
-            glyph = Piece(text[::-1] if RIGHT_TO_LEFT.match(text) else text, box)
+            glyph = Piece(text[::-1] if RIGHT_TO_LEFT.match(text) else text, Box(*box))
             if glyphs and (letter := _accented(glyphs[-1], glyph) or _accented(glyph, glyphs[-1])):
                 glyphs[-1] = letter
-            elif places[0] == previous + 1 or _is_attached(glyphs[-1].box, box):
-                glyphs.append(glyph)
             else:
-                glyphs += [Piece(" ", base), glyph]
-            previous = places[-1]
-        return markdown.with_scripts(_with_marks(glyphs))
+                glyphs.append(glyph)
+        base = max(glyphs, key=lambda glyph: (glyph.text.isalnum(), glyph.box.height)).box
+        return markdown.with_scripts("".join([_marked(glyph, base) for glyph in glyphs]))
+
+
+def _clean(text: str) -> str:
+    if not text.isprintable():
+        text = CONTROL.sub(UNKNOWN, TEX_LIGATURE.sub(lambda code: TEX_LIGATURES[code[0]], text))
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return markdown.one_line(text) or UNKNOWN
 
 
 def _text(text_page: Any) -> str:
@@ -252,32 +226,14 @@ def _pairs(combine: np.ufunc, values: Array) -> Any:
     return combine(values[:-1], values[1:])
 
 
-def _marks(box: Box, base: Box) -> str:
-    """Those for a glyph that is smaller than another, and above or below it."""
-    if 0 < box.height < 0.9 * base.height:
-        if box.baseline > base.baseline + 0.15 * base.height:
-            return markdown.RAISE + markdown.END_RAISE
-        if box.baseline < base.baseline - 0.05 * base.height:
-            return markdown.LOWER + markdown.END_LOWER
-    return ""
-
-
-def _is_attached(before: Box, after: Box) -> bool:
-    """PDFium puts a space or a line break on either side of some superscripts."""
-    is_touching = abs(after.left - before.right) < 0.1 * after.height
-    return is_touching and bool(_marks(before, after) or _marks(after, before))
-
-
-def _with_marks(glyphs: list[Piece]) -> str:
-    text = ""
-    for is_space, group in groupby(glyphs, lambda glyph: glyph.text == " "):
-        word = list(group)
-        letters = [glyph.box for glyph in word if glyph.text.isalnum()]
-        base = max(letters, key=lambda box: box.height, default=word[0].box)
-        for glyph in word:
-            marks = "" if is_space else _marks(glyph.box, base)
-            text += marks[:1] + glyph.text + marks[1:]
-    return text
+def _marked(glyph: Piece, base: Box) -> str:
+    """A glyph that is smaller than its word may be a superscript or a subscript."""
+    if glyph.box.height < 0.9 * base.height:
+        if glyph.box.baseline > base.baseline + 0.15 * base.height:
+            return markdown.RAISED.format(glyph.text)
+        if glyph.box.baseline < base.baseline - 0.05 * base.height:
+            return markdown.LOWERED.format(glyph.text)
+    return glyph.text
 
 
 def _accented(accent: Piece, letter: Piece) -> Piece | None:

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from hybrid_retriever.readers.converters.markdown import PAGE_NUMBER, escaped, numeral
 from hybrid_retriever.readers.converters.pdf_layout import LARGER, Block
-from hybrid_retriever.readers.converters.pdf_lines import Box, Line, Style
+from hybrid_retriever.readers.converters.pdf_shapes import Box, Line, Style
 
 MOST_LINES = 3  # of a header or footer
 ROMAN = {numeral(number, "i"): number for number in range(1, 50)}
