@@ -9,7 +9,7 @@ from typing import Any, cast
 from hybrid_retriever.errors import InputError
 
 DOCUMENT_CHARACTERS = 100_000_000
-UNPACKED_BYTES = 50_000_000  # of a zipped document, without its pictures
+UNPACKED_BYTES = 50_000_000  # of a zipped document without its pictures, or a stream of a PDF
 TITLE_CHARACTERS = 10_000
 ID_BYTES = 1_024
 METADATA_CHARACTERS = 10_000_000

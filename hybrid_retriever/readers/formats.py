@@ -80,7 +80,8 @@ def _installed_version(library: str) -> str:
 def _format_of(path: Path) -> str:
     named = ENDINGS.get(ending(path), "text")
     with path.open("rb") as stream:
-        return format_by_content(stream, is_code=named == "code") or named
+        found = format_by_content(stream, is_code=named == "code") or named
+    return named if (named, found) == ("eml", "mbox") else found  # one message may open as many do
 
 
 def read_file(file: File) -> Items:

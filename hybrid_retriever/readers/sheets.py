@@ -66,7 +66,7 @@ def _blocks(cells: list[list[str]]) -> list[list[Row]]:
             blocks[-1] += block
         elif block:
             widest = max(map(_filled, block))
-            top = next(at for at, row in enumerate(block) if 2 * _filled(row) > widest)
+            top = next(at for at, row in enumerate(block) if _filled(row) > min(2, widest / 2))
             blocks += filter(None, [block[:top], block[top:]])
     return blocks
 
@@ -113,6 +113,7 @@ def _take_records(blocks: list[list[Row]], options: ReadOptions) -> list[Row]:
     texts = [header.cells.index(name) for name in columns.text]
     kept = [row for row in rows if not any(row.cells[at] for at in texts)]
     table[:] = [header, *kept] if kept else []
+    header = header._replace(cells=tuple(map(markdown.one_line, header.cells)))
     return [Row(row.line, tuple(row.cells[at] for at in used)) for row in (header, *rows)]
 
 

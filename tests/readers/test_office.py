@@ -70,6 +70,27 @@ def test_numbers_follow_a_style_and_count_a_skipped_level(saved):
     assert document.text.split()[::2] == ["1", "1.1", "2", "2.1.1", "2.2"]
 
 
+def test_lists_of_one_definition_share_a_count_until_one_restarts(saved):
+    rule = '<w:start w:val="1"/><w:numFmt w:val="lowerLetter"/><w:lvlText w:val="(%1)"/>'
+    restart = '<w:lvlOverride w:ilvl="0"><w:startOverride w:val="1"/></w:lvlOverride>'
+    numbering = (
+        f'<w:abstractNum w:abstractNumId="0"><w:lvl w:ilvl="0">{rule}</w:lvl></w:abstractNum>'
+    )
+    for id, override in enumerate(["", "", restart], 1):
+        numbering += f'<w:num w:numId="{id}"><w:abstractNumId w:val="0"/>{override}</w:num>'
+    item = (
+        '<w:p><w:pPr><w:numPr><w:numId w:val="{}"/></w:numPr></w:pPr><w:r><w:t>x</w:t></w:r></w:p>'
+    )
+    [document] = saved("a.docx", docx("".join(map(item.format, "12133")), numbering=numbering))
+    assert document.text.split()[::2] == ["(a)", "(b)", "(c)", "(a)", "(b)"]
+
+
+def test_a_table_of_contents_is_left_out(saved):
+    styles = '<w:style w:styleId="Verzeichnis1"><w:name w:val="toc 1"/></w:style>'
+    body = paragraph("Fees 2", "Verzeichnis1") + paragraph("Rent is due.")
+    assert saved("a.docx", docx(body, styles=styles))[0].text == "Rent is due."
+
+
 def test_old_check_boxes_differ(saved):
     box = (
         '<w:p><w:r><w:fldChar w:fldCharType="begin"><w:ffData><w:checkBox><w:default w:val="0"/>'

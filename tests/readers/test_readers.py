@@ -3,6 +3,7 @@
 import base64
 import json
 import sys
+import zlib
 
 import pytest
 from sample_documents import SAMPLES, docx, indexed, lines, pdf, sample, zipped
@@ -99,6 +100,9 @@ def test_an_error_names_the_file_and_the_cause(saved, name, content, cause):
 def test_a_file_that_unpacks_to_too_much_is_refused(saved):
     with pytest.raises(InputError, match="unpacks to over 50 MB"):
         saved("a.docx", docx(" " * limits.UNPACKED_BYTES))
+    packed = zlib.compress(b" " * (limits.UNPACKED_BYTES + 1), 1)
+    with pytest.raises(InputError, match="unpacks to over 50 MB"):
+        saved("a.pdf", pdf("?").replace(b">>stream\n?", b"/Filter/FlateDecode>>stream\n" + packed))
 
 
 def test_a_missing_library_names_the_extra(saved, monkeypatch):

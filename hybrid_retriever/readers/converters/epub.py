@@ -14,6 +14,8 @@ def from_epub(data: bytes) -> Converted:
     items = {item.get("id"): item for item in book.iter("{*}item")}
     spine = [items[each.get("idref")] for each in book.iter("{*}itemref")]
     names = [beside(main, item.get("href")) for item in spine if "html" in item.get("media-type")]
+    if missing := [name for name in names if not package.read(name)]:
+        raise InputError(f"it is damaged: its chapter {missing[0]!r} is missing")
     ciphers = package.tree("META-INF/encryption.xml").iter("{*}CipherReference")
     if {beside("", each.get("URI")) for each in ciphers} & set(names):
         raise InputError("it is encrypted; get a copy with no DRM")

@@ -48,7 +48,7 @@ STYLED_AS = {
 }
 SECTION = re.compile(r"sect|chapter|entry|head|title")
 BODY_TEXT = ("p", "ul", "ol", "dl", "pre", "table")
-MOST_SPANNED = 1000  # columns, as in browsers
+MOST_REPEATED = 100_000  # cells of a table; past it, they are left empty
 TOO_DEEP = "its tags are nested too deeply to read; close those that are left open"
 
 OPTIONS = ConversionOptions(
@@ -194,8 +194,12 @@ def _unfold(table: HtmlElement) -> None:
 
 def _repeat_spanning_cells(table: HtmlElement) -> None:
     """A cell that spans rows is a fact of each, and they may end up in different passages."""
+    heights = [_number(cell, "rowspan", 1) for cell in table.xpath("(tr | */tr)/*[@rowspan]")]
+    rows = _rows(table)
+    if not 0 < sum(min(height, len(rows)) for height in heights) <= MOST_REPEATED:
+        return
     spanning: dict[int, tuple[HtmlElement, int]] = {}  # by column: the cell, and its last row
-    for number, row in enumerate(_rows(table) if table.xpath(".//@rowspan") else ()):
+    for number, row in enumerate(rows):
         cells = iter(row.xpath("td | th"))
         column = 0
         while True:
@@ -204,10 +208,12 @@ def _repeat_spanning_cells(table: HtmlElement) -> None:
             if cell is None:
                 break
             if (height := _number(cell, "rowspan", 1)) > 1:
-                spanning[column] = cell, number + height - 1
+                is_short = len(cell.text_content()) <= markdown.LONGEST_REPEATED
+                repeated = cell if is_short else cell.makeelement(cell.tag, cell.attrib)
+                spanning[column] = repeated, number + height - 1
             cell.attrib.pop("rowspan", None)
             row.append(cell)
-            column += min(max(_number(cell, "colspan", 1), 1), MOST_SPANNED)
+            column += max(_number(cell, "colspan", 1), 1)
 
 
 def _unwrap_lines(page: HtmlElement) -> None:

@@ -72,7 +72,8 @@ def _part(part: Any, convert: Convert) -> Iterator[Converted]:
 
 def _content(part: Any, convert: Convert) -> Converted:
     data = part.get_payload(decode=True) or b""
-    if part.get_content_type() not in ("text/plain", "text/html", "text/csv", "text/markdown"):
+    is_text = part.get_content_maintype() in ("text", "multipart")  # or lacks its boundaries
+    if not is_text or part.get_content_subtype() in ("rtf", "calendar", "xml"):
         return convert(data)
     text = decoded(data, part.get_content_charset()).replace("\r\n", "\n")
     if part.get_content_subtype() == "html":

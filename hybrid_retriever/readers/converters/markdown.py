@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+LONGEST_REPEATED = 200  # characters of a cell that spans rows, and is written in each
 TICKED, UNTICKED = "☒", "☐"
 # What the Symbol and Wingdings fonts show for these private codes.
 SYMBOLS = str.maketrans("\uf0b7\uf0a7\uf0a8\uf06f\uf0fe\uf0fd\uf078\uf0fc\uf0fb", "••☐☐☒☒☒✓✗")

@@ -50,8 +50,8 @@ def rows(table: anydoc.Table) -> list[list[str]]:
             if cell := slot.cell:
                 row.append(_cell(cell.blocks))
             else:
-                is_below = slot.origin_col == len(row)
-                row.append(texts[slot.origin_row or 0][len(row)] if is_below else "")
+                above = texts[slot.origin_row or 0][len(row)] if slot.origin_col == len(row) else ""
+                row.append(above if len(above) <= markdown.LONGEST_REPEATED else "")
         texts.append(row)
     return texts
 

@@ -17,12 +17,16 @@ MARGINS = [
 def from_odt(data: bytes) -> Converted:
     package = mended(data)
     content, shared = package.tree("content.xml"), package.tree("styles.xml")
+    etree.strip_elements(content, f"{TEXT}table-of-content", f"{TEXT}alphabetical-index")
     _spell_out_numbers(content, shared)
+    for number in shared.iter(f"{TEXT}page-number", f"{TEXT}page-count"):
+        number.text = "1"  # it may be empty, and `margin_text` knows it by its digits
     styles = _styles(content, shared)
     for paragraph in list(content.iter(f"{TEXT}p")):
         name = attribute(paragraph, "style-name")
         if "Title" in (name, attribute(styles.get(name), "parent-style-name")):
             paragraph.tag = f"{TEXT}h"
+            paragraph.set(f"{TEXT}is-list-header", "true")  # it takes no number
     margins = [each for margin in shared.iter(*MARGINS) for each in margin.iter(f"{TEXT}p")]
     text = office.to_markdown(package.packed(), "odt")
     return Converted(markdown.paragraphs(text, *office.margin_text(map(_text, margins))))
@@ -41,7 +45,7 @@ def from_odp(data: bytes) -> Converted:
 
 def mended(data: bytes) -> Package:
     package = Package(data)
-    if package.tree("META-INF/manifest.xml").find(".//{*}encryption-data") is not None:
+    if b"encryption-data" in package.read("META-INF/manifest.xml"):
         raise InputError("it is encrypted; save a copy with no password")
     content = package.tree("content.xml")
     styles = _styles(content, package.tree("styles.xml"))

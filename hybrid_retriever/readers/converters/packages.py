@@ -32,8 +32,9 @@ class Package:
         self._parts = {name: self._unpack(name) for name in names}
 
     def read(self, name: str) -> bytes:
-        if name in self._parts:
-            return self._parts[name]
+        """A missing part is empty."""
+        if name in self._parts or name not in self._archive.namelist():
+            return self._parts.get(name, b"")
         self._allow([name])
         return self._unpack(name)
 

@@ -3,8 +3,9 @@
 import ctypes
 import re
 import threading
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import compress, count
 from string import punctuation
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import pypdfium2
 import pypdfium2.raw as pdfium
 
+from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.converters import markdown
 from hybrid_retriever.readers.converters.markdown import Converted
@@ -25,6 +27,9 @@ LOST_LIGATURE = re.compile(f"{UNKNOWN}[a-z]{{2}}|[a-z]{{2}}{UNKNOWN}|[a-z]{UNKNO
 UNREADABLE = re.compile(f"[{UNKNOWN}\ue000-\uf8ff]")
 BROKEN_WORD = re.compile(rf"\b(\w+){BREAK}(\w+)")
 BROKEN_BY_PAGE = re.compile(r"(?<=[a-z])-\f([a-z]+\S*) ?")
+STREAM = re.compile(rb"stream(?<!endstream)\r?\n")
+NOT_DRAWING = re.compile(rb"/Image|/EmbeddedFile|/Params|/3D|/Length1")
+BEST_DEFLATION = 1032
 STAMP_CHARACTERS = 100  # a scanner or an archive may print this much text on a scan
 BOXES = pdfium.FPDF_FORMFIELD_CHECKBOX, pdfium.FPDF_FORMFIELD_RADIOBUTTON
 
@@ -39,6 +44,7 @@ class Page(NamedTuple):
 
 
 def from_pdf(data: bytes) -> Converted:
+    _refuse_huge_streams(data)
     pages, title = _read(data)
     spoilt = [number for number, page in enumerate(pages) if LOST_LIGATURE.search(page.text)]
     if spoilt:
@@ -63,6 +69,18 @@ def from_pdf(data: bytes) -> Converted:
         if any(found)
     ]
     return Converted(_markdown(pages), "" if NO_TITLE.match(title) else title, remarks)
+
+
+def _refuse_huge_streams(data: bytes) -> None:
+    """PDFium unpacks a page's drawing whole. It never unpacks pictures or attachments for text."""
+    most = limits.UNPACKED_BYTES
+    for start in STREAM.finditer(data):
+        end = data.find(b"endstream", start.end())
+        described = data[max(0, start.start() - 1000) : start.start()].rpartition(b"obj")[2]
+        if (end - start.end()) * BEST_DEFLATION > most and not NOT_DRAWING.search(described):
+            with suppress(zlib.error):
+                if len(zlib.decompressobj().decompress(data[start.end() : end], most + 1)) > most:
+                    raise InputError(f"a part of it unpacks to over {most // 10**6} MB")
 
 
 def _is_garbled(text: str) -> bool:

@@ -8,6 +8,7 @@ from lxml import etree
 from hybrid_retriever.readers.converters import markdown, office
 from hybrid_retriever.readers.converters.markdown import Converted
 from hybrid_retriever.readers.converters.packages import Element, Package, attribute, like
+from hybrid_retriever.readers.converters.word_numbering import Numbering
 
 # Most of a small file can be these, and they say nothing about its text.
 IDLE_STYLES = re.compile(
@@ -15,12 +16,17 @@ IDLE_STYLES = re.compile(
     rb'|<w:style w:type="table"[^<>]*(?<!/)>.*?</w:style>',
     re.DOTALL,
 )
+CONTENTS_STYLE = re.compile(r"(toc|contents) (\d|heading)", re.IGNORECASE)
 OFF = ("0", "false", "off")
 
 
 class Styles:
     def __init__(self, tree: Element) -> None:
         self._styles = {attribute(style, "styleId"): style for style in tree.iter("{*}style")}
+
+    def name(self, id: str) -> str:
+        """It is in English, whatever the language of the id."""
+        return attribute(self._styles[id].find("{*}name"), "val") if id in self._styles else ""
 
     def find(self, element: Element, kind: str, path: str) -> Element | None:
         """A property of a paragraph (`p`) or run (`r`): its own, or else its style's."""
@@ -49,7 +55,9 @@ def from_docx(data: bytes) -> Converted:
     body, styles = package.tree(main), Styles(tree("styles"))
     for part in [body, *trees("footnotes", "endnotes", "header", "footer")]:
         _mend_runs(part, styles)
-    _mend_levels(body, styles, tree("numbering"))
+    _remove_contents(body, styles)
+    for numbering in trees("numbering"):
+        _spell_out_numbers(body, styles, Numbering(numbering))
     _add_comments(body, tree("comments"))
     margins = (text for part in trees("header", "footer") for text in _paragraphs(part))
     text = office.to_markdown(package.packed(), "docx")
@@ -77,32 +85,30 @@ def _mend_runs(part: Element, styles: Styles) -> None:
         run.addprevious(_run(run, f"{mark} "))
 
 
-def _mend_levels(body: Element, styles: Styles, numbering: Element) -> None:
-    """Word takes a paragraph's level from its style too, and counts a level that is skipped."""
-    lists = {
-        attribute(each, "numId"): attribute(each[0], "val") for each in numbering.iterfind("{*}num")
-    }
-    depths: dict[str, int] = {}
-    for paragraph in list(body.iter("{*}p")) if lists else ():
-        number = attribute(styles.find(paragraph, "p", "{*}numPr/{*}numId"), "val")
-        if number not in lists:
+def _remove_contents(body: Element, styles: Styles) -> None:
+    """A table of contents keeps its fields, which may end in another paragraph, but no text."""
+    for style in body.iter("{*}pStyle"):
+        if CONTENTS_STYLE.fullmatch(styles.name(attribute(style, "val"))):
+            for text in style.getparent().getparent().iter("{*}t"):
+                text.text = ""
+
+
+def _spell_out_numbers(body: Element, styles: Styles, numbering: Numbering) -> None:
+    """anydoc counts lists apart that Word counts as one, and misses a style's level."""
+    copies = {each for fallback in body.iter("{*}Fallback") for each in fallback.iter("{*}p")}
+    for paragraph in [each for each in body.iter("{*}p") if each not in copies]:
+        list_id = attribute(styles.find(paragraph, "p", "{*}numPr/{*}numId"), "val")
+        if not list_id or paragraph.find("{*}pPr/{*}rPr/{*}del") is not None:
             continue
-        level = int(attribute(styles.find(paragraph, "p", "{*}numPr/{*}ilvl"), "val", "0"))
-        for skipped in range(depths.get(lists[number], level) + 1, min(level, 9)):
-            paragraph.addprevious(etree.Element(paragraph.tag))
-            _set_level(paragraph.getprevious(), number, skipped)
-        depths[lists[number]] = level
-        _set_level(paragraph, number, level)
-
-
-def _set_level(paragraph: Element, number: str, level: int) -> None:
-    if paragraph.find("{*}pPr") is None:
-        paragraph.insert(0, etree.Element(like(paragraph, "pPr")))
-    properties = paragraph.find("{*}pPr")
-    etree.strip_elements(properties, "{*}numPr")
-    place = etree.SubElement(properties, like(paragraph, "numPr"))
-    for name, value in (("ilvl", str(level)), ("numId", number)):
-        etree.SubElement(place, like(paragraph, name), {like(paragraph, "val"): value})
+        level = attribute(styles.find(paragraph, "p", "{*}numPr/{*}ilvl"), "val", "0")
+        if (label := numbering.next_label(list_id, int(level))) is None:
+            continue
+        properties = paragraph.find("{*}pPr")
+        etree.strip_elements(properties, "{*}numPr")
+        unnumbered = etree.SubElement(properties, like(paragraph, "numPr"))
+        etree.SubElement(unnumbered, like(paragraph, "numId"), {like(paragraph, "val"): "0"})
+        if label and any(text.text for text in paragraph.iter("{*}t")):
+            properties.addnext(_run(paragraph, f"{label} "))
 
 
 def _add_comments(body: Element, comments: Element) -> None:
