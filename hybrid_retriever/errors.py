@@ -2,10 +2,26 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Self
 
 
 class HybridRetrieverError(Exception):
     """Base of every error that this package raises on purpose."""
+
+    in_command = ""  # the message for the command line, where the cure is written differently
+
+    @classmethod
+    def with_cure(cls, cause: str, in_python: str, in_command: str) -> Self:
+        error = cls(cause + in_python)
+        error.in_command = cause + in_command
+        return error
+
+    @classmethod
+    def needing_reindex(cls, cause: str, option: str) -> Self:
+        flag = option.replace("_", "-")
+        return cls.with_cure(
+            cause, f", or call reindex({option}=...)", f", or run reindex --{flag}"
+        )
 
 
 class InputError(HybridRetrieverError, ValueError):

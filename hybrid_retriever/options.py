@@ -74,18 +74,12 @@ def storable(ranking: Ranking) -> Ranking:
 def matching_embedder(stored: Settings, options: Mapping[str, Any]) -> Embedder:
     """Refuses options that contradict how the index was built."""
     built, asked = stored.recipe, recipe_with(stored.recipe, options)
-    for name in options.keys() - {"model"}:
-        if getattr(asked, name) != getattr(built, name):
-            raise InputError(
-                f"this index was built with {name}={getattr(built, name)!r}, not "
-                f"{getattr(asked, name)!r}; leave the option out, or reindex with it"
-            )
-    for name, value in built.overrides.items():
-        if asked.overrides.get(name, value) != value:
-            raise InputError(
-                f"this index was built with {name}={value!r}, but the model that was passed has "
-                f"{asked.overrides[name]!r}; leave the model out, or reindex with it"
-            )
+    set_by_model = built.overrides.keys() & asked.overrides.keys()
+    for name in sorted(options.keys() - {"model"} | set_by_model):
+        if (old := getattr(built, name)) != (new := getattr(asked, name)):
+            option = name if name in options else "model"
+            cause = f"this index was built with {name}={old!r}, not {new!r}; leave {option} out"
+            raise InputError.needing_reindex(cause, option)
     embedder = Embedder(built, options.get("model"))
     if (asked.model, asked.custom_model) != (built.model, built.custom_model):
         if asked.model is None:

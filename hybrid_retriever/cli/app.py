@@ -104,7 +104,7 @@ def _app(arguments: Sequence[str]) -> typer.Typer:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, HybridRetrieverError):
-        return str(error)
+        return error.in_command or str(error)
     if hasattr(error, "format_message"):  # a mistake in the command line
         command = getattr(getattr(error, "ctx", None), "command_path", PROGRAM)
         return f"{error.format_message()} See '{command} --help'."

@@ -147,9 +147,11 @@ class Embedder:
     def embed(self, texts: Sequence[str], space: Space, *, queries: bool) -> Array:
         """Unit vectors that are sure to lie in `space`."""
         if self.encoder is None:
-            raise InputError(
-                "this index has no model; search in sparse mode, or reindex it with a model"
+            cures = (
+                "pass embedding=, or search by keywords",
+                "use --mode sparse, or reindex --model",
             )
+            raise InputError.with_cure("this index has no model; ", *cures)
         self.check(space)
         return self._encode(texts, space.dimension, queries)
 
@@ -211,7 +213,5 @@ def other_model(stored: str | None, given: str | None, reason: str = "") -> Mode
     how = "has changed since" if stored == given else f"is not {given!r}"
     if reason:
         how += f" ({reason})"
-    return ModelError(
-        f"the model of this index, {stored!r}, {how}, and vectors of two models cannot mix; "
-        "open it with the model that built it, or reindex it with this one"
-    )
+    cause = f"the model of this index, {stored!r}, {how}, and vectors of two models cannot mix"
+    return ModelError.needing_reindex(f"{cause}; open it with its own model", "model")
