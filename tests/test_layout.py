@@ -10,6 +10,7 @@ PACKAGE = Path(hybrid_retriever.__file__).parent
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py")}
 # Each imports only from the lines above its own.
 LAYERS = """
+    links
     errors documents parallel tiers
     limits
     fusion metadata text runtime

@@ -6,10 +6,16 @@ from hybrid_retriever.text.analyzers import UNSPACED
 
 Span = tuple[int, int]
 
-# A line end closes a sentence, unless the next line goes on in lower case.
+# A line end closes a sentence, unless the next line goes on in lower case. A table's row is one.
 SENTENCE = regex.compile(
-    r"\S.*?(?:[.!?؟।][\"'”’)\]]*(?=\s)|[。！？]|(?=[\n\r\f])(?!\r?\n[ \t]*+\p{Ll})|\Z)",
+    r"(?<![^\n])\|[^\r\n]*"
+    r"|\S.*?(?:[.!?؟।][\"'”’)\]]*(?=\s)|[。！？]|(?=[\n\r\f])(?!\r?\n[ \t]*+\p{Ll})|\Z)",
     regex.DOTALL,
+)
+# A last paragraph that only leads in to the next: a term, a signature, a directive, "For example:".
+LEAD_IN = regex.compile(
+    r"(?<=\S)\s*\n[ \t\r]*\n\s*(?P<lead>\.\. [\w:-]+::(?:.+\n){0,3}.*"
+    r"|(?![|>+*-] |```).{1,200}(?<![.!?。;}][\"'”’)\]*_`]*))\Z"
 )
 LINE = regex.compile(r"\S[^\r\n]*")
 WORD = regex.compile(rf"{UNSPACED}\p{{M}}*|[\S--{UNSPACED}]{{1,40}}", regex.VERSION1)
