@@ -1,11 +1,13 @@
 """The data model that every stage shares."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from hybrid_retriever.links import link_to
 
 Array: TypeAlias = NDArray[Any]
 Vector: TypeAlias = Sequence[float] | Array
@@ -38,6 +40,11 @@ class Passage(NamedTuple):
     end: int
     headings: tuple[str, ...] = ()
     page: int | None = None
+    lines: tuple[int, int] | None = None
+    anchor: str = ""
+    table_header: str = ""  # of the table that it starts within
+    defines: tuple[str, ...] = ()  # names in source code
+    is_contents: bool = False  # a table of contents or an index, which only points elsewhere
 
 
 class LegRank(NamedTuple):
@@ -61,6 +68,15 @@ class Hit:
     page: int | None
     score: float
     legs: dict[str, LegRank]
+    _: KW_ONLY
+    lines: tuple[int, int] | None = None  # the first and the last in a text file, from 1
+    anchor: str = ""  # of the heading above it
+    table_header: str = ""  # of the table that `text` starts within
+
+    @property
+    def link(self) -> str | None:
+        """What opens the place, such as src/app.py#L12-L30, if the metadata names a file or URL."""
+        return link_to(self.metadata, self.lines, self.page, self.anchor)
 
 
 @dataclass(slots=True, eq=False)

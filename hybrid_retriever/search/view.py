@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import count, repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -101,12 +101,19 @@ class View:
         return self._candidates(RankedList(addresses, np.zeros(len(addresses), np.float32)))
 
     def read(self, candidates: Sequence[Candidate]) -> list[Hit]:
-        """Hits without their scores and legs."""
+        """Hits without their scores and legs. A document's metadata is decoded once."""
         hits = []
+        heads: dict[bytes, tuple[str, dict[str, Any]]] = {}
         for _, id, _, part, row in candidates:
-            (start, end, headings, page), text, title, stored = self._parts[part].segment.read(row)
-            metadata = decode_metadata(stored)
-            hits.append(Hit(id.decode(), text, start, end, title, metadata, headings, page, 0, {}))
+            segment = self._parts[part].segment
+            if id not in heads:
+                title, stored = segment.head(row)
+                heads[id] = title, decode_metadata(stored)
+            title, metadata = heads[id]
+            (start, end, headings, page, lines, anchor, header, *_), text = segment.read(row)
+            hit = Hit(id.decode(), text, start, end, title, {**metadata}, headings, page, 0, {})
+            hit.lines, hit.anchor, hit.table_header = lines, anchor, header
+            hits.append(hit)
         return hits
 
     def vectors(self, candidates: Sequence[Candidate]) -> Array:

@@ -23,9 +23,10 @@ from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
 from hybrid_retriever.sparse.streams import tokenize
 from hybrid_retriever.store.arrays import Arrays
 from hybrid_retriever.text.analyzers import Analyzer
-from hybrid_retriever.text.chunking import caption
+from hybrid_retriever.text.chunking import keyword_fields
+from hybrid_retriever.text.places import with_places
 
-LAYOUT = 3  # of the derived arrays; raise it when they change, and they are rebuilt
+LAYOUT = 4  # of the derived arrays; raise it when they change, and they are rebuilt
 NO_FINGERPRINT = b""
 PARSED_AT_ONCE = 64  # documents' metadata: few enough to be freed before a garbage collection
 
@@ -58,7 +59,7 @@ class Entry(NamedTuple):
 
 def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Array]:
     entries = sorted(entries, key=lambda entry: entry.id)  # code point order is UTF-8's too
-    rows = [(entry, passage) for entry in entries for passage in entry.passages]
+    rows = [row for entry in entries for row in _rows_of(entry)]
     embedded = [each for entry in entries for each in entry.embedded]
     dimension = next((len(each.vector) for each in embedded if each.vector is not None), 0)
     vectors = np.zeros((len(rows), dimension), np.float32)
@@ -67,7 +68,6 @@ def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Arra
             vectors[row] = each.vector
     fingerprints = np.array([each.fingerprint for each in embedded], "S")
     counts = [len(entry.passages) for entry in entries]
-    fields = (field for entry in entries for field in _fields(entry))
     return {
         "ids": np.array([entry.id.encode() for entry in entries]),
         "first_rows": np.cumsum([0, *counts]),
@@ -75,14 +75,14 @@ def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Arra
         **_strings("titles", (entry.title for entry in entries)),
         **_strings("metadata", (entry.metadata + "," for entry in entries)),
         **_strings("texts", (entry.text for entry in entries)),
-        **_strings("places", (json.dumps(p[2:]) if p.headings or p.page else "" for _, p in rows)),
+        **_strings("places", (json.dumps(p[2:]) if any(p[2:]) else "" for p, _ in rows)),
         "spans": np.array([span for entry in entries for span in _spans(entry)], np.uint32),
         "has_vector": np.array([each.vector is not None for each in embedded]),
         "foreign": np.array([each.foreign for each in embedded]),
         "fingerprints": fingerprints,
         "fingerprint_order": fingerprints.argsort(),
         **Vectors.build(vectors)._asdict(),
-        **Postings.build(tokenize(analyzer, fields))._asdict(),
+        **Postings.build(tokenize(analyzer, (fields for _, fields in rows)))._asdict(),
     }
 
 
@@ -128,14 +128,18 @@ class Segment:
         vector: Array = self.arrays.between("vectors", row, row + 1)[0]
         return vector
 
-    def read(self, row: int) -> tuple[Passage, str, str, str]:
-        """A passage, its text, and its document's title and metadata."""
+    def read(self, row: int) -> tuple[Passage, str]:
+        """A passage and its text."""
         document = self.owners[row]
         start, end, first_byte, last_byte = self.spans[row].tolist()
         at = self.arrays["texts_at"].item(document)
         text = str(self.arrays.between("texts", at + first_byte, at + last_byte).data, "utf-8")
-        title, metadata = self._string("titles", document), self._string("metadata", document)
-        return self._passage(row, start, end), text, title, metadata[:-1]
+        return self._passage(row, start, end), text
+
+    def head(self, row: int) -> tuple[str, str]:
+        """The title and metadata of a passage's document."""
+        document = self.owners[row]
+        return self._string("titles", document), self._string("metadata", document)[:-1]
 
     def entry(self, document: int) -> Entry:
         """A document as it was built in. This reads durable arrays only."""
@@ -153,8 +157,8 @@ class Segment:
 
     def _passage(self, row: int, start: int, end: int) -> Passage:
         if place := self._string("places", row):
-            headings, page = json.loads(place)
-            return Passage(start, end, tuple(headings), page)
+            fields = [tuple(each) if type(each) is list else each for each in json.loads(place)]
+            return Passage(start, end, *fields)
         return Passage(start, end)
 
     def _string(self, name: str, number: int) -> str:
@@ -168,13 +172,17 @@ class Segment:
             yield from json.loads(f"[{str(stored[start : end - 1].data, 'utf-8')}]")
 
 
-def _fields(entry: Entry) -> Iterator[tuple[str, str]]:
-    """Each passage's caption and text, for the keyword leg. A whole file goes by its path too."""
+def _rows_of(entry: Entry) -> Iterator[tuple[Passage, tuple[str, str]]]:
+    """Each passage with its place in its file, and with what the keyword leg reads of it.
+
+    Both are derived here, so a segment that is rebuilt gains them too.
+    """
     metadata = json.loads(entry.metadata) if '"format"' in entry.metadata else {}
     is_file = "format" in metadata and metadata.get("source") == entry.id
-    path = entry.id.removesuffix(entry.title) if is_file else ""
-    for start, end, headings, _ in entry.passages:
-        yield f"{caption(entry.title, headings)} {path}", entry.text[start:end]
+    path = entry.id.removesuffix(entry.title) if is_file else ""  # a file goes by that too
+    for passage in with_places(entry.text, entry.passages, metadata["format"] if is_file else ""):
+        title, body = keyword_fields(entry.title, entry.text, passage)
+        yield passage, (f"{title} {path}", body)
 
 
 def _strings(name: str, strings: Iterable[str]) -> dict[str, Array]:

@@ -8,10 +8,18 @@ from itertools import pairwise
 from semantic_text_splitter import MarkdownSplitter, TextSplitter
 
 from hybrid_retriever.documents import Document, Passage
+from hybrid_retriever.text.contents import with_contents
+from hybrid_retriever.text.definitions import (
+    code_sections,
+    definition_marks,
+    find_definitions,
+    with_names,
+)
 from hybrid_retriever.text.outline import FENCE, find_headings, sections, without_anchors
 from hybrid_retriever.text.pages import sentence_over
-from hybrid_retriever.text.pieces import SENTENCE, WORD, Span
-from hybrid_retriever.text.syntax import syntax_of
+from hybrid_retriever.text.pieces import LEAD_IN, SENTENCE, WORD, Span
+from hybrid_retriever.text.syntax import LANGUAGE_ENDINGS, syntax_of
+from hybrid_retriever.text.table_headers import TableRows, column_names, find_tables, header_at
 
 # A text of a page or two is about one thing, and ranks best in as few pieces as possible. A long
 # one is about many, and small passages let a context hold more of the right ones. In between, the
@@ -31,6 +39,19 @@ def caption(title: str, headings: tuple[str, ...]) -> str:
     return " > ".join(dict.fromkeys(filter(None, (title, *headings)))) if headings else title
 
 
+def keyword_fields(title: str, text: str, passage: Passage) -> tuple[str, str]:
+    """What the keyword leg reads as a passage's title, and as its body."""
+    lead, body = caption(title, passage.headings), text[passage.start : passage.end]
+    if not any(passage[2:]):
+        return lead, without_anchors(body)
+    if passage.page:  # what runs over the page's end is found on its own page
+        body = body.partition("\f")[0]
+    if passage.is_contents:  # in a title so long, a word counts for little
+        return f"{lead}\n{body}", ""
+    lead = " ".join([lead, *definition_marks(passage)])
+    return lead, f"{passage.table_header}\n{without_anchors(body)}"
+
+
 class Chunker:
     """`window` is what the model reads of a passage. With no `size`, the text's length decides."""
 
@@ -48,23 +69,58 @@ class Chunker:
 
     def split(self, document: Document) -> list[Passage]:
         """At least one passage; together they cover all but white space."""
-        text = document.text
-        whole = [Passage(0, len(text))]
+        text, syntax = document.text, syntax_of(document)
         if document.embedding is not None:
-            return whole
+            return [Passage(0, len(text))]
+        if syntax in LANGUAGE_ENDINGS and "\f" not in text:
+            return self._split_code(document, syntax) or [Passage(0, 0)]
         tokens = self._measure(text, max(self.window, LONG_DOCUMENT_TOKENS))
-        if tokens <= self._room(document.title) and "\f" not in text:
-            return whole
-        return [
-            section._replace(start=start, end=end)
-            for section in sections(text, find_headings(text, syntax_of(document)))
-            for start, end in self._spans(document, section, tokens)
-        ] or [Passage(0, 0)]
+        if tokens > self._room(document.title) or "\f" in text:
+            passages = list(self._split_prose(document, syntax, tokens)) or [Passage(0, 0)]
+        elif document.metadata.get("source") == document.id:  # a small file may be all contents
+            passages = [Passage(0, len(text))]
+        else:
+            return [Passage(0, len(text))]
+        return with_contents(document.title, text, passages) if document.markup else passages
 
     def encoder_input(self, document: Document, passage: Passage) -> str:
-        lead = self._shorten(caption(document.title, passage.headings))
+        """Empty for a passage that gets no vector."""
+        if passage.is_contents:
+            return ""
+        lead = self._shorten(_lead(document, passage))
         text = without_anchors(document.text[passage.start : passage.end].strip())
         return f"{lead}\n{text}".strip()
+
+    def _split_prose(self, document: Document, syntax: str, tokens: int) -> Iterator[Passage]:
+        text = document.text
+        tables = find_tables(text) if document.markup else []
+        for section in sections(text, find_headings(text, syntax)):
+            room = self._room_beside_headers(document, section, tables)
+            for start, end in self._spans(document, section, room, tokens):
+                header = header_at(tables, start)
+                yield section._replace(start=start, end=end, table_header=header)
+
+    def _split_code(self, document: Document, language: str) -> list[Passage]:
+        text = document.text
+        definitions = find_definitions(text, language)
+        fits = functools.partial(self._fits, text, room=self._room(document.title))
+        passages = [
+            section._replace(start=start, end=end)
+            for section in code_sections(text, definitions, fits)
+            # A definition is about one thing, as a short document is.
+            for start, end in self._spans(
+                document, section, self._room(_lead(document, section)), 0
+            )
+        ]
+        return with_names(passages, definitions)
+
+    def _room_beside_headers(
+        self, document: Document, section: Passage, tables: list[TableRows]
+    ) -> int:
+        first, last = (bisect_left(tables, (at,)) for at in (section.start, section.end))
+        inside = [each for each in tables[max(0, first - 1) : last] if each.end > section.start]
+        headers = {"", *(table.header for table in inside)}
+        return min(self._room(_lead(document, section._replace(table_header=h))) for h in headers)
 
     def _shorten(self, lead: str) -> str:
         """A caption gets at most half of the window. The keyword leg still reads all of it."""
@@ -85,10 +141,9 @@ class Chunker:
     def _fits(self, text: str, start: int, end: int, room: int) -> bool:
         return self._measure(text[start:end], room) <= room
 
-    def _spans(self, document: Document, section: Passage, tokens: int) -> list[Span]:
+    def _spans(self, document: Document, section: Passage, room: int, tokens: int) -> list[Span]:
         """Cut one section of a document that has so many `tokens`."""
         text, is_short = document.text, tokens <= SHORT_DOCUMENT_TOKENS
-        room = self._room(caption(document.title, section.headings))
         size = room if is_short or self.size else min(room, SMALL_PASSAGE_TOKENS)
         overlap = min(self.overlap, size // 2)
         spans = list(self._cut(document, section, size - overlap, is_short))
@@ -105,12 +160,17 @@ class Chunker:
         return spans
 
     def _join(self, text: str, spans: list[Span], room: int, until: int) -> list[Span]:
-        """Where there is room, join a stub to what follows, and all that starts before `until`."""
+        """Where there is room, join stubs, the halves of a row, and all that is before `until`."""
         joined = spans[:1]
         for start, end in spans[1:]:
             is_wanted = start < until or self._fits(text, *joined[-1], STUB_TOKENS)
+            is_wanted = is_wanted or _cuts_a_row(text, joined[-1], start)
             if is_wanted and self._fits(text, joined[-1][0], end, room):
                 start, _ = joined.pop()
+            elif (lead := LEAD_IN.search(text, *joined[-1])) and self._fits(
+                text, lead.start("lead"), end, room
+            ):
+                joined[-1], start = (joined[-1][0], lead.start()), lead.start("lead")
             joined.append((start, end))
         return joined
 
@@ -160,3 +220,14 @@ class Chunker:
         """Aim at equal pieces, so that a text just over the limit leaves no stub."""
         tokens = self._measure(text, 4 * room)
         return tokens // -(-tokens // room) if 0 < tokens <= 4 * room else room
+
+
+def _lead(document: Document, passage: Passage) -> str:
+    """What the model reads before a passage: its caption, and the names of its table's columns."""
+    columns = column_names(passage.table_header)
+    return f"{caption(document.title, passage.headings)}\n{columns}".strip("\n")
+
+
+def _cuts_a_row(text: str, before: Span, start: int) -> bool:
+    line = text[before[0] : start].rpartition("\n")[2]
+    return line.startswith("|")

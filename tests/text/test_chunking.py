@@ -108,6 +108,12 @@ def test_a_heading_stays_with_the_long_paragraph_under_it():
     assert sum(piece.startswith("# Heading\n\nA sentence") for piece in found) == 9
 
 
+@pytest.mark.parametrize("lead", ["open(path, mode)", "For example:", ".. function:: f(a,\n   b)"])
+def test_a_line_that_leads_in_stays_with_what_follows(lead):
+    found = pieces(f"{lead}\n\n{'A sentence of some words. ' * 19}\n\n" * 30, None)
+    assert len(found) == 30 and all(piece.startswith(lead) for piece in found)
+
+
 @pytest.mark.parametrize("joint", ["\f", "\n\n12\n\f\n"])
 @pytest.mark.parametrize("size", [None, 22])
 def test_a_sentence_over_two_pages_stays_whole(joint, size):
