@@ -28,7 +28,7 @@ class Leg(NamedTuple):
 
     @property
     def is_search(self) -> bool:
-        return self.name.partition(":")[0] in LEGS
+        return self.name.partition(":")[0] in (*LEGS, "definition")
 
     @classmethod
     def of(cls, name: str, weight: float, found: Iterable[Candidate], request: Request) -> "Leg":

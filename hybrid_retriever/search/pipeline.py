@@ -10,6 +10,7 @@ from hybrid_retriever.search import legs
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.diversity import diversify
 from hybrid_retriever.search.legs import WHOLE, Key, Leg
+from hybrid_retriever.search.names import DEFINITION_WEIGHT, definitions_of
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.search.view import Candidate
 from hybrid_retriever.search.weights import leg_weights
@@ -47,7 +48,9 @@ class Fused(NamedTuple):
 
 def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
     """Run the legs for each phrasing of one query, and fuse all lists."""
-    is_fused = request.mode == "hybrid" or bool(phrasings[1:] or request.boost or request.rankings)
+    definitions = definitions_of(corpus, phrasings[0].text, request)
+    extras = phrasings[1:] or definitions or request.boost or request.rankings
+    is_fused = request.mode == "hybrid" or bool(extras)
     depth = leg_depth(request, is_fused)
     lists: list[Leg] = []
     for number, (text, vector) in enumerate(phrasings, 1):
@@ -64,6 +67,9 @@ def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
         if (weight := weights.get("dense", 0)) and vector is not None:
             found = legs.dense_leg(corpus, vector, request, depth)
             lists.append(Leg.of("dense" + suffix, weight, found, request))
+    if definitions:
+        weight = DEFINITION_WEIGHT * sum(leg.weight for leg in lists)
+        lists.append(Leg.of("definition", weight, definitions, request))
     if not is_fused:
         scores = {key: -found.loss for leg in lists for key, found in leg.candidates.items()}
         return Fused(lists, scores, list(scores), False)

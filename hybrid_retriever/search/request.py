@@ -79,7 +79,7 @@ class Request:
             raise InputError('rankings must map names to lists of ids, as in {"clicks": ["a"]}')
         self.boost = {key: limits.number(f"boost {key!r}", w) for key, w in self.boost.items()}
         self.rankings = {name: list(map(check_id, ids)) for name, ids in self.rankings.items()}
-        names = [*LEGS, "rerank", *self.boost, *self.rankings]
+        names = [*LEGS, "definition", "rerank", *self.boost, *self.rankings]
         if len(set(names)) < len(names) or not all(isinstance(name, str) for name in names):
             raise InputError(f"each ranked list needs a name of its own, but they are {names}")
         if self.mode == "hybrid" and not any(self.ranking.weights.get(leg, 1) for leg in LEGS):
