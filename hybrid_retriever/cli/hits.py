@@ -11,12 +11,15 @@ from typing import Any
 
 import typer
 
+from hybrid_retriever.context.sources import pages_of
 from hybrid_retriever.documents import Hit
 from hybrid_retriever.integrations.chunks import unpack
 from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import caption
 from hybrid_retriever.text.display import printable
+from hybrid_retriever.text.outline import without_anchors
+from hybrid_retriever.text.table_headers import column_names
 
 EXCERPT_CHARACTERS = 280
 SLACK = 20  # characters, to reach the end of a word
@@ -39,14 +42,15 @@ class HitPrinter:
 
     def print(self, hits: Sequence[Hit]) -> None:
         for rank, hit in enumerate(hits, 1):
-            place = f"page {hit.page}" if hit.page else f"{hit.start}-{hit.end}"
-            if isinstance(file := hit.metadata.get("source"), str) and not hit.id.startswith(file):
-                place = f"in {_one_line(file):.{WIDEST}}  {place}"
-            legs = ", ".join(f"{name} #{leg.rank}" for name, leg in hit.legs.items())
-            source = typer.style(f"{rank}. {_one_line(hit.id)}", fg="cyan", bold=True)
-            lines = [source + typer.style(f"  {place}  ({legs})", dim=True)]
+            name, place = citation(hit)
+            legs = ", ".join(f"{leg} #{found.rank}" for leg, found in hit.legs.items())
+            source = typer.style(f"{rank}. {name}", fg="cyan", bold=True)
+            lines = [
+                source + typer.style(f"  {place}  ({legs})" if place else f"  ({legs})", dim=True)
+            ]
             if not hit.id.endswith(heading := caption(hit.title, hit.headings)):
                 lines += [typer.style(line, bold=True) for line in self._wrap(_one_line(heading))]
+            lines += self._wrap(printable(column_names(hit.table_header)))
             if self._whole:
                 lines += map(self._highlight, printable(hit.text).splitlines())
             else:
@@ -55,7 +59,7 @@ class HitPrinter:
 
     def _excerpt(self, hit: Hit) -> str:
         """The stretch with the most different terms of the query; among equals, the first."""
-        text = _reflow(hit.text)
+        text = _reflow(without_anchors(hit.text))
         above = re.escape(hit.headings[-1] if hit.headings else hit.title)
         text = re.sub(rf"\A#* *{above}\n", "", text)  # the heading is shown already
         found = [(m.start(), terms) for m in WORD.finditer(text) if (terms := self._found(m[0]))]
@@ -91,17 +95,37 @@ class HitPrinter:
         return [piece for line in text.split("\n") for piece in wrapper.wrap(line)]
 
 
+def citation(hit: Hit) -> tuple[str, str]:
+    """A hit's id, or its link where that says the same and more; then the rest of its place."""
+    link, file = hit.link or "", hit.metadata.get("source")
+    if hit.anchor:
+        place = "lines {}-{}".format(*hit.lines) if hit.lines else ""
+    else:
+        place = "" if hit.lines else pages_of(hit) or f"{hit.start}-{hit.end}"
+    if link.partition("#")[0] == hit.id:
+        return link, place
+    where = link or (f"{_one_line(file):.{WIDEST}}" if isinstance(file, str) else "")
+    if not hit.id.startswith(where):
+        place = f"in {where}  {place}".rstrip()
+    return _one_line(hit.id), place
+
+
 def plain(value: Any) -> Any:
     """Results as JSON's types. A named tuple becomes an object."""
     if isinstance(value, Hit):
         value.metadata, _ = unpack(value.metadata)  # an adapter's notes are not the user's
-    if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        value = {**_fields(value), "link": value.link}
+    elif dataclasses.is_dataclass(value):
+        value = _fields(value)
     elif hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     return list(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
 def _reflow(text: str) -> str:

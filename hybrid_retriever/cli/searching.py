@@ -148,7 +148,7 @@ def context_command(
     Example:
       hybrid-retriever context "how do I reset it?" --index kb --max-tokens 1500
     """
-    from hybrid_retriever.cli.hits import plain
+    from hybrid_retriever.cli.hits import citation, plain
 
     options = _options(filter, phrase, mode, rerank, diversity, max_per_document, min_similarity)
     columns = (id_column, title_column, text_column)
@@ -164,7 +164,7 @@ def context_command(
         if sys.stdout.isatty():  # a prompt has no use for ids, but its reader has
             note("")
             for source in context.sources:
-                note(f"[{source.number}] is {source.id}, {source.start}-{source.end}")
+                note(f"[{source.number}] is {'  '.join(citation(source))}".rstrip())
     else:
         note("No hits, or none that fit.")
 

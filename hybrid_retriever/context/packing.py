@@ -4,7 +4,6 @@ Each piece is counted once, by itself. A counter need not be additive, so the fi
 counted again, and packed anew with less room if it is over.
 """
 
-import dataclasses
 import functools
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
@@ -16,17 +15,19 @@ from typing import cast
 from hybrid_retriever import limits
 from hybrid_retriever.context.excerpts import Excerpts
 from hybrid_retriever.context.repeats import Repeats
-from hybrid_retriever.context.sources import SEPARATOR, Context, Source, header, quote
+from hybrid_retriever.context.sources import SEPARATOR, Context, Source, header, quote, source_of
 from hybrid_retriever.documents import Hit, Passage
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.store.segment import Entry
+from hybrid_retriever.text.pages import sentence_over
 from hybrid_retriever.text.pieces import Span
 from hybrid_retriever.text.tokens import cautious_tokens
 
 MOST_TOKENS = 100_000_000
 WIDEST_GAP = 200  # characters of white space between passages that still count as adjacent
-LEAST_FRAGMENT = 50  # tokens; with less room, part of a sentence is not worth adding
+LEAST_FRAGMENT = 30  # tokens; with less room, part of a sentence is not worth adding
+MOST_REPEATS = 200  # to search past; what ranks behind a flood of copies is not worth its cost
 START, END, NUMBER = map(attrgetter, ("start", "end", "number"))
 
 
@@ -52,7 +53,7 @@ class Packer:
         self._excerpts = Excerpts(corpus, query)
 
     def pack(self, hits: Sequence[Hit]) -> tuple[Context, bool]:
-        """The context, and whether the budget ran out before the hits did."""
+        """The context, and whether more hits would add nothing to it."""
         room = self._budget - self._overhead
         for attempt in count():
             sources, spent, is_full = self._fill(hits, room)
@@ -66,16 +67,17 @@ class Packer:
         """Take hits in order. The first that does not fit is cut short, and is the last."""
         taken: defaultdict[str, list[Source]] = defaultdict(list)  # by document, in text order
         repeats = Repeats(self._excerpts.asked)
-        spent, is_full = 0, False
+        spent, skipped, is_full = 0, 0, False
         for rank, hit in enumerate(hits, 1):
             others = taken[hit.id]
             news = (0, len(hit.text)) if _covers(others, hit) else repeats.news(hit)
             if news is None:
+                skipped += 1
                 continue
             if news != (0, len(hit.text)):
-                hit = self._part(hit, news, rank)
+                hit = source_of(hit, rank, hit, hit.text, news)
             price = functools.partial(self._price, others)
-            choices = (self._source(hit, span, rank) for span in self._spans(hit, not others))
+            choices = self._choices(hit, rank, not others)
             whole = next((each for each in choices if price(each) <= room - spent), None)
             if source := whole or self._excerpt(hit, rank, price, room - spent):
                 spent += price(source)
@@ -88,33 +90,34 @@ class Packer:
         sources = sorted((each for others in taken.values() for each in others), key=NUMBER)
         for number, source in enumerate(sources, 1):
             source.number = number
-        return sources, spent, is_full
+        return sources, spent, is_full or skipped > MOST_REPEATS
 
-    def _spans(self, hit: Hit, is_new_document: bool) -> Iterator[Passage]:
+    def _choices(self, hit: Hit, number: int, is_new_document: bool) -> Iterator[Source]:
         """What could stand for `hit`, widest first."""
         if self._parent and is_new_document:
-            yield Passage(0, len(self._entry(hit.id).text), (), hit.page and 1)
+            top = Passage(0, 0, (), hit.page and 1, hit.lines and (1, 1))
+            yield source_of(hit, number, top, self._entry(hit.id).text)
         reach = self._neighbours
         while reach:
-            passages = self._entry(hit.id).passages
-            at = bisect_left(passages, hit.start, key=START)
-            last = passages[min(at + reach, len(passages) - 1)]
-            yield passages[max(0, at - reach)]._replace(end=max(last.end, hit.end))
+            text, passages = self._entry(hit.id).text, self._entry(hit.id).passages
+            at = bisect_right(passages, hit.start, key=START) - 1
+            first, last = passages[max(0, at - reach)], passages[min(at + reach, len(passages) - 1)]
+            stretch = text[first.start : max(last.end, hit.end)]
+            yield source_of(hit, number, first, stretch)
             reach //= 2
-        yield Passage(hit.start, hit.end, hit.headings, hit.page)
+        if hit.page and hit.text[:1].islower():
+            yield from self._from_page_before(hit, number)
+        yield source_of(hit, number, hit, hit.text)
 
-    def _source(self, hit: Hit, span: Passage, number: int) -> Source:
-        start, end, headings, page = span
-        if hit.start <= start <= end <= hit.end:
-            text = hit.text[start - hit.start : end - hit.start]
-        else:
-            text = self._entry(hit.id).text[start:end]
-        place = (text, start, end, hit.title, hit.metadata, headings, page)
-        return Source(hit.id, *place, hit.score, hit.legs, number)
-
-    def _part(self, hit: Hit, span: Span, number: int) -> Source:
-        start, end = (hit.start + at for at in span)
-        return self._source(hit, Passage(start, end, hit.headings, hit.page), number)
+    def _from_page_before(self, hit: Hit, number: int) -> Iterator[Source]:
+        """`hit`, with the start of its first sentence, if that is on the page before."""
+        text, passages = self._entry(hit.id).text, self._entry(hit.id).passages
+        before = passages[max(0, bisect_left(passages, hit.start, key=START) - 1)]
+        page_end = text.find("\f", before.start, min(before.end, hit.start))
+        if page_end >= 0 and (sentence := sentence_over(text, page_end)):
+            stretch = text[before.start : hit.end]
+            span = (max(0, sentence[0] - before.start), len(stretch))
+            yield source_of(hit, number, before, stretch, span)
 
     def _passages_in(self, hit: Hit, source: Source) -> list[tuple[tuple[str, ...], str]]:
         """The headings and text of each."""
@@ -128,11 +131,11 @@ class Packer:
         self, hit: Hit, number: int, price: Callable[[Source], int], room: int
     ) -> Source | None:
         def fits(span: Span) -> bool:
-            return price(self._part(hit, span, number)) <= room
+            return price(source_of(hit, number, hit, hit.text, span)) <= room
 
         in_pieces = number == 1 or room >= LEAST_FRAGMENT
         span = self._excerpts.best(hit.text, fits, in_pieces)
-        return self._part(hit, span, number) if span else None
+        return source_of(hit, number, hit, hit.text, span) if span else None
 
     def _price(self, others: list[Source], source: Source) -> int:
         """What `source` adds to those of its document."""
@@ -175,20 +178,17 @@ class Packer:
             at = bisect_left(others, touching[0].start, key=START)
             del others[at : at + len(touching)]
             first, end = min(touching[0], source, key=START), max(touching[-1].end, source.end)
-            source = dataclasses.replace(
-                min(*touching, source, key=NUMBER),
-                text=self._entry(source.id).text[first.start : end],
-                start=first.start,
-                end=end,
-                headings=first.headings,
-                page=first.page,
-            )
+            best, text = min(*touching, source, key=NUMBER), self._entry(source.id).text
+            source = source_of(best, best.number, first, text[first.start : end])
         insort(others, source, key=START)
 
     def _header(self, source: Source) -> str:
-        """Under a tight budget the number stands alone, to leave room for the text."""
-        full = header(source.number, source.label)
-        return full if 2 * self._count(full) <= self._budget else header(source.number)
+        """Under a tight budget the label gives way to the text, and then a table's header."""
+        columns = source.table_header and quote(source.table_header) + "\n"
+        for label in (source.label, ""):
+            if 2 * self._count(full := header(source.number, label) + columns) <= self._budget:
+                return full
+        return header(source.number)
 
 
 def _covers(others: list[Source], hit: Hit) -> bool:

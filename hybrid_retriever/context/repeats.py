@@ -14,11 +14,15 @@ from hybrid_retriever.text.pieces import Span
 
 # What one format writes and another does not: a link's target, a tag, a role, a directive.
 MARKUP = regex.compile(
-    r"\]\([^()\s]*\)|<[/\w][^<>\n]{0,200}>|:[\w:]{1,20}:(?=`)|^ *\.\. .*|^ *```.*", regex.MULTILINE
+    r"\]\([^()\s]*\)|<[/\w][^<>\n]{0,200}>"
+    r"|:[\w:]{1,20}:`(?:~[\w.]*\.)?|^ *\.\. .*|^ *```.*",
+    regex.MULTILINE,
 )
 WORDS = regex.compile(r"[\p{L}\p{M}\p{N}]+|[<>%\p{Sc}☐☑☒]|-(?=\d)")
 # Formats wrap their lines differently, so only a stop or a blank line ends a statement.
-STATEMENT = regex.compile(r"\S.*?(?:[.!?](?=\s)|[。！？]|(?=\n\s*\n|\n[|#])|\Z)", regex.DOTALL)
+STATEMENT = regex.compile(
+    r"\S.*?(?:(?<!\.)[.!?](?=\s)|[。！？]|(?=\n\s*\n|\n[|#])|\Z)", regex.DOTALL
+)
 
 
 class Repeats:

@@ -4,9 +4,13 @@ from dataclasses import dataclass
 
 import regex
 
-from hybrid_retriever.documents import Hit
+from hybrid_retriever.documents import Hit, Passage
 from hybrid_retriever.text.chunking import caption
 from hybrid_retriever.text.display import printable
+from hybrid_retriever.text.outline import without_anchors
+from hybrid_retriever.text.pieces import Span
+from hybrid_retriever.text.places import lines_of
+from hybrid_retriever.text.table_headers import find_tables, header_at
 
 SEPARATOR = "\n\n"
 LONGEST_NAME = 200
@@ -26,7 +30,7 @@ ESCAPED = r"\\\g<number>\\"  # as in Markdown: \[2\]
 class Source(Hit):
     """One stretch of a document in a context: `document.text[start:end] == text`.
 
-    `headings` and `page` are where it starts. `score` and `legs` are those of its best hit.
+    `headings`, `page` and `anchor` are where it starts. `score` and `legs` are its best hit's.
     """
 
     number: int = 0
@@ -38,11 +42,7 @@ class Source(Hit):
         name = printable(" ".join(caption(title, self.headings).split()))
         if len(name) > LONGEST_NAME:
             name = f"{name[: LONGEST_NAME // 2]}...{name[-LONGEST_NAME // 2 :]}"
-        if self.page is None:
-            return name
-        last = self.page + self.text.rstrip().count("\f")
-        pages = f"pages {self.page}-{last}" if last > self.page else f"page {self.page}"
-        return f"{name}, {pages}" if name else pages
+        return ", ".join(filter(None, (name, pages_of(self))))
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,37 @@ class Context:
         return self.text
 
 
+def source_of(
+    hit: Hit, number: int, place: Hit | Passage, text: str, span: Span | None = None
+) -> Source:
+    """`text`, which starts at `place` in the document of `hit`; or only a `span` of it."""
+    start, end = span or (0, len(text))
+    skipped, shown, table_header = text[:start], text[start:end], place.table_header
+    if skipped:
+        above = table_header and table_header + "\n"
+        table_header = header_at(find_tables(above + text), len(above) + start)
+    return Source(
+        *(hit.id, shown, place.start + start, place.start + end, hit.title, hit.metadata),
+        *(place.headings, place.page and place.page + skipped.count("\f")),
+        *(hit.score, hit.legs, number),
+        lines=place.lines and lines_of(shown, place.lines[0] + skipped.count("\n")),
+        anchor=place.anchor,
+        table_header=table_header,
+    )
+
+
+def pages_of(hit: Hit) -> str:
+    if hit.page is None:
+        return ""
+    last = hit.page + hit.text.rstrip().count("\f")
+    unit = "slide" if hit.metadata.get("format") == "pptx" else "page"
+    return f"{unit}s {hit.page}-{last}" if last > hit.page else f"{unit} {hit.page}"
+
+
 def header(number: int, label: str = "") -> str:
     return f"[{number}] {NUMBER_ANYWHERE.sub(ESCAPED, label)}".rstrip() + "\n"
 
 
 def quote(text: str) -> str:
-    """`text`, with no line that reads as the start of a source."""
-    return str(NUMBER_OPENING_LINE.sub(ESCAPED, text))
+    """`text`, with no anchors, and no line that reads as the start of a source."""
+    return str(NUMBER_OPENING_LINE.sub(ESCAPED, without_anchors(text)))

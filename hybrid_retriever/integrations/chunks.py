@@ -114,7 +114,14 @@ def passage_id(hit: Hit) -> str:
 
 def origin(hit: Hit, page_key: str) -> dict[str, Any]:
     """What a passage knows of its place in its document."""
-    known = {"title": hit.title, "headings": " > ".join(hit.headings), page_key: hit.page}
+    known = {
+        "title": hit.title,
+        "headings": " > ".join(hit.headings),
+        page_key: hit.page,
+        "lines": hit.lines and list(hit.lines),
+        "link": hit.link,
+        "table_header": hit.table_header,
+    }
     return {key: value for key, value in known.items() if value}
 
 

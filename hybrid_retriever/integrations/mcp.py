@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import AsyncIterator
 from itertools import accumulate
+from operator import not_
 from typing import Annotated, Any
 
 from hybrid_retriever.base import Retriever
@@ -58,8 +59,14 @@ class Excerpt(BaseModel):
     omitted_metadata: int = Field(description="How many keys were too large to show.")
 
 
-class Found(Excerpt):
+class Place(BaseModel):
+    lines: tuple[int, int] | None = Field(None, exclude_if=not_, description="In a text file.")
+    link: str | None = Field(None, exclude_if=not_, description="What opens this place. Cite it.")
+
+
+class Found(Place, Excerpt):
     page: int | None
+    table_header: str = Field("", exclude_if=not_, description="Of the table that `text` is in.")
     score: float = Field(description="Orders the hits, and measures nothing.")
 
 
@@ -72,7 +79,7 @@ class Stretch(Excerpt):
     length: int = Field(description="The whole document's. If `end` is less, `get` from there.")
 
 
-class Citation(BaseModel):
+class Citation(Place):
     number: int
     id: str
     start: int
@@ -127,7 +134,10 @@ class _Tools:
     ) -> Evidence:
         """Gather the best evidence for a question, as numbered sources to cite: [1], [2]..."""
         packed = self._retriever.context(query, max_tokens, filter=together(self._filter, filter))
-        sources = [Citation.model_validate(each, from_attributes=True) for each in packed.sources]
+        sources = [
+            Citation(number=each.number, id=each.id, start=each.start, end=each.end, **_place(each))
+            for each in packed.sources
+        ]
         return Evidence(text=packed.text, tokens=packed.tokens, sources=sources)
 
     def get(
@@ -148,9 +158,9 @@ class _Tools:
         return not self._parsed or ColumnCache().mask(self._parsed, lambda: [document.metadata])[0]
 
     def _found(self, hit: Hit) -> Found:
-        return Found(
-            **_excerpt(hit, hit.text[:PASSAGE_SIZE], hit.start), page=hit.page, score=hit.score
-        )
+        excerpt = _excerpt(hit, hit.text[:PASSAGE_SIZE], hit.start)
+        header = hit.table_header[:METADATA_SIZE]
+        return Found(**excerpt, **_place(hit), page=hit.page, table_header=header, score=hit.score)
 
 
 class _Server(MCPServer):
@@ -173,6 +183,11 @@ async def _guard_stdout(server: MCPServer) -> AsyncIterator[None]:
     """The SDK diverts the descriptor, but what a library prints would wait in Python's buffer."""
     with contextlib.redirect_stdout(sys.stderr):
         yield
+
+
+def _place(hit: Hit) -> dict[str, Any]:
+    link = hit.link if len(hit.link or "") <= METADATA_SIZE else None
+    return {"lines": hit.lines, "link": link}
 
 
 def _excerpt(source: Hit | Document, text: str, start: int) -> dict[str, Any]:

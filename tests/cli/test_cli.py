@@ -72,7 +72,7 @@ def test_files_are_searched_by_meaning_with_no_index(run, minilm):
 def test_a_hit_shows_its_source_its_ranks_and_the_terms(run, monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
     plain = run("search", "the connection", "-i", "kb")
-    assert plain.startswith("1. docs/net.md  0-78  (sparse #1)\n   Network\n")
+    assert plain.startswith("1. docs/net.md#resets  lines 1-5  (sparse #1)\n   Network\n")
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     coloured = run("search", "the connection", "-i", "kb")
     assert "that the peer dropped \x1b[33m\x1b[1mconnections\x1b[0m." in coloured

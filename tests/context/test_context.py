@@ -145,6 +145,21 @@ def test_the_budget_is_filled_however_many_hits_that_takes():
     assert len(retriever.context("note 7", 900, k=1).sources) == 1
 
 
+def test_a_flood_of_copies_is_not_read_to_its_end(monkeypatch):
+    retriever = index(*({"id": str(n), "text": "The same notice."} for n in range(5000)))
+    read, sizes = View.read, []
+    monkeypatch.setattr(
+        View, "read", lambda view, rows: sizes.append(len(rows)) or read(view, rows)
+    )
+    assert len(retriever.context("notice").sources) == 1 and sum(sizes) < 500
+
+
+def test_a_documents_metadata_is_decoded_once():
+    retriever = index(Document(BOOK.text, metadata={"readers": ["ann"]}), passage_tokens=20)
+    first, second = retriever.context("topic01 topic18").sources
+    assert first.metadata["readers"] is second.metadata["readers"]
+
+
 def test_adjacent_passages_merge_and_keep_the_better_place(book):
     query, order = "topic03 topic04 topic05 topic09", in_order("topic05", "topic09", "topic03")
     context = book.context(query, rerank=order)
