@@ -27,6 +27,7 @@ from hybrid_retriever.text.tokens import cautious_tokens
 MOST_TOKENS = 100_000_000
 WIDEST_GAP = 200  # characters of white space between passages that still count as adjacent
 LEAST_FRAGMENT = 30  # tokens; with less room, part of a sentence is not worth adding
+MOST_MISFITS = 4  # a long sentence or row may leave room that the next hits can use
 MOST_REPEATS = 200  # to search past; what ranks behind a flood of copies is not worth its cost
 START, END, NUMBER = map(attrgetter, ("start", "end", "number"))
 
@@ -64,10 +65,10 @@ class Packer:
         return Context(text, sources, tokens), is_full
 
     def _fill(self, hits: Sequence[Hit], room: int) -> tuple[list[Source], int, bool]:
-        """Take hits in order. The first that does not fit is cut short, and is the last."""
+        """Take hits in order. One that does not fit is cut short, and is usually the last."""
         taken: defaultdict[str, list[Source]] = defaultdict(list)  # by document, in text order
         repeats = Repeats(self._excerpts.asked)
-        spent, skipped, is_full = 0, 0, False
+        spent = skipped = misfits = 0
         for rank, hit in enumerate(hits, 1):
             others = taken[hit.id]
             news = (0, len(hit.text)) if _covers(others, hit) else repeats.news(hit)
@@ -82,15 +83,15 @@ class Packer:
             if source := whole or self._excerpt(hit, rank, price, room - spent):
                 spent += price(source)
                 self._merge(others, source)
-            if not whole:
-                is_full = True
+                for headings, text in self._passages_in(hit, source):
+                    repeats.add(hit, headings, text)
+            misfits += not whole
+            if misfits and (misfits == MOST_MISFITS or room - spent < LEAST_FRAGMENT):
                 break
-            for headings, text in self._passages_in(hit, whole):
-                repeats.add(hit, headings, text)
         sources = sorted((each for others in taken.values() for each in others), key=NUMBER)
         for number, source in enumerate(sources, 1):
             source.number = number
-        return sources, spent, is_full or skipped > MOST_REPEATS
+        return sources, spent, misfits > 0 or skipped > MOST_REPEATS
 
     def _choices(self, hit: Hit, number: int, is_new_document: bool) -> Iterator[Source]:
         """What could stand for `hit`, widest first."""
@@ -121,8 +122,8 @@ class Packer:
 
     def _passages_in(self, hit: Hit, source: Source) -> list[tuple[tuple[str, ...], str]]:
         """The headings and text of each."""
-        if source.text == hit.text:
-            return [(hit.headings, hit.text)]
+        if hit.start <= source.start and source.end <= hit.end:
+            return [(hit.headings, source.text)]
         text, passages = self._entry(hit.id).text, self._entry(hit.id).passages
         first, last = (bisect_left(passages, at, key=START) for at in (source.start, source.end))
         return [(each.headings, text[each.start : each.end]) for each in passages[first:last]]
