@@ -14,7 +14,7 @@ import Stemmer
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.text.languages import stop_words
 
-VERSION = 4  # raise it with any change to the terms produced: stored postings are then rebuilt
+VERSION = 5  # raise it with any change to the terms produced: stored postings are then rebuilt
 
 # What a term does in a passage. A plain word does both. An identifier counts once, as a whole,
 # while its parts hold the positions, so that "retry count" is a phrase in max_retry_count.
@@ -134,6 +134,8 @@ class StandardAnalyzer(Analyzer):
         self, word: str, terms: list[Term], joint: int = 0, role: int = COUNTED
     ) -> None:
         folded = _fold(word)
+        if HYPHENATED.fullmatch(folded):
+            folded = folded.replace("-", "")
         term = self._stem(folded) if _is_wordlike(folded) else folded
         if not _is_simple(word):
             for level in range(len(JOINTS) - 1 if word.isalnum() else joint, len(JOINTS)):
@@ -141,8 +143,6 @@ class StandardAnalyzer(Analyzer):
                     terms.append((term, role))
                     for part in parts:
                         self._take_apart(part, terms, level + 1, 0)
-                    if HYPHENATED.fullmatch(folded):
-                        terms.append((self._stem(folded.replace("-", "")), VARIANT))
                     return
         terms.append((term, role | POSITIONAL))
         if word.count(".") > 1:  # only numbers still have dots here; "2.1" should find 2.1.0
