@@ -14,14 +14,16 @@ OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # also the wrapper of an encrypted new file
 PACKAGES = {"word": "docx", "ppt": "pptx", "xl": "xlsx"}
 MIME_TYPES = {b"text": "odt", b"spreadsheet": "ods", b"presentation": "odp", b"epub": "epub"}
 PROLOG = rb"(?:\s|<\?[^<>]*>|<!--(?s:.*?)-->|<!DOCTYPE (?!html)[^<>]*>)*+"
-HEADERS = rb"(?:[\w-]+:.*\n(?:[ \t].*\n)*+)*?(?:MIME-Version|Content-Transfer-Encoding|Message-ID):"
+HEADERS = rb"(?:[\w-]+:.*\n(?:[ \t].*\n)*+)*?(?:MIME-Version|Content-Transfer-Encoding):"
 # A template or a script may open like these too, so they do not overrule the name of code.
 MARKUPS = {
     "html": re.compile(PROLOG + rb"<(?:!doctype html|html|head|body)[\s>]", re.IGNORECASE),
     "eml": re.compile(HEADERS, re.IGNORECASE),
     "mbox": re.compile(rb"From .*\n" + HEADERS, re.IGNORECASE),
 }
-NOTEBOOK = re.compile(rb'\s*\{\s*"(?:cells|metadata|nbformat)"(?s:.*)"cell_type"\s*:')
+NOTEBOOK = re.compile(
+    rb'\s*\{\s*"(?:cells|metadata|nbformat)"(?s:.*)"cell_type": ?"(code|markdown)"'
+)
 UNREAD = {
     "a flat OpenDocument file; save it as .odt, .ods or .odp": rb"<office:document\s",
     "Office's XML; save it as .docx or .xlsx": rb"<(?:w:wordDocument|pkg:package|Workbook)\s",

@@ -91,6 +91,14 @@ def test_a_table_of_contents_is_left_out(saved):
     assert saved("a.docx", docx(body, styles=styles))[0].text == "Rent is due."
 
 
+def test_symbols_and_unbreakable_hyphens_are_text(saved):
+    run = (
+        '<w:sym w:font="Wingdings" w:char="F0FE"/><w:noBreakHyphen/><w:t>5</w:t>'
+        '<w:sym w:font="Symbol" w:char="F06D"/><w:t>m</w:t>'
+    )
+    assert saved("a.docx", docx(f"<w:p><w:r>{run}</w:r></w:p>"))[0].text == "☒-5μm"
+
+
 def test_old_check_boxes_differ(saved):
     box = (
         '<w:p><w:r><w:fldChar w:fldCharType="begin"><w:ffData><w:checkBox><w:default w:val="0"/>'
@@ -112,13 +120,14 @@ def test_a_slide_is_a_page(format):
 
 @pytest.mark.parametrize("format", ["xlsx", "ods"])
 def test_cells_are_as_their_sheet_shows_them(format, caplog):
-    first, _, filtered, free = read(SAMPLES / f"book.{format}")
+    first, _, filtered, rest, free = read(SAMPLES / f"book.{format}")
     assert (first.id, first.title) == (f"book.{format}#Orders#1", f"book.{format}, Orders")
     assert first.text == (
         "Item: Gasket\nSold: 2024-03-01\nShare: 15.5%\nPrice: $1,234.50\nTotal: 2469\n"
         "Code: 00042\nOk: TRUE\nWhen: 2024-03-01 09:30:00"
     )
     assert (first.metadata["sheet"], first.metadata["Sold"]) == ("Orders", date(2024, 3, 1))
+    assert rest.text == "# Orders\n\n[Comment: cell remark]"
     assert filtered.text.startswith("Item: Hidden row")
     assert " ".join(free.text.split()) == (
         "# Free form Budget 2024 Owner | Estates | Line | Q1 | Q2 | | --- | --- | --- | "

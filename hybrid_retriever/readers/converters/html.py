@@ -77,17 +77,15 @@ def from_html(html: str, anchors: bool = True, css: str = "") -> Converted:
         if _is_layout(table):
             _unfold(table)
         else:
+            _separate_items(table)
             _repeat_spanning_cells(table)
-    for item in page.xpath("//td//li[following-sibling::li] | //td//tr[following-sibling::tr]"):
-        last = item[-1] if item.tag == "tr" and len(item) else item
-        etree.SubElement(last, "span").text = ";"  # a cell is one line
     for heading in list(page.iter(*HEADINGS)):
         if _heads_a_box(heading):
             heading.tag = "p"
         elif anchors and heading.text_content().strip() and (anchor := _anchor(heading)):
             etree.SubElement(heading, "span").text = f" {{#{anchor}}}"
-    etree.strip_tags(page, *INLINE, "hr")
     _unwrap_lines(page)
+    etree.strip_tags(page, *INLINE, "hr")
     result = convert(tostring(page, encoding="unicode"), OPTIONS)
     if any("depth" in warning.message for warning in result.warnings):
         raise InputError(TOO_DEEP)
@@ -171,36 +169,46 @@ def _number(element: HtmlElement, attribute: str, default: int) -> int:
 
 
 def _rows(table: HtmlElement) -> list[HtmlElement]:
-    return list(table.xpath("tr | */tr"))
+    groups = ([part] if part.tag == "tr" else part.iterchildren("tr") for part in table)
+    return [row for group in groups for row in group]
+
+
+def _cells(table: HtmlElement) -> list[HtmlElement]:
+    return [cell for row in _rows(table) for cell in row.iterchildren("td", "th")]
 
 
 def _is_layout(table: HtmlElement) -> bool:
     """Whether it only arranges the page. A cell of Markdown is one line."""
     if len(_rows(table)) < 2 or table.get("role") == "presentation":
         return True
-    has_header = table.xpath("(tr | */tr)/th")
-    return (
-        not has_header and next(table.iterdescendants("table", "pre", *HEADINGS), None) is not None
-    )
+    has_header = any(cell.tag == "th" for cell in _cells(table))
+    return not has_header and bool(list(table.iterdescendants("table", "pre", *HEADINGS)))
 
 
 def _unfold(table: HtmlElement) -> None:
-    for part in table.xpath(". | * | */tr | (tr | */tr)/*"):
-        if part.tag in ("td", "th"):
-            part.tag, part.tail = "span", " "  # short cells stay on one line
-        elif part.tag in ("table", "caption", "thead", "tbody", "tfoot", "tr"):
-            part.tag = "div"
+    for cell in _cells(table):
+        cell.tag, cell.tail = "span", " "  # short cells stay on one line
+    for part in [*_rows(table), *table.iterchildren("caption", "thead", "tbody", "tfoot"), table]:
+        part.tag = "div"
+
+
+def _separate_items(table: HtmlElement) -> None:
+    """The lists and tables in a cell are written on one line."""
+    rows = [row for inner in table.iterdescendants("table") for row in _rows(inner)[:-1]]
+    items = [item for item in table.iter("li") if item.getnext() is not None]
+    for last in [*items, *(row[-1] for row in rows if len(row))]:
+        etree.SubElement(last, "span").text = ";"
 
 
 def _repeat_spanning_cells(table: HtmlElement) -> None:
     """A cell that spans rows is a fact of each, and they may end up in different passages."""
-    heights = [_number(cell, "rowspan", 1) for cell in table.xpath("(tr | */tr)/*[@rowspan]")]
+    heights = [_number(cell, "rowspan", 1) for cell in _cells(table) if cell.get("rowspan")]
     rows = _rows(table)
     if not 0 < sum(min(height, len(rows)) for height in heights) <= MOST_REPEATED:
         return
     spanning: dict[int, tuple[HtmlElement, int]] = {}  # by column: the cell, and its last row
     for number, row in enumerate(rows):
-        cells = iter(row.xpath("td | th"))
+        cells = iter(list(row.iterchildren("td", "th")))
         column = 0
         while True:
             above, last_row = spanning.get(column, (None, -1))
@@ -218,7 +226,7 @@ def _repeat_spanning_cells(table: HtmlElement) -> None:
 
 def _unwrap_lines(page: HtmlElement) -> None:
     """A line break in the source is a space, and no place to end a passage."""
-    verbatim = set(page.xpath("//pre | //pre//* | //textarea"))
+    verbatim = {each for block in page.iter("pre", "textarea") for each in block.iter()}
     for element in page.iter():
         if element.text and element not in verbatim:
             element.text = element.text.replace("\n", " ")
@@ -254,9 +262,13 @@ def _heads_a_box(heading: HtmlElement) -> bool:
 
 
 def _anchor(heading: HtmlElement) -> str:
-    found = heading.xpath("@id | .//@id | .//a/@name")
-    found += heading.xpath("preceding-sibling::*[1][not(node())]/@*[name()='id' or name()='name']")
+    """Its own, or that of an empty element before it, or that of its section."""
+    places = list(heading.iter())
+    before = heading.getprevious()
+    if before is not None and not (before.text_content() + (before.tail or "")).strip():
+        places.append(before)
     for outer in _opened_by(heading):
         if outer.tag in ("section", "article") or SECTION.search(outer.get("class", "")):
-            found += outer.xpath("@id")
-    return next((str(each) for each in found if re.fullmatch(r"[^\s{}]+", each)), "")
+            places.append(outer)
+    anchors = (place.get("id") or place.get("name", "") for place in places)
+    return next((anchor for anchor in anchors if re.fullmatch(r"[^\s{}]+", anchor)), "")

@@ -39,9 +39,8 @@ def _header(message: EmailMessage, name: str) -> str:
 
 
 def _message(message: Any, convert: Convert) -> Iterator[Converted]:
-    if "To" in message or not (
-        "Snapshot-Content-Location" in message or message.get_content_type() == "multipart/related"
-    ):
+    is_web_page = message.get_content_type() == "multipart/related" and "To" not in message
+    if not is_web_page:
         lines = (f"{name}: {_header(message, name)}" for name in HEADERS if name in message)
         subject = markdown.heading(_header(message, "Subject"), 1)
         yield Converted(markdown.paragraphs(subject, "\n".join(lines)))

@@ -5,10 +5,15 @@ import re
 from lxml.html import HtmlElement
 
 HEADINGS = ("h1", "h2", "h3", "h4", "h5", "h6")
-DECLARED = """//nav | //body/footer | //*[@role='navigation' or @role='search' or @role='doc-toc']
-    | //a[starts-with(@href, '#') and starts-with(normalize-space(), 'Skip to')]
-    | //*[self::p or self::div or self::td][a[@accesskey='n' or @accesskey='p' or @accesskey='u']]
-      [string-length(normalize-space()) < 300]"""
+BLOCKS = ("div", "p", "ul", "ol", "table", "aside", "header", "footer")
+DECLARED = [
+    "//nav",
+    "//body/footer",
+    "//*[@role='navigation' or @role='search' or @role='doc-toc']",
+    "//a[starts-with(@href, '#') and starts-with(normalize-space(), 'Skip to')]",
+    # Next, previous and up.
+    "//p[a[@accesskey='n' or @accesskey='p' or @accesskey='u']][string-length() < 300]",
+]
 # As DocBook, Sphinx and MediaWiki name theirs.
 KNOWN = re.compile(
     r"(^| )(navheader|navfooter|headerlink|sphinxsidebar|mw-editsection|mw-cite-backlink"
@@ -27,19 +32,19 @@ def names(element: HtmlElement) -> str:
 
 def remove_navigation(page: HtmlElement) -> None:
     """A name such as "sidebar" is not enough: the element must also be mostly links."""
-    found = page.xpath(DECLARED)
-    for element in page.xpath("//body//*[@class or @id] | //header | //footer"):
+    found = [element for path in DECLARED for element in page.xpath(path)]
+    for element in page.iter("a", "span", *BLOCKS):
         name = f"{element.tag} {names(element)}"
-        is_block = element.tag in ("div", "p", "ul", "ol", "table", "aside", "header", "footer")
-        if KNOWN.search(name) or (is_block and SUSPECT.search(name) and _is_links(element)):
+        is_suspect = element.tag in BLOCKS and SUSPECT.search(name)
+        if KNOWN.search(name) or (is_suspect and _is_links(element)):
             found.append(element)
-    found += [each for each in page.xpath("//ul | //ol") if _is_links(each, within_page=True)]
+    found += [each for each in page.iter("ul", "ol") if _is_links(each, within_page=True)]
     for heading in page.iter(*HEADINGS):
         found += [each for each in heading.iter("a") if _is_permalink(each)]
     for element in found:
-        holds_content = next(element.iter("main", "article", "h1"), None) is not None
-        if element.getparent() is not None and not holds_content:
-            element.drop_tree()
+        if not list(element.iter("body", "main", "article", "h1")):  # or it was never closed
+            element.clear(keep_tail=True)
+            element.tag = "span"
 
 
 def _is_links(element: HtmlElement, within_page: bool = False) -> bool:

@@ -1,11 +1,14 @@
 """ODT and ODP. What anydoc would pass over or misread is first written in as plain text."""
 
+from collections.abc import Iterator
+from copy import deepcopy
+
 from lxml import etree
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.converters import markdown, office
 from hybrid_retriever.readers.converters.markdown import Converted
-from hybrid_retriever.readers.converters.packages import Element, Package, attribute, like
+from hybrid_retriever.readers.converters.packages import Element, Package, attribute, beside, like
 from hybrid_retriever.readers.converters.slides import by_slide
 
 TEXT = "{urn:oasis:names:tc:opendocument:xmlns:text:1.0}"
@@ -16,6 +19,7 @@ MARGINS = [
 
 def from_odt(data: bytes) -> Converted:
     package = mended(data)
+    _spell_out_charts(package)
     content, shared = package.tree("content.xml"), package.tree("styles.xml")
     etree.strip_elements(content, f"{TEXT}table-of-content", f"{TEXT}alphabetical-index")
     _spell_out_numbers(content, shared)
@@ -29,11 +33,12 @@ def from_odt(data: bytes) -> Converted:
             paragraph.set(f"{TEXT}is-list-header", "true")  # it takes no number
     margins = [each for margin in shared.iter(*MARGINS) for each in margin.iter(f"{TEXT}p")]
     text = office.to_markdown(package.packed(), "odt")
-    return Converted(markdown.paragraphs(text, *office.margin_text(map(_text, margins))))
+    return Converted(markdown.paragraphs(text, *office.margin_text(map(text_of, margins))))
 
 
 def from_odp(data: bytes) -> Converted:
     package = mended(data)
+    _spell_out_charts(package)
     for page in package.tree("content.xml").iterfind(".//{*}presentation/{*}page"):
         start = etree.Element(page.tag)  # a slide of its own, as titles are moved to the front
         box = etree.SubElement(etree.SubElement(start, like(page, "frame")), like(page, "text-box"))
@@ -58,22 +63,31 @@ def mended(data: bytes) -> Package:
         elif position not in ("0", "0%"):
             is_lowered = position.startswith(("sub", "-"))
             _replace(
-                span, (markdown.LOWERED if is_lowered else markdown.RAISED).format(_text(span))
+                span, (markdown.LOWERED if is_lowered else markdown.RAISED).format(text_of(span))
             )
     for comment in list(content.iter("{*}annotation")):
         paragraph = next(comment.iterancestors(f"{TEXT}p", f"{TEXT}h"), None)
         if paragraph is not None:
-            text = " ".join(map(_text, comment.iter(f"{TEXT}p")))
+            text = " ".join(map(text_of, comment.iter(f"{TEXT}p")))
             etree.SubElement(paragraph, f"{TEXT}span").text = " " + markdown.comment(text)
             _replace(comment, "")
     return package
+
+
+def _spell_out_charts(package: Package) -> None:
+    """As their titles and their data."""
+    for frame in list(package.tree("content.xml").iter("{*}object")):
+        part = package.tree(beside("", attribute(frame, "href") + "/content.xml"))
+        if (chart := part.find(".//{*}chart/{*}chart")) is not None:
+            frame.tag = like(frame, "text-box")
+            frame[:] = map(deepcopy, [*chart.iterfind("{*}title/{*}p"), *chart.iter("{*}table")])
 
 
 def _styles(*parts: Element) -> dict[str, Element]:
     return {attribute(each, "name"): each for part in parts[::-1] for each in part.iter("{*}style")}
 
 
-def _text(element: Element) -> str:
+def text_of(element: Element) -> str:
     for space in element.iter(f"{TEXT}s", f"{TEXT}tab", f"{TEXT}line-break"):
         space.text = " "
     return "".join(element.itertext())
@@ -115,26 +129,21 @@ def _is_item(element: Element) -> bool:
 
 def _numbered(
     items: Element, levels: list[Element], numbers: list[int], depth: int
-) -> list[Element]:
-    """The paragraphs of a list, each first one with its label."""
-    blocks = []
-    for item in filter(_is_item, items):
-        first = next((each for each in item if each.tag != f"{TEXT}soft-page-break"), None)
-        is_wrapper = first is None or first.tag == f"{TEXT}list"
-        is_counted = item.tag == f"{TEXT}list-item" and not is_wrapper
-        if is_counted or len(numbers) <= depth:
-            level = levels[depth] if depth < len(levels) else None
-            following = (
-                numbers[depth] + 1 if depth < len(numbers) else attribute(level, "start-value", "1")
-            )
-            if is_counted or is_wrapper:
-                numbers[depth:] = [int(attribute(item, "start-value") or following)]
-        if is_counted:
-            first.text = f"{_label(levels, numbers)} {first.text or ''}"
-        for block in item:
+) -> Iterator[Element]:
+    """The paragraphs of a list, each item's first with its label."""
+    start = int(attribute(levels[depth] if depth < len(levels) else None, "start-value", "1"))
+    for item in list(filter(_is_item, items)):
+        blocks = [each for each in item if each.tag != f"{TEXT}soft-page-break"]
+        is_begun = depth < len(numbers)
+        if blocks and blocks[0].tag != f"{TEXT}list" and item.tag == f"{TEXT}list-item":
+            following = numbers[depth] + 1 if is_begun else start
+            numbers[depth:] = [int(attribute(item, "start-value") or following)]
+            blocks[0].text = f"{_label(levels, numbers)} {blocks[0].text or ''}"
+        elif not is_begun and item.find(f"{TEXT}list") is not None:
+            numbers.append(start)  # a level that is skipped is counted too
+        for block in blocks:
             is_list = block.tag == f"{TEXT}list"
-            blocks += _numbered(block, levels, numbers, depth + 1) if is_list else [block]
-    return blocks
+            yield from _numbered(block, levels, numbers, depth + 1) if is_list else [block]
 
 
 def _label(levels: list[Element], numbers: list[int]) -> str:

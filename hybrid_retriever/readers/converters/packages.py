@@ -50,13 +50,16 @@ class Package:
             self._trees[name] = etree.fromstring(self._parts[name].lstrip(), parser)
         return self._trees[name]
 
-    def related(self, name: str, kind: str) -> list[str]:
-        """The parts of one kind that an Office part links to. The package's own name is ""."""
+    def links(self, name: str, kind: str) -> dict[str, str]:
+        """The parts of one kind that an Office part links to, by id. The package's name is ""."""
         folder, file = posixpath.split(name)
         links = self.tree(posixpath.join(folder, "_rels", f"{file}.rels"))
         wanted = (link for link in links if link.get("Type", "").endswith(f"/{kind}"))
-        names = (beside(name, link.get("Target")) for link in wanted)
-        return [each for each in names if each in self._parts]
+        targets = {link.get("Id"): beside(name, link.get("Target")) for link in wanted}
+        return {id: target for id, target in targets.items() if target in self._parts}
+
+    def related(self, name: str, kind: str) -> list[str]:
+        return list(self.links(name, kind).values())
 
     def packed(self) -> bytes:
         parts = self._parts | {

@@ -1,10 +1,8 @@
 """PDFs: their text layer, forms and comments. A form feed ends each page."""
 
-import ctypes
 import re
 import threading
 import zlib
-from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from itertools import compress, count
 from string import punctuation
@@ -17,21 +15,21 @@ from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.converters import markdown
 from hybrid_retriever.readers.converters.markdown import Converted
+from hybrid_retriever.readers.converters.pdf_forms import filled_in, place
 from hybrid_retriever.readers.converters.pdf_layout import Rank, blocks, body_style
 from hybrid_retriever.readers.converters.pdf_lines import BREAK, UNKNOWN, PageText
 from hybrid_retriever.readers.converters.pdf_margins import keep_once, take_running_lines
-from hybrid_retriever.readers.converters.pdf_shapes import NO_STYLE, Box, Line, Piece
+from hybrid_retriever.readers.converters.pdf_shapes import Box, Line, Piece
 
 NO_TITLE = re.compile(r"untitled$|\(anonymous\)$|microsoft word - ", re.IGNORECASE)
 LOST_LIGATURE = re.compile(f"{UNKNOWN}[a-z]{{2}}|[a-z]{{2}}{UNKNOWN}|[a-z]{UNKNOWN}[a-z]")
 UNREADABLE = re.compile(f"[{UNKNOWN}\ue000-\uf8ff]")
 BROKEN_WORD = re.compile(rf"\b(\w+){BREAK}(\w+)")
-BROKEN_BY_PAGE = re.compile(r"(?<=[a-z])-\f([a-z]+\S*) ?")
+BROKEN_BY_PAGE = re.compile(rf"(?<=[a-z])[-{BREAK}]\f([a-z]+\S*) ?")
 STREAM = re.compile(rb"stream(?<!endstream)\r?\n")
 NOT_DRAWING = re.compile(rb"/Image|/EmbeddedFile|/Params|/3D|/Length1")
-BEST_DEFLATION = 1032
+BEST_DEFLATION = 1032  # no stream unpacks to more than so many times its size
 STAMP_CHARACTERS = 100  # a scanner or an archive may print this much text on a scan
-BOXES = pdfium.FPDF_FORMFIELD_CHECKBOX, pdfium.FPDF_FORMFIELD_RADIOBUTTON
 
 _pdfium = threading.Lock()  # it must never run in two threads
 
@@ -91,6 +89,8 @@ def _is_garbled(text: str) -> bool:
 def _read(data: bytes) -> tuple[list[Page], str]:
     try:
         with _pdfium, closing(pypdfium2.PdfDocument(data)) as pdf:
+            if pdf.get_formtype() == pdfium.FORMTYPE_XFA_FULL:
+                raise InputError("it is an XFA form, which has no pages; print it to a new PDF")
             pdf.init_forms()
             return [_page(page, pdf.formenv) for page in pdf], pdf.get_metadata_value("Title")
     except pypdfium2.PdfiumError as error:
@@ -104,8 +104,8 @@ def _page(page: Any, form: Any) -> Page:
         text_page = page.get_textpage()
         layer = PageText(text_page)
         lines = layer.lines()
-        for value, name, corners in _filled_in(page, form):
-            _place(Piece(value, layer.upright(*corners)), name, lines)
+        for value, name, corners in filled_in(page, form):
+            place(Piece(value, layer.upright(*corners)), name, lines)
         text = "\n".join(line.text for line in lines)
         is_scan = len(text) < STAMP_CHARACTERS and _is_picture(page, is_blank=not text)
         return Page(lines, layer.upright(*page.get_bbox()), text, is_scan)
@@ -115,63 +115,6 @@ def _is_picture(page: Any, is_blank: bool) -> bool:
     pictures = (each.get_bounds() for each in page.get_objects([pdfium.FPDF_PAGEOBJ_IMAGE]))
     areas = [(right - left) * (top - bottom) for left, bottom, right, top in pictures]
     return bool(areas) and (is_blank or sum(areas) > 0.7 * page.get_width() * page.get_height())
-
-
-def _filled_in(page: Any, form: Any) -> Iterator[tuple[str, str, list[float]]]:
-    """The value, name and corners of each field and comment. They are not in the text layer."""
-    for number in range(pdfium.FPDFPage_GetAnnotCount(page)):
-        annotation = pdfium.FPDFPage_GetAnnot(page, number)
-        kind = pdfium.FPDFAnnot_GetSubtype(annotation)
-        value = name = ""
-        if kind == pdfium.FPDF_ANNOT_WIDGET and form:
-            value = _field_value(form, annotation)
-            name = _string(pdfium.FPDFAnnot_GetFormFieldAlternateName, form, annotation)
-            name = name or _string(pdfium.FPDFAnnot_GetFormFieldName, form, annotation)
-        elif kind not in (pdfium.FPDF_ANNOT_LINK, pdfium.FPDF_ANNOT_POPUP):
-            value = _string(pdfium.FPDFAnnot_GetStringValue, annotation, b"Contents")
-            if value and kind != pdfium.FPDF_ANNOT_FREETEXT:
-                value = markdown.comment(value)
-        if value and not pdfium.FPDFAnnot_GetFlags(annotation) & pdfium.FPDF_ANNOT_FLAG_HIDDEN:
-            box = pdfium.FS_RECTF()
-            pdfium.FPDFAnnot_GetRect(annotation, box)
-            (left, right), (bottom, top) = (
-                sorted([box.left, box.right]),
-                sorted([box.bottom, box.top]),
-            )
-            yield value, name, [left, bottom, right, top]
-        pdfium.FPDFPage_CloseAnnot(annotation)
-
-
-def _field_value(form: Any, field: Any) -> str:
-    if pdfium.FPDFAnnot_GetFormFieldType(form, field) in BOXES:
-        return markdown.TICKED if pdfium.FPDFAnnot_IsChecked(form, field) else markdown.UNTICKED
-    options = range(pdfium.FPDFAnnot_GetOptionCount(form, field))
-    chosen = [each for each in options if pdfium.FPDFAnnot_IsOptionSelected(form, field, each)]
-    labels = [_string(pdfium.FPDFAnnot_GetOptionLabel, form, field, each) for each in chosen]
-    return ", ".join(labels) or _string(pdfium.FPDFAnnot_GetFormFieldValue, form, field)
-
-
-def _string(getter: Callable[..., int], *arguments: Any) -> str:
-    buffer = ctypes.create_string_buffer(getter(*arguments, None, 0))
-    getter(*arguments, ctypes.cast(buffer, pdfium.FPDF_WIDESTRING), len(buffer))
-    return markdown.one_line(buffer.raw[:-2].decode("utf-16-le", "replace"))
-
-
-def _place(value: Piece, name: str, lines: list[Line]) -> None:
-    """Puts a value beside its label, or else with its own name under the nearest line."""
-    box = value.box
-    if beside := [line for line in lines if line.box.is_level_with(box)]:
-        line = min(beside, key=lambda line: (line.box.left > box.right + 20, line.box.gap_to(box)))
-        at = sum(piece.box.left < box.left for piece in line.pieces)
-        pieces = [*line.pieces[:at], value, *line.pieces[at:]]
-        lines[lines.index(line)] = Line(pieces, line.box, line.style)
-        return
-    above = [at for at, line in enumerate(lines) if line.box.top > box.top]
-    nearest = min(
-        above, key=lambda at: lines[at].box.top + max(0, lines[at].box.gap_to(box)), default=-1
-    )
-    named = Piece(f"{name}: {value.text}" if name else value.text, box)
-    lines.insert(nearest + 1, Line([named], box, NO_STYLE))
 
 
 def _markdown(pages: list[Page]) -> str:

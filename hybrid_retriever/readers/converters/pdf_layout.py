@@ -1,7 +1,7 @@
 """Finds the paragraphs, columns, tables and headings among the lines of a PDF's pages.
 
 The order in which a file draws its text is nearly always the order of reading, so it is kept.
-Only columns of prose that are drawn row by row are put in another.
+The exceptions are columns of prose that are drawn row by row, and what is drawn out of turn.
 """
 
 import re
@@ -19,7 +19,7 @@ LARGER = 1.1  # than the body text, for a heading that is not bold
 LIST_MARK = re.compile(r"([^\w\s]|\(?\w{1,3}[.)]|\d+(\.\d+)+\.?|\[\w+\])(?= |$)")
 SECTION_NUMBER = re.compile(r"(\d+|[A-Z])((?:\.\d+)*)\.? ")
 LEADER = re.compile(r" ?(?:\. ?){5,}")  # of a table of contents
-CHAPTER_LABEL = re.compile(r"\w+ (\d+|[A-Z]|[IVX]+)")
+CHAPTER_LABEL = re.compile(r"\w+ (\d+|[A-Z]|[IVX]+)")  # on a line above the chapter's title
 # Where no space belongs: after a word's hyphen, and in Chinese and Japanese.
 UNBROKEN = re.compile(r"\w-\w|.[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]{2}")
 NO_HEADING = re.compile(r"^[•−-]|[.,;]$|\. ?\. \w+$")  # an item, a sentence, a line of contents
@@ -81,15 +81,15 @@ def _bands(lines: list[Line]) -> Iterator[tuple[list[Line], list[Box]]]:
                 break
             columns = _columns(columns + boxes)
             end += 1
-        while (
-            end > start + 1
-            and len(lines[end - 1].pieces) == 1
-            and not lines[end - 1].text[0].islower()
-        ):
+        while end > start + 1 and _starts_afresh(lines[end - 1]):
             end -= 1
         is_backwards = bool(RIGHT_TO_LEFT.search(lines[start].text))
         yield lines[start:end], sorted(columns, reverse=is_backwards) if end > start + 1 else []
         start = end
+
+
+def _starts_afresh(line: Line) -> bool:
+    return len(line.pieces) == 1 and not line.text[0].islower()
 
 
 def _columns(boxes: list[Box]) -> list[Box]:
@@ -168,9 +168,8 @@ def _usual_steps(lines: list[Line]) -> dict[float, int]:
 
 
 def _stands_out(style: Style, body: Style) -> bool:
-    return style.size >= LARGER * body.size or (
-        style.bold > body.bold and style.size >= body.size - 0.5
-    )
+    is_bolder = style.bold > body.bold and style.size >= body.size - 0.5
+    return is_bolder or style.size >= LARGER * body.size
 
 
 def _continues(above: Line, line: Line, usual_step: float, body: Style) -> bool:
@@ -207,11 +206,8 @@ def _joined(lines: list[Line], widest: float) -> str:
 
 
 def _is_heading(lines: list[Line], text: str, body: Style) -> bool:
-    if (
-        len(lines) > 3
-        or len(text) > 150
-        or not all(_stands_out(line.style, body) for line in lines)
-    ):
+    is_short = len(lines) <= 3 and len(text) <= 150
+    if not is_short or not all(_stands_out(line.style, body) for line in lines):
         return False
     is_words = sum(map(str.isalpha, text)) > max(1, len(text) // 3)
     first, last = lines[0].pieces, lines[-1].pieces

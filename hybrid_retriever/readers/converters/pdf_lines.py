@@ -16,7 +16,7 @@ from hybrid_retriever.readers.converters.pdf_shapes import DESCENT, Box, Line, P
 
 UNKNOWN = "\ufffd"  # a glyph for which the font names no character
 BREAK = "\ufffe"  # PDFium's mark for a hyphen at the end of a line
-SPACES = [ord(space) for space in " \t\r\n\xa0"]
+SPACES = " \t\r\n\xa0"
 CONTROL = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f]")
 BOLD = re.compile(rb"bold|black|heavy|demi|medi|bx|cmb\d", re.IGNORECASE)
 # TeX draws an accent and its letter one over the other.
@@ -55,7 +55,7 @@ class PageText:
         self._address = ctypes.cast(self._page, ctypes.c_void_p).value
         self._text = _text(text_page)
         codes = np.frombuffer(self._text.encode("utf-32-le", "surrogatepass"), np.uint32)
-        is_glyph = ~np.equal.outer(SPACES, codes).any(axis=0)
+        is_glyph = ~_among(SPACES, codes)
         self._codes = codes[is_glyph]
         self._at: list[int] = np.flatnonzero(is_glyph).tolist()
         self._turns = self._quarter_turns()
@@ -99,7 +99,7 @@ class PageText:
         # PDFium puts spaces around some superscripts and accents, and misses others.
         shift = np.abs(np.diff(bottom + DESCENT * (top - bottom)))
         is_script = (size < 0.9 * larger) & (shift > 0.05 * larger) & (gap < 0.1 * larger)
-        is_accent = np.equal.outer(list(map(ord, LOOSE_ACCENTS)), self._codes).any(axis=0)
+        is_accent = _among(LOOSE_ACCENTS, self._codes)
         is_attached = is_level & (is_script | (_pairs(np.logical_or, is_accent) & (gap < 0)))
         is_right_to_left = (self._codes >= 0x590) & (self._codes < 0x900)
         lacks_space = is_level & ~has_space & (gap > 0.18 * larger)
@@ -220,6 +220,10 @@ def _text(text_page: Any) -> str:
 
 def _turns(matrix: Any) -> int:
     return round(math.atan2(matrix.b, matrix.a) / math.tau * 4) % 4
+
+
+def _among(characters: str, codes: Array) -> Any:
+    return np.equal.outer(list(map(ord, characters)), codes).any(axis=0)
 
 
 def _pairs(combine: np.ufunc, values: Array) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from string import ascii_letters
 
 from lxml import etree
 
@@ -10,13 +11,11 @@ from hybrid_retriever.readers.converters.markdown import Converted
 from hybrid_retriever.readers.converters.packages import Element, Package, attribute, like
 from hybrid_retriever.readers.converters.word_numbering import Numbering
 
-# Most of a small file can be these, and they say nothing about its text.
-IDLE_STYLES = re.compile(
-    rb"<w:latentStyles [^<>]*(?<!/)>.*?</w:latentStyles>"
-    rb'|<w:style w:type="table"[^<>]*(?<!/)>.*?</w:style>',
-    re.DOTALL,
-)
 CONTENTS_STYLE = re.compile(r"(toc|contents) (\d|heading)", re.IGNORECASE)
+SYMBOL_FONT = str.maketrans(
+    f"{ascii_letters}\xa3\xa5\xac\xae\xb3\xb4\xb7\xb8\xb9\xbb\xd2\xd3\xd4\xd6",
+    "αβχδεφγηιϕκλμνοπθρστυϖωξψζΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ≤∞←→≥×•÷≠≈®©™√",
+)
 OFF = ("0", "false", "off")
 
 
@@ -51,25 +50,38 @@ def from_docx(data: bytes) -> Converted:
         return package.tree(next(iter(package.related(main, kind)), ""))
 
     for name in package.related(main, "styles"):
-        package.write(name, IDLE_STYLES.sub(b"", package.read(name)))
+        package.write(name, _without_table_styles(package.read(name)))
     body, styles = package.tree(main), Styles(tree("styles"))
     for part in [body, *trees("footnotes", "endnotes", "header", "footer")]:
         _mend_runs(part, styles)
+        _spell_out_check_boxes(part)
     _remove_contents(body, styles)
     for numbering in trees("numbering"):
         _spell_out_numbers(body, styles, Numbering(numbering))
     _add_comments(body, tree("comments"))
     margins = (text for part in trees("header", "footer") for text in _paragraphs(part))
     text = office.to_markdown(package.packed(), "docx")
-    return Converted(markdown.paragraphs(text, *office.margin_text(margins)))
+    remarks = []
+    if body.find(".//{*}altChunk") is not None:
+        remarks.append("a part of it is an embedded file, and left out; open and save it in Word")
+    return Converted(markdown.paragraphs(text, *office.margin_text(margins)), remarks=remarks)
+
+
+def _without_table_styles(styles: bytes) -> bytes:
+    """Most of a small file can be these, and they say nothing about its text."""
+    *closed, rest = styles.split(b"</w:style>")
+    kept = [each for each in closed if not each.lstrip().startswith(b'<w:style w:type="table"')]
+    return b"</w:style>".join([*kept, rest])
 
 
 def _mend_runs(part: Element, styles: Styles) -> None:
-    for run in {
-        each.getparent().getparent() for each in part.iter("{*}vertAlign", "{*}vanish", "{*}rStyle")
-    }:
-        if etree.QName(run).localname != "r":
-            continue
+    for symbol in list(part.iter("{*}sym", "{*}noBreakHyphen")):
+        code = int(attribute(symbol, "char", "2D"), 16)
+        is_greek = attribute(symbol, "font") == "Symbol"
+        symbol.tag = like(symbol, "t")
+        symbol.text = chr(code & 0xFF).translate(SYMBOL_FONT) if is_greek else chr(code)
+    properties = part.iter("{*}vertAlign", "{*}vanish", "{*}rStyle")
+    for run in {each.getparent().getparent() for each in properties}:
         hidden = styles.find(run, "r", "{*}vanish")
         position = attribute(styles.find(run, "r", "{*}vertAlign"), "val")
         for text in run.iterfind("{*}t"):
@@ -77,6 +89,9 @@ def _mend_runs(part: Element, styles: Styles) -> None:
                 text.text = ""
             elif position in markdown.SCRIPTS:
                 text.text = markdown.SCRIPTS[position].format(text.text or "")
+
+
+def _spell_out_check_boxes(part: Element) -> None:
     for box in part.iterfind(".//{*}ffData/{*}checkBox"):  # of forms before Word 2010
         state = next(box.iter("{*}checked"), box.find("{*}default"))
         is_ticked = state is not None and attribute(state, "val") not in OFF

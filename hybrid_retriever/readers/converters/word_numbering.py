@@ -31,8 +31,8 @@ class Numbering:
         if own is None or definition is None:
             return None
         if list_id not in self._rules:
-            rules = [*definition.iter("{*}lvl"), *own.iter("{*}lvl")]
-            self._rules[list_id] = {int(attribute(rule, "ilvl")): rule for rule in rules}
+            levels = [*definition.iter("{*}lvl"), *own.iter("{*}lvl")]
+            self._rules[list_id] = {int(attribute(rule, "ilvl")): rule for rule in levels}
         rules, counts = self._rules[list_id], self._counts[definition]
         if level not in rules:
             return None
