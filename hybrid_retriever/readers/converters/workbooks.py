@@ -35,8 +35,8 @@ def from_xlsx(data: bytes) -> Workbook:
     parts = package.links(main, "worksheet")
     sheets, remarks = [], []
     for sheet in package.tree(main).iter("{*}sheet"):
-        name, part = sheet.get("name"), parts.get(attribute(sheet, "id"))
-        if part is None:  # a chart
+        name, part = sheet.get("name"), parts.get(attribute(sheet, "id"), "")
+        if not part:  # a chart
             continue
         cells = package.read(part)
         if UNCALCULATED.search(cells) and UNCALCULATED.search(EMPTY_STRING.sub(b"", cells)):
