@@ -67,9 +67,17 @@ def source_of(
         above = table_header and table_header + "\n"
         table_header = header_at(find_tables(above + text), len(above) + start)
     return Source(
-        *(hit.id, shown, place.start + start, place.start + end, hit.title, hit.metadata),
-        *(place.headings, place.page and place.page + skipped.count("\f")),
-        *(hit.score, hit.legs, number),
+        hit.id,
+        shown,
+        place.start + start,
+        place.start + end,
+        hit.title,
+        hit.metadata,
+        place.headings,
+        place.page and place.page + skipped.count("\f"),
+        hit.score,
+        hit.legs,
+        number,
         lines=place.lines and lines_of(shown, place.lines[0] + skipped.count("\n")),
         anchor=place.anchor,
         table_header=table_header,

@@ -157,7 +157,9 @@ class Segment:
 
     def _passage(self, row: int, start: int, end: int) -> Passage:
         if place := self._string("places", row):
-            fields = [tuple(each) if type(each) is list else each for each in json.loads(place)]
+            fields: list[Any] = [
+                tuple(each) if type(each) is list else each for each in json.loads(place)
+            ]
             return Passage(start, end, *fields)
         return Passage(start, end)
 

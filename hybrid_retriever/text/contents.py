@@ -35,7 +35,7 @@ def with_contents(title: str, text: str, passages: list[Passage]) -> list[Passag
     }
     document = _Document(title, text, passages)
     found = {each for each, entries in lists.items() if document.is_contents(each, entries)}
-    # Parts of a long list may be too irregular to tell. The other parts vouch for them.
+    # Parts of a long list may be too short or irregular to tell. The other parts vouch for them.
     parts, found_parts = (Counter(map(_section, each)) for each in (lists, found))
     found |= {each for each in lists if 3 * found_parts[_section(each)] > parts[_section(each)] > 3}
     return [each._replace(is_contents=True) if each in found else each for each in passages]
@@ -49,7 +49,7 @@ def _entries(text: str) -> list[str]:
 
 
 def _are_most(some: list[str], lines: list[str]) -> bool:
-    return len(some) >= FEWEST_ENTRIES and sum(map(len, some)) >= MOST * sum(map(len, lines))
+    return sum(map(len, some)) >= MOST * sum(map(len, lines))
 
 
 def _section(passage: Passage) -> tuple[str, ...]:
@@ -64,6 +64,8 @@ class _Document:
         self._passages = passages
 
     def is_contents(self, passage: Passage, entries: list[str]) -> bool:
+        if len(entries) < FEWEST_ENTRIES:
+            return False
         name = (self._title, *_section(passage))[-1]
         if INDEX.search(name) and _is_alphabetical(entries):
             return True

@@ -8,7 +8,8 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 def printable(text: str) -> str:
     """`text` with control and direction characters spelled out. Tabs and line ends stay."""
-    return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+    text = text.replace("\r\n", "\n").replace("\f", "\n")  # a page's end is a line's too
+    return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
