@@ -26,6 +26,7 @@ HEADING = re.compile(
 MARKDOWN_STYLES = {("=", False): 1, ("-", False): 2}
 ANCHORED = re.compile(r"^(?P<heading>#{1,6} .{0,300}) \{#(?P<anchor>\S+)\}(?=\r?$)", re.MULTILINE)
 OPENS_AS_MARKDOWN = re.compile(r"\s*# \S.*\n\r?\n")
+COMMENT = re.compile(r"# [a-z]+ [a-z]")
 ASCIIDOC = re.compile(
     r"""^(?P<marks>={1,6})[ \t]+(?P<name>\S.{0,200})$
       | ^(?P<underlined>\w.{0,200}+)(?<![.:])\n(?P<rule>(?P<under>[=\-~^+])(?P=under)++)\r?$
@@ -112,7 +113,7 @@ def _is_plain_heading(match: re.Match[str]) -> bool:
         return len(match["rule"]) + 2 >= len(match["underlined"].strip())
     text, (start, end) = match.string, match.span()
     is_apart = not text[max(0, start - 2) : start].strip() and not text[end : end + 2].strip()
-    return is_apart and bool(OPENS_AS_MARKDOWN.match(text, 0, 1000))
+    return is_apart and not COMMENT.match(match[0]) and bool(OPENS_AS_MARKDOWN.match(text, 0, 1000))
 
 
 def _asciidoc(text: str) -> Iterator[Heading]:

@@ -214,6 +214,7 @@ def test_headings(text, expected, newline):
         ("a.txt", "Restore\n=======\n\n# stop the database\n\npg_ctl stop", ["Restore"]),
         ("a.txt", "# stop the database\npg_ctl stop\n\n# Copy it\n\ncp a b", [""]),
         ("a.txt", "x\n\nThen run this\n----\nmake\n----\n", [""]),
+        ("a.txt", "# A\n\nx\n\n# stop the database\n\npg_ctl stop", ["A"]),
         ("README", "# A\n\nx\n\n# comment\nmake\n\n## B\n\nx", ["A", "A B"]),
         ("a.adoc", "= A\n\nRun:\n----\n# c\n== c\nmake\n----\n\n== B ==\nx", ["A", "A B"]),
         ("a.adoc", "= A\n\n----\nls\n----\n\n....\n----\n....\n== B\nx", ["A", "A B"]),
