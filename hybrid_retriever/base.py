@@ -1,14 +1,16 @@
 """The calls that one index and a cluster of them have in common, beside searching."""
 
 import dataclasses
+import operator
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Self, Unpack
 
 from hybrid_retriever import limits
 from hybrid_retriever.context.packing import Packer
 from hybrid_retriever.context.sources import Context
-from hybrid_retriever.documents import AddResult, Document, DocumentLike, Vector
+from hybrid_retriever.documents import AddResult, Array, Document, DocumentLike, Vector
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.language import Filter, keys_of, parse_filter
 from hybrid_retriever.options import RecipeOptions
@@ -19,11 +21,21 @@ from hybrid_retriever.search.searcher import Searcher
 from hybrid_retriever.search.weights import leg_weights
 from hybrid_retriever.settings import RankingOptions
 from hybrid_retriever.sparse.query import parse_query
-from hybrid_retriever.store.records import check_id
+from hybrid_retriever.store.records import Record, check_id
+from hybrid_retriever.store.store import housekeeping
+from hybrid_retriever.write.choosing import (
+    SAMPLE_DOCUMENTS,
+    Chooser,
+    is_due_for_review,
+    report_misfit,
+)
 from hybrid_retriever.write.writing import Progress
 
 
 class Retriever(Searcher):
+    _chooser: Chooser
+    _cure_for_misfit = "reindex"
+
     @abstractmethod
     def add(
         self, documents: DocumentLike | Iterable[DocumentLike], *, progress: Progress | None = None
@@ -32,6 +44,21 @@ class Retriever(Searcher):
     async def aadd(self, documents: DocumentLike | Iterable[DocumentLike]) -> AddResult:
         """`add`, in a thread."""
         return await in_thread(self.add, documents)
+
+    @contextmanager
+    def loading(self, sample: Iterable[DocumentLike]) -> Iterator[None]:
+        """Treat the adds inside as one load. A new index reads `sample`, and chooses by that."""
+        self._chooser.sample, self._chooser.loaded = sample, AddResult()
+        try:
+            yield
+        finally:
+            self._chooser.sample = None
+        self._review(self._chooser.loaded)
+
+    def embed(self, queries: Iterable[str]) -> Array:
+        vectors = super().embed(queries)
+        self._chooser.has_given_vectors = True
+        return vectors
 
     def delete(
         self, ids: str | Iterable[str] | None = None, *, filter: Mapping[str, Any] | None = None
@@ -116,6 +143,27 @@ class Retriever(Searcher):
     @abstractmethod
     def _configure(self, options: Mapping[str, Any]) -> None: ...
 
+    @abstractmethod
+    def _stored_sample(self, most: int) -> list[Record]: ...
+
+    @abstractmethod
+    def _mark_outgrown(self) -> None: ...
+
+    def _review(self, written: AddResult) -> None:
+        """Say so, once, if the documents no longer fit what the index chose."""
+        chooser = self._chooser
+        if chooser.sample is not None:  # a load's first part may be unlike the whole
+            chooser.loaded = AddResult(*map(operator.add, chooser.loaded, written))
+            return
+        if not (written.added or written.updated):
+            return
+        with housekeeping("The documents' language was not checked"):
+            corpus = self._corpus()
+            if is_due_for_review(corpus.settings, corpus.documents, written):
+                sample = self._stored_sample(SAMPLE_DOCUMENTS)
+                if report_misfit(corpus.settings, sample, self._cure_for_misfit):
+                    self._mark_outgrown()
+
     def _describe(self, corpus: Corpus) -> dict[str, Any]:
         """The settings, for `info`."""
         recipe, space = corpus.settings.recipe, corpus.settings.space
@@ -123,6 +171,8 @@ class Retriever(Searcher):
         blank = parse_query(corpus.analyzer, "")
         return {
             **{name: getattr(recipe, name) for name in RecipeOptions.__annotations__},
+            "chosen": list(corpus.settings.choice.chosen),
+            "undecided": list(corpus.settings.choice.undecided),
             "dimension": space.dimension,
             "model_languages": list(space.languages),
             "unreadable_passages": corpus.foreign,

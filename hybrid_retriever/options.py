@@ -10,7 +10,15 @@ from hybrid_retriever import limits
 from hybrid_retriever.dense.encoders import Embedder, ModelLike, describe, other_model
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.search.request import Request
-from hybrid_retriever.settings import CUSTOM, PROMPTS, Ranking, RankingOptions, Recipe, Settings
+from hybrid_retriever.settings import (
+    CUSTOM,
+    PROMPTS,
+    Choice,
+    Ranking,
+    RankingOptions,
+    Recipe,
+    Settings,
+)
 from hybrid_retriever.text.analyzers import AnalyzerLike
 
 TIMEOUT = 60  # seconds
@@ -37,8 +45,19 @@ def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
     limits.refuse_unknown(options, IndexOptions.__annotations__)
     building = {k: v for k, v in options.items() if k in RecipeOptions.__annotations__}
     ranking = {k: v for k, v in options.items() if k not in building}
-    settings = Settings(recipe_with(Recipe(), building), storable(Ranking().updated(ranking)))
-    return building, ranking, settings
+    recipe = recipe_with(Recipe(), building)
+    choosable = ["model", "language"] if recipe.analyzer == "standard" else ["model"]
+    choice = Choice(undecided=choosable).without(building)
+    return building, ranking, Settings(recipe, storable(Ranking().updated(ranking)), choice=choice)
+
+
+def with_undecided_given(stored: Settings, options: Mapping[str, Any]) -> Settings:
+    """What an index has yet to choose, whoever opens it may still name."""
+    given = {name: options[name] for name in stored.choice.undecided if name in options}
+    if not given:
+        return stored
+    recipe = recipe_with(stored.recipe, given)
+    return dataclasses.replace(stored, recipe=recipe, choice=stored.choice.without(given))
 
 
 def index_folder(path: Any) -> Path:

@@ -7,10 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
+import numpy as np
+
 from hybrid_retriever import limits
 from hybrid_retriever.base import Retriever
 from hybrid_retriever.dense.encoders import Embedder
-from hybrid_retriever.documents import AddResult, Document, DocumentLike
+from hybrid_retriever.documents import AddResult, Array, Document, DocumentLike
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.options import (
@@ -23,23 +25,26 @@ from hybrid_retriever.options import (
     recipe_with,
     split_options,
     storable,
+    with_undecided_given,
 )
 from hybrid_retriever.search.view import View
 from hybrid_retriever.settings import CUSTOM, Recipe
 from hybrid_retriever.store import backup, checking
 from hybrid_retriever.store.catalogue import Catalogue
-from hybrid_retriever.store.records import check_id
+from hybrid_retriever.store.records import Record, check_id
 from hybrid_retriever.store.store import Store
+from hybrid_retriever.text.census import spread
 from hybrid_retriever.write import merging, writing
+from hybrid_retriever.write.choosing import Chooser
 
 
 class HybridRetriever(Retriever):
     """BM25 and dense search over the same passages, merged by Reciprocal Rank Fusion.
 
     `path` is a folder, opened or (unless `create=False`) created; with none, the index lives in
-    memory. A new index stores `options`. On an existing one, ranking options apply to this object
-    alone, and the others must agree with what is stored. A writer waits `timeout` seconds for
-    another.
+    memory. A new index stores `options`, and chooses a `model` or `language` that they leave out by
+    its first documents. On an existing one, ranking options apply to this object alone, and the
+    others must agree with what is stored. A writer waits `timeout` seconds for another.
     """
 
     _store_class = Store
@@ -64,8 +69,9 @@ class HybridRetriever(Retriever):
 
         `progress` is called with the number of documents in each batch that is ready.
         """
-        embedder = self._embedder_for(self._store.snapshot().settings.recipe)
-        return writing.add(self._store, embedder, documents, progress)
+        result = writing.add(self._store, self._embedder_for, self._chooser, documents, progress)
+        self._review(result)
+        return result
 
     def get(self, id: str) -> Document | None:
         """The document as it was added."""
@@ -81,7 +87,7 @@ class HybridRetriever(Retriever):
         view = self._corpus()
         recipe, parts = view.settings.recipe, view.snapshot.parts
         runtime = "the user's Encoder" if recipe.custom_model else None
-        if recipe.model and not runtime:
+        if recipe.model and not runtime and "model" not in view.settings.choice.undecided:
             runtime = self._embedder_for(recipe).encoder.runtime
         return {
             "path": self._store.path and str(self._store.path),
@@ -105,9 +111,8 @@ class HybridRetriever(Retriever):
             if recipe != built:  # other threads' searches need it as soon as the commit lands
                 self._embedders[recipe] = embedder
             same_model = not changes_vectors(options) or recipe.model is built.model is None
-            writing.rebuild(
-                self._store, old, embedder, options.get("analyzer"), same_model, progress
-            )
+            analyzer, choice = options.get("analyzer"), old.settings.choice.without(options)
+            writing.rebuild(self._store, old, embedder, analyzer, choice, same_model, progress)
             self._embedders[recipe] = embedder
 
     def compact(self) -> None:
@@ -173,13 +178,35 @@ class HybridRetriever(Retriever):
         if not create and not store.catalogue.exists():
             raise StorageError(f"there is no index at {folder}; check the path, or build one first")
         self._overrides = {} if store.create(settings) else ranking
+        self._chooser = Chooser()
         stored = store.snapshot().settings
+        if with_undecided_given(stored, building) != stored and not store.catalogue.is_read_only:
+            with store.writing() as now, store.committing() as changes:
+                stored = with_undecided_given(now.settings, building)
+                matching_embedder(stored, building)  # options that are refused change nothing
+                changes.put_settings(stored)
         self._embedders = {stored.recipe: matching_embedder(stored, building)}
 
     def _configure(self, options: Mapping[str, Any]) -> None:
         with self._store.writing() as snapshot, self._store.committing() as changes:
             ranking = storable(snapshot.settings.ranking.updated(options))
             changes.put_settings(dataclasses.replace(snapshot.settings, ranking=ranking))
+
+    def _ids(self) -> Array:
+        parts = self._store.snapshot().parts
+        return np.concatenate([np.empty(0, "S1"), *(part.segment.ids[part.live] for part in parts)])
+
+    def _stored_sample(self, most: int) -> list[Record]:
+        ids = self._ids()
+        records = (
+            self._store.catalogue.get(ids[n].decode()) for n in spread(range(len(ids)), most)
+        )
+        return [record for record in records if record]
+
+    def _mark_outgrown(self) -> None:
+        with self._store.writing() as snapshot, self._store.committing() as changes:
+            choice = dataclasses.replace(snapshot.settings.choice, is_outgrown=True)
+            changes.put_settings(dataclasses.replace(snapshot.settings, choice=choice))
 
     def _delete(self, ids: Sequence[str], filter: Filter | None) -> int:
         return writing.delete(self._store, ids, filter)
@@ -190,6 +217,6 @@ class HybridRetriever(Retriever):
     def _embedder_for(self, recipe: Recipe) -> Embedder:
         if embedder := self._embedders.get(recipe):
             return embedder
-        # Another process re-indexed. If it kept the model, so does this one.
+        # The index has chosen, or another process re-indexed. A model that it kept is kept here.
         sources = {each.recipe.model: each.source for each in list(self._embedders.values())}
         return self._embedders.setdefault(recipe, Embedder(recipe, sources.get(recipe.model)))

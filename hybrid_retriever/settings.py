@@ -1,7 +1,7 @@
 """What an index remembers: how it was built, and how it ranks."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict
 
@@ -98,12 +98,28 @@ class Space:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """Which of "model" and "language" the user left to the index."""
+
+    undecided: list[str] = field(default_factory=list)  # the recipe has their defaults meanwhile
+    chosen: list[str] = field(default_factory=list)
+    is_outgrown: bool = False  # the user was told that the documents no longer fit
+
+    def without(self, given: Collection[str]) -> Self:
+        undecided = [name for name in self.undecided if name not in given]
+        chosen = [name for name in self.chosen if name not in given]
+        return dataclasses.replace(self, undecided=undecided, chosen=chosen)
+
+
+@dataclass(frozen=True)
 class Settings:
     recipe: Recipe = field(default_factory=Recipe)
     ranking: Ranking = field(default_factory=Ranking)
     space: Space = field(default_factory=Space)
+    choice: Choice = field(default_factory=Choice)
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         recipe, ranking, space = stored["recipe"], stored["ranking"], stored["space"]
-        return cls(Recipe(**recipe), Ranking(**ranking), Space(**space))
+        choice = stored.get("choice", {})  # an index of release 0.1 leaves nothing open
+        return cls(Recipe(**recipe), Ranking(**ranking), Space(**space), Choice(**choice))

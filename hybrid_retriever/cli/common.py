@@ -30,7 +30,7 @@ ModelOption = Annotated[
         "--model",
         metavar="NAME",
         help="fast, english, multilingual, a sentence-transformers name or folder, "
-        "or 'none' for keywords only.",
+        "or 'none' for keywords only. By default, a new index chooses by its documents.",
     ),
 ]
 QueryPromptOption = Annotated[
@@ -46,7 +46,8 @@ LanguageOption = Annotated[
     typer.Option(
         "--language",
         metavar="NAME",
-        help="For stemming and stop words: english, german... or none.",
+        help="For stemming and stop words: english, german... or none. "
+        "By default, a new index chooses by its documents.",
     ),
 ]
 PassageTokensOption = Annotated[
@@ -164,7 +165,7 @@ def note(message: str) -> None:
 
 class NoteHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        note(record.getMessage())
+        note(getattr(record, "in_command", None) or record.getMessage())
 
 
 @contextmanager

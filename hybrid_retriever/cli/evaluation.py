@@ -193,6 +193,7 @@ def _fill(retriever: "HybridRetriever", corpus: "CorpusFile", index: Path | None
         )
     if len(present) < total:
         lacking = (document for document in corpus if document.id not in present)
-        with progress("Indexing", total - len(present)) as advance:
+        sample = islice(corpus, 0, None, 1 + total // BATCH)
+        with progress("Indexing", total - len(present)) as advance, retriever.loading(sample):
             while batch := list(islice(lacking, BATCH)):
                 retriever.add(batch, progress=advance)

@@ -46,6 +46,10 @@ def info_command(index: IndexOption, json: JsonOption = False) -> None:
     for name in PROMPTS:  # quoted, since a space at the end counts
         if (prompt := facts.pop(name)) is not None:
             facts[name] = repr(prompt)
+    for name in facts.pop("chosen"):
+        facts[name] = f"{_plain(facts[name])} (chosen by the first documents)"
+    for name in facts.pop("undecided"):
+        facts[name] = "to be chosen by the first documents"
     rows = [(name.replace("_", " "), _plain(value)) for name, value in facts.items()]
     rows += [("source", f"{source.name} = {source.root}") for source in sources]
     width = max(len(name) for name, _ in rows)

@@ -17,7 +17,7 @@ from hybrid_retriever.documents import Array, Hit
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.search.legs import PROXIMITY_DEPTH
 from hybrid_retriever.search.view import Candidate, View
-from hybrid_retriever.settings import Settings
+from hybrid_retriever.settings import Recipe, Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery
 from hybrid_retriever.sparse.scoring import sum_totals
@@ -37,7 +37,7 @@ class ShardedCorpus:
     def __init__(
         self,
         links: Sequence[Link],
-        analyzer: Analyzer,
+        analyzer_for: Callable[[Recipe], Analyzer],
         filter: Filter | None,
         phrases: Sequence[str],
         finished: deque[bytes],
@@ -51,7 +51,7 @@ class ShardedCorpus:
         ]
         self.shards = results(calls)
         self.settings: Settings = self.shards[0].settings  # the first shard's hold for all
-        self.analyzer = analyzer
+        self.analyzer = analyzer_for(self.settings.recipe)
         self.documents: int = sum(shard.documents for shard in self.shards)
         self.passages: int = sum(shard.passages for shard in self.shards)
         self.foreign: int = sum(shard.foreign for shard in self.shards)

@@ -8,27 +8,32 @@ from typing import Any
 from hybrid_retriever.cluster.layout import by_shard
 from hybrid_retriever.cluster.link import Call, Link, ShardAway, results
 from hybrid_retriever.documents import AddResult
-from hybrid_retriever.settings import Space
+from hybrid_retriever.settings import Settings
 from hybrid_retriever.store.records import Record, batches
 from hybrid_retriever.write import writing
+from hybrid_retriever.write.choosing import Chooser, report_overruled
 from hybrid_retriever.write.intake import checked_records
 
 COPY_BATCH = 2048  # documents; nothing is embedded, so larger than an ingest's
 
 
 def add(
-    links: Sequence[Link], model: Any, items: Any, progress: writing.Progress | None
+    links: Sequence[Link],
+    model: Any,
+    chooser: Chooser,
+    items: Any,
+    progress: writing.Progress | None,
 ) -> AddResult:
     total = AddResult()
     rows = items.iter_rows() if hasattr(items, "iter_rows") else items  # a Ray Dataset
 
     def rounds() -> Iterator[list[Call]]:
-        space = links[0].read("settings").result().space
-        stream = batches(checked_records(rows))
+        agreed = links[0].read("settings").result()
+        wanted, stream = chooser.decide(agreed, rows, batches(checked_records(rows)))
         while records := list(chain(*islice(stream, len(links)))):
-            space = _agreed_space(links[0], space, model, records)
+            agreed = _agree(links[0], agreed, wanted, model, records)
             groups = by_shard(records, len(links), lambda record: record.id)
-            yield [links[n].write("add_batch", group, model, space) for n, group in groups.items()]
+            yield [links[n].write("add_batch", group, model, agreed) for n, group in groups.items()]
 
     def count(result: AddResult) -> None:
         nonlocal total
@@ -57,15 +62,15 @@ def copy(
     def rounds() -> Iterator[list[Call]]:
         size = COPY_BATCH * len(targets)
         for source in sources:
-            ids = source.write("ids").result()
+            ids = source.write("_ids").result()
             for first in range(0, len(ids), size):
                 some = map(bytes.decode, ids[first : first + size].tolist())
                 groups = by_shard(some, len(targets), str)
                 yield [targets[n].write("copy_from", source, group) for n, group in groups.items()]
 
     _run(rounds(), progress or (lambda count: None))
-    space = sources[0].read("settings").result().space
-    results([target.write("adopt_space", space) for target in targets])
+    agreed = sources[0].read("settings").result()
+    results([target.write("adopt", agreed) for target in targets])
 
 
 def _run(rounds: Iterable[list[Call]], done: Callable[[Any], object]) -> None:
@@ -98,12 +103,16 @@ def _finish(waiting: deque[Call], done: Callable[[Any], object]) -> None:
             continue
 
 
-def _agreed_space(first: Link, space: Space, model: Any, records: Sequence[Record]) -> Space:
-    """Fix the vector space for the whole cluster, before any shard stores a vector."""
-    recipe = first.layout.recipe
+def _agree(
+    first: Link, agreed: Settings, wanted: Settings, model: Any, records: Sequence[Record]
+) -> Settings:
+    """Fix the recipe and the vector space for the whole cluster, before any shard needs them."""
+    recipe, space = agreed.recipe, agreed.space
     own = next((len(record.vector()) for record in records if record.embedding), None)
     is_model_known = space.dimension if recipe.custom_model else space.probe
     with_model = bool(recipe.model and not is_model_known and not all(r.embedding for r in records))
-    if with_model or (own and not space.dimension):
-        space = first.write("claim_space", own, model, with_model).result()
-    return space
+    if agreed.choice.undecided or with_model or (own and not space.dimension):
+        agreed = first.write("claim", wanted, own, model, with_model).result()
+        if agreed.recipe not in (recipe, wanted.recipe):
+            report_overruled()
+    return agreed

@@ -32,7 +32,7 @@ class ShardStore(Store):
 class Layout(NamedTuple):
     path: Path
     shards: int
-    recipe: Recipe
+    recipe: Recipe  # as it was created; the first shard has what it chose since
     id: str  # tells this cluster from an earlier one at the same path
 
     @classmethod

@@ -34,6 +34,7 @@ from hybrid_retriever.options import (
     index_folder,
     matching_embedder,
     split_options,
+    with_undecided_given,
 )
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.search.corpus import Corpus
@@ -42,8 +43,9 @@ from hybrid_retriever.search.request import Request
 from hybrid_retriever.search.searcher import Searcher
 from hybrid_retriever.settings import Recipe, Settings
 from hybrid_retriever.sparse.query import parse_query
-from hybrid_retriever.store.records import check_id
+from hybrid_retriever.store.records import Record, check_id
 from hybrid_retriever.write import writing
+from hybrid_retriever.write.choosing import Chooser
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +80,8 @@ class ClusterRetriever(Retriever):
     `HybridRetriever`'s.
     """
 
+    _cure_for_misfit = "build a new cluster"
+
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -107,12 +111,18 @@ class ClusterRetriever(Retriever):
                 f"or copy it with reshard(new_path, {shards})"
             )
         self._layout = layout
-        self._analyzer = store.analyzer_for(layout.recipe)
+        store.analyzer_for(layout.recipe)  # a custom one must be given, before any shard starts
+        self._analyzer_for = store.analyzer_for
+        self._chooser = Chooser()
         self._custom_analyzer = store.custom_analyzer
         self._finished: deque[bytes] = deque()
         self._links = self._attach(layout)
         try:
-            self._embedder = matching_embedder(self._corpus().settings, building)
+            stored = self._corpus().settings
+            if (wanted := with_undecided_given(stored, building)) != stored:
+                matching_embedder(wanted, building)  # options that are refused change nothing
+                stored = self._links[0].write("claim", wanted, None, None, False).result()
+            self._embedder = matching_embedder(stored, building)
             self._keep_gpus()
         except BaseException:
             self.close()
@@ -134,7 +144,9 @@ class ClusterRetriever(Retriever):
         Only a shard's batch is all or nothing. After a failure, run the same call again: it
         neither repeats nor embeds what is stored. `progress` gets the size of each stored batch.
         """
-        return ingest.add(self._links, self._model, documents, progress)
+        result = ingest.add(self._links, self._model, self._chooser, documents, progress)
+        self._review(result)
+        return result
 
     def get(self, id: str) -> Document | None:
         """The document as it was added."""
@@ -168,7 +180,7 @@ class ClusterRetriever(Retriever):
         Searches go on. What is written meanwhile may be missing from the copy.
         """
         folder, stored = index_folder(path).resolve(), self._corpus().settings
-        settings = Settings(stored.recipe, stored.ranking)
+        settings = Settings(stored.recipe, stored.ranking, choice=stored.choice)
         with creating(folder, _shard_count(shards), settings, self._timeout) as layout:
             if not layout:
                 raise StorageError(f"{folder} already holds a cluster; reshard to a new folder")
@@ -191,7 +203,7 @@ class ClusterRetriever(Retriever):
             "timeout": self._timeout,
             "actor_options": self._actor_options,
         }
-        if self._layout.recipe.custom_model and self._embedder.source:
+        if self._embedder.recipe.custom_model and self._embedder.source:
             options["model"] = self._embedder.source
         if self._custom_analyzer:
             options["analyzer"] = self._custom_analyzer
@@ -246,13 +258,23 @@ class ClusterRetriever(Retriever):
         calls = [self._links[shard].write("_delete", ids, None) for shard, ids in groups.items()]
         return sum(results(calls))
 
+    def _stored_sample(self, most: int) -> list[Record]:
+        links = self._links[:most]
+        calls = [link.read("_stored_sample", most // len(links)) for link in links]
+        return [record for records in results(calls) for record in records]
+
+    def _mark_outgrown(self) -> None:
+        self._links[0].write("_mark_outgrown").result()
+
     def _write_all(self, method: str, **options: Any) -> list[Any]:
         return results([link.write(method, **options) for link in self._links])
 
     def _corpus(self, filter: Filter | None = None, phrases: Sequence[str] = ()) -> ShardedCorpus:
-        return ShardedCorpus(self._links, self._analyzer, filter, phrases, self._finished)
+        return ShardedCorpus(self._links, self._analyzer_for, filter, phrases, self._finished)
 
     def _embedder_for(self, recipe: Recipe) -> Embedder:
+        if recipe != self._embedder.recipe:  # the cluster has chosen since
+            self._embedder = Embedder(recipe, self._embedder.source)
         return self._embedder
 
     @staticmethod

@@ -4,21 +4,21 @@ import dataclasses
 import pickle
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import ray
 
 from hybrid_retriever.cluster.layout import ShardStore
 from hybrid_retriever.dense.encoders import Embedder
-from hybrid_retriever.documents import AddResult, Array
+from hybrid_retriever.documents import AddResult
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.runtime.signature import PROBE
 from hybrid_retriever.search.view import View
-from hybrid_retriever.settings import Settings, Space
+from hybrid_retriever.settings import Recipe, Settings, Space
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.text.analyzers import AnalyzerLike
@@ -98,31 +98,36 @@ class Shard(HybridRetriever):
     def gpus(self) -> float:
         return reserved("GPU")
 
-    def claim_space(self, dimension: int | None, model: Any, with_model: bool) -> Space:
-        """The space for all shards. Asked of the first, which thus lets only one writer decide."""
+    def claim(
+        self, wanted: Settings, dimension: int | None, model: Any, with_model: bool
+    ) -> Settings:
+        """The recipe and space for all shards. Asked of the first, so only one writer decides."""
+        settings = wanted if self.settings().choice.undecided else self.settings()
         space = Space(dimension)
         if with_model:
-            embedder = self._embedder_from(model)
-            [vector] = embedder.embed([PROBE], self.settings().space, queries=False)
+            embedder = self._embedder_from(model, settings.recipe)
+            [vector] = embedder.embed([PROBE], settings.space, queries=False)
             space = embedder.space(len(vector))
-        self.adopt_space(space)
-        return self.settings().space
+        self.adopt(dataclasses.replace(settings, space=space))
+        return self.settings()
 
-    def adopt_space(self, space: Space) -> None:
-        own = self.settings().space
-        if (space.dimension and not own.dimension) or (space.probe and not own.probe):
-            with self._store.writing() as now, self._store.committing() as changes:
-                changes.put_settings(dataclasses.replace(now.settings, space=space))
+    def adopt(self, agreed: Settings) -> None:
+        """Take from `agreed` what this shard has left open."""
+        own = settings = self.settings()
+        if own.choice.undecided:
+            settings = dataclasses.replace(settings, recipe=agreed.recipe, choice=agreed.choice)
+        space = agreed.space
+        if (space.dimension and not own.space.dimension) or (space.probe and not own.space.probe):
+            settings = dataclasses.replace(settings, space=space)
+        if settings != own:
+            with self._store.writing(), self._store.committing() as changes:
+                changes.put_settings(settings)
             self.publish()
 
-    def add_batch(self, records: Sequence[Record], model: Any, space: Space) -> AddResult:
-        self.adopt_space(space)  # from here on, the index itself refuses other vectors
-        documents = map(Record.document, records)
-        return writing.add(self._store, self._embedder_from(model), documents, None)
-
-    def ids(self) -> Array:
-        parts = self._store.snapshot().parts
-        return np.concatenate([np.empty(0, "S1"), *(p.segment.ids[p.live] for p in parts)])
+    def add_batch(self, records: Sequence[Record], model: Any, agreed: Settings) -> AddResult:
+        self.adopt(agreed)  # from here on, the index itself refuses other vectors
+        embedder_for, documents = partial(self._embedder_from, model), map(Record.document, records)
+        return writing.add(self._store, embedder_for, self._chooser, documents, None)
 
     def export(self, ids: Sequence[str]) -> list[tuple[Record | None, Entry]]:
         """Run it as a write, so that records and entries are of one state."""
@@ -146,9 +151,9 @@ class Shard(HybridRetriever):
     def _corpus(self, filter: Filter | None = None, phrases: Sequence[str] = ()) -> View:
         return View(self._published, filter, phrases)
 
-    def _embedder_from(self, model: Any) -> Embedder:
+    def _embedder_from(self, model: Any, recipe: Recipe) -> Embedder:
         """Each write names its model, as the drivers that share a shard may each hold their own."""
-        if model != self._model:
+        if model != self._model or recipe != self._embedder.recipe:
             source = ray.get(model) if isinstance(model, ray.ObjectRef) else model
-            self._embedder, self._model = Embedder(self._embedder.recipe, source), model
+            self._embedder, self._model = Embedder(recipe, source), model
         return self._embedder

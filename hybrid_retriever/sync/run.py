@@ -1,11 +1,12 @@
 """One sync: reads the changed files, adds their documents in batches, and removes the rest."""
 
 import json
+import random
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple, TypeAlias
 
 from hybrid_retriever.documents import Document
@@ -24,6 +25,7 @@ CLOCK_TICK = 2  # seconds, on the coarsest file system
 BATCH_SECONDS = 15
 FIRST_BATCH_CHARACTERS = 50_000
 PAGE_DOCUMENTS, PAGE_CHARACTERS = 2000, 2_000_000  # claimed in one transaction
+SAMPLE_FILES, SAMPLE_RECORDS, SAMPLE_BYTES = 100, 100, 10_000_000
 
 ByteProgress: TypeAlias = Callable[[int, int], object]
 
@@ -85,7 +87,8 @@ class Run:
     def execute(self) -> None:
         self.result.files_read = len(self._changed)
         self._bytes_in_all = sum(reading.bytes_left for reading in self._changed)
-        self._index(self._changed)
+        with self._retriever.loading(_sample(self._changed)):
+            self._index(self._changed)
         # Only now, so that a renamed file finds its vectors still there.
         if self.gone:
             deleted = self._ids_of(self.gone)
@@ -222,6 +225,19 @@ class Run:
         if self._progress and self._bytes_in_all:
             self._progress(self._bytes_unreported, self._bytes_in_all)
         self._bytes_unreported = 0
+
+
+def _sample(readings: list[FileReading]) -> Iterator[Document]:
+    """Documents from all over the sources. Of a lone file, the first batch is as good a sample."""
+    if len(readings) < 2:
+        return
+    budget = SAMPLE_BYTES  # as these files are read twice
+    for reading in random.Random(0).sample(readings, min(len(readings), SAMPLE_FILES)):
+        items = islice(read_file(reading.file), SAMPLE_RECORDS)
+        yield from (item for item in items if isinstance(item, Document))
+        budget -= reading.file.status.st_size if reading.file.status else 0
+        if budget < 0:
+            return
 
 
 def _stamp(file: File, settings: str, began: float) -> tuple[str | None, int]:

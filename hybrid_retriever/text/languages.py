@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import regex
+import Stemmer
 
 WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]|[\p{L}\p{M}]+")
 SAMPLE_CHARACTERS = 400
@@ -19,6 +20,12 @@ def stop_words() -> dict[str, list[str]]:
     """Closed-class words only: published lists also hold words such as "home" and "test"."""
     lines = Path(__file__).with_name("stop_words.txt").read_text("utf-8").splitlines()
     return {name: words.split() for name, words in (line.split(":") for line in lines)}
+
+
+@functools.cache
+def stemmed_languages() -> list[str]:
+    """Those that `language=` takes."""
+    return sorted(set(Stemmer.algorithms()) & stop_words().keys())
 
 
 def languages_known(is_one_token: Callable[[str], bool]) -> list[str]:

@@ -1,15 +1,17 @@
 """The way in: check, split, embed and stage outside the write lock, then commit briefly."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.documents import AddResult, Array
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.filters.language import Filter
-from hybrid_retriever.settings import Settings, Space
+from hybrid_retriever.settings import Choice, Recipe, Settings, Space
 from hybrid_retriever.store.arrays import damaged
 from hybrid_retriever.store.catalogue import Changes
 from hybrid_retriever.store.records import Record, batches
@@ -17,45 +19,58 @@ from hybrid_retriever.store.snapshot import Snapshot
 from hybrid_retriever.store.store import Store
 from hybrid_retriever.text.analyzers import AnalyzerLike
 from hybrid_retriever.write import merging
+from hybrid_retriever.write.choosing import Chooser, check_own_vectors, report_overruled
 from hybrid_retriever.write.intake import checked_records
 from hybrid_retriever.write.preparing import Preparer
 from hybrid_retriever.write.staging import Staging
 
 Progress = Callable[[int], object]
+EmbedderFor = Callable[[Recipe], Embedder]
 
 
-def add(store: Store, embedder: Embedder, items: Any, progress: Progress | None) -> AddResult:
+def add(
+    store: Store, embedder_for: EmbedderFor, chooser: Chooser, items: Any, progress: Progress | None
+) -> AddResult:
     store.check_writable()
     before = store.snapshot()
-    _check_not_reindexed(embedder, before, before)
-    preparer = Preparer(embedder, before.settings.space, partial(_known_vectors, before))
+    stream = batches(checked_records(items, "; nothing was added"))
+    planned, stream = chooser.decide(before.settings, items, stream)
+    embedder = embedder_for(planned.recipe)
+    preparer = Preparer(embedder, planned.space, partial(_known_vectors, before))
     total = 0
-    with Staging(store.path, before.analyzer) as staging:
+    with Staging(store.path, store.analyzer_for(planned.recipe)) as staging:
 
         def stage(records: list[Record]) -> list[Record]:
             """Stage those that differ from what is stored, and return the others."""
             stored = store.catalogue.digests([record.id for record in records])
             changed = [record for record in records if stored.get(record.id) != record.digest]
+            check_own_vectors(planned, embedder, changed)
             staging.add_entries(preparer.entries(changed))
             staging.add_records(changed, changed=True)
             return [record for record in records if stored.get(record.id) == record.digest]
 
-        for records in batches(checked_records(items, "; nothing was added")):
+        for records in stream:
             staging.add_records(stage(records), changed=False)
             total += len(records)
             if progress:
                 progress(len(records))
+        if not total:
+            return AddResult()
         staging.seal()
         with store.writing() as now:
-            _check_not_reindexed(embedder, before, now)
-            if now is not before:  # what was unchanged may not be any more
-                for records in staging.records(changed=False):
-                    stage(records)
-            if not staging.seal():
-                return AddResult(unchanged=total)
-            written, updated = _commit(store, now, staging, preparer.settle(now.settings))
-            merging.tidy(store)
-    return AddResult(written - updated, updated, total - written)
+            if settings := _to_commit(before.settings, planned, now.settings):
+                if now is not before:  # what was unchanged may not be any more
+                    for records in staging.records(changed=False):
+                        stage(records)
+                if not staging.seal():
+                    return AddResult(unchanged=total)
+                written, updated = _commit(store, now, staging, preparer.settle(settings))
+                merging.tidy(store)
+                return AddResult(written - updated, updated, total - written)
+        report_overruled()
+        staged = chain(*(staging.records(changed) for changed in (True, False)))
+        documents = map(Record.document, chain.from_iterable(staged))
+        return add(store, embedder_for, chooser, documents, None)
 
 
 def delete(store: Store, ids: Sequence[str], filter: Filter | None) -> int:
@@ -75,6 +90,7 @@ def rebuild(
     old: Snapshot,
     embedder: Embedder,
     analyzer: AnalyzerLike | None,
+    choice: Choice,
     same_model: bool,
     progress: Progress | None,
 ) -> None:
@@ -93,7 +109,7 @@ def rebuild(
             staging.add_entries(preparer.entries(records))
             if progress:
                 progress(len(records))
-        settings = preparer.settle(Settings(embedder.recipe, old.settings.ranking, space))
+        settings = preparer.settle(Settings(embedder.recipe, old.settings.ranking, space, choice))
         replaced = store.catalogue.segment_names()
         with store.adopting(analyzer, old), store.committing(staging.seal()) as changes:
             for name in replaced:
@@ -133,7 +149,12 @@ def _known_vectors(snapshot: Snapshot, keys: Sequence[bytes]) -> dict[bytes, Arr
     return vectors
 
 
-def _check_not_reindexed(embedder: Embedder, before: Snapshot, now: Snapshot) -> None:
-    probe = before.settings.space.probe
-    if now.settings.recipe != embedder.recipe or probe not in (None, now.settings.space.probe):
-        raise StorageError("the index was re-indexed during this add; add again")
+def _to_commit(before: Settings, planned: Settings, now: Settings) -> Settings | None:
+    """The settings for an add that was `planned`. None if another writer has chosen otherwise."""
+    if not before.choice.undecided:
+        if now.recipe != before.recipe or before.space.probe not in (None, now.space.probe):
+            raise StorageError("the index was re-indexed during this add; add again")
+        return now
+    if (now.recipe, now.choice) == (before.recipe, before.choice):
+        return dataclasses.replace(now, recipe=planned.recipe, choice=planned.choice)
+    return now if now.recipe == planned.recipe and not now.choice.undecided else None

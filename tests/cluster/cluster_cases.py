@@ -19,6 +19,8 @@ import pytest
 import ray
 from conftest import MINILM, WordEncoder
 from filelock import FileLock
+from sample_languages import ENGLISH, GERMAN
+from sample_languages import notes as varied
 
 from hybrid_retriever import HybridRetriever, evaluate
 from hybrid_retriever.cluster import ClusterRetriever
@@ -181,6 +183,23 @@ def watched(ingesting, tmp_path):
     ingesting.compact()  # which forgets the vectors too
     encoder = Watched(tmp_path)
     return ClusterRetriever(ingesting.info()["path"], model=encoder), encoder
+
+
+def test_all_shards_take_the_language_of_the_first_documents(tmp_path, caplog):
+    with (
+        ClusterRetriever(tmp_path, 2) as early,
+        ClusterRetriever(tmp_path, model=WordEncoder()) as cluster,
+    ):
+        assert early.info()["undecided"] == ["language"]
+        cluster.add(GERMAN[0])
+        cluster.add(varied(ENGLISH, 20))
+        cluster.add(varied(ENGLISH, 40))
+        assert [hit.text for hit in early.search("Haus", mode="sparse")] == GERMAN[:1]
+        assert cluster.search(GERMAN[0], mode="dense")[0].text == GERMAN[0]
+        assert sum("cluster with language='english'" in each for each in caplog.messages) == 1
+    for folder in tmp_path.glob("shard-*/"):
+        with HybridRetriever(folder, create=False) as shard:
+            assert len(shard) and shard.info()["language"] == "german"
 
 
 def test_shards_are_ordinary_indexes_on_both_nodes(three, single):
