@@ -28,7 +28,9 @@ SAMPLE_DOCUMENTS = 256
 LARGEST_SAMPLE = 10_000  # documents read of one that the user gives
 REVIEW_GROWTH = 1.1  # an index is looked at again each time that it grows by this factor
 CLEAR_LEAD = 1.5  # of another language over the index's own; less may be the sample's luck
-SAME_MODEL = 0.3  # the vectors of one model are closer than this cosine, and those of two are not
+# The multilingual model's vector for a text's start has a cosine of over 0.9 with its vector for
+# the whole, and of about 0.5 to 0.6 with the English model's.
+SAME_MODEL = 0.7
 
 Batches = Iterator[list[Record]]
 
@@ -96,7 +98,7 @@ def check_own_vectors(settings: Settings, embedder: Embedder, records: Sequence[
     """A program that names no model may bring the default one's vectors, of the same size."""
     if "model" not in settings.choice.chosen or settings.recipe.model == DEFAULT_MODEL:
         return
-    if record := next((each for each in records if each.embedding), None):
+    if record := next((each for each in records if each.embedding and each.text.strip()), None):
         [made] = embedder.embed([record.text[:SAMPLE_CHARACTERS]], settings.space, queries=False)
         name = f"the embedding of {record.id!r}"
         if made @ unit_vector(name, record.vector(), len(made)) < SAME_MODEL:

@@ -227,7 +227,10 @@ def test_vectors_of_the_default_model_keep_it(options):
     retriever.add(notes(GERMAN, 3))
     with pytest.raises(InputError, match=r"is not from .*multilingual"):
         retriever.add(documents)
-    assert retriever.add({"text": GERMAN[0], "embedding": retriever.embed(GERMAN)[0]}).added
+    own = retriever.embed(GERMAN)[0]
+    with pytest.raises(InputError, match="is not from"):  # the real models are about this close
+        retriever.add({"text": GERMAN[0], "embedding": 0.6 * own + 0.8 * vectors[0]})
+    assert retriever.add({"text": text, "embedding": own} for text in ("", GERMAN[0])).added == 2
 
 
 def test_a_misfit_is_told_once_with_a_cure_that_works(tmp_path, caplog):
