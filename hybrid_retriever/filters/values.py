@@ -4,19 +4,24 @@ A stored value has `readings`, each of one kind. An operand is turned into what 
 into its `bounds`, and those are compared with the readings of the same kind.
 """
 
-import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime, time, timedelta, timezone
 from enum import IntEnum, auto
 from typing import Any, TypeAlias
 
-from hybrid_retriever.metadata.written import CodeCell, TextCell, TypedCell, bare
+from hybrid_retriever.metadata.keys import folded
+from hybrid_retriever.metadata.written import BOOLEANS, CodeCell, TextCell, TypedCell, bare
 
 FILE_KEYS = {"source", "format", "folder"}  # every row has them: they must not hide its `Source`
-TRUTHS = {"true": True, "false": False}
 DECIMAL = re.compile(r"-?[0-9]{1,30}(\.[0-9]+)?")
-DAY_OR_MONTH_FIRST = re.compile(r"\d\d?([-/.])\d\d?\1\d{4}\b")
+MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+# Such dates are in no order as text: 01/02/2025 would be before 2024-01-01.
+YEAR_LAST = re.compile(
+    r"\d\d?\.\d\d?\.\d{4}\b|\d\d\.\d\d\.\d\d\b"  # 1.2.10 is a version
+    rf"|(?:\d\d?([-/])\d\d?\1|\d\d?[- ]{MONTH}[- ]|{MONTH} \d\d?, )(?:\d\d){{1,2}}\b",
+    re.IGNORECASE,
+)
 
 
 class Kind(IntEnum):
@@ -41,7 +46,8 @@ def readings(stored: Any) -> Iterator[Value]:
     """A list or a mapping has none: it only exists."""
     if isinstance(stored, TextCell):
         yield Kind.CELL_WRITTEN, str(stored)
-        yield Kind.CELL_WORDS, str(stored)
+        if not YEAR_LAST.match(stored):
+            yield Kind.CELL_WORDS, str(stored)
     elif isinstance(stored, CodeCell):
         yield Kind.CELL_WRITTEN, str(stored)
         if stored.size is not None:
@@ -49,10 +55,7 @@ def readings(stored: Any) -> Iterator[Value]:
     elif isinstance(stored, str):
         if moment := as_date(stored):
             yield Kind.ISO_STRING, moment
-        if DAY_OR_MONTH_FIRST.match(stored):  # as text, 01/02/2025 is before 2024-01-01
-            yield Kind.CELL_WRITTEN, stored
-        else:
-            yield Kind.STRING, stored
+        yield Kind.CELL_WRITTEN if YEAR_LAST.match(stored) else Kind.STRING, stored
     elif isinstance(stored, TypedCell):
         kind, value = _typed(stored)
         yield Kind.CELL_WRITTEN, stored.written
@@ -74,8 +77,8 @@ def equals(operand: Any) -> Iterator[Value]:
     text = str.__str__(operand)
     yield Kind.STRING, text
     yield Kind.CELL_WRITTEN, text
-    if text.lower() in TRUTHS:
-        yield Kind.BOOLEAN, TRUTHS[text.lower()]
+    if text.lower() in BOOLEANS:
+        yield Kind.BOOLEAN, BOOLEANS[text.lower()]
     elif moment := as_date(text):
         yield Kind.DATE, moment
     elif isinstance(operand, CodeCell) and isinstance(operand.size, float):
@@ -123,18 +126,13 @@ def as_date(text: str) -> datetime | None:
 def values_at(metadata: dict[str, Any], key: str) -> list[Any]:
     """What a dotted `key` names. A list stands for each of its items, too.
 
-    In metadata that lacks the key as it is written, case and stray spaces do not count.
+    In metadata that lacks the key as it is written, any spelling that folds to the same counts.
     """
     if key in FILE_KEYS:
         return list(_walk(metadata, key, folded))
     if key in metadata and "." not in key and not isinstance(metadata[key], list):
         return [metadata[key]]
     return list(_walk(metadata, key, str)) or list(_walk(metadata, folded(key), folded))
-
-
-@functools.lru_cache(1024)
-def folded(key: str) -> str:
-    return " ".join(key.casefold().split())
 
 
 def _walk(value: Any, key: str | None, spelling: Callable[[str], str]) -> Iterator[Any]:

@@ -8,6 +8,8 @@ import functools
 from datetime import date, datetime
 from typing import Any
 
+BOOLEANS = {"true": True, "false": False}  # in any case
+
 
 class TextCell(str):
     """Words, which lie in no range of numbers or dates."""

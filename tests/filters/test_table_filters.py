@@ -158,3 +158,20 @@ def test_a_boost_ranks_cells_by_their_numbers(tmp_path):
     hits = retriever.search("note", boost={"value": 1})
     ranks = {hit.id: hit.legs["value"].rank for hit in hits if "value" in hit.legs}
     assert ranks == {"b": 1, "c": 2, "a": 3}
+
+
+@pytest.mark.parametrize("day", ["1/2/25", "02.01.25", "15 Mar 25", "15-Mar-25", "Mar 15, 25"])
+def test_a_date_that_ends_in_its_year_is_never_ordered_as_text(saved, day):
+    retriever = HybridRetriever(model=None)
+    retriever.add(saved("a.csv", f'text,due\nx,"{day}"\n'))
+    retriever.add([{"text": "x", "metadata": {"due": day}}])
+    assert len(retriever.search("x", filter={"due": day})) == 2
+    for operator in ("$lt", "$gt"):
+        assert not retriever.search("x", filter={"due": {operator: "2024-01"}})
+
+
+@pytest.mark.parametrize("header", ["Tenant ID", "tenant-id", "TENANT_ID"])
+def test_a_key_is_spelled_as_freely_as_a_column_option(saved, header):
+    retriever = HybridRetriever(model=None)
+    retriever.add(saved("a.csv", f"id,text,{header}\na,x,acme\nb,x,zeta\n"))
+    assert [hit.id for hit in retriever.search("x", filter={"tenant_id": {"$ne": "zeta"}})] == ["a"]
