@@ -6,9 +6,8 @@ from datetime import date, datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from hybrid_retriever.metadata.written import TextCell, code_cell, typed_cell
+from hybrid_retriever.metadata.written import BOOLEANS, TextCell, code_cell, typed_cell
 
-BOOLEANS = {"true": True, "false": False}
 CURRENCY = re.compile(r"\s?([$€£¥])\s?")
 NUMBER = re.compile(
     r"(?P<sign>[-−]?)"

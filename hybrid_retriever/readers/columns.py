@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.metadata.keys import folded
 from hybrid_retriever.readers.files import File, ReadOptions
 
 # The usual names. One in the first group settles it, whatever else is there.
@@ -20,28 +21,36 @@ TEXT_NAMES = (
 class Columns(NamedTuple):
     id: str | None
     title: str | None
-    text: list[str]
-    is_labelled: bool = False  # no column is prose: all are the text, by name, and metadata too
+    prose: Sequence[str]
+    labelled: Sequence[str] = ()  # follow the prose, as `name: value`, and are metadata too
 
     @classmethod
     def choose(cls, names: Collection[str], options: ReadOptions) -> "Columns":
-        text = [_named(wanted, names) for wanted in options.get("text_columns", ())]
-        if not text:
-            if not (usual := _usual("text", names, TEXT_NAMES)):
-                return cls.labelled(names, options)
-            text = [usual]
+        named = [_named(wanted, names) for wanted in options.get("text_columns", ())]
+        usual = None if named else _usual("text", names, TEXT_NAMES)
+        if not (named or usual):
+            return cls.without_prose(names, options)
         id = _for_role("id", ID_NAMES, names, options)
-        return cls(id, _for_role("title", TITLE_NAMES, names, options), text)
+        title = _for_role("title", TITLE_NAMES, names, options)
+        if not usual:
+            return cls(id, title, named)
+        # A description is of something that the other columns name, as a part's number does.
+        others = [name for name in names if name not in (id, title, usual, "metadata")]
+        return cls(id, title, [usual], others if folded(usual) == "description" else ())
 
     @classmethod
-    def labelled(cls, names: Collection[str], options: ReadOptions) -> "Columns":
+    def without_prose(cls, names: Collection[str], options: ReadOptions) -> "Columns":
         id = _for_role("id", (), names, options)  # in plain data, the next table has the same ids
-        title = _for_role("title", TITLE_NAMES, names, options)
-        return cls(id, title, list(names), is_labelled=True)
+        return cls(id, _for_role("title", TITLE_NAMES, names, options), (), list(names))
+
+    @property
+    def shown(self) -> list[str]:
+        """Those that make the text."""
+        return [*self.prose, *self.labelled]
 
     def has(self, name: str) -> bool:
         """Whether the column has a role, and so is not metadata."""
-        return name in (self.id, self.title) or (name in self.text and not self.is_labelled)
+        return name in (self.id, self.title) or name in self.prose
 
     def document(
         self,
@@ -61,7 +70,7 @@ class Columns(NamedTuple):
             _cell(record, self.id) or f"{file.name}#{number}",
             self._title(record),
             file.metadata(file.path.suffix[1:].lower()) | metadata,
-            markup=not self.is_labelled,
+            markup=bool(self.prose),
         )
 
     def _title(self, record: Mapping[str, Any]) -> str:
@@ -70,10 +79,10 @@ class Columns(NamedTuple):
         return _cell(record, self.title)
 
     def _text(self, record: Mapping[str, Any]) -> str:
-        if self.is_labelled:
-            cells = {name: _plain(record.get(name)) for name in self.text}
-            return "\n".join(f"{name}: {cell}" for name, cell in cells.items() if cell)
-        return "\n\n".join(filter(None, (_cell(record, name) for name in self.text)))
+        prose = [_cell(record, name) for name in self.prose]
+        cells = {name: _plain(record.get(name)) for name in self.labelled}
+        lines = "\n".join(f"{name}: {cell}" for name, cell in cells.items() if cell)
+        return "\n\n".join(filter(None, [*prose, lines]))
 
 
 def own_id(record: Mapping[str, Any], options: ReadOptions) -> str | None:
@@ -87,11 +96,7 @@ def own_id(record: Mapping[str, Any], options: ReadOptions) -> str | None:
 def text_names(options: ReadOptions) -> set[str]:
     """The names, folded, that a text column may have."""
     usual = [name for group in TEXT_NAMES for name in group]
-    return set(map(fold, options.get("text_columns") or usual))
-
-
-def fold(name: str) -> str:
-    return "_".join(name.casefold().replace("-", " ").split())
+    return set(map(folded, options.get("text_columns") or usual))
 
 
 def _for_role(
@@ -104,7 +109,7 @@ def _for_role(
 
 
 def _named(wanted: str, names: Collection[str]) -> str:
-    matches = [wanted] if wanted in names else [n for n in names if fold(n) == fold(wanted)]
+    matches = [wanted] if wanted in names else [n for n in names if folded(n) == folded(wanted)]
     if len(matches) != 1:
         raise InputError(f"there is no column {wanted!r}, only {_listed(names)}")
     return matches[0]
@@ -112,7 +117,7 @@ def _named(wanted: str, names: Collection[str]) -> str:
 
 def _usual(role: str, names: Collection[str], groups: Sequence[list[str]]) -> str | None:
     for group in groups:
-        if len(found := [name for name in names if fold(name) in group]) > 1:
+        if len(found := [name for name in names if folded(name) in group]) > 1:
             raise InputError(f"which of {_listed(found)} is the {role}? Say with --{role}-column")
         if found:
             return found[0]

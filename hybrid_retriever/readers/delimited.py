@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hybrid_retriever import limits
-from hybrid_retriever.readers.files import BAD_BYTE, KEEP_BAD_BYTES, File, undecodable
+from hybrid_retriever.readers.files import BAD_BYTE, File, undecodable
 
 DELIMITERS = "\t,;|"
 BAD_QUOTES = 'its quotes do not pair up; inside a quoted cell, write " as ""'
@@ -30,7 +30,7 @@ def split_rows(file: File, delimiter: str, width: int = 0) -> Iterator[Row]:
     """The rows that are not empty. `width` is the number of columns, once that is known."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.DOCUMENT_CHARACTERS))
     broken = 0  # the line of a bad row whose quoted cell may go on
-    with file.open(KEEP_BAD_BYTES) as stream:
+    with file.open_records() as stream:
         for line, cells, is_sound in _records(stream, delimiter, width):
             row = Row(line, tuple(cell.lstrip("\ufeff").strip() for cell in cells))
             if not any(row.cells):

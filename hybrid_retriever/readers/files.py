@@ -28,6 +28,12 @@ class Note(NamedTuple):
     text: str
 
 
+class Decoding(NamedTuple):
+    encoding: str
+    guess: Note | None = None
+    is_mostly_utf8: bool = False
+
+
 class BadRecord(InputError):
     """With the record's `id`, sync can tell it from those that were deleted."""
 
@@ -62,29 +68,34 @@ class File:
     options: ReadOptions
     status: os.stat_result | None = None  # as it was listed
     is_source: bool = False  # named by the user, not found in a folder
-    guess: Note | None = field(default=None, init=False)  # from `open`, if it had to guess
+    guess: Note | None = field(default=None, init=False)  # from opening, if it had to guess
 
     def open(self, errors: str = "strict") -> TextIO:
         """The file as text, with line feeds for line ends."""
-        return self.path.open(encoding=self._encoding, errors=errors)
+        self.guess = self._decoding.guess
+        return self.path.open(encoding=self._decoding.encoding, errors=errors)
+
+    def open_records(self) -> TextIO:
+        """One record's stray byte must not change the others' text, and so how they filter."""
+        if self._decoding.is_mostly_utf8:
+            return self.path.open(encoding="utf-8-sig", errors=KEEP_BAD_BYTES)
+        return self.open(KEEP_BAD_BYTES)
 
     @functools.cached_property
-    def _encoding(self) -> str:
+    def _decoding(self) -> Decoding:
         import chardet
 
         with self.path.open("rb") as stream:
             data = stream.read(min(os.fstat(stream.fileno()).st_size, DETECTED_BYTES))
-        encoding = chardet.detect(
+        found = chardet.detect(
             data, max_bytes=DETECTED_BYTES, prefer_superset=True, compat_names=False
         )["encoding"]
-        is_binary = not encoding and b"\0" in data  # whatever the option says of other files
-        if (named := self.options.get("encoding")) and not is_binary:
-            return named_codec(named)
-        if not encoding:
-            raise BinaryFile("it seems to be a binary file; if it is text, give its --encoding")
-        if not encoding.startswith(UNICODE):
-            self.guess = _guess(data, encoding)
-        return encoding
+        if not found and b"\0" in data:  # a coloured log has control codes too, but not this one
+            raise BinaryFile("it seems to be a binary file")
+        encoding = self.options.get("encoding") or found or "utf-8"
+        if self.options.get("encoding") or encoding.startswith(UNICODE):
+            return Decoding("utf-8-sig" if encoding == "utf-8" else encoding)
+        return _guessed(data, encoding)
 
     def text(self) -> str:
         with self.open(KEEP_BAD_BYTES) as stream:
@@ -109,11 +120,6 @@ class File:
         return {"source": self.name, "format": format, "folder": folders_of(self.name)}
 
 
-def named_codec(encoding: str) -> str:
-    """Whoever names UTF-8 means it with a byte-order mark too."""
-    return "utf-8-sig" if encoding == "utf-8" else encoding
-
-
 def undecodable(bad_byte: str) -> str:
     byte = bad_byte.encode(errors=KEEP_BAD_BYTES).hex()
     return (
@@ -122,16 +128,19 @@ def undecodable(bad_byte: str) -> str:
     )
 
 
-def _guess(data: bytes, encoding: str) -> Note | None:
+def _guessed(data: bytes, encoding: str) -> Decoding:
     """Says why the file is not UTF-8: one stray byte is enough, and garbles all the rest."""
     as_utf8 = data.decode("utf-8", KEEP_BAD_BYTES)
     if as_utf8 == data.decode(encoding, "replace") and len(data) < DETECTED_BYTES:
-        return None  # plain ASCII
-    cause = ""
-    if bad := BAD_BYTE.search(as_utf8):
-        line = as_utf8.count("\n", 0, bad.start()) + 1
-        cause = f"line {line} is not UTF-8, so "
-    return Note(f"{cause}it was read as {encoding}; if that is wrong, give its --encoding")
+        return Decoding(encoding)  # plain ASCII
+    guess = f"it was read as {encoding}; if that is wrong, give its --encoding"
+    if not (bad := BAD_BYTE.search(as_utf8)):
+        return Decoding(encoding, Note(guess))
+    line = as_utf8.count("\n", 0, bad.start()) + 1
+    readable = data.decode("utf-8", "ignore")
+    strays = len(as_utf8) - len(readable)
+    accents = len(readable) - len(readable.encode("ascii", "ignore"))
+    return Decoding(encoding, Note(f"line {line} is not UTF-8, so {guess}"), accents >= strays)
 
 
 def folders_of(name: str) -> list[str]:

@@ -26,7 +26,7 @@ class Format(NamedTuple):
     read: Callable[[File, str], Items]  # is given the format's name too
     endings: str
     libraries: str = ""
-    revision: int = 2  # raise it when the reader's output changes
+    revision: int = 3  # raise it when the reader's output changes
 
 
 OFFICE, WEB, PDF = "firecrawl-anydoc", "html-to-markdown lxml", "pypdfium2"

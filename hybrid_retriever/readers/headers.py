@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, zip_longest
 from statistics import median_low
 from typing import NamedTuple, TypeAlias
 
@@ -20,6 +20,7 @@ class Header(NamedTuple):
     delimiter: str
     line: int = 0
     names: tuple[str, ...] = ()
+    rival: int = 0  # the line of a row that may be the header instead
 
     def rows(self, file: File) -> Iterator[Row]:
         return self.below(split_rows(file, self.delimiter, len(self.names)))
@@ -35,7 +36,7 @@ def find_header(file: File, recognise: Recognise) -> Header | None:
     for delimiter in DELIMITERS:
         if rows := list(islice(split_rows(file, delimiter), ROWS_TO_HEADER)):
             top = header_among(rows, recognise)
-            header = Header(delimiter, top.line, top.used)
+            header = Header(delimiter, top.line, top.used, _rival(rows, top, recognise))
             likelihoods[header] = _likelihood(rows, top, recognise(top.used))
     return max(likelihoods, key=likelihoods.__getitem__, default=None)
 
@@ -46,6 +47,15 @@ def header_among(rows: Sequence[Row], recognise: Recognise) -> Row:
         if not _is_title(row, rows[place + 1 :], recognise):
             return row
     return rows[-1]
+
+
+def _rival(rows: Sequence[Row], header: Row, recognise: Recognise) -> int:
+    if recognise(header.used):
+        return 0
+    place = rows.index(header)
+    above = [row for row in rows[:place] if len(row.used) > 1 and not _is_remark(row.used)]
+    below = [row for row in rows[place + 1 : place + 2] if recognise(row.used)]
+    return next((row.line for row in above + below), 0)
 
 
 def _likelihood(rows: list[Row], header: Row, named: int) -> tuple[bool, int, int, int]:
@@ -64,8 +74,8 @@ def _is_title(row: Row, below: Sequence[Row], recognise: Recognise) -> bool:
     if 2 * width <= usual or _names_groups(row, below):
         return True
     headers = [each.used for each in below if len(each.used) > 1 and _are_names(each.used)]
-    # One known name, such as `text`, may be a value. It counts only below what is no header.
-    enough = 1 if width == 1 or _is_remark(row.used) else 2
+    # One known name, such as `text`, may be a value. It needs a second sign.
+    enough = 1 if width == 1 or _is_remark(row.used) or _heads_texts(below, recognise) else 2
     if any(recognise(names) >= enough for names in headers):
         return True
     next_wider = next((each.used for each in below if len(each.used) > width), ())
@@ -77,6 +87,18 @@ def _names_groups(row: Row, below: Sequence[Row]) -> bool:
     if len(below) < 2 or "" not in row.used[1:]:
         return False
     return all(below[0].used) and _are_names(below[0].used) and _has_values(below[1].used)
+
+
+def _heads_texts(rows: Sequence[Row], recognise: Recognise) -> bool:
+    """Whether the first row names a text column, and has prose or values under its names."""
+    header, *body = (row.used for row in rows)
+    if not (recognise(header) and body):
+        return False
+    for name, *cells in zip_longest(header, *body, fillvalue=""):
+        is_prose = recognise([name]) and median_low(len(cell.split()) for cell in cells) > 2
+        if is_prose or all(_has_values([cell]) for cell in cells):
+            return True
+    return False
 
 
 def _is_remark(cells: Sequence[str]) -> bool:

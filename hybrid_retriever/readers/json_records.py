@@ -6,18 +6,17 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any, TextIO
+from typing import Any
 
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers.columns import TEXT_NAMES, Columns, fold, own_id, text_names
+from hybrid_retriever.metadata.keys import folded
+from hybrid_retriever.readers.columns import TEXT_NAMES, Columns, own_id, text_names
 from hybrid_retriever.readers.files import (
     BAD_BYTE,
-    KEEP_BAD_BYTES,
     BadRecord,
     File,
     Items,
     ReadOptions,
-    named_codec,
     undecodable,
 )
 
@@ -31,7 +30,7 @@ _parse = json.JSONDecoder(parse_constant=lambda name: None, strict=False).decode
 
 
 def read_json_lines(file: File) -> Items:
-    with _open_lines(file) as stream:
+    with file.open_records() as stream:
         is_one_list = OPENS_A_LIST.match(stream.read(2))
     return read_json(file) if is_one_list else _read_lines(file)
 
@@ -76,16 +75,29 @@ def parse_line(line: str) -> Any:
 def _read_object(file: File, value: dict[str, Any]) -> Items:
     names = text_names(file.options)
     lists = {key: each for key, each in value.items() if _has_records(each, names)}
-    records = [record for each in lists.values() for record in each]
     if _is_record(value, names - {"description"}):  # which every package.json has
+        records = [record for each in lists.values() for record in each]
         yield from _documents(file, lambda: [*records, value], "record")
-    elif len(lists) == 1:
+        return
+    lists = lists or _wrapped_table(value)
+    if len(lists) == 1 and not lists.keys() & {"error", "errors"}:  # as a failed export has
+        [records] = lists.values()
         yield from _documents(file, lambda: records, "record")
         rest = {key: each for key, each in value.items() if key not in lists}
         if _has_strings(rest):
             yield from _whole(file, rest)
     else:
         yield from _whole(file, value)
+
+
+def _wrapped_table(value: dict[str, Any]) -> dict[str, Any]:
+    """Its list of objects, if it has no other structure, as {"count": 2, "results": [...]}."""
+    structures = {key: each for key, each in value.items() if isinstance(each, dict | list)}
+    if len(structures) != 1:
+        return {}
+    [rows] = structures.values()
+    is_table = isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows)
+    return structures if is_table else {}
 
 
 def _whole(file: File, value: Any) -> Items:
@@ -99,16 +111,9 @@ def _is_settings(text: str) -> bool:
     return isinstance(parse_line(bare), dict)
 
 
-def _open_lines(file: File) -> TextIO:
-    """JSON Lines is Unicode by its standard, so no line decides how another is decoded."""
-    with file.path.open("rb") as stream:
-        encoding = file.options.get("encoding") or json.detect_encoding(stream.read(4))
-    return file.path.open(encoding=named_codec(encoding), errors=KEEP_BAD_BYTES)
-
-
 def _read_lines(file: File) -> Items:
     def values() -> Iterator[Any]:
-        with _open_lines(file) as lines:
+        with file.open_records() as lines:
             for line in lines:
                 value = parse_line(line)
                 if isinstance(value, InputError):
@@ -148,9 +153,9 @@ def _documents(file: File, values: Callable[[], Iterable[Any]], unit: str) -> It
 
     def columns_of(record: dict[str, Any]) -> Columns:
         if not (needs_text or "text_columns" in file.options) and _is_nested(record, names):
-            return Columns.labelled(record, file.options)
+            return Columns.without_prose(record, file.options)
         columns = choose(tuple(record))
-        if needs_text and columns.is_labelled:
+        if needs_text and not columns.prose:
             raise InputError("it has no text, as the other records have")
         return columns
 
@@ -175,7 +180,7 @@ def _documents(file: File, values: Callable[[], Iterable[Any]], unit: str) -> It
 def _is_nested(record: dict[str, Any], names: set[str]) -> bool:
     """Whether what is named as a text is a structure."""
     structures = (key for key, each in record.items() if isinstance(each, dict | list))
-    return any(fold(key) in names and not _is_text(record[key]) for key in structures)
+    return any(folded(key) in names and not _is_text(record[key]) for key in structures)
 
 
 def _has_records(value: Any, names: set[str]) -> bool:
@@ -184,7 +189,7 @@ def _has_records(value: Any, names: set[str]) -> bool:
 
 def _is_record(value: Any, names: set[str]) -> bool:
     return isinstance(value, dict) and any(
-        fold(key) in names and _is_text(each) for key, each in value.items()
+        folded(key) in names and _is_text(each) for key, each in value.items()
     )
 
 

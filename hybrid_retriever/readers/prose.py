@@ -8,8 +8,10 @@ from hybrid_retriever.readers.files import File, Items
 from hybrid_retriever.text.outline import find_headings
 from hybrid_retriever.text.syntax import syntax_of
 
-FRONT_MATTER = re.compile(r"---\n(.*?\n)---\n", re.DOTALL)
-TITLE_FIELD = re.compile(r"""^title:[ \t]*["']?(.*?)["']?[ \t]*$""", re.MULTILINE)
+FRONT_MATTER = re.compile(r"(---|\+\+\+)\n(?P<fields>.*?\n)\1\n", re.DOTALL)  # YAML or TOML
+TITLE_FIELD = re.compile(
+    r"""^title(?::| ?=)[ \t]*(?:[>|]-?\n +)?["']?(.*?)["']?[ \t]*$""", re.MULTILINE
+)
 PROSE = re.compile(r"^\w", re.MULTILINE)  # unlike a badge, a comment or a directive
 
 
@@ -27,7 +29,7 @@ def read_code(file: File, format: str) -> Items:
 def opening_title(text: str, syntax: str = "markdown") -> str:
     """That of the front matter, or else a heading that no prose comes before."""
     if head := FRONT_MATTER.match(text):
-        if field := TITLE_FIELD.search(head[1]):
+        if field := TITLE_FIELD.search(head["fields"]):
             return field[1]
         text = text[head.end() :]
     heading = next(find_headings(text[:2000], syntax), None)

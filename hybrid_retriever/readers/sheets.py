@@ -108,9 +108,9 @@ def _take_records(blocks: list[list[Row]], options: ReadOptions) -> list[Row]:
         columns = Columns.choose(names, options)
     except InputError:  # the options are for another sheet, or no one column is the text
         return []
-    if columns.is_labelled and len(names) < 3 and len(rows) < LONGEST_FORM:
+    if not columns.prose and len(names) < 3 and len(rows) < LONGEST_FORM:
         return []
-    texts = [header.cells.index(name) for name in columns.text]
+    texts = [header.cells.index(name) for name in columns.shown]
     kept = [row for row in rows if not any(row.cells[at] for at in texts)]
     table[:] = [header, *kept] if kept else []
     header = header._replace(cells=tuple(map(markdown.one_line, header.cells)))

@@ -1,24 +1,29 @@
 """Tables: a document for each row."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice, zip_longest
 
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.metadata.keys import folded
 from hybrid_retriever.readers.cells import Meaning, read_cell
-from hybrid_retriever.readers.columns import Columns, fold, text_names
+from hybrid_retriever.readers.columns import Columns, text_names
 from hybrid_retriever.readers.delimited import Row
 from hybrid_retriever.readers.files import BadRecord, File, Items, Note, ReadOptions
 from hybrid_retriever.readers.headers import ROWS_TO_HEADER, Header, find_header, header_among
 
 GAPS = {"-", "n/a", "na", "nan", "none", "null", "#n/a"}  # at home in a column of any kind
+ERROR_MESSAGE = re.compile(r"([\w.]+: )?(\w*(error|exception)|fatal)[ \d()]*: .|traceback \(", re.I)
 EXAMPLES = 5  # lines that a note names
 
 
 def read_table(file: File) -> Items:
     """CSV or TSV."""
     if header := find_header(file, partial(_wanted_among, file.options)):
+        if ERROR_MESSAGE.match(header.names[0]):
+            raise InputError(f"it holds no table, but {header.names[0]!r:.80}")
         yield from _documents(file, header, header.rows(file))
 
 
@@ -76,10 +81,15 @@ def _documents(file: File, header: Header, rows: Iterable[Row], width: int = 0) 
     columns = Columns.choose(names, file.options)
     if read_cell(names[0]).kind != "text":
         yield Note(f"line {header.line} was taken for the header; if it is data, add one above it")
-    kept = set(map(fold, file.options.get("keep_as_text", ())))
-    for name in sorted(kept - set(map(fold, names))):  # other tables of its folder may have it
+    elif header.rival:
+        yield Note(
+            f"line {header.line} was taken for the header, though line {header.rival} could be; "
+            "if so, delete what is above it, and put quotes around cells that hold the delimiter"
+        )
+    kept = set(map(folded, file.options.get("keep_as_text", ())))
+    for name in sorted(kept - set(map(folded, names))):  # other tables of its folder may have it
         yield Note(f"there is no column {name!r} to keep as text")
-    others = [name for name in names if not columns.has(name) and fold(name) not in kept]
+    others = [name for name in names if not columns.has(name) and folded(name) not in kept]
     reports = {name: ColumnReport(name) for name in others}
 
     number = 0
@@ -89,7 +99,7 @@ def _documents(file: File, header: Header, rows: Iterable[Row], width: int = 0) 
             yield BadRecord(f"line {row.line}: {fault}", _sure_id(row, names, columns))
             continue
         cells = {name: cell or None for name, cell in zip_longest(names, row.used)}
-        if not any(cells[name] for name in (*columns.text, columns.title) if name):
+        if not any(cells[name] for name in (*columns.shown, columns.title) if name):
             continue  # a total, units, or a note
         typed = {}
         for name, report in reports.items():
@@ -105,11 +115,11 @@ def _documents(file: File, header: Header, rows: Iterable[Row], width: int = 0) 
 
 def _wanted_among(options: ReadOptions, cells: Sequence[str]) -> int:
     """How many of the columns that the options ask for, or else whether a text column."""
-    found = set(map(fold, cells))
+    found = set(map(folded, cells))
     if not (texts := len(found & text_names(options))):
         return 0
     others = {
-        fold(name) for name in (options.get("id_column"), options.get("title_column")) if name
+        folded(name) for name in (options.get("id_column"), options.get("title_column")) if name
     }
     return (texts if options.get("text_columns") else 1) + len(found & others)
 

@@ -20,7 +20,8 @@ class FileReading:
     is_whole: bool = True  # every record is accounted for, if only by its id
     is_blocked: bool = False  # another file has one of its ids
     has_text: bool = False
-    has_records: bool = False
+    records: int = 0
+    has_own_ids: bool = False
     has_line_end: bool | None = None  # known of tables only
     had_line_end: bool = False
     bad_ids: set[str] = field(default_factory=set)
@@ -29,7 +30,8 @@ class FileReading:
 
     def saw(self, id: str) -> None:
         self.has_text = True
-        self.has_records |= id != self.file.name
+        self.records += id != self.file.name
+        self.has_own_ids |= self._is_own(id)
 
     def complain(self, problem: str) -> None:
         self.problems += 1
@@ -56,14 +58,26 @@ class FileReading:
             return None, failure
         if missing and not self.has_text:
             return None, kept("it is empty now", len(missing), self.file.path)
-        if had_records and not self.has_records:  # as when an export saved its error message
+        if had_records and not self.records:  # as when an export saved its error message
             return None, kept("it holds no records now", len(missing), self.file.path)
+        if self._lost_its_ids(missing):
+            return None, kept("its records have no ids now", len(missing), self.file.path)
         if missing and self.had_line_end and not self.has_line_end:
             return None, (
                 "it seems to be cut off, so deletions from it are held back; "
                 "if it is whole, add a line end after its last row"
             )
         return missing, failure
+
+    def _lost_its_ids(self, missing: list[str]) -> bool:
+        """An error message can pass for a record or two, but not for those that were there."""
+        if self.has_own_ids or "id_column" in self.file.options:
+            return False
+        return sum(map(self._is_own, missing)) > self.records
+
+    def _is_own(self, id: str) -> bool:
+        """Unlike the file's name, and a record's number in it."""
+        return id != self.file.name and not id.startswith(f"{self.file.name}#")
 
 
 def table_has_line_end(file: File) -> bool | None:

@@ -68,3 +68,20 @@ def test_a_byte_that_does_not_fit_costs_a_table_one_row(tmp_path, caplog):
     tree(tmp_path, {"a.csv": "id,text\n1,für\n".encode() + b"2,caf\xe9\n3,three\n"})
     assert [document.text for document in read(tmp_path, encoding="utf-8")] == ["für", "three"]
     assert "a.csv: line 3: the byte 0xe9" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "row"), [("a.csv", "text\n{}\n"), ("a.jsonl", '{{"text": "{}"}}\n')]
+)
+def test_records_may_be_in_a_code_page_or_have_a_stray_byte(tmp_path, saved, caplog, name, row):
+    text = "Crème brûlée für 5 € – “très bon”"
+    assert saved(name, row.format(text).encode("cp1252"))[0].text == text
+    assert "read as cp1252" in caplog.text
+    tree(tmp_path, {name: row.format(text).encode() + row.format("café").encode("cp1252")})
+    assert [document.text for document in read(tmp_path)] == [text]
+    assert "the byte 0xe9 does not fit" in caplog.text
+
+
+def test_a_coloured_log_is_text(saved):
+    log = "\x1b[32mINFO\x1b[0m started\n" * 20
+    assert saved("run.txt", log)[0].text == log

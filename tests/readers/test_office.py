@@ -138,7 +138,7 @@ def test_cells_are_as_their_sheet_shows_them(format, caplog):
 
 def test_what_is_around_a_table_is_not_dropped(saved):
     rows = [f",{number},Part {number},{number}0" for number in range(1, 7)]
-    sheet = [",Stock", ",id,description,count", *rows[:3], "", *rows[3:], ",,,210", "", "Checked"]
+    sheet = [",Stock", ",id,text,count", *rows[:3], "", *rows[3:], ",,,210", "", "Checked"]
     *records, rest = saved("a.xlsx", xlsx(*sheet))
     assert [(each.id, each.text) for each in records] == [(n, f"Part {n}") for n in "123456"]
     assert rest.text == (

@@ -127,3 +127,8 @@ def test_a_file_is_found_by_its_name_and_path(tmp_path):
         ("badger notes", "badger-notes.txt"),
     ]:
         assert [hit.title for hit in retriever.search(query)] == [title]
+
+
+@pytest.mark.parametrize("head", ['+++\ntitle = "Fees"\n+++', "---\ntitle: >-\n  Fees\n---"])
+def test_front_matter_gives_the_title_in_toml_or_folded(saved, head):
+    assert saved("a.md", f"{head}\n\nTen euros.\n")[0].title == "Fees"

@@ -131,3 +131,12 @@ def test_read_yields_the_good_records_of_a_file_before_it_raises(tmp_path):
     assert [next(documents).text, next(documents).text] == ["one", "three"]
     with pytest.raises(InputError, match="line 2"):
         next(documents)
+
+
+def test_plain_records_in_a_wrapper_are_read_one_by_one(saved):
+    wrapped = {"count": 2, "results": [{"code": "CHF"}, {"code": "EUR"}]}
+    assert [each.text for each in saved("a.json", json.dumps(wrapped))] == [
+        "code: CHF",
+        "code: EUR",
+    ]
+    assert len(saved("a.json", json.dumps(wrapped | {"options": {"strict": True}}))) == 1

@@ -94,6 +94,8 @@ def test_a_table_reads_the_same_however_it_was_saved(saved, content):
         ("Stock, May 2024\npart;bin;stock\ngasket;A4;1,5\n", "part bin stock"),
         ("Source,Census\nland,code,2020,2021\nChad,TD,1,2\n", "land code 2020 2021"),
         ("Shop notes, 2024\ntag,text\na,Open late\n", "tag"),
+        ("Exported by,John\ntag,text\na,We open late\nb,Closed on Sundays\n", "tag"),
+        ("Exported by,John\nid,text\n1,Open\n2,Closed\n", ""),
         ("Content\ntag,body\na,Open late\nb,Closed\n", "tag"),
         ("text\nOpen, late\nClosed, sorry\n", ""),
     ],
@@ -241,3 +243,24 @@ def test_options_name_the_columns(saved):
     assert fields(joined) == [("a.csv#1", "", "Why?\n\nBecause.", {"Key": "007", "Id": 3})]
     with pytest.raises(InputError, match="no column 'reply', only 'Key', 'Question'"):
         saved("a.csv", content, text_columns="reply")
+
+
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [
+        ("Exported by,John\ntag,text\na,Open\n", "line 1 was taken for the header, though line 2"),
+        ("name,likes\nBo,a,b,c\nCy,d,e,f\n", "line 2 was taken for the header, though line 1"),
+    ],
+)
+def test_a_doubtful_header_is_reported(saved, caplog, content, note):
+    saved("a.csv", content)
+    assert note in caplog.text
+
+
+def test_a_description_is_searched_with_what_it_describes(saved):
+    content = "id,sku,description,price\na,GX-200,Seals the pump.,4.5\nb,GX-300,,6\n"
+    assert fields(saved("a.csv", content)) == [
+        ("a", "", "Seals the pump.\n\nsku: GX-200\nprice: 4.5", {"sku": "GX-200", "price": 4.5}),
+        ("b", "", "sku: GX-300\nprice: 6", {"sku": "GX-300", "price": 6}),
+    ]
+    assert saved("a.csv", content, text_columns="description")[0].text == "Seals the pump."

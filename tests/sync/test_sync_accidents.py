@@ -110,7 +110,7 @@ def test_an_empty_export_removes_nothing_until_it_is_forgotten(
     [
         (b'{"id": "b", "text": {"a": 1}}\n', False),
         (b'{"id": "b", "txt": "x"}\n', False),
-        (b'{"id": "b", "text": "caf\xe9"}\n', False),
+        (b'{"id": "b", "text": "f\xc3\xbcr caf\xe9"}\n', False),
         (b'{"id": "b", "text": "\\ud800"}\n', False),
         (b'{"id": "b", "text": "a "quote""}\n', False),
         (b'{"id": "b", "text": "cut off', True),
@@ -326,3 +326,29 @@ def has_had_an_accident(file):
         return not file.stat().st_size or file.read_text().endswith(("cut", "\0"))
     folder = next(folder for folder in file.parents if folder.exists())
     return not any(path.is_file() for path in folder.rglob("*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "full", "message"),
+    [
+        ("a.csv", "id,text\n1,x\n2,x\n", "Connection refused\nIs the server x running?\n"),
+        ("a.csv", "part,bin\nx,1\nx,2\n", "psql: error: no server, port 5432\nIs it up?\n"),
+        ("a.json", f"[{line('1')},{line('2')}]", '{"status": 500, "body": "x failed"}'),
+        ("a.json", '[{"a": "x"}, {"a": "x"}]', '{"errors": [{"description": "x expired"}]}'),
+    ],
+)
+def test_an_error_message_that_passes_for_records_removes_nothing(retriever, name, full, message):
+    write({name: full})
+    sync(retriever, name)
+    before = documents(retriever)
+    write({name: message})
+    assert list(sync(retriever).failed) == [name]
+    assert documents(retriever).items() >= before.items()
+
+
+def test_records_can_be_numbered_on_purpose(retriever):
+    write({"a.jsonl": line("1") + line("2")})
+    sync(retriever, "a.jsonl")
+    write({"a.jsonl": line("1")})
+    assert not sync(retriever, "a.jsonl", id_column=None).failed
+    assert list(documents(retriever)) == ["a.jsonl#1"]
