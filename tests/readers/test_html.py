@@ -3,7 +3,7 @@
 from email.message import EmailMessage
 
 import pytest
-from sample_documents import SAMPLES, sample, zipped
+from sample_documents import SAMPLES, indexed, sample, zipped
 
 from hybrid_retriever.errors import InputError
 
@@ -139,3 +139,21 @@ def test_a_saved_web_page_is_its_page(saved):
     page.add_related(b"GIF89a", "image", "gif")
     [document] = saved("a.mht", page.as_bytes())
     assert (document.title, document.text) == ("Fees", "# Fees\n\n40 €")
+
+
+def test_any_end_tag_of_a_heading_ends_it(saved):
+    [page] = saved("a.html", "<h2>Fees <i>due</i></h1><ul><li>Ten<li>Five</ul><H3>Hours</h4>Nine")
+    assert page.text == "## Fees due\n\n- Ten\n- Five\n\n### Hours\n\nNine"
+
+
+@pytest.mark.parametrize("item", ["<li>{}", "<dt>{}"])
+def test_a_long_list_of_links_ranks_below_what_it_leads_to(saved, item):
+    topics = ["kiln vent", *(f"part {letter}" for letter in "abcdefghij")]
+    entries = "".join(
+        item.format(f"<a href='{n}.html'>{each}</a>") for n, each in enumerate(topics)
+    )
+    tag = "ul" if "li" in item else "dl"
+    pages = saved("all.html", f"<h1>Overview</h1><{tag}>{entries}</{tag}>")
+    pages += saved("2.html", "<h1>Airing</h1><p>Open the vent when the kiln is below 200 degrees.")
+    pages += [{"title": "Glaze", "text": f"Number {n} is blue."} for n in range(20)]
+    assert [hit.id for hit in indexed(pages).search("kiln vent")] == ["2.html", "all.html"]

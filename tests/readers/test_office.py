@@ -142,8 +142,7 @@ def test_what_is_around_a_table_is_not_dropped(saved):
     *records, rest = saved("a.xlsx", xlsx(*sheet))
     assert [(each.id, each.text) for each in records] == [(n, f"Part {n}") for n in "123456"]
     assert rest.text == (
-        "# Data\n\nStock\n\n| id | text | count |\n| --- | --- | --- |\n|  |  | 210 |"
-        "\n\nChecked"
+        "# Data\n\nStock\n\n| id | text | count |\n| --- | --- | --- |\n|  |  | 210 |\n\nChecked"
     )
 
 

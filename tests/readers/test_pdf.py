@@ -117,3 +117,9 @@ def test_fields_with_no_appearance_and_comments_are_read(text_of):
 def test_scanned_pages_are_reported(text_of, caplog):
     text_of(lines("Text"), SCAN, "", SCAN + lines("Scanned by the library"))
     assert "these pages are pictures, and need OCR: 2, 4" in caplog.text
+
+
+def test_the_authors_on_a_title_page_head_nothing(text_of):
+    cover = line("Kiln manual", size=30) + line("Stoke Pottery Team", y=500, size=20)
+    page = line("1 Firing", y=740, size=16) + lines(*["Heat it slowly, and keep it shut."] * 5)
+    assert text_of(cover, page).startswith("# Kiln manual\n\nStoke Pottery Team\f## 1 Firing\n")

@@ -13,28 +13,20 @@ from lxml.html import HtmlElement, HTMLParser, document_fromstring, tostring
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.converters import markdown
 from hybrid_retriever.readers.converters.markdown import Converted
-from hybrid_retriever.readers.converters.navigation import HEADINGS, names, remove_navigation
+from hybrid_retriever.readers.converters.navigation import (
+    HEADINGS,
+    mark_contents,
+    names,
+    remove_navigation,
+)
 
 NOT_TEXT = ["script", "style", "template", "title", "svg", "iframe", "video", "audio", "ix:header"]
 # Their Markdown would only cost tokens.
-INLINE = [
-    "a",
-    "b",
-    "big",
-    "cite",
-    "dfn",
-    "em",
-    "font",
-    "i",
-    "ins",
-    "mark",
-    "span",
-    "strong",
-    "u",
-    "var",
-]
+INLINE = "a b big cite dfn em font i ins mark span strong u var hr"
 # Browsers read on after the first two, and old pages leave thousands of the last open.
 IGNORED_TAG = re.compile(r"</(?:body|html)\s*>|</?font\b[^<>]*>", re.IGNORECASE)
+# To a browser, any heading's end tag ends a heading.
+HEADING_END = re.compile(r"(<h([1-6])\b(?:[^<]++|<(?!/?h[1-6]\b))*+)</h[1-6]\b", re.IGNORECASE)
 NOT_XML = re.compile(
     r"[\0-\x08\x0b-\x1f\ufffe\uffff]|&#0*(?:[1-8]|1[124-9]|2\d|3[01]);|&#x0*(?:[1-8bcef]|1[\da-f]);",
     re.IGNORECASE,
@@ -69,6 +61,7 @@ def from_html(html: str, anchors: bool = True, css: str = "") -> Converted:
     _apply_styles(page, css + "".join(page.xpath("//style/text()")))
     etree.strip_elements(page, *NOT_TEXT, with_tail=False)
     remove_navigation(page)
+    mark_contents(page)
     _spell_out_controls(page)
     _mark_scripts(page)
     for each in page.xpath("//ol[@type != '1' or @reversed or li/@value]"):
@@ -84,8 +77,10 @@ def from_html(html: str, anchors: bool = True, css: str = "") -> Converted:
             heading.tag = "p"
         elif anchors and heading.text_content().strip() and (anchor := _anchor(heading)):
             etree.SubElement(heading, "span").text = f" {{#{anchor}}}"
+    for question in page.iter("summary"):  # or it would be bold
+        question.tag = "div"
     _unwrap_lines(page)
-    etree.strip_tags(page, *INLINE, "hr")
+    etree.strip_tags(page, *INLINE.split())
     result = convert(tostring(page, encoding="unicode"), OPTIONS)
     if any("depth" in warning.message for warning in result.warnings):
         raise InputError(TOO_DEEP)
@@ -101,9 +96,9 @@ def decoded(data: bytes, charset: str | None = None) -> str:
 
 def _parse(html: str) -> HtmlElement:
     parser = HTMLParser(encoding="utf-8", huge_tree=True, remove_comments=True, remove_pis=True)
-    html = (
-        IGNORED_TAG.sub("", NOT_XML.sub(" ", html.replace("\r\n", "\n"))) + "<p>"
-    )  # lxml refuses a page with no element
+    html = NOT_XML.sub(" ", html.replace("\r\n", "\n"))
+    html = HEADING_END.sub(r"\1</h\2", IGNORED_TAG.sub("", html))
+    html += "<p>"  # lxml refuses a page with no element
     page = document_fromstring(html.encode(errors="replace"), parser)
     if parser.error_log.filter_from_fatals():
         raise InputError(TOO_DEEP)

@@ -1,6 +1,7 @@
 """Finds what in a web page only leads to other places."""
 
 import re
+from urllib.parse import quote
 
 from lxml.html import HtmlElement
 
@@ -24,6 +25,8 @@ SUSPECT = re.compile(
 )
 PERMALINK = re.compile(r"[\s#¶§🔗\u200b]*")
 MOSTLY = 0.7
+ELSEWHERE = re.compile(r"\w+:|//")  # than on the page's own site
+FEWEST_ENTRIES = 10  # a shorter list of links is a "See also", and a part of the text
 
 
 def names(element: HtmlElement) -> str:
@@ -47,6 +50,26 @@ def remove_navigation(page: HtmlElement) -> None:
             element.tag = "span"
 
 
+def mark_contents(page: HtmlElement) -> None:
+    """A long list of links within the site stays a list of links, and so ranks as contents."""
+    entries: set[HtmlElement] = set()
+    for each in page.iter("ul", "ol", "dl"):
+        links = list(filter(_is_local, each.iter("a")))
+        if len(links) >= FEWEST_ENTRIES and _are_most(links, each):
+            entries.update(links)
+    for link in entries:
+        link.text = f"[{(link.text or '').lstrip()}"
+        link.tail = f"]({quote(link.get('href'), safe='/#?=&%')}){link.tail or ''}"
+
+
+def _is_local(link: HtmlElement) -> bool:
+    return bool(link.get("href")) and not ELSEWHERE.match(link.get("href"))
+
+
+def _are_most(links: list[HtmlElement], element: HtmlElement) -> bool:
+    return sum(map(_letters, links)) > MOSTLY * _letters(element)
+
+
 def _is_links(element: HtmlElement, within_page: bool = False) -> bool:
     start = "#" if within_page else ""
     links = [
@@ -57,7 +80,7 @@ def _is_links(element: HtmlElement, within_page: bool = False) -> bool:
     ]
     if len(links) < 2 or any(link.getparent().tag in HEADINGS for link in links):
         return False
-    return sum(map(_letters, links)) > MOSTLY * _letters(element)
+    return _are_most(links, element)
 
 
 def _is_permalink(link: HtmlElement) -> bool:

@@ -16,7 +16,7 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.converters import markdown
 from hybrid_retriever.readers.converters.markdown import Converted
 from hybrid_retriever.readers.converters.pdf_forms import filled_in, place
-from hybrid_retriever.readers.converters.pdf_layout import Rank, blocks, body_style
+from hybrid_retriever.readers.converters.pdf_layout import Rank, as_cover, blocks, body_style
 from hybrid_retriever.readers.converters.pdf_lines import BREAK, UNKNOWN, PageText
 from hybrid_retriever.readers.converters.pdf_margins import keep_once, take_running_lines
 from hybrid_retriever.readers.converters.pdf_shapes import Box, Line, Piece
@@ -123,6 +123,8 @@ def _markdown(pages: list[Page]) -> str:
     running = take_running_lines(lines, [page.box for page in pages], body)
     laid_out = [blocks(each, body) for each in lines]
     keep_once(running, laid_out)
+    if len(laid_out) > 1:
+        laid_out[0] = as_cover(laid_out[0])
     open_headings: list[Rank] = []
     texts = []
     for page in laid_out:

@@ -24,6 +24,7 @@ CHAPTER_LABEL = re.compile(r"\w+ (\d+|[A-Z]|[IVX]+)")  # on a line above the cha
 UNBROKEN = re.compile(r"\w-\w|.[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]{2}")
 NO_HEADING = re.compile(r"^[•−-]|[.,;]$|\. ?\. \w+$")  # an item, a sentence, a line of contents
 SENTENCE_ENDS = ".!?:"
+COVER_CHARACTERS = 200  # of small print, such as a date or a publisher
 UNNUMBERED = 9  # a depth below that of any numbered heading
 
 
@@ -65,6 +66,15 @@ def blocks(lines: list[Line], body: Style) -> list[Block]:
         else:
             prose += band
     return _in_order([*found, *_paragraphs(prose, body, steps)])
+
+
+def as_cover(page: list[Block]) -> list[Block]:
+    """On a title page, the subtitle and the authors are in large type too, but head nothing."""
+    ranks = [block.rank for block in page if block.rank]
+    rest = " ".join(block.text for block in page if not block.rank)
+    if not ranks or len(rest) > COVER_CHARACTERS or rest.endswith("."):
+        return page
+    return [each if each.rank == max(ranks) else each._replace(rank=None) for each in page]
 
 
 def _bands(lines: list[Line]) -> Iterator[tuple[list[Line], list[Box]]]:
