@@ -4,7 +4,8 @@ Equal words under different titles or headings are different facts, and so are n
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import regex
 
@@ -21,8 +22,12 @@ MARKUP = regex.compile(
 WORDS = regex.compile(r"[\p{L}\p{M}\p{N}]+|[<>%\p{Sc}☐☑☒]|-(?=\d)")
 # Formats wrap their lines differently, so only a stop or a blank line ends a statement.
 STATEMENT = regex.compile(
-    r"\S.*?(?:(?<!\.)[.!?](?=\s)|[。！？]|(?=\n\s*\n|\n[|#])|\Z)", regex.DOTALL
+    r"(?P<heading>^#{1,6} [^\n]*)|\S.*?(?:(?<!\.)[.!?](?=\s)|[。！？]|(?=\n\s*\n|\n[|#])|\Z)",
+    regex.DOTALL | regex.MULTILINE,
 )
+SECTION_NUMBER = regex.compile(r"^(?:\d+\.)+\d* ")
+
+Trail: TypeAlias = tuple[str, ...]  # the wording of a title and the headings under it
 
 
 class Repeats:
@@ -33,26 +38,40 @@ class Repeats:
         self._passages: set[object] = set()
         self._texts: defaultdict[str, defaultdict[str, list[str]]]  # by format, then by name
         self._texts = defaultdict(lambda: defaultdict(list))
+        self._sections: defaultdict[Trail, list[tuple[Hit, Trail, str]]] = defaultdict(list)
 
     def add(self, hit: Hit, headings: tuple[str, ...], text: str) -> None:
         """Note a passage of `hit`'s document."""
         self._passages.add(self._key(hit, headings, text))
         for name in _names(hit):
             self._texts[_format(hit)][name].append(text)
+        path = _path(hit, headings)
+        self._sections[path[-2:]].append((hit, path, text))
 
     def news(self, hit: Hit) -> Span | None:
         """The part of `hit.text` that is still worth adding."""
         if self._key(hit, hit.headings, hit.text) in self._passages:
             return None
-        other_formats = [texts for format, texts in self._texts.items() if format != _format(hit)]
-        twins = [
-            text for texts in other_formats for name in _names(hit) for text in texts.get(name, ())
-        ]
+        twins = [*self._in_other_formats(hit), *self._in_book_or_chapter(hit)]
         return self._unsaid(hit.text, twins) if twins else (0, len(hit.text))
+
+    def _in_other_formats(self, hit: Hit) -> Iterator[str]:
+        for format, texts in self._texts.items():
+            for name in _names(hit) if format != _format(hit) else ():
+                yield from texts.get(name, ())
+
+    def _in_book_or_chapter(self, hit: Hit) -> Iterator[str]:
+        """A manual often comes both whole and as a file for each chapter."""
+        path = _path(hit, hit.headings)
+        for other, its_path, text in self._sections[path[-2:]] if len(path) > 1 else ():
+            shorter, longer = sorted((path, its_path), key=len)
+            if other.id != hit.id and shorter != longer and longer[-len(shorter) :] == shorter:
+                yield text
 
     def _unsaid(self, text: str, twins: list[str]) -> Span | None:
         said = "".join(map(_wording, twins))
-        statements = [each for each in STATEMENT.finditer(text) if _wording(each[0]).strip()]
+        pieces = (each for each in STATEMENT.finditer(text) if not each["heading"])
+        statements = [each for each in pieces if _wording(each[0]).strip()]
         new = [each for each in statements if _wording(each[0]) not in said]
         if len(new) == len(statements):
             return 0, len(text)
@@ -83,6 +102,11 @@ def _names(hit: Hit) -> set[str]:
     stem = hit.id.rpartition("/")[2]
     stem = regex.sub(r"(?:\.[A-Za-z]\w{1,7}){1,2}$", "", stem)
     return {_wording(hit.title), _wording(stem)} - {_wording("")}
+
+
+def _path(hit: Hit, headings: tuple[str, ...]) -> Trail:
+    names = (SECTION_NUMBER.sub("", name) for name in (hit.title, *headings))
+    return tuple(dict.fromkeys(map(_wording, names)))
 
 
 def _wording(text: str) -> str:

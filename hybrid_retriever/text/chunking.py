@@ -163,8 +163,9 @@ class Chunker:
         """Where there is room, join stubs, the halves of a row, and all that is before `until`."""
         joined = spans[:1]
         for start, end in spans[1:]:
-            is_wanted = start < until or self._fits(text, *joined[-1], STUB_TOKENS)
-            is_wanted = is_wanted or _cuts_a_row(text, joined[-1], start)
+            before = without_anchors(text[slice(*joined[-1])])
+            is_stub = self._measure(before, STUB_TOKENS) <= STUB_TOKENS
+            is_wanted = start < until or is_stub or _cuts_a_row(text, joined[-1], start)
             if is_wanted and self._fits(text, joined[-1][0], end, room):
                 start, _ = joined.pop()
             elif (lead := LEAD_IN.search(text, *joined[-1])) and self._fits(

@@ -6,9 +6,9 @@ from hybrid_retriever.text.analyzers import UNSPACED
 
 Span = tuple[int, int]
 
-# A line end closes a sentence, unless the next line goes on in lower case. A table's row is one.
+# A line end closes a sentence, unless the next goes on in lower case. A row or a heading is one.
 SENTENCE = regex.compile(
-    r"(?<![^\n])\|[^\r\n]*"
+    r"(?<![^\n\f])(?:\||#{1,6} )[^\r\n\f]*"
     r"|\S.*?(?:[.!?؟।][\"'”’)\]]*(?=\s)|[。！？]|(?=[\n\r\f])(?!\r?\n[ \t]*+\p{Ll})|\Z)",
     regex.DOTALL,
 )

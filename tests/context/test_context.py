@@ -386,3 +386,26 @@ def test_the_default_counter_fills_the_budget_with_code_and_tables(tokenizers):
     manual = [path.read_text("utf-8") for path in Path(__file__).parents[2].glob("docs/*.md")]
     tables = ["\n".join(re.findall(r"(?m)^\|.*", text)) for text in manual]
     check_filled(tokenizers, tables, ["the default", "a document or passage"])
+
+
+@pytest.mark.parametrize(("chapter", "sources"), [("Pets", 1), ("Pets in Spain", 2)])
+def test_a_chapter_and_its_book_say_a_thing_once(chapter, sources):
+    book = as_file(
+        "house.epub",
+        "# 2. Pets\n\nAsk at the desk first.\n\n## 2.1. Rules\n\nDogs stay free.",
+        "epub",
+        "House",
+    )
+    part = as_file(
+        "two.md",
+        f"# {chapter}\n\nAsk at the desk first.\n\n## Rules\n\nDogs stay\nfree.",
+        "markdown",
+        chapter,
+    )
+    assert len(index(book, part, passage_tokens=14).context("dogs").sources) == sources
+
+
+def test_an_excerpt_never_cuts_a_heading_from_its_marks():
+    text = "### 5.11.3. Using the queue {#queue}\n\nWait a week. " + "Then do more of it. " * 40
+    context = index(Document(text, "a")).context("using the queue", 40)
+    assert "\n### 5.11.3. Using the queue\n" in context.text

@@ -247,3 +247,9 @@ def test_source_code_has_no_headings():
 def test_monotonous_text_over_many_blocks(unit):
     text = (unit * 30_000)[:30_000]
     assert "".join("".join(pieces(text, 50)).split()) == "".join(text.split())
+
+
+def test_a_long_anchor_does_not_part_a_heading_from_its_text():
+    heading = "## Heading {#" + "an-anchor-" * 9 + "}\n\n"
+    found = pieces((heading + "A sentence of some words. " * 40 + "\n\n") * 9, None)
+    assert sum(piece.startswith(heading + "A sentence") for piece in found) == 9
