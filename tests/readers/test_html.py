@@ -157,3 +157,17 @@ def test_a_long_list_of_links_ranks_below_what_it_leads_to(saved, item):
     pages += saved("2.html", "<h1>Airing</h1><p>Open the vent when the kiln is below 200 degrees.")
     pages += [{"title": "Glaze", "text": f"Number {n} is blue."} for n in range(20)]
     assert [hit.id for hit in indexed(pages).search("kiln vent")] == ["2.html", "all.html"]
+
+
+def test_a_header_of_two_rows_names_each_column_in_full(saved):
+    head = "<tr><th rowspan=2>Plan<th colspan=2>Net<br>price<tr><th>month<th>m<sup>2</sup>"
+    [page] = saved("a.html", f"<table>{head}<tr><th>A<td>5<td>50</table>")
+    assert page.text.splitlines()[::2] == [
+        "| Plan | Net price month | Net price m^2 |",
+        "| A | 5 | 50 |",
+    ]
+
+
+def test_mail_that_says_latin_1_has_the_characters_of_windows(saved):
+    mail = "Subject: Fee\nContent-Type: text/plain; charset=ISO-8859-1\n\n“Only” 5 €"
+    assert saved("a.eml", mail.encode("cp1252"))[0].text.endswith("“Only” 5 €")

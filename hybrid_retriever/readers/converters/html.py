@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile, zip_longest
 
 import chardet
 from html_to_markdown import ConversionOptions, PreprocessingOptions, convert
@@ -31,6 +32,7 @@ NOT_XML = re.compile(
     r"[\0-\x08\x0b-\x1f\ufffe\uffff]|&#0*(?:[1-8]|1[124-9]|2\d|3[01]);|&#x0*(?:[1-8bcef]|1[\da-f]);",
     re.IGNORECASE,
 )
+AS_BROWSERS_READ = {"iso-8859-1": "cp1252"}  # which has the quotes and the euro sign
 BOX_TAGS = ("aside", "blockquote", "figure")
 STYLE_RULE = re.compile(r"(?<![^\s,{}])(?:span)?\.([\w-]+)\s*\{([^{}]*)\}")
 STYLED_AS = {
@@ -41,6 +43,7 @@ STYLED_AS = {
 SECTION = re.compile(r"sect|chapter|entry|head|title")
 BODY_TEXT = ("p", "ul", "ol", "dl", "pre", "table")
 MOST_REPEATED = 100_000  # cells of a table; past it, they are left empty
+WIDEST_CELL = 1000  # columns, as in HTML's standard
 TOO_DEEP = "its tags are nested too deeply to read; close those that are left open"
 
 OPTIONS = ConversionOptions(
@@ -72,6 +75,7 @@ def from_html(html: str, anchors: bool = True, css: str = "") -> Converted:
         else:
             _separate_items(table)
             _repeat_spanning_cells(table)
+            _join_header_rows(table)
     for heading in list(page.iter(*HEADINGS)):
         if _heads_a_box(heading):
             heading.tag = "p"
@@ -90,7 +94,7 @@ def from_html(html: str, anchors: bool = True, css: str = "") -> Converted:
 def decoded(data: bytes, charset: str | None = None) -> str:
     """The text of a chapter, or of a part of a message. Mail often names a wrong charset."""
     with suppress(LookupError, UnicodeError):
-        return data.decode(charset or "utf-8-sig")
+        return data.decode(AS_BROWSERS_READ.get(charset or "", charset) or "utf-8-sig")
     return data.decode(chardet.detect(data, compat_names=False)["encoding"] or "utf-8", "replace")
 
 
@@ -217,6 +221,29 @@ def _repeat_spanning_cells(table: HtmlElement) -> None:
             cell.attrib.pop("rowspan", None)
             row.append(cell)
             column += max(_number(cell, "colspan", 1), 1)
+
+
+def _join_header_rows(table: HtmlElement) -> None:
+    """Markdown's header is one row, so each column gets the names of all that are above it."""
+    rows = _rows(table)
+    headers = list(takewhile(lambda row: row.find("td") is None, rows))
+    if not 1 < len(headers) < len(rows):
+        return
+    columns = zip_longest(*map(_column_names, headers), fillvalue="")
+    names = [" ".join(dict.fromkeys(column)).strip() for column in columns]
+    for row in headers[1:]:
+        row.getparent().remove(row)
+    headers[0].clear()
+    for name in names:
+        etree.SubElement(headers[0], "th").text = name
+
+
+def _column_names(row: HtmlElement) -> Iterator[str]:
+    for cell in row.iterchildren("th"):
+        for part in cell.iter("br", "p", "div"):
+            part.tail = f" {part.tail or ''}"
+        width = min(max(_number(cell, "colspan", 1), 1), WIDEST_CELL)
+        yield from [markdown.one_line(cell.text_content())] * width
 
 
 def _unwrap_lines(page: HtmlElement) -> None:
