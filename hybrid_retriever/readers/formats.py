@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hybrid_retriever.errors import InputError, needs_extra
-from hybrid_retriever.readers import json_records, tables
 from hybrid_retriever.readers.converted import read_converted, read_mailbox
 from hybrid_retriever.readers.files import File, Items
+from hybrid_retriever.readers.json_records import read_json, read_json_lines
 from hybrid_retriever.readers.prose import read_code, read_text
 from hybrid_retriever.readers.sheets import read_workbook
 from hybrid_retriever.readers.signatures import format_by_content
+from hybrid_retriever.readers.tables import read_table
 
 CODE = """asm astro bash bat c cc cjs clj cmake cpp cs css cu cxx dart el elm erl ex exs f90 fish fs
 go gradle graphql groovy h hh hpp hs java jl js jsx kt kts lisp lua m mjs ml mm nim nix php pl pm
@@ -26,7 +27,7 @@ class Format(NamedTuple):
     read: Callable[[File, str], Items]  # is given the format's name too
     endings: str
     libraries: str = ""
-    revision: int = 3  # raise it when the reader's output changes
+    revision: int = 4  # raise it when the reader's output changes
 
 
 OFFICE, WEB, PDF = "firecrawl-anydoc", "html-to-markdown lxml", "pypdfium2"
@@ -50,9 +51,9 @@ FORMATS = {
     "mbox": Format(read_mailbox, "mbox", f"{WEB} {PDF} {OFFICE}"),
     "xlsx": Format(read_workbook, "xlsx xlsm", OFFICE),
     "ods": Format(read_workbook, "ods", OFFICE),
-    "json": Format(lambda file, _: json_records.read_json(file), "json"),
-    "jsonl": Format(lambda file, _: json_records.read_json_lines(file), "jsonl ndjson"),
-    "csv": Format(lambda file, _: tables.read_table(file), "csv tsv"),
+    "json": Format(read_json, "json"),
+    "jsonl": Format(read_json_lines, "jsonl ndjson"),
+    "csv": Format(read_table, "csv tsv"),
 }
 ENDINGS = {ending: name for name, format in FORMATS.items() for ending in format.endings.split()}
 

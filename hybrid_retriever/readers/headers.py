@@ -1,7 +1,7 @@
 """Finds a table's header, below any titles, and with it the delimiter."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, zip_longest
 from statistics import median_low
 from typing import NamedTuple, TypeAlias
@@ -25,7 +25,7 @@ class Header(NamedTuple):
     def rows(self, file: File) -> Iterator[Row]:
         return self.below(split_rows(file, self.delimiter, len(self.names)))
 
-    def below(self, rows: Iterator[Row]) -> Iterator[Row]:
+    def below(self, rows: Iterable[Row]) -> Iterator[Row]:
         """Printed reports and joined files repeat their header."""
         return (row for row in rows if row.line > self.line and row.used != self.names)
 
@@ -35,13 +35,13 @@ def find_header(file: File, recognise: Recognise) -> Header | None:
     likelihoods = {}
     for delimiter in DELIMITERS:
         if rows := list(islice(split_rows(file, delimiter), ROWS_TO_HEADER)):
-            top = header_among(rows, recognise)
+            top = _header_among(rows, recognise)
             header = Header(delimiter, top.line, top.used, _rival(rows, top, recognise))
             likelihoods[header] = _likelihood(rows, top, recognise(top.used))
     return max(likelihoods, key=likelihoods.__getitem__, default=None)
 
 
-def header_among(rows: Sequence[Row], recognise: Recognise) -> Row:
+def _header_among(rows: Sequence[Row], recognise: Recognise) -> Row:
     """The first row that is no title. What a cell says never makes a header of a row of data."""
     for place, row in enumerate(rows[:-1]):
         if not _is_title(row, rows[place + 1 :], recognise):

@@ -29,13 +29,13 @@ OPENS_A_LIST = re.compile(r'\[[\s{"\]]')  # unlike a stray "[ERROR] timed out"
 _parse = json.JSONDecoder(parse_constant=lambda name: None, strict=False).decode  # NaN is a gap
 
 
-def read_json_lines(file: File) -> Items:
+def read_json_lines(file: File, format: str) -> Items:
     with file.open_records() as stream:
         is_one_list = OPENS_A_LIST.match(stream.read(2))
-    return read_json(file) if is_one_list else _read_lines(file)
+    return read_json(file, format) if is_one_list else _read_lines(file)
 
 
-def read_json(file: File) -> Items:
+def read_json(file: File, format: str) -> Items:
     """A list of records, bare or in an object. Any other JSON, such as settings, is a document."""
     if not (text := file.text()).strip():
         return iter(())

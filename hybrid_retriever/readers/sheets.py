@@ -31,7 +31,7 @@ def read_workbook(file: File, format: str) -> Items:
         place = file.metadata(format) | {"sheet": name}
         blocks = _blocks(cells)
         records = _take_records(blocks, file.options)
-        for item in tables.read_sheet(file, [(row.line, row.cells) for row in records]):
+        for item in tables.read_sheet(file, records) if records else ():
             if isinstance(item, Document):
                 own_id = item.id.replace(f"{file.name}#", f"{id}#", 1)
                 item = replace(
@@ -96,11 +96,7 @@ def _take_records(blocks: list[list[Row]], options: ReadOptions) -> list[Row]:
         return []
     table = blocks[sizes.index(max(sizes))]
     header, *rows = table
-    used = [
-        at
-        for at, column in enumerate(zip(*(row.cells for row in table), strict=True))
-        if any(column)
-    ]
+    used = [at for at in range(len(header.cells)) if any(row.cells[at] for row in table)]
     names = [header.cells[at] for at in used]
     if not (rows and all(names) and _are_names(header)):
         return []

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice, zip_longest
+from itertools import zip_longest
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.metadata.keys import folded
@@ -12,14 +12,14 @@ from hybrid_retriever.readers.cells import Meaning, read_cell
 from hybrid_retriever.readers.columns import Columns, text_names
 from hybrid_retriever.readers.delimited import Row
 from hybrid_retriever.readers.files import BadRecord, File, Items, Note, ReadOptions
-from hybrid_retriever.readers.headers import ROWS_TO_HEADER, Header, find_header, header_among
+from hybrid_retriever.readers.headers import Header, find_header
 
 GAPS = {"-", "n/a", "na", "nan", "none", "null", "#n/a"}  # at home in a column of any kind
 ERROR_MESSAGE = re.compile(r"([\w.]+: )?(\w*(error|exception)|fatal)[ \d()]*: .|traceback \(", re.I)
 EXAMPLES = 5  # lines that a note names
 
 
-def read_table(file: File) -> Items:
+def read_table(file: File, format: str) -> Items:
     """CSV or TSV."""
     if header := find_header(file, partial(_wanted_among, file.options)):
         if ERROR_MESSAGE.match(header.names[0]):
@@ -27,16 +27,11 @@ def read_table(file: File) -> Items:
         yield from _documents(file, header, header.rows(file))
 
 
-def read_sheet(file: File, lines: Iterable[tuple[int, Sequence[str]]]) -> Items:
-    """A spreadsheet's rows, with their numbers. Its numbers are written with a decimal point."""
-    stripped = (Row(line, tuple(map(str.strip, cells))) for line, cells in lines)
-    rows = (row for row in stripped if any(row.cells))
-    if early := list(islice(rows, ROWS_TO_HEADER)):
-        top = header_among(early, partial(_wanted_among, file.options))
-        # A sheet's cells cannot slip, so one to the right of the header is in a nameless column.
-        width = max(len(row.used) for row in early if row.line >= top.line)
-        header = Header("", top.line, top.used)
-        yield from _documents(file, header, header.below(chain(early, rows)), width)
+def read_sheet(file: File, rows: Sequence[Row]) -> Items:
+    """A spreadsheet's header and rows. Its numbers are written with a decimal point."""
+    top, *body = (row._replace(cells=tuple(map(str.strip, row.cells))) for row in rows)
+    header = Header("", top.line, top.used)
+    return _documents(file, header, header.below(body))
 
 
 class ColumnReport:
@@ -76,8 +71,8 @@ class ColumnReport:
         return "; ".join(self._examples[kind]) + (f"; and {more:,} more" if more > 0 else "")
 
 
-def _documents(file: File, header: Header, rows: Iterable[Row], width: int = 0) -> Items:
-    names = _column_names(header, width)
+def _documents(file: File, header: Header, rows: Iterable[Row]) -> Items:
+    names = _column_names(header)
     columns = Columns.choose(names, file.options)
     if read_cell(names[0]).kind != "text":
         yield Note(f"line {header.line} was taken for the header; if it is data, add one above it")
@@ -124,9 +119,8 @@ def _wanted_among(options: ReadOptions, cells: Sequence[str]) -> int:
     return (texts if options.get("text_columns") else 1) + len(found & others)
 
 
-def _column_names(header: Header, width: int) -> list[str]:
-    places = range(1, max(width, len(header.names)) + 1)
-    names = [name or f"column {place}" for place, name in zip_longest(places, header.names)]
+def _column_names(header: Header) -> list[str]:
+    names = [name or f"column {place}" for place, name in enumerate(header.names, 1)]
     name, times = Counter(names).most_common(1)[0]
     if times > 1:
         raise InputError(f"line {header.line}: two columns are named {name!r}; rename one")
@@ -136,7 +130,7 @@ def _column_names(header: Header, width: int) -> list[str]:
 def _excess(row: Row, names: list[str], delimiter: str) -> str:
     if len(row.used) <= len(names):
         return ""
-    cure = f"put quotes around a cell that holds {delimiter!r}" if delimiter else "name each column"
+    cure = f"put quotes around a cell that holds {delimiter!r}"
     return f"{len(row.used)} cells under a header of {len(names)}; {cure}"
 
 

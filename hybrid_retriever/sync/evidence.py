@@ -40,7 +40,7 @@ class FileReading:
     def fail(self, problem: str, id: str | None) -> None:
         self.complain(problem)
         # A number is a place in the file, which another record may have had before.
-        if id and not id.startswith(f"{self.file.name}#"):
+        if id and not self._is_number(id):
             self.saw(id)
             self.bad_ids.add(id)
         else:
@@ -76,8 +76,10 @@ class FileReading:
         return sum(map(self._is_own, missing)) > self.records
 
     def _is_own(self, id: str) -> bool:
-        """Unlike the file's name, and a record's number in it."""
-        return id != self.file.name and not id.startswith(f"{self.file.name}#")
+        return id != self.file.name and not self._is_number(id)
+
+    def _is_number(self, id: str) -> bool:
+        return id.startswith(f"{self.file.name}#")
 
 
 def table_has_line_end(file: File) -> bool | None:

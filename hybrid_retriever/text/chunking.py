@@ -1,6 +1,7 @@
 """Splits documents into passages that fit the model's window, with their title and headings."""
 
 import functools
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -42,7 +43,7 @@ def caption(title: str, headings: tuple[str, ...]) -> str:
 def keyword_fields(title: str, text: str, passage: Passage) -> tuple[str, str]:
     """What the keyword leg reads as a passage's title, and as its body."""
     lead, body = caption(title, passage.headings), text[passage.start : passage.end]
-    if not any(passage[2:]):
+    if passage == Passage(passage.start, passage.end):  # no structure, as most records have
         return lead, without_anchors(body)
     if passage.page:  # what runs over the page's end is found on its own page
         body = body.partition("\f")[0]
@@ -104,14 +105,12 @@ class Chunker:
         text = document.text
         definitions = find_definitions(text, language)
         fits = functools.partial(self._fits, text, room=self._room(document.title))
-        passages = [
-            section._replace(start=start, end=end)
-            for section in code_sections(text, definitions, fits)
-            # A definition is about one thing, as a short document is.
-            for start, end in self._spans(
-                document, section, self._room(_lead(document, section)), 0
-            )
-        ]
+        passages: list[Passage] = []
+        for section in code_sections(text, definitions, fits):
+            room = self._room(_lead(document, section))
+            # A definition is about one thing, as the shortest document is.
+            spans = self._spans(document, section, room, tokens=0)
+            passages += (section._replace(start=start, end=end) for start, end in spans)
         return with_names(passages, definitions)
 
     def _room_beside_headers(
@@ -220,7 +219,8 @@ class Chunker:
     def _target(self, text: str, room: int) -> int:
         """Aim at equal pieces, so that a text just over the limit leaves no stub."""
         tokens = self._measure(text, 4 * room)
-        return tokens // -(-tokens // room) if 0 < tokens <= 4 * room else room
+        pieces = math.ceil(tokens / room)
+        return tokens // pieces if 0 < pieces <= 4 else room
 
 
 def _lead(document: Document, passage: Passage) -> str:

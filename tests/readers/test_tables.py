@@ -5,6 +5,7 @@ from reading import fields, own
 
 from hybrid_retriever import Document
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.readers.delimited import Row
 from hybrid_retriever.readers.files import File
 from hybrid_retriever.readers.tables import read_sheet, read_table
 
@@ -37,7 +38,7 @@ def table(delimiter=",", rows=TABLE):
 def items(folder, content):
     """A table's documents, and its errors."""
     (folder / "a.csv").write_text(content, encoding="utf-8")
-    found = list(read_table(File(folder / "a.csv", "a.csv", {})))
+    found = list(read_table(File(folder / "a.csv", "a.csv", {}), "csv"))
     return [[each for each in found if isinstance(each, kind)] for kind in (Document, InputError)]
 
 
@@ -112,9 +113,9 @@ def test_a_table_that_begins_with_data_is_reported(saved, caplog):
 
 def test_a_sheet_is_read_as_a_table_is(tmp_path):
     file = File(tmp_path / "a.xlsx", "a.xlsx", {"notation": "eu"})
-    rows = [["Shop notes"], [], *TABLE, ["c", "", "More.", "", "1.125", "01/02/2025", "", "x"]]
-    first, _, last = read_sheet(file, enumerate(rows, 1))
-    assert own(first.metadata) == ROWS[0][3] | {"column 8": None}
+    rows = [*TABLE, ["c", "", "More.", "", "1.125", "01/02/2025", ""]]
+    first, _, last = read_sheet(file, [Row(*each) for each in enumerate(rows, 1)])
+    assert own(first.metadata) == ROWS[0][3]
     assert (last.metadata["price"], last.metadata["sold"]) == (1.125, date(2025, 2, 1))
 
 

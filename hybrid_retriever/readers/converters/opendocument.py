@@ -61,10 +61,8 @@ def mended(data: bytes) -> Package:
         if attribute(properties, "display") == "none":
             span.clear(keep_tail=True)
         elif position not in ("0", "0%"):
-            is_lowered = position.startswith(("sub", "-"))
-            _replace(
-                span, (markdown.LOWERED if is_lowered else markdown.RAISED).format(text_of(span))
-            )
+            marks = markdown.LOWERED if position.startswith(("sub", "-")) else markdown.RAISED
+            _replace(span, marks.format(text_of(span)))
     for comment in list(content.iter("{*}annotation")):
         paragraph = next(comment.iterancestors(f"{TEXT}p", f"{TEXT}h"), None)
         if paragraph is not None:
@@ -114,10 +112,8 @@ def _spell_out_numbers(content: Element, shared: Element) -> None:
             continued = name
         numbers = counts[name] = counts[attribute(top, "id", name)] = counts.get(continued, [])
         levels = [] if name not in styles else list(styles[name])
-        if (
-            any(attribute(level, "num-format") for level in levels)
-            or top.find(f".//{TEXT}h") is not None
-        ):
+        is_numbered = any(attribute(level, "num-format") for level in levels)
+        if is_numbered or top.find(f".//{TEXT}h") is not None:
             for block in _numbered(top, levels, numbers, 0):
                 top.addprevious(block)
             top.getparent().remove(top)
@@ -150,8 +146,7 @@ def _label(levels: list[Element], numbers: list[int]) -> str:
     if len(numbers) > len(levels) or attribute(level := levels[len(numbers) - 1], "bullet-char"):
         return "-"
     formats = [attribute(each, "num-format") for each in levels]
-    numerals = [
-        markdown.numeral(*each) if each[1] else "" for each in zip(numbers, formats, strict=False)
-    ]
+    pairs = zip(numbers, formats, strict=False)
+    numerals = [format and markdown.numeral(number, format) for number, format in pairs]
     shown = ".".join(filter(None, numerals[-int(attribute(level, "display-levels", "1")) :]))
     return attribute(level, "num-prefix") + shown + attribute(level, "num-suffix")

@@ -29,9 +29,8 @@ def from_pptx(data: bytes) -> Converted:
 
 def by_slide(text: str) -> Converted:
     """A slide with no title is headed by its number, and not by the title of the one before."""
-    slides = [
-        slide.strip().removesuffix("-").strip() for slide in text.split(office.NEXT_SLIDE)[1:]
-    ]
+    _, *slides = text.split(office.NEXT_SLIDE)
+    slides = [slide.strip().removesuffix("-").strip() for slide in slides]  # the mark's bullet
     for number, slide in enumerate(slides):
         if slide and not slide.startswith("#") and number:
             slides[number] = markdown.paragraphs(markdown.heading(f"Slide {number + 1}", 2), slide)

@@ -93,11 +93,8 @@ def _workbook(
             grids[name or markdown.one_line(shown[0].name)] = office.rows(block.table)
     cells = {}
     for sheet in shown:
-        rows = [
-            *grids.get(markdown.one_line(sheet.name), []),
-            [],
-            *([each] for each in sheet.asides),
-        ]
+        grid = grids.get(markdown.one_line(sheet.name), [])
+        rows = [*grid, [], *([aside] for aside in sheet.asides)]
         if any(map(any, rows)):
             cells[sheet.name] = [list(map(markdown.with_scripts, row)) for row in rows]
     if hidden := [sheet.name for sheet in sheets if not sheet.is_shown]:
