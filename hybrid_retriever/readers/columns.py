@@ -44,9 +44,9 @@ class Columns(NamedTuple):
         return cls(id, _for_role("title", TITLE_NAMES, names, options), (), list(names))
 
     @property
-    def shown(self) -> list[str]:
-        """Those that make the text."""
-        return [*self.prose, *self.labelled]
+    def telling(self) -> Sequence[str]:
+        """A row with none of these is a total, units or a note. Its first cell names a part."""
+        return [*self.prose, *self.labelled[:1]] if self.prose else self.labelled
 
     def has(self, name: str) -> bool:
         """Whether the column has a role, and so is not metadata."""

@@ -106,7 +106,7 @@ def _take_records(blocks: list[list[Row]], options: ReadOptions) -> list[Row]:
         return []
     if not columns.prose and len(names) < 3 and len(rows) < LONGEST_FORM:
         return []
-    texts = [header.cells.index(name) for name in columns.shown]
+    texts = [header.cells.index(name) for name in columns.telling]
     kept = [row for row in rows if not any(row.cells[at] for at in texts)]
     table[:] = [header, *kept] if kept else []
     header = header._replace(cells=tuple(map(markdown.one_line, header.cells)))

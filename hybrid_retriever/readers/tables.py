@@ -94,8 +94,8 @@ def _documents(file: File, header: Header, rows: Iterable[Row]) -> Items:
             yield BadRecord(f"line {row.line}: {fault}", _sure_id(row, names, columns))
             continue
         cells = {name: cell or None for name, cell in zip_longest(names, row.used)}
-        if not any(cells[name] for name in (*columns.shown, columns.title) if name):
-            continue  # a total, units, or a note
+        if not any(cells[name] for name in (*columns.telling, columns.title) if name):
+            continue
         typed = {}
         for name, report in reports.items():
             if cell := cells[name]:

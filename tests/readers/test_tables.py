@@ -259,7 +259,7 @@ def test_a_doubtful_header_is_reported(saved, caplog, content, note):
 
 
 def test_a_description_is_searched_with_what_it_describes(saved):
-    content = "id,sku,description,price\na,GX-200,Seals the pump.,4.5\nb,GX-300,,6\n"
+    content = "id,sku,description,price\n,,,$\na,GX-200,Seals the pump.,4.5\nb,GX-300,,6\n"
     assert fields(saved("a.csv", content)) == [
         ("a", "", "Seals the pump.\n\nsku: GX-200\nprice: 4.5", {"sku": "GX-200", "price": 4.5}),
         ("b", "", "sku: GX-300\nprice: 6", {"sku": "GX-300", "price": 6}),
