@@ -18,9 +18,8 @@ from hybrid_retriever.parallel import in_thread
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.request import SearchOptions
 from hybrid_retriever.search.searcher import Searcher
-from hybrid_retriever.search.weights import leg_weights
+from hybrid_retriever.search.weights import weights_in
 from hybrid_retriever.settings import RankingOptions
-from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.store.records import Record, check_id
 from hybrid_retriever.store.store import housekeeping
 from hybrid_retriever.write.choosing import (
@@ -55,8 +54,10 @@ class Retriever(Searcher):
             self._chooser.sample = None
         self._review(self._chooser.loaded)
 
-    def embed(self, queries: Iterable[str]) -> Array:
-        vectors = super().embed(queries)
+    def embed(
+        self, queries: Iterable[str], *, filter: Mapping[str, Any] | None = None, typos: bool = True
+    ) -> Array:
+        vectors = super().embed(queries, filter=filter, typos=typos)
         self._chooser.has_given_vectors = True
         return vectors
 
@@ -97,7 +98,7 @@ class Retriever(Searcher):
         where there is room. With no `k`, it takes as many hits as fill the budget.
         """
         corpus, phrasings, request = self._prepare(query, 0 if k is None else k, embedding, options)
-        packer = Packer(corpus, query, max_tokens, count_tokens, neighbours, parent)
+        packer = Packer(corpus, phrasings[0].text, max_tokens, count_tokens, neighbours, parent)
         wanted = max(10, max_tokens // 100) if k is None else k
         while True:
             request = dataclasses.replace(request, k=min(wanted, limits.HITS))
@@ -168,7 +169,7 @@ class Retriever(Searcher):
         """The settings, for `info`."""
         recipe, space = corpus.settings.recipe, corpus.settings.space
         ranking = corpus.settings.ranking.updated(self._overrides)
-        blank = parse_query(corpus.analyzer, "")
+        readable = 1 - corpus.foreign / max(corpus.passages, 1)
         return {
             **{name: getattr(recipe, name) for name in RecipeOptions.__annotations__},
             "chosen": list(corpus.settings.choice.chosen),
@@ -177,5 +178,5 @@ class Retriever(Searcher):
             "model_languages": list(space.languages),
             "unreadable_passages": corpus.foreign,
             **dataclasses.asdict(ranking),
-            "weights": leg_weights(corpus, "", blank, corpus.statistics(blank.terms), ranking),
+            "weights": {**weights_in(readable), **ranking.weights},
         }

@@ -72,6 +72,7 @@ class Hit:
     lines: tuple[int, int] | None = None  # the first and the last in a text file, from 1
     anchor: str = ""  # of the heading above it
     table_header: str = ""  # of the table that `text` starts within
+    corrections: dict[str, str] = field(default_factory=dict)  # of the query's typos
 
     @property
     def link(self) -> str | None:

@@ -22,6 +22,9 @@ EVERYTHING = 1000
 
 ids = st.sampled_from(IDS)
 queries = st.lists(st.sampled_from(WORDS), min_size=1, max_size=3).map(" ".join)
+mistyped = st.lists(st.sampled_from([*WORDS, "deks", "wooll"]), min_size=1, max_size=3).map(
+    " ".join
+)
 options = st.fixed_dictionaries(
     {"mode": st.sampled_from(MODES), "k": st.integers(1, 8)},
     optional={"unit": st.just("document"), "phrases": st.sampled_from(WORDS)},
@@ -136,7 +139,7 @@ class Index(RuleBasedStateMachine):
         assert {hit.id for hit in hits} == expected
         assert len(self.reader.search(query, k, filter=filter, mode=mode)) == min(k, len(hits))
 
-    @rule(query=queries, filter=filters | st.just({"a": {"$ne": 1}}), options=options, id=ids)
+    @rule(query=mistyped, filter=filters | st.just({"a": {"$ne": 1}}), options=options, id=ids)
     def a_filter_is_a_wall(self, query, filter, options, id):
         """Hits, ranks, scores, explanations and contexts are those of the allowed documents."""
         alone = fresh(each for each in self.model.values() if matches(filter, each.metadata))

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
@@ -35,6 +35,7 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.text.display import printable
 
 if TYPE_CHECKING:
+    from hybrid_retriever.documents import Hit
     from hybrid_retriever.retriever import HybridRetriever
 
 Mode = StrEnum("Mode", "hybrid sparse dense")
@@ -53,6 +54,7 @@ UnitOption = Annotated[Unit, typer.Option(help="With 'document', each appears on
 PhraseOption = Annotated[
     list[str] | None, typer.Option(metavar="WORDS", help="Words that a hit must have, in order.")
 ]
+TyposOption = Annotated[bool, typer.Option(help="Correct words that the index lacks.")]
 RerankOption = Annotated[bool, typer.Option("--rerank", help="Reorder with a cross-encoder.")]
 DiversityOption = Annotated[
     float, typer.Option(metavar="0..1", help="Prefer passages unlike those above them.")
@@ -73,6 +75,7 @@ def search_command(
     filter: FilterOption = None,
     phrase: PhraseOption = None,
     mode: ModeOption = Mode.hybrid,
+    typos: TyposOption = True,
     unit: UnitOption = Unit.passage,
     rerank: RerankOption = False,
     diversity: DiversityOption = 0,
@@ -99,7 +102,7 @@ def search_command(
     from hybrid_retriever.cli.hits import HitPrinter, plain
 
     options = _options(filter, phrase, mode, rerank, diversity, max_per_document, min_similarity)
-    options["unit"] = unit.value
+    options |= {"unit": unit.value, "typos": typos}
     columns = (id_column, title_column, text_column)
     with _searchable(index, sources, mode, model, language, columns) as retriever:
         note_unknown_keys(retriever, options["filter"])
@@ -110,7 +113,8 @@ def search_command(
             elif text or query != "-":
                 if query == "-":
                     print(printable(f"> {text}\n"), flush=True)
-                HitPrinter(retriever.analyzer, text, full).print(hits)
+                corrections = _noted_corrections(hits)
+                HitPrinter(retriever.analyzer, " ".join([text, *corrections]), full).print(hits)
                 if not hits:
                     note("No hits.")
 
@@ -131,6 +135,7 @@ def context_command(
     filter: FilterOption = None,
     phrase: PhraseOption = None,
     mode: ModeOption = Mode.hybrid,
+    typos: TyposOption = True,
     rerank: RerankOption = False,
     diversity: DiversityOption = 0,
     max_per_document: PerDocumentOption = None,
@@ -155,11 +160,12 @@ def context_command(
     with _searchable(index, sources, mode, model, language, columns) as retriever:
         note_unknown_keys(retriever, options["filter"])
         context = retriever.context(
-            _whole(query), max_tokens, neighbours=neighbours, parent=parent, **options
+            _whole(query), max_tokens, neighbours=neighbours, parent=parent, typos=typos, **options
         )
     if json:
         print_json(plain(context))
     elif context.text:
+        _noted_corrections(context.sources)
         print(printable(context.text), flush=True)
         if sys.stdout.isatty():  # a prompt has no use for ids, but its reader has
             note("")
@@ -177,6 +183,7 @@ def explain_command(
     filter: FilterOption = None,
     phrase: PhraseOption = None,
     mode: ModeOption = Mode.hybrid,
+    typos: TyposOption = True,
     unit: UnitOption = Unit.passage,
     rerank: RerankOption = False,
     diversity: DiversityOption = 0,
@@ -193,7 +200,7 @@ def explain_command(
     from hybrid_retriever.cli.hits import plain
 
     options = _options(filter, phrase, mode, rerank, diversity, max_per_document, min_similarity)
-    options["unit"] = unit.value
+    options |= {"unit": unit.value, "typos": typos}
     with open_retriever(index) as retriever:
         note_unknown_keys(retriever, options["filter"])
         explanation = retriever.explain(_whole(query), id, k, **options)
@@ -230,6 +237,15 @@ def _searchable(
         if sync_files(retriever, sources, read_options(*columns)).failed and not len(retriever):
             raise typer.Exit(1)
         yield retriever
+
+
+def _noted_corrections(hits: Sequence["Hit"]) -> list[str]:
+    """Say which words were searched for in place of those typed, and return them."""
+    corrections = hits[0].corrections if hits else {}
+    if corrections:
+        changes = ", ".join(f"{better} for {typed}" for typed, better in corrections.items())
+        note(f"Searched with {changes}; --no-typos keeps words as they are typed.")
+    return list(corrections.values())
 
 
 def _load_kernels(retriever: "HybridRetriever") -> None:

@@ -4,7 +4,7 @@ import copy
 import pickle
 import secrets
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any, Self, TypeAlias
@@ -21,6 +21,7 @@ from hybrid_retriever.settings import Recipe, Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery
 from hybrid_retriever.sparse.scoring import sum_totals
+from hybrid_retriever.sparse.vocabulary import Likeness
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.text.analyzers import Analyzer
 
@@ -56,27 +57,34 @@ class ShardedCorpus:
         self.passages: int = sum(shard.passages for shard in self.shards)
         self.foreign: int = sum(shard.foreign for shard in self.shards)
         # Answers that came early, with another call's, to save a round trip each.
-        self._statistics: dict[bytes, Statistics] = {}
+        self._expected: tuple[Array, int] | None = None
         self._dense: dict[tuple[bytes, int], list[Candidate]] = {}
         self._closeness: tuple[KeywordQuery | None, dict[Candidate, float]] = None, {}
 
-    def expecting(self, terms: Array, vector: Array, depth: int) -> Self:
-        """The same corpus, with one query's statistics and dense list fetched together."""
-        statistics, lists = zip(*self._ask_all(_opening, terms, vector, depth), strict=True)
+    def expecting(self, vector: Array, depth: int) -> Self:
+        """The same corpus, which fetches this dense list along with the sparse one."""
         informed = copy.copy(self)
-        informed._statistics = {terms.tobytes(): _sum(statistics)}
-        informed._dense = {(vector.tobytes(), depth): _merge(lists, depth)}
+        informed._expected = vector, depth
         return informed
 
     def statistics(self, terms: Array) -> Statistics:
-        return self._statistics.get(terms.tobytes()) or _sum(self._ask_all(View.statistics, terms))
+        totals, frequencies = zip(*self._ask_all(View.statistics, terms), strict=True)
+        return Statistics(sum_totals(totals), np.sum(frequencies, axis=0))
+
+    def words(self, likenesses: Sequence[Likeness]) -> list[Counter[str]]:
+        answers = self._ask_all(View.words, likenesses)
+        return [sum(counts, Counter()) for counts in zip(*answers, strict=True)]
 
     def sparse(
         self, query: KeywordQuery, statistics: Statistics, formula: Formula, depth: int
     ) -> list[Candidate]:
-        answers = self._ask_all(_sparse_and_closeness, query, statistics, formula, depth)
-        self._closeness = query, dict(chain(*(zip(*each, strict=False) for each in answers)))
-        return _merge([found for found, _ in answers], depth)
+        answers = self._ask_all(_both_legs, query, statistics, formula, depth, self._expected)
+        sparse, closeness, dense = zip(*answers, strict=True)
+        self._closeness = query, {each: value for known in closeness for each, value in known}
+        if self._expected:
+            vector, dense_depth = self._expected
+            self._dense = {(vector.tobytes(), dense_depth): _merge(dense, dense_depth)}
+        return _merge(sparse, depth)
 
     def closeness(
         self, query: KeywordQuery, weights: Array, candidates: Sequence[Candidate]
@@ -104,6 +112,9 @@ class ShardedCorpus:
             if len(found) == len(vector):  # a shard without vectors knows no dimension
                 vector[:] = found
         return vectors
+
+    def are_foreign(self, candidates: Sequence[Candidate]) -> list[bool]:
+        return self._ask_owners(View.are_foreign, candidates)
 
     def shapes(self, terms: Array, candidate: Candidate) -> Array:
         shard = shard_of(candidate.id, len(self._links))
@@ -138,23 +149,25 @@ class ShardedCorpus:
         return [answers[i] for i in range(len(candidates))]
 
 
-def _opening(view: View, terms: Array, vector: Array, depth: int) -> tuple[Any, Any]:
-    return view.statistics(terms), view.dense(vector, depth)
-
-
-def _sparse_and_closeness(
-    view: View, query: KeywordQuery, statistics: Statistics, formula: Formula, depth: int
-) -> tuple[list[Candidate], list[float]]:
+def _both_legs(
+    view: View,
+    query: KeywordQuery,
+    statistics: Statistics,
+    formula: Formula,
+    depth: int,
+    expected: tuple[Array, int] | None,
+) -> tuple[list[Candidate], list[tuple[Candidate, float]], list[Candidate]]:
     """The cluster's leaders, whose closeness is asked for next, are among the shards' own."""
-    found = view.sparse(query, statistics, formula, depth)
-    if not (found and formula.proximity and len(query.sequence) > 1):
-        return found, []
-    return found, view.closeness(query, query.weights(formula, statistics), found[:PROXIMITY_DEPTH])
-
-
-def _sum(statistics: Iterable[Statistics]) -> Statistics:
-    totals, frequencies = zip(*statistics, strict=True)
-    return Statistics(sum_totals(totals), np.sum(frequencies, axis=0))
+    found, closeness = view.sparse(query, statistics, formula, depth), []
+    if found and formula.proximity and len(query.sequence) > 1:
+        closeness = view.closeness(
+            query, query.weights(formula, statistics), found[:PROXIMITY_DEPTH]
+        )
+    return (
+        found,
+        list(zip(found, closeness, strict=False)),
+        view.dense(*expected) if expected else [],
+    )
 
 
 def _merge(lists: Iterable[list[Candidate]], depth: int | None) -> list[Candidate]:

@@ -38,11 +38,11 @@ from hybrid_retriever.options import (
 )
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.search.corpus import Corpus
-from hybrid_retriever.search.pipeline import Query, leg_depth
+from hybrid_retriever.search.pipeline import leg_depth
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.search.searcher import Searcher
+from hybrid_retriever.search.wording import Query
 from hybrid_retriever.settings import Recipe, Settings
-from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.store.records import Record, check_id
 from hybrid_retriever.write import writing
 from hybrid_retriever.write.choosing import Chooser
@@ -131,6 +131,7 @@ class ClusterRetriever(Retriever):
     search = _starting_again(Searcher.search)
     search_many = _starting_again(Searcher.search_many)
     context = _starting_again(Retriever.context)
+    embed = _starting_again(Retriever.embed)
     explain = _starting_again(Searcher.explain)
 
     def add(
@@ -280,11 +281,10 @@ class ClusterRetriever(Retriever):
     @staticmethod
     def _hits(corpus: Corpus, phrasings: list[Query], request: Request) -> list[Hit]:
         """Saves the usual search a round trip. The hits are the same without it."""
-        text, vector = phrasings[0]
+        vector = phrasings[0].vector
         is_usual = request.unit == "passage" and not request.max_per_document
         if is_usual and request.mode == "hybrid" and vector is not None:
-            terms, depth = parse_query(corpus.analyzer, text).terms, leg_depth(request, True)
-            corpus = cast(ShardedCorpus, corpus).expecting(terms, vector, depth)
+            corpus = cast(ShardedCorpus, corpus).expecting(vector, leg_depth(request, True))
         return Searcher._hits(corpus, phrasings, request)
 
 

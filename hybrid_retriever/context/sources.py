@@ -81,6 +81,7 @@ def source_of(
         lines=place.lines and lines_of(shown, place.lines[0] + skipped.count("\n")),
         anchor=place.anchor,
         table_header=table_header,
+        corrections=hit.corrections,
     )
 
 

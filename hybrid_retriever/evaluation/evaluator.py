@@ -33,7 +33,7 @@ def evaluate(
     missing = labelled.missing()
     asked = options.pop("mode", None)
     if asked != "sparse" or embeddings is not None:
-        labelled.embed(embeddings)
+        labelled.embed(embeddings, **options)
     available: list[Mode] = ["sparse"]
     if labelled.vectors is not None:
         available += ["dense", "hybrid"]

@@ -17,6 +17,7 @@ Qrels: TypeAlias = Mapping[Any, Relevant] | Sequence[Relevant]
 Embeddings: TypeAlias = Array | Sequence[Vector]
 
 HITS_AT_ONCE = 50_000  # hits carry their text, and only their ids are kept
+READING = {"filter", "typos"}  # the options that decide which words are embedded
 
 
 class Labelled:
@@ -54,7 +55,7 @@ class Labelled:
             )
         return [id for id in ids if id not in present]
 
-    def embed(self, given: Embeddings | None) -> None:
+    def embed(self, given: Embeddings | None, **options: Any) -> None:
         """Take the user's vectors, or else make them, if the index has a model."""
         if given is not None:
             if len(given) != (count := len(self.queries) + self.unlabelled):
@@ -63,7 +64,7 @@ class Labelled:
             return
         texts = self.queries.values()
         try:
-            made = self.retriever.embed(texts)
+            made = self.retriever.embed(texts, **{k: options[k] for k in options.keys() & READING})
         except InputError:  # the texts are checked already, so the index is for keywords only
             return
         # A blank query finds nothing in a search, so it must find nothing here.

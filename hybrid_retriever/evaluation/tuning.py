@@ -120,7 +120,7 @@ def tune(
     labelled = Labelled(retriever, queries, qrels, k)
     measure = f"{TITLES[check_metric(metric)]}@{k}"
     missing = labelled.missing()
-    labelled.embed(embeddings)
+    labelled.embed(embeddings, filter=filter)
     trials = Trials(labelled, metric, filter)
     advance = progress or (lambda share: None)
 

@@ -130,7 +130,7 @@ def _best(retriever: Retriever, query: str, k: int, options: Mapping[str, Any]) 
     search = retriever.search
     # A keyword hit shows what the index is likely to hold, without embedding the query twice.
     if "unit" not in options and _are_chunks(
-        search(query, 1, mode="sparse", proximity=0, filter=options.get("filter"))
+        search(query, 1, mode="sparse", proximity=0, typos=False, filter=options.get("filter"))
     ):
         hits = search(query, k, unit="document", **options)
         if _are_chunks(hits):

@@ -73,6 +73,7 @@ class Found(Place, Excerpt):
 class Hits(BaseModel):
     hits: list[Found]
     omitted_hits: int = Field(description="How many more did not fit in this answer.")
+    corrections: dict[str, str] = Field(exclude_if=not_, default={}, description="Of the query.")
 
 
 class Stretch(Excerpt):
@@ -124,7 +125,8 @@ class _Tools:
         found = list(map(self._found, hits))
         sizes = accumulate(len(each.model_dump_json()) for each in found)
         kept = sum(size <= HITS_SIZE for size in sizes)
-        return Hits(hits=found[:kept], omitted_hits=len(found) - kept)
+        corrections = hits[0].corrections if hits else {}
+        return Hits(hits=found[:kept], omitted_hits=len(found) - kept, corrections=corrections)
 
     def context(
         self,

@@ -1,5 +1,6 @@
 """What a search needs of an index. One snapshot provides it, and so can a set of shards."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -8,6 +9,7 @@ from hybrid_retriever.search.view import Candidate
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery
+from hybrid_retriever.sparse.vocabulary import Likeness
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.text.analyzers import Analyzer
 
@@ -29,6 +31,8 @@ class Corpus(Protocol):
 
     def statistics(self, terms: Array) -> Statistics: ...
 
+    def words(self, likenesses: Sequence[Likeness]) -> list[Counter[str]]: ...
+
     def sparse(
         self, query: KeywordQuery, statistics: Statistics, formula: Formula, depth: int
     ) -> list[Candidate]: ...
@@ -44,6 +48,8 @@ class Corpus(Protocol):
     def read(self, candidates: Sequence[Candidate]) -> list[Hit]: ...
 
     def vectors(self, candidates: Sequence[Candidate]) -> Array: ...
+
+    def are_foreign(self, candidates: Sequence[Candidate]) -> list[bool]: ...
 
     def shapes(self, terms: Array, candidate: Candidate) -> Array: ...
 

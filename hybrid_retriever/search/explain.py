@@ -7,10 +7,10 @@ from hybrid_retriever.documents import Hit
 from hybrid_retriever.fusion import share
 from hybrid_retriever.search import legs, pipeline
 from hybrid_retriever.search.corpus import Corpus
-from hybrid_retriever.search.pipeline import Fused, Query
+from hybrid_retriever.search.pipeline import Fused
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.search.view import Candidate
-from hybrid_retriever.sparse.query import parse_query
+from hybrid_retriever.search.wording import Query
 from hybrid_retriever.text.display import printable, text_table
 
 
@@ -41,14 +41,17 @@ class Explanation:
     id: str
     summary: str
     rank: int | None = None  # after fusion, even beyond k
-    score: float = 0.0  # before any reranking
+    score: float = 0.0
     passage: Hit | None = None  # the one that `terms` describe
     terms: list[TermScore] = field(default_factory=list)
     proximity: float = 0.0
     lists: list[ListShare] = field(default_factory=list)
+    corrections: dict[str, str] = field(default_factory=dict)  # of the query's typos
 
     def __str__(self) -> str:
         blocks = [printable(f"{self.id}: {self.summary}")]
+        if self.corrections:
+            blocks.append(text_table(["typed", "searched_for"], self.corrections.items()))
         if self.lists:
             blocks.append(text_table(ListShare._fields, self.lists))
         if self.terms:
@@ -69,9 +72,10 @@ def explain(corpus: Corpus, phrasings: list[Query], request: Request, id: str) -
     sparse = next((leg.candidates for leg in fused.legs if leg.name == "sparse"), {})
     if key and (key in sparse or request.unit == "passage"):
         passages = [sparse.get(key) or fused.passage(key)]
-    passage, terms = _best_match(corpus, phrasings[0].text, request, passages)
+    passage, terms = _best_match(corpus, phrasings[0], request, passages)
 
     result = Explanation(id, "", passage=corpus.read([passage])[0], terms=terms)
+    result.corrections = {k: v for each in phrasings for k, v in each.corrections.items()}
     bm25 = sum(term.contribution for term in terms)
     if key in sparse and -sparse[key].loss > bm25 * (1 + 1e-5):  # beyond float32 rounding
         result.proximity = -sparse[key].loss - bm25
@@ -88,22 +92,21 @@ def explain(corpus: Corpus, phrasings: list[Query], request: Request, id: str) -
     elif result.rank > request.k:
         result.summary += f"beyond k={request.k}"
     else:
-        result.summary += "dropped after fusion, by a floor, the reranker or diversity"
+        result.summary += "dropped after fusion, by a floor, a cap or diversity"
     return result
 
 
 def _best_match(
-    corpus: Corpus, text: str, request: Request, passages: list[Candidate]
+    corpus: Corpus, phrasing: Query, request: Request, passages: list[Candidate]
 ) -> tuple[Candidate, list[TermScore]]:
-    query, formula = parse_query(corpus.analyzer, text), request.ranking
-    statistics = corpus.statistics(query.terms)
+    query, statistics, formula = phrasing.keywords, phrasing.statistics, request.ranking
     weights, totals = query.weights(formula, statistics), statistics.totals
     shapes, passage = max(
         ((corpus.shapes(query.terms, passage), passage) for passage in passages),
         key=lambda pair: weights @ formula.saturation(pair[0], totals),
     )
     columns = (
-        query.counts,
+        query.emphasis(statistics),
         shapes[:, 0],
         shapes[:, 1],
         statistics.frequencies.astype(int),

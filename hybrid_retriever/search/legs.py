@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from hybrid_retriever.documents import Array
 from hybrid_retriever.filters.values import magnitudes, values_at
 from hybrid_retriever.search.corpus import Corpus
-from hybrid_retriever.search.request import LEGS, Request
+from hybrid_retriever.search.request import DEFINITION, LEGS, RERANK, Request
 from hybrid_retriever.search.view import Candidate
 from hybrid_retriever.sparse.formula import Statistics
 from hybrid_retriever.sparse.query import KeywordQuery
@@ -28,7 +28,7 @@ class Leg(NamedTuple):
 
     @property
     def is_search(self) -> bool:
-        return self.name.partition(":")[0] in (*LEGS, "definition")
+        return self.name.partition(":")[0] in (*LEGS, DEFINITION)
 
     @classmethod
     def of(cls, name: str, weight: float, found: Iterable[Candidate], request: Request) -> "Leg":
@@ -87,6 +87,20 @@ def boost_legs(corpus: Corpus, request: Request, found: dict[Key, Candidate]) ->
         candidates = {key: found[key]._replace(loss=-value) for key, value in values.items()}
         legs.append(Leg(field, weight, candidates, ranks))
     return legs
+
+
+def rerank_leg(
+    corpus: Corpus, text: str, request: Request, found: dict[Key, Candidate], weight: float
+) -> Leg:
+    """The best of what the legs found, in the order of a model that reads each beside the query."""
+    from hybrid_retriever.search.rerank import rerank
+
+    scores = rerank(request.rerank, text, corpus.read(list(found.values()))) if found else []
+    scored = [
+        each._replace(loss=-score) for each, score in zip(found.values(), scores, strict=True)
+    ]
+    scored.sort(key=lambda each: each.loss)  # ties keep the fused order
+    return Leg.of(RERANK, request.ranking.weights.get(RERANK, weight), scored, request)
 
 
 def per_document(candidates: Sequence[Candidate], most: int | None) -> Sequence[Candidate]:

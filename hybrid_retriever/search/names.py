@@ -18,8 +18,7 @@ DEFINITION_WEIGHT = 2  # times the legs' together, so that its last passes their
 
 
 def definitions_of(corpus: Corpus, query: str, request: Request) -> list[Candidate]:
-    uses_keywords = request.mode != "dense" and request.ranking.weights.get("sparse") != 0
-    if not (uses_keywords and (match := NAME.fullmatch(query))):
+    if not (request.runs("sparse") and (match := NAME.fullmatch(query))):
         return []
     mark = parse_query(corpus.analyzer, definition_mark(match["name"]))
     statistics = corpus.statistics(mark.terms)

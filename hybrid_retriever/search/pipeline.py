@@ -4,24 +4,20 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from hybrid_retriever.documents import Array, Hit, LegRank
+from hybrid_retriever.documents import Hit, LegRank
 from hybrid_retriever.fusion import fuse
 from hybrid_retriever.search import legs
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.diversity import diversify
 from hybrid_retriever.search.legs import WHOLE, Key, Leg
 from hybrid_retriever.search.names import DEFINITION_WEIGHT, definitions_of
-from hybrid_retriever.search.request import Request
+from hybrid_retriever.search.request import DEFINITION, RERANK, Request
 from hybrid_retriever.search.view import Candidate
 from hybrid_retriever.search.weights import leg_weights
-from hybrid_retriever.sparse.query import parse_query
+from hybrid_retriever.search.wording import Query
 
 SHORTLIST = 30  # the fewest hits that a reranker, or diversity, chooses from
-
-
-class Query(NamedTuple):
-    text: str
-    vector: Array | None
+LONE_LEG_RERANK_WEIGHT = 2.0  # beside one leg, a reranker knows more than it does beside two
 
 
 class Fused(NamedTuple):
@@ -49,27 +45,17 @@ class Fused(NamedTuple):
 def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
     """Run the legs for each phrasing of one query, and fuse all lists."""
     definitions = definitions_of(corpus, phrasings[0].text, request)
-    extras = phrasings[1:] or definitions or request.boost or request.rankings
-    is_fused = request.mode == "hybrid" or bool(extras)
+    more_lists = phrasings[1:] or definitions or request.boost or request.rankings or request.rerank
+    is_fused = request.mode == "hybrid" or bool(more_lists)
     depth = leg_depth(request, is_fused)
-    lists: list[Leg] = []
-    for number, (text, vector) in enumerate(phrasings, 1):
-        suffix = f":{number}" if number > 1 else ""
-        weights: dict[str, float] = {request.mode: 1.0}
-        if request.mode != "dense":
-            keywords = parse_query(corpus.analyzer, text)
-            statistics = corpus.statistics(keywords.terms)
-            if request.mode == "hybrid":
-                weights = leg_weights(corpus, text, keywords, statistics, request.ranking)
-            if weight := weights["sparse"]:
-                found = legs.sparse_leg(corpus, keywords, statistics, request, depth)
-                lists.append(Leg.of("sparse" + suffix, weight, found, request))
-        if (weight := weights.get("dense", 0)) and vector is not None:
-            found = legs.dense_leg(corpus, vector, request, depth)
-            lists.append(Leg.of("dense" + suffix, weight, found, request))
+    lists = [
+        leg
+        for number, query in enumerate(phrasings, 1)
+        for leg in _legs(corpus, query, request, depth, f":{number}" if number > 1 else "")
+    ]
     if definitions:
         weight = DEFINITION_WEIGHT * sum(leg.weight for leg in lists)
-        lists.append(Leg.of("definition", weight, definitions, request))
+        lists.append(Leg.of(DEFINITION, weight, definitions, request))
     if not is_fused:
         scores = {key: -found.loss for leg in lists for key, found in leg.candidates.items()}
         return Fused(lists, scores, list(scores), False)
@@ -82,33 +68,61 @@ def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
     if request.boost:
         passages = {key: fused.passage(key) for key in fused.order}
         fused = _fuse([*fused.legs, *legs.boost_legs(corpus, request, passages)], request)
+    if request.rerank:
+        shortlist = _shortlist(corpus, phrasings[0], request, fused)
+        weight = 1.0 if len(lists) > 1 else LONE_LEG_RERANK_WEIGHT
+        reranked = legs.rerank_leg(corpus, phrasings[0].text, request, shortlist, weight)
+        fused = _fuse([*fused.legs, reranked], request)
     return fused
 
 
 def choose(corpus: Corpus, query: Query, request: Request, fused: Fused) -> list[Hit]:
     """The hits: the head of the fused order, after the optional stages."""
-    narrowed = request.min_similarity is not None or request.max_per_document
-    keys = {
-        fused.passage(key): key for key in fused.order[: None if narrowed else _wanted(request)]
-    }
+    if request.rerank:  # its list is the last, and is the shortlist
+        judged, floor = fused.legs[-1].candidates, request.min_rerank_score
+        keys = [key for key in fused.order if key in judged]
+        passages = {k: judged[k] for k in keys if floor is None or -judged[k].loss >= floor}
+    else:
+        passages = _shortlist(corpus, query, request, fused)
+    keys = list(passages)
+    if request.diversity and keys:
+        vectors = corpus.vectors(list(passages.values()))
+        keys = [keys[at] for at in diversify(vectors, request.diversity, request.k)]
+    keys = keys[: request.k]
+    hits = corpus.read([passages[key] for key in keys])
+    for hit, key in zip(hits, keys, strict=True):
+        hit.score, hit.legs = fused.scores[key], fused.ranks(key)
+        hit.corrections = dict(query.corrections)
+    return hits
+
+
+def _legs(corpus: Corpus, query: Query, request: Request, depth: int, suffix: str) -> list[Leg]:
+    found: dict[str, list[Candidate]] = {}
+    if request.runs("sparse"):
+        found["sparse"] = legs.sparse_leg(corpus, query.keywords, query.statistics, request, depth)
+    if request.runs("dense") and query.vector is not None:
+        found["dense"] = legs.dense_leg(corpus, query.vector, request, depth)
+    weights = dict.fromkeys(found, 1.0)
+    if len(found) == 2 and request.ranking.weights.keys().isdisjoint(found):
+        weights = leg_weights(corpus, query, request.ranking, **found)
+    if request.mode == "hybrid":
+        weights |= request.ranking.weights
+    return [Leg.of(name + suffix, weights[name], found[name], request) for name in found]
+
+
+def _shortlist(
+    corpus: Corpus, query: Query, request: Request, fused: Fused
+) -> dict[Key, Candidate]:
+    """The head of the fused order, less what is too unlike the query or repeats a document."""
+    is_narrowed = request.min_similarity is not None or request.max_per_document
+    head = fused.order if is_narrowed else fused.order[: _wanted(request)]
+    keys = {fused.passage(key): key for key in head}
     passages: Sequence[Candidate] = list(keys)
     if request.min_similarity is not None and query.vector is not None:
         near = corpus.vectors(passages) @ query.vector >= request.min_similarity
         passages = list(compress(passages, near))
     passages = legs.per_document(passages, request.max_per_document)[: _wanted(request)]
-
-    hits = corpus.read(passages)
-    for hit, passage in zip(hits, passages, strict=True):
-        hit.score, hit.legs = fused.scores[keys[passage]], fused.ranks(keys[passage])
-    order = list(range(len(hits)))
-    if request.rerank and hits:
-        from hybrid_retriever.search.rerank import rerank
-
-        order = rerank(request.rerank, query.text, hits, request.min_rerank_score)
-    if request.diversity and order:
-        vectors = corpus.vectors([passages[i] for i in order])
-        order = [order[i] for i in diversify(vectors, request.diversity, request.k)]
-    return [hits[i] for i in order[: request.k]]
+    return {keys[passage]: passage for passage in passages}
 
 
 def leg_depth(request: Request, is_fused: bool) -> int:
@@ -123,7 +137,7 @@ def _wanted(request: Request) -> int:
 
 
 def _fuse(lists: list[Leg], request: Request) -> Fused:
-    lists = [leg for leg in lists if leg.weight]
+    lists = [leg for leg in lists if leg.weight or leg.name == RERANK]
     scores = fuse(
         [leg.ranks for leg in lists], request.ranking.rrf_k, [leg.weight for leg in lists]
     )

@@ -12,6 +12,7 @@ from hybrid_retriever.store.records import check_id
 Mode = Literal["hybrid", "sparse", "dense"]
 Unit = Literal["passage", "document"]
 LEGS = ("sparse", "dense")
+DEFINITION, RERANK = "definition", "rerank"  # the names of further lists
 
 
 class SearchOptions(RankingOptions, total=False):
@@ -21,6 +22,7 @@ class SearchOptions(RankingOptions, total=False):
     phrases: str | Sequence[str]
     mode: Mode
     unit: Unit
+    typos: bool
     phrasings: str | Sequence[str]
     boost: Mapping[str, float]
     rankings: Mapping[str, Sequence[str]]
@@ -37,6 +39,7 @@ class Request:
     ranking: Ranking
     mode: Mode = "hybrid"
     unit: Unit = "passage"
+    typos: bool = True
     phrasings: Sequence[str] = ()
     boost: Mapping[str, float] = field(default_factory=dict)
     rankings: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -70,6 +73,9 @@ class Request:
             if not self.rerank:
                 raise InputError("min_rerank_score needs rerank=True")
 
+    def runs(self, leg: str) -> bool:
+        return self.mode == leg or (self.mode == "hybrid" and self.ranking.weights.get(leg) != 0)
+
     def _check_lists(self) -> None:
         if not isinstance(self.boost, Mapping):
             raise InputError('boost must map metadata keys to weights, as in {"published": 0.3}')
@@ -79,14 +85,14 @@ class Request:
             raise InputError('rankings must map names to lists of ids, as in {"clicks": ["a"]}')
         self.boost = {key: limits.number(f"boost {key!r}", w) for key, w in self.boost.items()}
         self.rankings = {name: list(map(check_id, ids)) for name, ids in self.rankings.items()}
-        names = [*LEGS, "definition", "rerank", *self.boost, *self.rankings]
+        names = [*LEGS, DEFINITION, RERANK, *self.boost, *self.rankings]
         if len(set(names)) < len(names) or not all(isinstance(name, str) for name in names):
             raise InputError(f"each ranked list needs a name of its own, but they are {names}")
         if self.mode == "hybrid" and not any(self.ranking.weights.get(leg, 1) for leg in LEGS):
             raise InputError("at least one leg needs a weight above zero")
-        if unknown := self.ranking.weights.keys() - {*LEGS, *self.rankings}:
+        if unknown := self.ranking.weights.keys() - {*LEGS, RERANK, *self.rankings}:
             raise InputError(
-                f"weights are for sparse, dense and rankings, not for {unknown.pop()!r}"
+                f"weights are for sparse, dense, rerank and rankings, not for {unknown.pop()!r}"
             )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid_retriever.documents import Array, Hit, LegRank
+from hybrid_retriever.documents import Array, Hit
 from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.runtime import samples
 from hybrid_retriever.runtime.loading import is_saved_classifier
@@ -18,8 +18,8 @@ from hybrid_retriever.text.chunking import caption
 DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
-def rerank(reranker: Any, query: str, hits: list[Hit], least: float | None) -> list[int]:
-    """Give `hits` the reranker's scores. Return the positions of those that stay, best first."""
+def rerank(reranker: Any, query: str, hits: list[Hit]) -> list[float]:
+    """The reranker's score for each hit."""
     if reranker is True or isinstance(reranker, str | Path) or hasattr(reranker, "model_card_data"):
         reranker = _load(DEFAULT_RERANKER if reranker is True else reranker)
     if not callable(reranker):
@@ -29,12 +29,7 @@ def rerank(reranker: Any, query: str, hits: list[Hit], least: float | None) -> l
     scores = list(output) if np.iterable(output) else []
     if len(scores) != len(hits) or not all(map(_is_score, scores)):
         raise ModelError("a reranker must give one finite score for each text")
-    order = sorted(range(len(hits)), key=lambda position: -float(scores[position]))
-    for rank, position in enumerate(order, 1):
-        hit = hits[position]
-        hit.score = float(scores[position])
-        hit.legs["rerank"] = LegRank(rank, hit.score)
-    return [position for position in order if least is None or scores[position] >= least]
+    return list(map(float, scores))
 
 
 def _is_score(value: Any) -> bool:

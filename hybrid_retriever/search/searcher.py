@@ -14,8 +14,8 @@ from hybrid_retriever.parallel import in_thread, map_threads
 from hybrid_retriever.search import pipeline
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.explain import Explanation, explain
-from hybrid_retriever.search.pipeline import Query
 from hybrid_retriever.search.request import Request, SearchOptions
+from hybrid_retriever.search.wording import Query, read_query
 from hybrid_retriever.settings import Ranking, Recipe
 from hybrid_retriever.store.records import check_id
 from hybrid_retriever.text.analyzers import Analyzer
@@ -112,12 +112,15 @@ class Searcher(ABC):
         """Those of `ids` that the index holds."""
         return {each.id.decode() for each in self._corpus().passages_of(list(map(check_id, ids)))}
 
-    def embed(self, queries: Iterable[str]) -> Array:
-        """The unit vectors of queries, for use as `embeddings` in many searches."""
-        settings = self._corpus().settings
-        texts = limits.texts("queries", queries)
+    def embed(
+        self, queries: Iterable[str], *, filter: Mapping[str, Any] | None = None, typos: bool = True
+    ) -> Array:
+        """The vectors that a search with these options would make, to use in many searches."""
+        corpus, _ = self._begin(0, {"filter": filter})
+        texts = [read_query(corpus, text, typos).text for text in limits.texts("queries", queries)]
         if not texts:
             raise InputError("there are no queries to embed")
+        settings = corpus.settings
         return self._embedder_for(settings.recipe).embed(texts, settings.space, queries=True)
 
     def _prepare(
@@ -140,8 +143,9 @@ class Searcher(ABC):
     def _queries(
         self, corpus: Corpus, request: Request, texts: list[str], given: Sequence[Vector | None]
     ) -> list[Query]:
-        """Pair texts with vectors, where the search needs them. A blank text has none."""
+        """Read texts, and give them vectors where the search needs them. A blank text has none."""
         recipe, space = corpus.settings.recipe, corpus.settings.space
+        queries = [read_query(corpus, text, request.typos) for text in texts]
         vectors = [
             None if each is None else unit_vector("the query's embedding", each, space.dimension)
             for each in given
@@ -149,13 +153,13 @@ class Searcher(ABC):
         missing = [i for i, text in enumerate(texts) if vectors[i] is None and text.strip()]
         if missing and _needs_model(corpus, request):
             made = self._embedder_for(recipe).embed(
-                [texts[i] for i in missing], space, queries=True
+                [queries[i].text for i in missing], space, queries=True
             )
             for i, vector in zip(missing, made, strict=True):
                 vectors[i] = vector
         return [
-            Query(text, vector if space.dimension else None)
-            for text, vector in zip(texts, vectors, strict=True)
+            query._replace(vector=vector if space.dimension else None)
+            for query, vector in zip(queries, vectors, strict=True)
         ]
 
     @staticmethod
@@ -169,5 +173,4 @@ def _needs_model(corpus: Corpus, request: Request) -> bool:
     required = request.mode == "dense" or request.min_similarity is not None
     if not corpus.settings.recipe.model:
         return required
-    wanted = request.mode == "hybrid" and request.ranking.weights.get("dense") != 0
-    return bool(corpus.settings.space.dimension) and (required or wanted)
+    return bool(corpus.settings.space.dimension) and (required or request.runs("dense"))

@@ -1,5 +1,6 @@
 """A snapshot as one search sees it: through its filter and its required phrases."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import count, repeat
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from hybrid_retriever.metadata.encoding import decode_metadata
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
 from hybrid_retriever.sparse.scoring import best_rows, sum_totals
+from hybrid_retriever.sparse.vocabulary import Likeness
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.store.snapshot import Snapshot
 
@@ -59,6 +61,14 @@ class View:
         for part in self._parts:
             part.keywords.count(part.keywords.look_up(terms), frequencies)
         return Statistics(sum_totals([part.keywords.totals for part in self._parts]), frequencies)
+
+    def words(self, likenesses: Sequence[Likeness]) -> list[Counter[str]]:
+        """For each likeness, the words inside the filter, and how many passages hold them."""
+        found: list[Counter[str]] = [Counter() for _ in likenesses]
+        for part in self._parts:
+            for counts, likeness in zip(found, likenesses, strict=True):
+                counts += part.keywords.words(part.segment.vocabulary, likeness)  # drops zeros
+        return found
 
     def sparse(
         self, query: KeywordQuery, statistics: Statistics, formula: Formula, depth: int
@@ -123,6 +133,9 @@ class View:
             if (segment := self._parts[candidate.part].segment).has_vector[candidate.row]:
                 vector[:] = segment.vector(candidate.row)
         return vectors
+
+    def are_foreign(self, candidates: Sequence[Candidate]) -> list[bool]:
+        return [bool(self._parts[each.part].segment.foreign[each.row]) for each in candidates]
 
     def shapes(self, terms: Array, candidate: Candidate) -> Array:
         return self._parts[candidate.part].keywords.shapes(terms, candidate.row)

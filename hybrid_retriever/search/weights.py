@@ -1,59 +1,69 @@
-"""The legs' weights in fusion, from evidence that needs no labels.
+"""The legs' weights for one query, from how sure each list is of its own best hit.
 
-The legs count the same, unless one of them cannot read what the query is about.
+A list that falls steeply has found something that stands out; a flat one is guessing. Only the
+weights come from scores: fusion still sees nothing but ranks.
 """
+
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from hybrid_retriever.search.corpus import Corpus
-from hybrid_retriever.settings import Ranking
-from hybrid_retriever.sparse.formula import Statistics
-from hybrid_retriever.sparse.query import KeywordQuery
-from hybrid_retriever.text.languages import is_foreign
+from hybrid_retriever.search.view import Candidate
+from hybrid_retriever.search.wording import Query
+from hybrid_retriever.sparse.formula import Formula
 
-# So light that a list cannot displace the other's best hit, but still fills in behind it.
-UNREADABLE_WEIGHT = 0.05
-CODE_SHARE = 0.5  # of a query's IDF; below it, the other words give the model enough to go on
-FEW_PASSAGES = 10  # that hold a serial; among more, the model helps to choose
-UNKNOWN_SHARE = 0.4  # of a query's words, stop words included
+Found: TypeAlias = Sequence[Candidate]
+
+HEAD = 10  # a list's fall is from its first hit to this one
+# Fitted by `python -m benchmarks.weights`: what each of `evidence` adds to ln(dense / sparse).
+COEFFICIENTS = (2.5, -10.5, 9.7, -11.1)
+LEAST_RATIO = 0.02  # so light that a list cannot displace the other's best hit, but still fills in
 
 
 def leg_weights(
-    corpus: Corpus, text: str, query: KeywordQuery, statistics: Statistics, ranking: Ranking
+    corpus: Corpus, query: Query, formula: Formula, sparse: Found, dense: Found
 ) -> dict[str, float]:
-    """The user's weights win."""
-    weights = {"sparse": 1.0, "dense": 1.0}
-    if _is_code_lookup(query, statistics, ranking) or _is_foreign_to_model(corpus, text):
-        weights["dense"] = UNREADABLE_WEIGHT
-    elif _is_foreign_to_index(corpus, query, statistics):
-        weights["sparse"] = UNREADABLE_WEIGHT
-    return {**weights, **ranking.weights}
+    if not sparse or len(dense) < 2:  # nothing to compare, or no fall to see
+        return weights_in(1)
+    tilt = np.dot(COEFFICIENTS, evidence(query, formula, sparse, dense))
+    return weights_in(math.exp(tilt) * readable_share(corpus, dense))
 
 
-def _is_code_lookup(query: KeywordQuery, statistics: Statistics, ranking: Ranking) -> bool:
-    """Whether the query is about codes that the index holds. To a model, 73914 is like 73941."""
-    frequencies = statistics.frequencies
-    held = {term for code in query.codes if frequencies[code[0]] for term in code}
-    if not held:
-        return False
-    if any(0 < frequencies[serial] <= FEW_PASSAGES for serial in query.serials):
-        return True
-    weights = query.weights(ranking, statistics) * (frequencies > 0)
-    return bool(weights[list(held)].sum() >= CODE_SHARE * weights.sum())
+def weights_in(ratio: float) -> dict[str, float]:
+    """Weights with this ratio of dense to sparse. They sum to 2, beside 1 for any other list."""
+    ratio = min(max(ratio, LEAST_RATIO), 1 / LEAST_RATIO)
+    return {"sparse": 2 / (1 + ratio), "dense": 2 * ratio / (1 + ratio)}
 
 
-def _is_foreign_to_model(corpus: Corpus, text: str) -> bool:
-    """A query that does not show its language is taken to be in that of most passages."""
-    foreign = is_foreign(text, tuple(corpus.settings.space.languages))
-    return 2 * corpus.foreign > corpus.passages if foreign is None else foreign
+def evidence(query: Query, formula: Formula, sparse: Found, dense: Found) -> list[float]:
+    """What tilts the weights: a constant, how far each list falls, and the share of codes."""
+    last = min(HEAD, len(dense)) - 1
+    best_match, last_match = (-sparse[at].loss if at < len(sparse) else 0.0 for at in (0, last))
+    best_distance, last_distance = (1 + dense[at].loss for at in (0, last))
+    keywords, statistics = query.keywords, query.statistics
+    asked = keywords.weights(formula, statistics)
+    held = asked * (statistics.frequencies > 0)
+    # Where most of the query is in no passage, as across languages, a match is an accident.
+    known = 1 - (1 - _ratio(held.sum(), asked.sum())) ** 2
+    # A long query has many sides, and neither leg covers them alone.
+    trust = 1 / math.sqrt(max(1, np.count_nonzero(keywords.counts)))
+    return [
+        trust,
+        trust * known * (1 - _ratio(last_match, best_match)),
+        trust * (1 - _ratio(best_distance, last_distance)),
+        _ratio(held[keywords.codes].sum(), held.sum()) ** 2,  # to a model, E1042 is like E1402
+    ]
 
 
-def _is_foreign_to_index(corpus: Corpus, query: KeywordQuery, statistics: Statistics) -> bool:
-    """Whether a multilingual model is asked in words that no passage uses.
+def readable_share(corpus: Corpus, dense: Found) -> float:
+    """A model is as sure of a language that it cannot read as of its own, but with no reason."""
+    if not corpus.foreign:
+        return 1.0
+    return 1 - float(np.mean(corpus.are_foreign(dense[:3])))
 
-    Across languages, the few words that do match are mostly names and accidents.
-    """
-    space = corpus.settings.space
-    if space.languages or not space.probe or len(query.sequence) < 3:
-        return False
-    return bool(np.mean(statistics.frequencies[query.sequence] == 0) >= UNKNOWN_SHARE)
+
+def _ratio(smaller: float, larger: float) -> float:
+    return max(smaller, 0) / larger if larger > 0 else 1.0

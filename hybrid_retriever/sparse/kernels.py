@@ -41,20 +41,22 @@ def look_up(terms: Array, wanted: Array) -> Array:
 def count_holders(
     starts: Array, rows: Array, allowed: Array, known: Array, numbers: Array, frequencies: Array
 ) -> None:
-    """Add each term's allowed rows to `frequencies`. `known` keeps a term's count, plus one."""
+    """Add each term's allowed rows to `frequencies`. Any `known` keeps their counts, plus one."""
     for i, number in enumerate(numbers):
         if number < 0:
             continue
         holders = rows[starts[number] : starts[number + 1]]
         if not len(allowed):
             frequencies[i] += len(holders)
-            continue
-        if not known[number]:
+        elif len(known) and known[number]:
+            frequencies[i] += known[number] - 1
+        else:
             held, last_row = 0, np.uint32(len(allowed) - 1)
             for row in holders:
                 held += allowed[min(row, last_row)]
-            known[number] = held + 1
-        frequencies[i] += known[number] - 1
+            frequencies[i] += held
+            if len(known):
+                known[number] = held + 1
 
 
 @unchecked_kernel

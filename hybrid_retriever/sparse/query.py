@@ -1,8 +1,8 @@
 """A query as weighted terms. It is text, never syntax."""
 
 import functools
-import re
-from itertools import chain, compress
+from collections.abc import Mapping
+from itertools import chain, compress, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +11,10 @@ from hybrid_retriever.documents import Array
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.streams import term_hash
-from hybrid_retriever.text.analyzers import POSITIONAL, VARIANT, Analyzer, StandardAnalyzer
+from hybrid_retriever.text.analyzers import COUNTED, POSITIONAL, VARIANT, Analyzer
 
-PART_WEIGHT = 0.5  # of an identifier's part, beside the whole
-# A code has a digit, an underscore or an inner capital, like p53 or getUser. A serial is a code
-# that is no word or year to anyone, like E1042, 2.1.0 or ERR_RESET.
-CODE = re.compile(r"[0-9]|\w_\w|[a-z][A-Z]")
-SERIAL = re.compile(r"[^\W\d]-?\d{4}|\d{5}|\d\.\d+\.\d|\w_\w")
-SERIAL_WEIGHT = 3.0  # whoever types one means it, however many words stand around it
+PART_WEIGHT = 0.5  # of an identifier's part, a variant or a compound, beside the word itself
+CODE_BONUS = 2.0  # shared by the passages that hold a code: a rare one says which is meant
 LONGEST_CACHED_CHUNK = 64
 
 
@@ -30,9 +26,8 @@ class _Chunk(NamedTuple):
     weighted: list[tuple[int, float]]
     positional: list[int]
     required: list[int]
+    codes: list[int]
     is_stop_word: bool
-    is_code: bool
-    is_serial: bool
     ends_sentence: bool
 
 
@@ -49,10 +44,39 @@ class KeywordQuery:
         self.terms = np.fromiter(counts, np.uint64, len(counts))  # their hashes
         self.counts = np.fromiter(counts.values(), np.float64, len(counts))  # 0 for a stop word
         self._chunks = chunks
+        self._stand_ins: dict[int, int] = {}  # for a compound's term, that of the query's word
+
+    def with_compounds(self, compounds: Mapping[str, "KeywordQuery"]) -> "KeywordQuery":
+        """Also matches, for some of its stems, longer words that hold it."""
+        parts: dict[int, tuple[str, int]] = {}
+        for stem, words in compounds.items():
+            for chunk in words._chunks:
+                if chunk.terms[0] not in self._numbers:
+                    parts.setdefault(
+                        chunk.terms[0], (chunk.labels[0], self._numbers[term_hash(stem)])
+                    )
+        added = [
+            _Chunk([label], [term], [(term, PART_WEIGHT)], [], [], [], False, False)
+            for term, (label, _) in parts.items()
+        ]
+        wider = KeywordQuery(self._chunks + added)
+        wider._stand_ins = {wider._numbers[term]: word for term, (_, word) in parts.items()}
+        return wider
 
     def weights(self, formula: Formula, statistics: Statistics) -> Array:
-        weights: Array = self.counts * formula.rarity(statistics)
+        rarity = formula.rarity(statistics)
+        for compound, word in self._stand_ins.items():  # its own rarity says nothing of the query
+            rarity[compound] = min(rarity[compound], rarity[word])
+        weights: Array = self.emphasis(statistics) * rarity
         return weights
+
+    def emphasis(self, statistics: Statistics) -> Array:
+        """`counts`, with more for rare codes."""
+        if not (codes := self.codes):
+            return self.counts
+        emphasis = self.counts.copy()
+        emphasis[codes] += CODE_BONUS / np.maximum(statistics.frequencies[codes], 1)
+        return emphasis
 
     @property
     def labels(self) -> list[str]:
@@ -70,14 +94,9 @@ class KeywordQuery:
         """The terms that a passage needs, to hold this as a phrase."""
         return list({self._numbers[term] for chunk in self._chunks for term in chunk.required})
 
-    @property
-    def codes(self) -> list[list[int]]:
-        """The terms of each code, the whole one first."""
-        return [[self._numbers[t] for t in each.terms] for each in self._chunks if each.is_code]
-
-    @property
-    def serials(self) -> list[int]:
-        return [self._numbers[chunk.terms[0]] for chunk in self._chunks if chunk.is_serial]
+    @cached_property
+    def codes(self) -> list[int]:
+        return list({self._numbers[term] for chunk in self._chunks for term in chunk.codes})
 
     @cached_property
     def _numbers(self) -> dict[int, int]:
@@ -97,21 +116,23 @@ def _read(analyzer: Analyzer, chunk: str, starts_sentence: bool) -> _Chunk:
     analyzed = analyzer.terms(chunk)
     labels = [label for label, _ in analyzed]
     terms = list(map(term_hash, labels))
-    weights = [PART_WEIGHT if role == POSITIONAL else 1.0 for _, role in analyzed]
-    is_serial = bool(labels and SERIAL.search(labels[0]))
-    if is_serial and isinstance(analyzer, StandardAnalyzer):  # the others give textbook BM25
-        weights[0] = SERIAL_WEIGHT
+    weights = [PART_WEIGHT if role in (POSITIONAL, VARIANT) else 1.0 for _, role in analyzed]
     return _Chunk(
         labels,
         terms,
         list(zip(terms, weights, strict=True)),
         list(compress(terms, (role & POSITIONAL for _, role in analyzed))),
         list(compress(terms, (role != VARIANT for _, role in analyzed))),
+        list(compress(terms, starmap(_is_code, analyzed))),
         analyzer.is_stop_word(chunk, starts_sentence),
-        bool(labels and len(labels[0]) > 2 and CODE.search(chunk)),
-        is_serial,
         chunk.endswith((".", "?", "!")),
     )
+
+
+def _is_code(label: str, role: int) -> bool:
+    """What the analyzer took apart, and is neither a word nor a quantity: E1042, or ERR_RESET."""
+    is_quantity = label.replace(".", "", 1).isdigit()
+    return role == COUNTED and not is_quantity and ("_" in label or any(map(str.isdigit, label)))
 
 
 _read_cached = functools.lru_cache(maxsize=1 << 15)(_read)

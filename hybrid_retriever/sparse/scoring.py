@@ -1,6 +1,7 @@
 """BM25 over several sets of postings, some of whose passages are deleted or filtered out."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
@@ -12,9 +13,11 @@ from hybrid_retriever.sparse import kernels, positions
 from hybrid_retriever.sparse.formula import Formula, Totals
 from hybrid_retriever.sparse.postings import Postings
 from hybrid_retriever.sparse.query import KeywordQuery
+from hybrid_retriever.sparse.vocabulary import Likeness, Vocabulary
 
 EVERY_ROW = np.empty(0, np.bool_)
-READ_IN_PART = ("rows", "codes", "tokens")  # the large arrays of `Postings`
+NOT_KEPT = np.empty(0, np.uint32)
+READ_IN_PART = ("rows", "codes", "tokens", "word_rows")  # the large arrays
 # Is told of one of them, some terms or passages, and the array of their bounds in it.
 Verify: TypeAlias = Callable[[str, Array, Array], None]
 _thread = threading.local()
@@ -51,6 +54,16 @@ class LivePostings:
         if self.allowed is not None:
             self.verify("rows", numbers, starts)
         kernels.count_holders(starts, rows, self._mask, self._counts, numbers, frequencies)
+
+    def words(self, vocabulary: Vocabulary, likeness: Likeness) -> Counter[str]:
+        """The words of that likeness, and how many allowed rows hold each."""
+        words, numbers = vocabulary.like(likeness)
+        counts = np.zeros(len(words))
+        if words:
+            starts, rows = vocabulary.word_starts, vocabulary.word_rows
+            self.verify("word_rows", numbers, starts)
+            kernels.count_holders(starts, rows, self._mask, NOT_KEPT, numbers, counts)
+        return Counter(dict(zip(words, counts.tolist(), strict=True)))
 
     def inverted(self, numbers: Array) -> tuple[Array, Array, Array]:
         """The starts, rows and codes, to be read for these terms only."""

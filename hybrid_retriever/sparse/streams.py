@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.sparse.jit import kernel, unchecked_kernel
-from hybrid_retriever.text.analyzers import JOINER, LETTER, SEPARATOR, WORD, Analyzer
+from hybrid_retriever.text.analyzers import JOINER, SEPARATOR, WORD, Analyzer
 
 # A token is its term's number, shifted left past the analyzer's two role bits and this one.
 IN_TITLE = 4
@@ -29,18 +29,36 @@ class Tokens(NamedTuple):
     offsets: Array  # passage i is tokens[offsets[i] : offsets[i + 1]]
 
 
+class Chunks(NamedTuple):
+    """Passages cut at separators. Analysis then runs once for each distinct chunk."""
+
+    distinct: list[str]
+    stream: Array  # every text as chunk numbers
+    field_ends: Array
+
+    @classmethod
+    def of(cls, analyzer: Analyzer, passages: Iterable[tuple[str, str]]) -> "Chunks":
+        """From pairs of (title, body)."""
+        return cls(*_intern(analyzer, (text for pair in passages for text in pair)))
+
+    def tokens(self, analyzer: Analyzer) -> Tokens:
+        hashes, roles, chunk_ends = array("Q"), array("B"), array("q", [0])
+        for chunk in self.distinct:
+            for term, role in analyzer.terms(chunk):
+                hashes.append(term_hash(term))
+                roles.append(role & WORD)
+            chunk_ends.append(len(roles))
+        terms, numbers = np.unique(np.asarray(hashes), return_inverse=True)
+        return self.expand(terms, numbers, np.asarray(roles), np.asarray(chunk_ends))
+
+    def expand(self, terms: Array, numbers: Array, roles: Array | int, chunk_ends: Array) -> Tokens:
+        """The passages' tokens, given the term numbers and roles of one chunk after another."""
+        chunk_tokens = (numbers << ROLE_BITS | roles).astype(np.uint32)
+        return Tokens(terms, *_expand(self.stream, self.field_ends, chunk_tokens, chunk_ends))
+
+
 def tokenize(analyzer: Analyzer, passages: Iterable[tuple[str, str]]) -> Tokens:
-    """Analyze pairs of (title, body)."""
-    chunks, stream, field_ends = _intern(analyzer, (text for pair in passages for text in pair))
-    hashes, roles, chunk_ends = array("Q"), array("B"), array("q", [0])
-    for chunk in chunks:
-        for term, role in analyzer.terms(chunk):
-            hashes.append(term_hash(term))
-            roles.append(role & WORD)
-        chunk_ends.append(len(roles))
-    terms, numbers = np.unique(np.asarray(hashes), return_inverse=True)
-    chunk_tokens = (numbers << ROLE_BITS | np.asarray(roles)).astype(np.uint32)
-    return Tokens(terms, *_expand(stream, field_ends, chunk_tokens, np.asarray(chunk_ends)))
+    return Chunks.of(analyzer, passages).tokens(analyzer)
 
 
 def concatenate(streams: Sequence[Tokens]) -> Tokens:
@@ -86,7 +104,7 @@ def _cut(text: Array, sizes: Array, classes: Array) -> tuple[Array, Array, Array
     for field, size in enumerate(sizes):
         limit += size
         while at < limit:
-            if classes[text[at]] != LETTER:
+            if classes[text[at]] == SEPARATOR:
                 at += 1
                 continue
             start = end = at
@@ -96,6 +114,8 @@ def _cut(text: Array, sizes: Array, classes: Array) -> tuple[Array, Array, Array
                 at += 1
                 if classes[text[np.uint64(at - 1)]] != JOINER:
                     end, hashed = at, code
+            if end == start:
+                continue
             slot = (np.int64(hashed) * len(slots)) >> 32
             held, length = np.int64(slots[slot, 0]), end - start
             same = 0

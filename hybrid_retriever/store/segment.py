@@ -20,7 +20,8 @@ from hybrid_retriever.filters.masks import ColumnCache
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse.postings import Postings
 from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
-from hybrid_retriever.sparse.streams import tokenize
+from hybrid_retriever.sparse.streams import Chunks
+from hybrid_retriever.sparse.vocabulary import Vocabulary
 from hybrid_retriever.store.arrays import Arrays
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import keyword_fields
@@ -68,6 +69,7 @@ def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Arra
             vectors[row] = each.vector
     fingerprints = np.array([each.fingerprint for each in embedded], "S")
     counts = [len(entry.passages) for entry in entries]
+    chunks = Chunks.of(analyzer, (fields for _, fields in rows))
     return {
         "ids": np.array([entry.id.encode() for entry in entries]),
         "first_rows": np.cumsum([0, *counts]),
@@ -82,7 +84,8 @@ def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Arra
         "fingerprints": fingerprints,
         "fingerprint_order": fingerprints.argsort(),
         **Vectors.build(vectors)._asdict(),
-        **Postings.build(tokenize(analyzer, (fields for _, fields in rows)))._asdict(),
+        **Postings.build(chunks.tokens(analyzer))._asdict(),
+        **Vocabulary.build(analyzer, chunks)._asdict(),
     }
 
 
@@ -96,11 +99,12 @@ class Segment:
         self._columns = ColumnCache()
 
     def keywords(self) -> LivePostings:
-        postings = Postings._make(
-            self.arrays.unverified[name] if name in READ_IN_PART else self.arrays[name]
-            for name in Postings._fields
-        )
+        postings = Postings._make(map(self._in_part_or_whole, Postings._fields))
         return LivePostings(postings, self.arrays.verify)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary._make(map(self._in_part_or_whole, Vocabulary._fields))
 
     @cached_property
     def scanner(self) -> Scanner:
@@ -151,6 +155,9 @@ class Segment:
             embedded.append(Embedded(vector, arrays["fingerprints"][row], self.foreign[row]))
         title, metadata, text = (self._string(n, document) for n in ("titles", "metadata", "texts"))
         return Entry(self.ids[document].decode(), title, metadata[:-1], text, passages, embedded)
+
+    def _in_part_or_whole(self, name: str) -> Array:
+        return self.arrays.unverified[name] if name in READ_IN_PART else self.arrays[name]
 
     def _rows(self, document: int) -> range:
         return range(*self.arrays["first_rows"][document : document + 2].tolist())

@@ -30,15 +30,30 @@ UNSPACED = (
     r"&&[\p{Lo}\p{Nl}ー々]]"
 )
 LETTERS = rf"[[\p{{L}}\p{{N}}]--{UNSPACED}][[\p{{L}}\p{{N}}\p{{M}}]--{UNSPACED}]*+"
+GROUPED = r"(?<!\d,)\d{1,3}(?:,\d{3})++(?!,?\d)(?:\.\d++)?"  # 12,500
 TOKEN = regex.compile(
     rf"(?P<unspaced>{UNSPACED}\p{{M}}*+)+"
+    rf"|(?:(?<![\p{{L}}\p{{N}}_])(?:_++|--|[.$@\#])(?=\p{{L}}))?(?P<word>{GROUPED}"
     rf"|{LETTERS}(?:(?:[-./@\\']|::?|_++){LETTERS}){{0,30}}(?:(?:\+\+?|\#)(?![\p{{L}}\p{{N}}]))?"
-    r"|\p{Emoji_Presentation}",
+    r"|\p{Emoji_Presentation})_*+",
     regex.VERSION1,
 )
+# What people write or leave out as they please: Wi-Fi, COVID-19, 12,500, U.S.A.
+OPTIONAL = regex.compile(r"(?<!\d)-|-(?!\d)|,|(?<=^\p{L}(?:\.\p{L})*)\.(?=\p{L}(?:\.\p{L})*$)")
+ACRONYMS = regex.compile(r"\p{Lu}{2,}s")
+# Hebrew and Arabic join "and", "the" and prepositions to the next word.
+PROCLITIC = regex.compile(r"(?:[ובכלמשה]|[بفك]?ال|لل|و)(?=\p{L}{3})")
+# A word or an identifier that could be misspelled, unlike one with a digit.
+SPELLED = rf"[\p{{L}}--{UNSPACED}][[\p{{L}}\p{{M}}]--{UNSPACED}]*+"
+NAME = regex.compile(
+    rf"(?<![\p{{L}}\p{{M}}\p{{N}}]){SPELLED}(?:_++{SPELLED})*+(?:['’]t\b)?(?!\p{{N}})",
+    regex.VERSION1,
+)
+NAME_JOINTS = regex.compile(r"_+|(?<=\p{Ll})(?=\p{Lu})")
+SHORTEST_WORD, LONGEST_WORD = 3, 64  # that a typo is corrected to
 # An identifier comes apart at these joints, loosest first, and each stage is a term.
 JOINTS = [
-    re.compile(r"[/@\\:']+"),
+    re.compile(r"[/@\\:',]+"),
     re.compile(r"\.(?:(?<!\d\.)|(?!\d))"),  # 3.14 and 192.168.0.1 stay whole
     re.compile(r"-"),
     re.compile(r"_+"),
@@ -55,17 +70,16 @@ ACCENTS = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Arabic}\p{Hebrew}е])\p{Mn}+
 STROKES = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe", "ى": "ي"})
 PUNCTUATION = str.maketrans("’ʼ‐‑", "''--", "™®©")
 ONLY_LETTERS = regex.compile(r"[\p{L}\p{M}]+")
-HYPHENATED = regex.compile(r"\p{L}+-\p{L}+")  # perhaps one word, broken at the end of a line
 DIGIT = regex.compile(r"\d")
 PLAIN_WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*")
 
 
-# Cutting at a separator, or trimming what cannot begin or end a word, changes no term.
-SEPARATOR, JOINER, SUFFIX, LETTER = range(4)
+# Cutting at a separator, or trimming the joiners at a chunk's end, changes no term.
+SEPARATOR, JOINER, LETTER = range(3)
 
 
-def _byte_classes(joiners: str = "", suffixes: str = "") -> bytes:
-    special = dict.fromkeys(joiners, JOINER) | dict.fromkeys(suffixes, SUFFIX)
+def _byte_classes(joiners: str = "", signs: str = "") -> bytes:
+    special = dict.fromkeys(joiners, JOINER) | dict.fromkeys(signs, LETTER)
     characters = map(chr, range(128))
     known = [LETTER if each.isalnum() else special.get(each, SEPARATOR) for each in characters]
     return bytes(known + [LETTER] * 128)
@@ -83,12 +97,16 @@ class Analyzer(ABC):
     @abstractmethod
     def terms(self, chunk: str) -> list[Term]: ...
 
+    def words(self, chunk: str) -> list[str]:
+        """What a query's typos may be corrected to."""
+        return []
+
     def is_stop_word(self, chunk: str, starts_sentence: bool) -> bool:
         return False
 
 
 class StandardAnalyzer(Analyzer):
-    classes = _byte_classes(joiners="-./@\\':_", suffixes="+#")
+    classes = _byte_classes(joiners="-./@\\':,$", signs="+#_")
 
     def __init__(self, language: str | None) -> None:
         languages = sorted(set(Stemmer.algorithms()) & stop_words().keys())
@@ -101,42 +119,53 @@ class StandardAnalyzer(Analyzer):
         self._stem: Callable[[str], str] = (
             Stemmer.Stemmer(language, 0).stemWord if language else str
         )
-        self._stop_words = {_fold(word) for word in stop_words().get(language or "", ())}
+        self._stop_words = {fold(word) for word in stop_words().get(language or "", ())}
 
     def terms(self, chunk: str) -> list[Term]:
         if chunk.isascii() and _is_simple(chunk) and len(chunk) < LONGEST_IDENTIFIER:
             return [(self._stem(chunk.lower()), WORD)]  # most chunks; the long way would agree
         terms: list[Term] = []
         for match in TOKEN.finditer(_normalize(chunk)):
-            if match.lastindex:
+            if match["unspaced"]:
                 letters = match.captures("unspaced")
                 terms += [(letter, WORD) for letter in letters]
                 terms += [(first + second, 0) for first, second in pairwise(letters)]
-            elif len(word := match[0]) >= LONGEST_IDENTIFIER:
-                terms.append((_fold(word), WORD))
+            elif len(word := match["word"]) >= LONGEST_IDENTIFIER:
+                terms.append((fold(word), WORD))
             else:
                 self._take_apart(self._without_clitics(word) if "'" in word else word, terms)
+                if word != match[0]:  # .NET and __init__ are more than net and init
+                    terms.append((fold(match[0]), VARIANT))
         return terms
+
+    def words(self, chunk: str) -> list[str]:
+        if chunk.isascii() and chunk.isalpha() and chunk[1:].islower():
+            words = [chunk.lower()]  # most chunks; the long way would agree
+        else:
+            names = NAME.findall(_normalize(chunk))
+            words = [fold(word) for name in names for word in {name, *NAME_JOINTS.split(name)}]
+        return [word for word in words if SHORTEST_WORD <= len(word) <= LONGEST_WORD]
 
     def is_stop_word(self, chunk: str, starts_sentence: bool) -> bool:
         """Capitals mark a name: the "IT" budget, vitamin "A", "The Who"."""
         word = _normalize(chunk).strip("\"'.,;:!?()¿¡«»“”„").removesuffix("'s")
         is_name = word[1:].isupper() or (word[:1].isupper() and not starts_sentence)
-        return not is_name and _fold(word) in self._stop_words
+        return not is_name and fold(word) in self._stop_words
 
     def _without_clitics(self, word: str) -> str:
         """Leaves the noun of "baker's", and of "l'homme" in French."""
         word = word[:-2] if word.endswith(("'s", "'S")) else word
         article, _, rest = word.partition("'")
-        return rest if len(rest) > 2 and _fold(article) in self._stop_words else word
+        return rest if len(rest) > 2 and fold(article) in self._stop_words else word
 
     def _take_apart(
         self, word: str, terms: list[Term], joint: int = 0, role: int = COUNTED
     ) -> None:
-        folded = _fold(word)
-        if HYPHENATED.fullmatch(folded):
-            folded = folded.replace("-", "")
-        term = self._stem(folded) if _is_wordlike(folded) else folded
+        if ACRONYMS.fullmatch(word):  # no stemmer takes GPUs for a plural
+            singular, plural = self._term(word[:-1]), self._term(word)
+            terms += [(singular, role | POSITIONAL), *[(plural, VARIANT)] * (plural != singular)]
+            return
+        term = self._term(word)
         if not _is_simple(word):
             for level in range(len(JOINTS) - 1 if word.isalnum() else joint, len(JOINTS)):
                 if len(parts := JOINTS[level].split(word)) > 1:
@@ -147,13 +176,21 @@ class StandardAnalyzer(Analyzer):
         terms.append((term, role | POSITIONAL))
         if word.count(".") > 1:  # only numbers still have dots here; "2.1" should find 2.1.0
             terms.append((term.rpartition(".")[0], 0))
+        if not word.isascii() and _is_wordlike(word):
+            terms += [(other, VARIANT) for other in self._variants(word) if other != term]
+
+    def _term(self, word: str) -> str:
+        folded = fold(word if word.isalnum() else OPTIONAL.sub("", word))
+        return self._stem(folded) if _is_wordlike(folded) else folded
+
+    def _variants(self, word: str) -> list[str]:
         # Folding first lets "cafe" find "café", but hides endings that are spelled with accents.
-        if (
-            not word.isascii()
-            and word.isalpha()
-            and (stem := _fold(self._stem(word.lower()))) != term
-        ):
-            terms.append((stem, VARIANT))
+        variants = [fold(self._stem(word.lower()))]
+        word = fold(word)
+        while len(variants) <= 3 and (prefix := PROCLITIC.match(word)):
+            word = word[prefix.end() :]
+            variants.append(self._term(word))
+        return list(dict.fromkeys(variants))
 
 
 class PlainAnalyzer(Analyzer):
@@ -205,7 +242,7 @@ def _normalize(text: str) -> str:
     return unicodedata.normalize("NFKC", INVISIBLE.sub("", text).translate(PUNCTUATION))
 
 
-def _fold(word: str) -> str:
+def fold(word: str) -> str:
     if word.isascii():
         return word.lower()
     bare = ACCENTS.sub("", unicodedata.normalize("NFD", word.casefold())).translate(STROKES)

@@ -42,6 +42,15 @@ def ids(output):
     return [hit["id"] for hit in json.loads(output)]
 
 
+def test_a_correction_is_shown_and_can_be_refused(run, capsys):
+    [hit] = json.loads(run("search", "pupies", "-i", "kb", "--json"))
+    assert (hit["id"], hit["corrections"]) == ("docs/pets.txt", {"pupies": "puppies"})
+    assert run("search", "pupies", "-i", "kb", "--json", "--no-typos") == "[]\n"
+    for command in ("search", "context"):
+        assert cli.run([command, "pupies", "-i", "kb"]) == 0
+        assert "puppies for pupies" in capsys.readouterr().err
+
+
 def test_index_says_what_it_did(run):
     os.remove("docs/pets.txt")
     assert run("index", "-i", "kb") == (

@@ -29,7 +29,7 @@ from hybrid_retriever.cluster.link import Call
 from hybrid_retriever.errors import InputError, ModelError, StorageError
 
 WORDS = [f"w{number}" for number in range(150)]
-QUERIES = ["w0 w1", "w3 w40 w7", "w149", "absent", ""]
+QUERIES = ["w0 w1", "w3 w40 w7", "w149", "absent", "", "w2 tieed"]
 SEARCHES = [
     {},
     {"mode": "sparse", "k": 300},

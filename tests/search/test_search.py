@@ -14,11 +14,6 @@ NOTES = {
     "disk": "The disk is full, so the proxy cannot write its logs.",
     "jam": "Pear jam needs sugar and lemon juice.",
 }
-RUSSIAN = [
-    "Библиотека открыта по субботам до шести часов вечера.",
-    "Поезд в Казань отправляется с третьего пути.",
-    "Для варенья нужны груши, сахар и лимонный сок.",
-]
 
 
 @pytest.fixture(scope="module")
@@ -150,57 +145,6 @@ def test_brought_rankings_obey_the_filter(notes):
     assert ids(notes.search("disk", mode="sparse", **options)) == ["refund", "jam", "disk"]
     allowed = {"team": {"$ne": "r"}}
     assert ids(notes.search("disk", mode="sparse", filter=allowed, **options)) == ["jam", "disk"]
-
-
-def test_a_model_that_cannot_read_the_text_does_not_outvote_keywords(minilm):
-    retriever = HybridRetriever(model=minilm)
-    retriever.add(RUSSIAN)
-    assert retriever.info()["weights"] == {"sparse": 1, "dense": 0.05}
-    best = retriever.search("груши")[0]
-    assert best.text == RUSSIAN[2]
-
-    def dense_weight(query, **options):
-        return retriever.explain(query, best.id, **options).lists[1].weight
-
-    assert dense_weight("груши", weights={"dense": 2}) == 2
-    retriever.add(NOTES.values())  # in a mixed index, each query speaks for itself
-    assert [dense_weight(query) for query in ("груши", "how is the jam made?", "jam")] == [
-        0.05,
-        1,
-        1,
-    ]
-
-
-def test_a_near_miss_code_does_not_outrank_the_exact_one(minilm):
-    exact = "Outdoor use needs the weatherproof antenna, sold as part 73914 in garden centres."
-    retriever = HybridRetriever(model=minilm)
-    retriever.add([exact, "Part 73941 is a spare cable.", "Part 79314 is a spare plug."])
-    assert retriever.search("part 73914", mode="dense")[0].text != exact
-    assert retriever.search("part 73914")[0].text == exact
-    assert retriever.explain("part 55555", retriever.search("cable")[0].id).lists[1].weight == 1
-
-
-def test_a_serial_wins_among_many_other_words(minilm):
-    retriever = HybridRetriever(model=minilm)
-    retriever.add([*NOTES.values(), "E1042: The printer tray is empty. Load paper."])
-    retriever.add("E1402: The app could not log in, as the session expired.")
-    hit = retriever.search("I get error E1042 when I log in to the app, what should I do?")[0]
-    assert hit.text.startswith("E1042")
-
-
-def test_a_multilingual_model_keeps_its_weight_and_leads_across_languages():
-    retriever = HybridRetriever(model="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2")
-    retriever.add([*RUSSIAN, {"id": "hat", "text": "Die Werkstatt baut eine Bank."}])
-
-    def weights(query):
-        return [each.weight for each in retriever.explain(query, "hat").lists]
-
-    assert retriever.info()["weights"] == {"sparse": 1, "dense": 1}
-    assert weights("груши и сахар для варенья") == [1, 1]
-    across = "is the library near the bank open on Saturday evenings?"
-    assert weights(across) == [0.05, 1]
-    assert ids(retriever.search(across, mode="sparse")) == ["hat"]
-    assert retriever.search(across)[0].text == RUSSIAN[0]
 
 
 @pytest.mark.parametrize(

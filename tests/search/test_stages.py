@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from conftest import WordEncoder
 
-from hybrid_retriever import Document, HybridRetriever
+from hybrid_retriever import Document, HybridRetriever, reciprocal_rank_fusion
 from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.search.diversity import diversify
 from hybrid_retriever.search.rerank import DEFAULT_RERANKER, CrossEncoderReranker
@@ -55,8 +55,11 @@ def test_the_compiled_reranker_gives_the_models_own_scores():
 def test_reranking_puts_the_answer_above_an_echo_of_the_question(notes):
     assert notes.search(QUESTION, mode="sparse")[0].id == "question"
     [hit] = notes.search(QUESTION, k=1, mode="sparse", rerank=True)
-    assert (hit.id, hit.legs["rerank"]) == ("population", (1, hit.score))
-    assert hit.legs["sparse"].rank > 1
+    assert (hit.id, hit.legs["rerank"].rank) == ("population", 1)
+    assert hit.legs["sparse"].rank > 1 and hit.legs["rerank"].score > 1
+    why = notes.explain(QUESTION, hit.id, mode="sparse", rerank=True)
+    assert [each.name for each in why.lists] == ["sparse", "rerank"]
+    assert sum(each.share for each in why.lists) == pytest.approx(hit.score)
 
 
 @pytest.mark.parametrize(
@@ -91,9 +94,15 @@ def test_a_function_reranks_a_shortlist_with_titles():
     def by_title(query, texts):
         return (int(text.split()[1]) for text in texts)
 
-    assert ids(retriever.search("rain", k=2, rerank=by_title)) == ["19", "18"]
-    assert ids(retriever.search("rain", rerank=by_title, min_rerank_score=17)) == ["19", "18", "17"]
-    assert ids(retriever.search_many(["rain"], k=1, rerank=by_title)[0]) == ["19"]
+    lists = [ids(retriever.search("rain", 20)), [str(n) for n in range(19, -1, -1)]]
+    hits = retriever.search("rain", 20, rerank=by_title, weights={"rerank": 1.5})
+    assert [(hit.id, hit.score) for hit in hits] == reciprocal_rank_fusion(lists, 7, [1, 1.5])
+    assert [hit.legs["rerank"].score for hit in hits] == [int(hit.id) for hit in hits]
+    alone = {"rerank": by_title, "weights": {"rerank": 1000}}
+    assert ids(retriever.search("rain", min_rerank_score=17, **alone)) == ["19", "18", "17"]
+    assert ids(retriever.search_many(["rain"], k=2, **alone)[0]) == ["19", "18"]
+    floor_only = {"rerank": by_title, "weights": {"rerank": 0}, "min_rerank_score": 17}
+    assert ids(retriever.search("rain", **floor_only)) == ["17", "18", "19"]
 
 
 @pytest.mark.parametrize("scores", [None, 1, [1], [1, np.nan], ["a", "b"], [[1, 2], [3, 4]]])

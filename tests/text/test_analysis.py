@@ -41,8 +41,27 @@ def test_the_shared_keyword_cases():
         ("ops@example.org", "Write to ops@example.org.", "Write to org@example.ops."),
         ("F#", "Written in F#.", "Written in F."),
         ("--no-cache", "Pass --no-cache here.", "Pass no --cache here."),
-        ("__init__", "Define __init__ first.", "Define the init script first."),
-        (".NET", "Built on .NET today", "Built on a net today"),
+        ("__init__", "Define __init__ first.", "Define init first."),
+        (".NET", "Built on .NET today", "Built on net today"),
+        ("--force", "Pass --force here.", "Pass force here."),
+        ("$HOME", "Go to $HOME now.", "Go to home now."),
+        ("GPU", "Two GPUs.", "Two CPUs."),
+        ("gpus", "Two GPUs.", "Two fans."),
+        ("SLAs", "One SLA.", "One NDA."),
+        ("wifi", "The Wi-Fi is down.", "The lift is down."),
+        ("e-mail", "Send an email.", "Send a parcel."),
+        ("checkin", "Late check-in.", "Late check."),
+        ("covid19", "After COVID-19.", "After COVID."),
+        ("USA", "Made in the U.S.A. today", "Made in the U.K. today"),
+        ("U.K.", "Made in the UK.", "Made in the EU."),
+        ("12500", "It costs 12,500.", "It costs 12,600."),
+        ("48,000", "It costs 48000.", "It costs 48."),
+        ("1234567.89", "It costs $1,234,567.89.", "It costs $1,234,567.98."),
+        ("200", "Sizes 100,200,300.", "Sizes 100,300."),
+        ("الفندق", "والفندق", "والمطار"),
+        ("بالفندق", "فندق", "مطار"),
+        ("ספרייה", "בספרייה", "במסעדה"),
+        ("הספרייה", "ובספרייה", "ובמסעדה"),
         ("ids", "List the IDs.", "List the names."),
         ("vitamin a", "Take vitamin A daily.", "Take vitamin D daily."),
         ("The Who", "The Who played.", "The band played."),
@@ -115,7 +134,7 @@ def test_a_custom_analyzer_is_used_and_asked_for_again(tmp_path):
 
 
 tricky = st.text(
-    st.sampled_from("aAbs1 .-_:/+#'’,\n\0é\u0301\u00ad猫İ™=\u0338") | st.characters(codec="utf-8")
+    st.sampled_from("aAbs1 .-_:/+#$@'’,\n\0é\u0301\u00ad猫İ™=\u0338") | st.characters(codec="utf-8")
 )
 
 
@@ -124,7 +143,7 @@ def test_the_bulk_path_gives_the_terms_of_the_query_path(passages, name):
     analyzer = make_analyzer(name, "english")
     stream = tokenize(analyzer, passages)
     expected = [
-        (term_hash(term), role)
+        (term_hash(term), role & 3)
         for pair in passages
         for chunk in analyzer.chunks(" ".join(pair))
         for term, role in analyzer.terms(chunk)
