@@ -42,7 +42,7 @@ FORMATS = {
     "pdf": Format(read_converted, "pdf", PDF),
     "docx": Format(read_converted, "docx docm dotx", OFFICE),
     "odt": Format(read_converted, "odt", OFFICE),
-    "rtf": Format(read_converted, "rtf", OFFICE),
+    "rtf": Format(read_converted, "rtf", OFFICE, revision=5),
     "pptx": Format(read_converted, "pptx pptm ppsx", OFFICE),
     "odp": Format(read_converted, "odp", OFFICE),
     "epub": Format(read_converted, "epub", WEB),

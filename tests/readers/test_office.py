@@ -149,3 +149,12 @@ def test_what_is_around_a_table_is_not_dropped(saved):
 def test_labels_and_their_values_are_no_records(saved):
     [document] = saved("a.xlsx", xlsx("Owner,Estates", "Due,March"))
     assert document.text.endswith("| Due | March |")
+
+
+def test_an_rtf_list_gets_no_numbers_but_its_own(saved):
+    level = r"{\listlevel\levelnfc0\levelstartat1{\leveltext\'02\'00.;}{\levelnumbers\'01;}}"
+    lists = rf"{{\*\listtable{{\list{level}\listid1}}}}"
+    lists += r"{\*\listoverridetable{\listoverride\listid1\listoverridecount0\ls1}}"
+    item = r"\pard{\listtext\pard\plain \u8226\'95\tab}\ilvl0\ls1 %s\par"
+    [document] = saved("a.rtf", r"{\rtf1\ansi" + lists + item % "Tea" + item % "Milk" + "}")
+    assert document.text == "- Tea\n\n- Milk"

@@ -10,7 +10,7 @@ TOKEN = re.compile(
     rb"|\\(?:super|sub|nosupersub|plain|v0?|header[lrf]?|footer[lrf]?|\*\\annotation)\b ?"
 )
 LABEL = rb"{\listtext"
-LIST_NUMBER = re.compile(rb"(?<=\\ls)\d+ ?")
+IN_LIST = re.compile(rb"\\ls\d+ ?")
 BULLET = re.compile(r"^• +", re.MULTILINE)
 HEADING_STYLE = re.compile(rb"\\s(\d+)([^;{}]*? (?:heading (\d)|title);)", re.IGNORECASE)
 MARGIN, END_MARGIN, HIDE, END_HIDE, COMMENT, END_COMMENT = "\ufdd6\ufdd7\ufdd8\ufdd9\ufdda\ufddb"
@@ -23,7 +23,7 @@ COMMENTED = re.compile(f"{COMMENT}([^{END_COMMENT}]*){END_COMMENT}([^\\n|{COMMEN
 def from_rtf(data: bytes) -> Converted:
     data = HEADING_STYLE.sub(_with_level, data)
     if LABEL in data:  # each item's label as the program wrote it, which beats counting again
-        data = LIST_NUMBER.sub(b"0 ", data.replace(LABEL, b"{"))
+        data = IN_LIST.sub(b"{}", data.replace(LABEL, b"{"))
     text = BULLET.sub("- ", office.to_markdown(_marked(data), "rtf").replace("\t", " "))
     text = COMMENTED.sub(lambda found: f"{found[2]} {markdown.comment(found[1])}", text)
     margins = [line for margin in MARKED.findall(text) for line in margin.splitlines()]
