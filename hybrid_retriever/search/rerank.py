@@ -24,7 +24,8 @@ def rerank(reranker: Any, query: str, hits: list[Hit]) -> list[float]:
         reranker = _load(DEFAULT_RERANKER if reranker is True else reranker)
     if not callable(reranker):
         raise InputError("rerank must be True, a cross-encoder, or a function of (query, texts)")
-    texts = [f"{caption(hit.title, hit.headings)}\n{hit.text}".strip() for hit in hits]
+    parts = ((caption(hit.title, hit.headings), hit.table_header, hit.text) for hit in hits)
+    texts = ["\n".join(filter(None, each)).strip() for each in parts]
     output = reranker(query, texts)
     scores = list(output) if np.iterable(output) else []
     if len(scores) != len(hits) or not all(map(_is_score, scores)):

@@ -167,3 +167,15 @@ def test_diversify_is_mmr():
     assert diversify(vectors, 0.4, 10) == picked != list(range(10))
     assert diversify(vectors, 0, 99) == list(range(30))
     assert diversify(np.zeros((3, 8)), 1, 3) == diversify(np.ones((3, 1)), 0.5, 3) == [0, 1, 2]
+
+
+def test_a_reranker_reads_each_part_of_a_table_under_its_header():
+    rows = "".join(f"| Depot{n} | {n} |\n" for n in range(60))
+    retriever = HybridRetriever(model=None, passage_tokens=40)
+    retriever.add([f"| Site | Pallets |\n| --- | --- |\n{rows}"])
+
+    def names_columns(query, texts):
+        return [text.count("Pallets") for text in texts]
+
+    [hit] = retriever.search("Depot50", k=1, rerank=names_columns)
+    assert "Pallets" not in hit.text and hit.legs["rerank"].score == 1
