@@ -18,6 +18,7 @@ from hybrid_retriever.context.repeats import Repeats
 from hybrid_retriever.context.sources import SEPARATOR, Context, Source, header, quote, source_of
 from hybrid_retriever.documents import Hit, Passage
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.metadata.copies import unshare_metadata
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.text.pages import sentence_over
@@ -62,6 +63,7 @@ class Packer:
             if (tokens := self._count(text)) <= self._budget:
                 break
             room = min(spent * self._budget // tokens, room - 2**attempt)
+        unshare_metadata(sources)
         return Context(text, sources, tokens), is_full
 
     def _fill(self, hits: Sequence[Hit], room: int) -> tuple[list[Source], int, bool]:

@@ -10,6 +10,7 @@ from hybrid_retriever.dense.vectors import unit_vector
 from hybrid_retriever.documents import Array, Hit, Vector
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.language import Filter, parse_filter
+from hybrid_retriever.metadata.copies import unshare_metadata
 from hybrid_retriever.parallel import in_thread, map_threads
 from hybrid_retriever.search import pipeline
 from hybrid_retriever.search.corpus import Corpus
@@ -50,7 +51,9 @@ class Searcher(ABC):
         **options: Unpack[SearchOptions],
     ) -> list[Hit]:
         """The best `k` passages, or documents. `embedding` is a ready vector for the query."""
-        return self._hits(*self._prepare(query, k, embedding, options))
+        hits = self._hits(*self._prepare(query, k, embedding, options))
+        unshare_metadata(hits)
+        return hits
 
     def search_many(
         self,
@@ -79,7 +82,9 @@ class Searcher(ABC):
         def search(number: int) -> list[Hit]:
             one = slice(number, number + 1)
             query = batch[one] or self._queries(corpus, request, texts[one], given[one])
-            return self._hits(corpus, query, request)
+            hits = self._hits(corpus, query, request)
+            unshare_metadata(hits)
+            return hits
 
         if request.rerank:  # which uses all cores by itself
             return list(map(search, range(len(texts))))

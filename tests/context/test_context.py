@@ -154,10 +154,17 @@ def test_a_flood_of_copies_is_not_read_to_its_end(monkeypatch):
     assert len(retriever.context("notice").sources) == 1 and sum(sizes) < 500
 
 
-def test_a_documents_metadata_is_decoded_once():
-    retriever = index(Document(BOOK.text, metadata={"readers": ["ann"]}), passage_tokens=20)
+def test_a_documents_metadata_is_decoded_once_and_each_source_has_its_own():
+    metadata = {"access": [{"readers": ["ann"]}]}
+    retriever = index(Document(BOOK.text, metadata=metadata), passage_tokens=20)
     first, second = retriever.context("topic01 topic18").sources
-    assert first.metadata["readers"] is second.metadata["readers"]
+    [one], [other] = first.metadata["access"], second.metadata["access"]
+    assert one["readers"][0] is other["readers"][0]
+    one["readers"].append("bob")
+    assert second.metadata == metadata
+    for hits in (retriever.search("topic01 topic18"), *retriever.search_many(["topic01 topic18"])):
+        hits[0].metadata["access"].clear()
+        assert hits[1].metadata == metadata
 
 
 def test_adjacent_passages_merge_and_keep_the_better_place(book):
