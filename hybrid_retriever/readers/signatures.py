@@ -15,9 +15,10 @@ PACKAGES = {"word": "docx", "ppt": "pptx", "xl": "xlsx"}
 MIME_TYPES = {b"text": "odt", b"spreadsheet": "ods", b"presentation": "odp", b"epub": "epub"}
 PROLOG = rb"(?:\s|<\?[^<>]*>|<!--(?s:.*?)-->|<!DOCTYPE (?!html)[^<>]*>)*+"
 HEADERS = rb"(?:[\w-]+:.*\n(?:[ \t].*\n)*+)*?(?:MIME-Version|Content-Transfer-Encoding):"
+HTML_OPENING = rb"<(?:!doctype html|(?:html|head|body)(?:\s[^<>]*)?>\s*<)"
 # A template or a script may open like these too, so they do not overrule the name of code.
 MARKUPS = {
-    "html": re.compile(PROLOG + rb"<(?:!doctype html|html|head|body)[\s>]", re.IGNORECASE),
+    "html": re.compile(PROLOG + HTML_OPENING, re.IGNORECASE),
     "eml": re.compile(HEADERS, re.IGNORECASE),
     "mbox": re.compile(rb"From .*\n" + HEADERS, re.IGNORECASE),
 }

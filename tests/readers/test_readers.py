@@ -132,3 +132,8 @@ def test_a_file_is_found_by_its_name_and_path(tmp_path):
 @pytest.mark.parametrize("head", ['+++\ntitle = "Fees"\n+++', "---\ntitle: >-\n  Fees\n---"])
 def test_front_matter_gives_the_title_in_toml_or_folded(saved, head):
     assert saved("a.md", f"{head}\n\nTen euros.\n")[0].title == "Fees"
+
+
+def test_prose_that_opens_with_a_tag_is_no_web_page(saved):
+    text = "<html> is the root.\n\n# Tags\n\nUse `<div>` for blocks.\n"
+    assert saved("tags.md", text)[0].text == text
