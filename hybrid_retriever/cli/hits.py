@@ -59,7 +59,7 @@ class HitPrinter:
 
     def _excerpt(self, hit: Hit) -> str:
         """The stretch with the most different terms of the query; among equals, the first."""
-        text = _reflow(without_anchors(hit.text))
+        text = _reflow(hit)
         above = re.escape(hit.headings[-1] if hit.headings else hit.title)
         text = re.sub(rf"\A#* *{above}\n", "", text)  # the heading is shown already
         found = [(m.start(), terms) for m in WORD.finditer(text) if (terms := self._found(m[0]))]
@@ -128,10 +128,12 @@ def _fields(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
-def _reflow(text: str) -> str:
+def _reflow(hit: Hit) -> str:
     """Join the lines of wrapped prose, keep those of code and lists, and drop blank ones."""
-    joined = WRAPPED.sub(r"\1 ", RULE.sub("", printable(text).expandtabs(4)))
-    return "\n".join(filter(None, map(str.rstrip, joined.splitlines())))
+    text = printable(without_anchors(hit.text)).expandtabs(4)
+    if hit.metadata.get("format") != "code":
+        text = WRAPPED.sub(r"\1 ", RULE.sub("", text))
+    return "\n".join(filter(None, map(str.rstrip, text.splitlines())))
 
 
 def _marked(match: re.Match[str]) -> str:

@@ -254,3 +254,8 @@ def test_ctrl_c_and_a_closed_pipe_end_quietly(run, status):
             process.stdout.close()
             process.stdin.write(b"rug\n")
         assert (process.wait(60), process.stderr.read()) == (status, b"")
+
+
+def test_long_lines_of_code_are_not_joined(run, tmp_path):
+    (tmp_path / "a.py").write_text(f"first = {'1' * 60}\nend = 2\n")
+    assert "1\n   end = 2\n" in run("search", "first", "a.py", "--model", "none")
