@@ -14,9 +14,10 @@ from xxhash import xxh3_128_digest
 
 from hybrid_retriever.dense.transformer import TransformerEncoder
 from hybrid_retriever.documents import Array
-from hybrid_retriever.runtime.models import LONGEST_INPUT, RECIPE
+from hybrid_retriever.runtime.models import LONGEST_INPUT
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+EDITION = 3  # of our cached vectors; raise it when they move by more than the noise of int8
 BATCH = 512  # texts embedded between commits; an interrupted run loses no more
 
 
@@ -78,7 +79,7 @@ class CachedEncoder(TransformerEncoder):
     """This package's encoder, through the cache. Pass it as `model=`."""
 
     def _run(self, texts: Sequence[Any], **options: Any) -> Array:
-        path = f"{self.runtime}, recipe {RECIPE}, {options['role']}"
+        path = f"{self.runtime}, recipe {EDITION}, {options['role']}"
         return cached(self.name, path, texts, functools.partial(super()._run, **options))
 
 

@@ -5,12 +5,23 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hybrid_retriever.documents import Array
 from hybrid_retriever.runtime.export import export
 from hybrid_retriever.runtime.failures import is_shortage
+from hybrid_retriever.runtime.graph import Feed, Graph
+from hybrid_retriever.runtime.projections import (
+    connect_attention,
+    find_linear_layers,
+    split_linear_layers,
+)
 from hybrid_retriever.runtime.quantize import quantize
+from hybrid_retriever.runtime.rows import drop_unread_rows
 from hybrid_retriever.runtime.session import Input, Runner, feed, open_session
 from hybrid_retriever.runtime.shapes import freeze_shapes
+from hybrid_retriever.runtime.smoothing import smooth
+from hybrid_retriever.runtime.windows import band, take_reaches
 
 log = logging.getLogger(__name__)
 
@@ -31,21 +42,22 @@ def compile_model(
     `error` measures outputs for `checks` against the original's, on the scale of 1 - cosine.
     """
 
-    def is_faithful(graph: Any, precision: str) -> bool:
-        open_session(graph.SerializeToString(), save_to=str(file))
+    def is_faithful(graph: bytes, precision: str) -> bool:
+        open_session(graph, save_to=str(file))
         return error(Runner(str(file), tokenizer)(checks)) <= TOLERANCE[precision]
 
     samples = [feed(tokenizer, text) for text in calibration]
-    tokens = samples[1]["tokens"]
 
     def attempt(fuse_attention: bool) -> str | None:
-        graph = export(model, output, tokens, fuse_attention)
-        freeze_shapes(graph, tokens, tokenizer.truncation["max_length"])
-        if not is_faithful(graph, "float32"):
+        graph = export(model, output, samples[1]["tokens"], fuse_attention)
+        simplify(graph, samples, tokenizer.truncation["max_length"])
+        exact = graph.serialise()
+        if not is_faithful(exact, "float32"):
             return None
-        if is_faithful(quantize(graph, samples), "int8"):
+        quantize(graph)
+        if is_faithful(graph.serialise(), "int8"):
             return "int8"
-        open_session(graph.SerializeToString(), save_to=str(file))
+        open_session(exact, save_to=str(file))
         return "float32"
 
     try:
@@ -56,3 +68,17 @@ def compile_model(
             raise
         log.debug("The model's attention could not be fused", exc_info=True)
     return attempt(fuse_attention=False)
+
+
+def simplify(graph: Graph, samples: Sequence[Feed], most_tokens: int) -> None:
+    """Rewrite a traced graph to do less for the same result, and to suit quantising."""
+    tokens = samples[1]["tokens"]
+    short, full = ({"tokens": tokens[:, np.arange(n) % tokens.shape[1]]} for n in (3, most_tokens))
+    reaches = take_reaches(graph)
+    freeze_shapes(graph, short, full)
+    find_linear_layers(graph)
+    split_linear_layers(graph)
+    connect_attention(graph, full)
+    smooth(graph, samples)
+    drop_unread_rows(graph, reaches, samples[1])
+    band(graph, reaches, most_tokens)

@@ -1,7 +1,6 @@
 """Traces a sentence-transformers model into an ONNX graph for one unpadded text."""
 
 import copy
-import functools
 import io
 import warnings
 from typing import Any
@@ -10,14 +9,17 @@ import onnx
 import torch
 from transformers import AttentionInterface
 
+from hybrid_retriever.runtime.graph import Graph
+
+OWN_DOMAIN = "hybrid_retriever"  # for ONNX's Attention, which is newer than the tracer
 FUSED_ATTENTION = "hybrid_retriever_fused"
 
 
-def export(model: Any, output: str, tokens: Any, fuse_attention: bool) -> Any:
+def export(model: Any, output: str, tokens: Any, fuse_attention: bool) -> Graph:
     """The graph from `tokens` to the model's `output` feature, with its own pooling and heads."""
     model = copy.deepcopy(model).float()
     if fuse_attention:
-        AttentionInterface.register(FUSED_ATTENTION, functools.partial(_attention, {}))
+        AttentionInterface.register(FUSED_ATTENTION, _attention)
         model[0].auto_model.set_attn_implementation(FUSED_ATTENTION)
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):  # about tracing; the result is checked instead
@@ -31,10 +33,9 @@ def export(model: Any, output: str, tokens: Any, fuse_attention: bool) -> Any:
             opset_version=20,
             dynamo=False,
         )
-    graph = onnx.load_from_string(file.getvalue())
-    for node in graph.graph.node:
-        if node.op_type == "MultiHeadAttention" and len(node.input) == 4:
-            node.input[3:] = ["", "", node.input[3]]  # the attention bias is the sixth input
+    graph = Graph(onnx.load_from_string(file.getvalue()))
+    for node in graph.nodes(f"{OWN_DOMAIN}:Attention"):
+        node.operator = "Attention"
     return graph
 
 
@@ -53,33 +54,22 @@ class _OneText(torch.nn.Module):  # type: ignore[misc]
 
 
 def _attention(
-    masks: dict[int, Any],
-    module: Any,
-    query: Any,
-    key: Any,
-    value: Any,
-    mask: Any,
-    scaling: float,
-    **options: Any,
+    module: Any, query: Any, key: Any, value: Any, mask: Any, scaling: float, **options: Any
 ) -> tuple[Any, None]:
-    """Bidirectional attention, optionally in a sliding window, as one operator of the runtime."""
+    """Bidirectional attention as one operator. A sliding window is noted as its `reach`."""
     heads, width = int(query.shape[1]), int(query.shape[3])
     inputs = [part.transpose(1, 2).reshape(1, -1, heads * width) for part in (query, key, value)]
+    attributes = {"q_num_heads_i": heads, "kv_num_heads_i": heads, "scale_f": float(scaling)}
     if window := options.get("sliding_window"):
-        if window not in masks:  # the layers share one
-            position = torch.arange(query.shape[2])
-            near = (position[:, None] - position[None]).abs() < window
-            masks[window] = torch.where(near, 0.0, -1e4)[None, None]
-        inputs.append(masks[window])
-    return _FusedAttention.apply(heads, float(scaling), *inputs).reshape(1, -1, heads, width), None
+        attributes["reach_i"] = window - 1
+    return _FusedAttention.apply(attributes, *inputs).reshape(1, -1, heads, width), None
 
 
 class _FusedAttention(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(context: Any, heads: int, scale: float, query: Any, *others: Any) -> Any:
+    def forward(context: Any, attributes: dict[str, Any], query: Any, *others: Any) -> Any:
         return query.clone()  # tracing needs only the shape
 
     @staticmethod
-    def symbolic(graph: Any, heads: int, scale: float, *inputs: Any) -> Any:
-        name = "com.microsoft::MultiHeadAttention"
-        return graph.op(name, *inputs, num_heads_i=heads, scale_f=scale).setType(inputs[0].type())
+    def symbolic(graph: Any, attributes: dict[str, Any], *inputs: Any) -> Any:
+        return graph.op(f"{OWN_DOMAIN}::Attention", *inputs, **attributes).setType(inputs[0].type())

@@ -27,7 +27,7 @@ from hybrid_retriever.runtime.session import Input, Runner
 
 log = logging.getLogger(__name__)
 
-RECIPE = 3  # raise it when a change here gives other graphs
+RECIPE = 4  # raise it when a change here gives other graphs
 LONGEST_INPUT = 512  # tokens; attention is quadratic, and long passages dilute a vector
 MOST_PARAMETERS = 380_000_000  # float and integer weights together must fit ONNX's 2 GB
 _loading = ThreadLock()  # torch's exporter keeps global state

@@ -24,6 +24,7 @@ onnxruntime.disable_telemetry_events()  # Windows ignores the variable
 
 Input = str | tuple[str, str]
 MOST_THREADS_PER_TEXT = 4  # a query's matrices are too small to keep more busy
+SLOWER_FUSIONS = ["SkipLayerNormFusion"]  # several times the cost of its two parts
 
 
 def open_session(graph: bytes | str, threads: int = 1, save_to: str = "") -> Any:
@@ -35,7 +36,9 @@ def open_session(graph: bytes | str, threads: int = 1, save_to: str = "") -> Any
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = save_to
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(
+        graph, options, providers=["CPUExecutionProvider"], disabled_optimizers=SLOWER_FUSIONS
+    )
 
 
 def feed(tokenizer: Any, text: Input) -> dict[str, Array]:

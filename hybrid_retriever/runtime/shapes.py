@@ -1,61 +1,30 @@
 """Removes the shape arithmetic that tracing leaves in a graph: over half of its operators."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
-import onnx
-from onnx import numpy_helper
 
-from hybrid_retriever.documents import Array
-from hybrid_retriever.runtime.session import open_session
+from hybrid_retriever.runtime.graph import Feed, Graph
 
 
-def observe(model: Any, tensors: set[str], samples: Sequence[dict[str, Array]]) -> dict[str, Any]:
-    """The values that `tensors` take for each sample."""
-    names = sorted(tensors)
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    session = open_session(model.SerializeToString())
-    del model.graph.output[1:]
-    runs = [session.run(names, sample) for sample in samples] if names else []
-    return dict(zip(names, zip(*runs, strict=True), strict=True))
-
-
-def freeze_shapes(model: Any, tokens: Array, window: int) -> None:
+def freeze_shapes(graph: Graph, short: Feed, full: Feed) -> None:
     """Make constants of the shapes and bounds that are the same for a short and a full input.
 
-    A shape that differs in one place gets -1 there.
+    A shape that differs in one place gets -1 there. Reshapes that undo each other are dropped.
     """
-    graph = model.graph
-    reshapes = [node for node in graph.node if node.op_type == "Reshape"]
-    slices = [node for node in graph.node if node.op_type == "Slice"]
-    computed = {name for node in graph.node if node.op_type != "Constant" for name in node.output}
-    bounds = computed.intersection(name for node in slices for name in node.input[1:])
-    samples = [{"tokens": tokens[:, np.arange(size) % tokens.shape[1]]} for size in (3, window)]
-    seen = observe(model, bounds | {node.output[0] for node in reshapes}, samples)
-
-    def freeze(node: Any, position: int, value: Array) -> None:
-        node.input[position] = f"{node.output[0]}/frozen{position}"
-        graph.initializer.append(numpy_helper.from_array(value, node.input[position]))
+    reshapes, slices = graph.nodes("Reshape"), graph.nodes("Slice")
+    bounds = graph.producers.keys() & {name for node in slices for name in node.inputs[1:]}
+    reshaped = graph.producers.keys() & {n for r in reshapes for n in (r.inputs[0], r.output)}
+    seen = graph.observe(bounds | reshaped, [short, full])
+    shapes = {name: [each.shape for each in seen[name]] for name in reshaped}
 
     for node in reshapes:
-        short, full = (np.array(output.shape, np.int64) for output in seen[node.output[0]])
-        if len(short) == len(full) and (short != full).sum() <= 1:
-            freeze(node, 1, np.where(short == full, short, -1))
-    for node in slices:
-        for position, name in enumerate(node.input):
-            if name in bounds and np.array_equal(*seen[name]):
-                freeze(node, position, seen[name][0])
-    _drop_unused(graph)
-
-
-def _drop_unused(graph: Any) -> None:
-    needed, kept = {graph.output[0].name}, []
-    for node in reversed(graph.node):
-        if needed.intersection(node.output):
-            kept.append(node)
-            needed.update(node.input)
-            for branch in node.attribute:  # the body of an If reads outer values by name
-                needed.update(name for inner in branch.g.node for name in inner.input)
-    del graph.node[:]
-    graph.node.extend(reversed(kept))
+        one, other = (np.array(shape, np.int64) for shape in shapes[node.output])
+        if len(one) != len(other) or (one != other).sum() > 1:
+            continue
+        node.inputs[1] = graph.constant(np.where(one == other, one, -1))
+        if before := graph.made_by(node.inputs[0], "Reshape"):
+            node.inputs[0] = before.inputs[0]
+        if shapes.get(node.inputs[0]) == shapes[node.output]:
+            graph.replace(node.output, node.inputs[0])
+    for name in bounds:
+        if np.array_equal(*seen[name]):
+            graph.replace(name, graph.constant(seen[name][0]), slices)

@@ -1,0 +1,58 @@
+"""Evens out the channels that linear layers read, so that 8 bits can hold them.
+
+A few channels of a transformer's activations are far larger than the rest, and would take all the
+range. Half of that spread moves into the weights (SmoothQuant, Xiao et al. 2023).
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hybrid_retriever.documents import Array
+from hybrid_retriever.runtime.graph import Feed, Graph, Node
+
+
+def smooth(graph: Graph, samples: Sequence[Feed]) -> None:
+    """The graph's results stay the same. `samples` show which channels are large."""
+    seen = graph.observe((node.inputs[0] for node in graph.nodes("Linear")), samples)
+    readers = graph.readers()
+    for source, activations in seen.items():
+        layers = [node for node in readers[source] if node.operator == "Linear"]
+        spread = _spread(activations)
+        is_free = len(layers) == len(readers[source])
+        if not (is_free and _scale_at_origin(graph, readers, source, 1 / spread)):
+            graph.replace(source, graph.add("Mul", source, 1 / spread), layers)
+        for layer in layers:
+            _scale_constant(graph, layer, 1, spread[:, None])
+
+
+def _spread(activations: Sequence[Array]) -> Array:
+    rows = np.vstack([each.reshape(-1, each.shape[-1]) for each in activations])
+    peaks = np.abs(rows).max(axis=0)
+    spread: Array = np.sqrt(np.maximum(peaks, np.median(peaks) + 1e-6))
+    return spread
+
+
+def _scale_at_origin(
+    graph: Graph, readers: dict[str, list[Node]], tensor: str, factors: Array
+) -> bool:
+    """Scale the channels of `tensor` through the weights that make it, which costs no time."""
+    node = graph.producers[tensor]
+    if node.operator in ("Linear", "LayerNormalization"):
+        weights = [graph.constants.get(name, np.empty(0)) for name in node.inputs[1:]]
+        if any(each.shape[-1:] != factors.shape for each in weights):
+            return False
+        for position in range(1, len(node.inputs)):
+            _scale_constant(graph, node, position, factors)
+        return True
+    proportional = {"Mul": node.inputs, "Attention": node.inputs[2:]}.get(node.operator, [])
+    return any(
+        _scale_at_origin(graph, readers, name, factors)
+        for name in proportional
+        if name in graph.producers and len(readers[name]) == 1
+    )
+
+
+def _scale_constant(graph: Graph, node: Node, position: int, factors: Array) -> None:
+    """Of one node: another may share the constant."""
+    node.inputs[position] = graph.constant(graph.constants[node.inputs[position]] * factors)
