@@ -48,11 +48,13 @@ def map_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     if workers == 1:
         return [function(item) for item in items]
     # Short runs keep the hand-over cheap, and Ctrl-C quick: runs not yet begun are cancelled.
-    run = min(16, -(-len(items) // (8 * workers)))
+    # They shrink towards the end, so that no thread waits long for another's last.
+    edges = [0]
+    while left := len(items) - edges[-1]:
+        edges.append(edges[-1] + min(16, -(-left // (4 * workers))))
     with ThreadPoolExecutor(workers) as pool:
         runs = pool.map(
-            lambda first: [function(item) for item in items[first : first + run]],
-            range(0, len(items), run),
+            lambda first, end: [function(item) for item in items[first:end]], edges, edges[1:]
         )
         return [result for results in runs for result in results]
 
