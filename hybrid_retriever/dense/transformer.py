@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from hybrid_retriever.documents import Array
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.runtime import samples
+from hybrid_retriever.runtime.counting import TokenCounter
 from hybrid_retriever.runtime.loading import is_saved_classifier, name_of
 from hybrid_retriever.runtime.models import Model
 from hybrid_retriever.runtime.session import Input
@@ -82,9 +83,11 @@ class TransformerEncoder(Model):
         return int(self.facts["window"] - special - prompt)
 
     def count_tokens(self, text: str) -> int:
-        if not self._tokenizer:
-            return cautious_tokens(text)
-        return len(self._tokenizer.encode(text, add_special_tokens=False))
+        return self._count(text)
+
+    @cached_property
+    def _count(self) -> Callable[[str], int]:
+        return TokenCounter(self._tokenizer).count if self._tokenizer else cautious_tokens
 
     @cached_property
     def _tokenizer(self) -> Any:
