@@ -31,14 +31,16 @@ def main() -> None:
     parser.add_argument("--adds", type=int, default=10_000)
     parser.add_argument("--rounds", type=int, default=300)
     parser.add_argument("--only", choices=["keywords", "hybrid"])
+    parser.add_argument("--slowest", action="store_true", help="only time --adds single upserts")
     options = parser.parse_args()
     texts = read_texts(options.folder / "corpus.jsonl", options.passages)
     queries = read_texts(options.folder / "queries.jsonl", options.rounds)
     for name, model in {"keywords": None, "hybrid": MODEL}.items():
         if options.only in (None, name):
             with tempfile.TemporaryDirectory() as scratch:
-                rows = Bench(Path(scratch), model, texts, queries).run(options.adds)
-                for what, ms, baseline, goal in rows:
+                bench = Bench(Path(scratch), model, texts, queries)
+                print(f"{name}: {bench.slowest_upsert(options.adds)}", flush=True)
+                for what, ms, baseline, goal in () if options.slowest else bench.run(options.adds):
                     figures = f"{ms:.3g} ms against {baseline:.3g} ms = {ms / baseline:.2f}x"
                     print(f"{name}: {what}: {figures} (goal: {goal}x)", flush=True)
 
@@ -66,6 +68,23 @@ class Bench:
 
     def document(self, number: int) -> dict[str, Any]:
         return {"id": number, "text": self.texts[number], "embedding": self.vectors[number]}
+
+    def slowest_upsert(self, upserts: int) -> str:
+        """Each brings its own vector, so that the time is the index's and not the model's."""
+        size = len(self.texts)
+        retriever = self.build(size)
+        times, processor = [], []
+        for number in range(upserts):
+            document = self.document(number * 7919 % size)
+            document["text"] += " Revised."
+            started = time.process_time()
+            times.append(milliseconds(partial(retriever.add, document)))
+            processor.append(1000 * (time.process_time() - started))
+        return (
+            f"{upserts:,} single upserts into {size:,}: median {median(times):.3g} ms, slowest "
+            f"{max(times):.0f} ms ({max(processor):.0f} ms of CPU); "
+            f"{retriever.info()['segments']} segments after"
+        )
 
     def after_single_adds(self, fresh: HybridRetriever, adds: int) -> Row:
         size = len(fresh)

@@ -37,12 +37,21 @@ class Retriever(Searcher):
 
     @abstractmethod
     def add(
-        self, documents: DocumentLike | Iterable[DocumentLike], *, progress: Progress | None = None
+        self,
+        documents: DocumentLike | Iterable[DocumentLike],
+        *,
+        wait: bool = True,
+        progress: Progress | None = None,
     ) -> AddResult: ...
 
-    async def aadd(self, documents: DocumentLike | Iterable[DocumentLike]) -> AddResult:
+    @abstractmethod
+    def catch_up(self, *, progress: Progress | None = None) -> int: ...
+
+    async def aadd(
+        self, documents: DocumentLike | Iterable[DocumentLike], *, wait: bool = True
+    ) -> AddResult:
         """`add`, in a thread."""
-        return await in_thread(self.add, documents)
+        return await in_thread(self.add, documents, wait=wait)
 
     @contextmanager
     def loading(self, sample: Iterable[DocumentLike]) -> Iterator[None]:
@@ -174,6 +183,7 @@ class Retriever(Searcher):
             **{name: getattr(recipe, name) for name in RecipeOptions.__annotations__},
             "chosen": list(corpus.settings.choice.chosen),
             "undecided": list(corpus.settings.choice.undecided),
+            "pending": corpus.pending,
             "dimension": space.dimension,
             "model_languages": list(space.languages),
             "unreadable_passages": corpus.foreign,

@@ -34,7 +34,7 @@ from hybrid_retriever.store.catalogue import Catalogue
 from hybrid_retriever.store.records import Record, check_id
 from hybrid_retriever.store.store import Store
 from hybrid_retriever.text.census import spread
-from hybrid_retriever.write import merging, writing
+from hybrid_retriever.write import catching_up, merging, writing
 from hybrid_retriever.write.choosing import Chooser
 
 
@@ -63,15 +63,33 @@ class HybridRetriever(Retriever):
         self,
         documents: DocumentLike | Iterable[DocumentLike],
         *,
+        wait: bool = True,
         progress: writing.Progress | None = None,
     ) -> AddResult:
         """Upsert by id: all or nothing, and durable on return.
 
-        `progress` is called with the number of documents in each batch that is ready.
+        With `wait=False` it commits the text alone, which keywords find at once, and leaves the
+        vectors to `catch_up`. `progress` is called with the number of documents in each batch that
+        is ready.
         """
-        result = writing.add(self._store, self._embedder_for, self._chooser, documents, progress)
+        store = self._store
+        result = writing.add(store, self._embedder_for, self._chooser, documents, progress, wait)
         self._review(result)
         return result
+
+    def catch_up(self, *, progress: writing.Progress | None = None) -> int:
+        """Embed the passages that are pending, and return how many there were.
+
+        It commits every few seconds, and then calls `progress` with the number that were finished.
+        Searches and writes go on meanwhile.
+        """
+        total = 0
+        for count in catching_up.catch_up(self._store, self._embedder_for):
+            total += count
+            if progress:
+                progress(count)
+        merging.finish(self._store)
+        return total
 
     def get(self, id: str) -> Document | None:
         """The document as it was added."""
@@ -81,6 +99,10 @@ class HybridRetriever(Retriever):
 
     def __len__(self) -> int:
         return self._store.snapshot().documents
+
+    @property
+    def has_model(self) -> bool:
+        return self._store.snapshot().settings.recipe.model is not None
 
     def info(self) -> dict[str, Any]:
         """Counts and settings, and which path runs the model. It loads the model to tell."""

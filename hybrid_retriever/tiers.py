@@ -6,8 +6,8 @@ LARGEST_PART = 1 << 17  # passages: bounds a merge's memory, and keeps BM25's sc
 SMALL_PART = 1 << 11
 
 
-def parts_to_merge(sizes: Sequence[int]) -> int:
-    """How many of the last parts should become one; 0 if none.
+def parts_to_merge(sizes: Sequence[int], most: int = LARGEST_PART) -> int:
+    """How many of the last parts should become one, of at most `most` passages; 0 if none.
 
     A part joins the smaller ones behind it once they match its size, so a passage is rewritten a
     logarithmic number of times. Small parts join sooner: they are cheap to rewrite, and each
@@ -15,7 +15,7 @@ def parts_to_merge(sizes: Sequence[int]) -> int:
     """
     chosen = behind = 0
     for count, size in enumerate(reversed(sizes), 1):
-        if behind + size > LARGEST_PART:
+        if behind + size > most:
             break
         if count > 1 and size <= behind * (6 if size < SMALL_PART else 1):
             chosen = count

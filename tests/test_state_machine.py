@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.language import keys_of, parse_filter
+from hybrid_retriever.write import catching_up
 
 IDS = [*"abcdefgh", "ab", "é", "😀"]
 WORDS = ["oak", "desk", "wool", "rug", "tin", "cup", "jam", "café", "E1042", "73914"]
@@ -66,19 +68,44 @@ class Index(RuleBasedStateMachine):
         self.path, self.writer = path, opened(path)
         self.reader = opened(path) if path else self.writer
 
-    @initialize(on_disk=st.booleans(), filler=st.sampled_from([0, 40]))
-    def create(self, on_disk, filler):
+    @initialize(on_disk=st.booleans(), filler=st.sampled_from([0, 40]), wait=st.booleans())
+    def create(self, on_disk, filler, wait):
         self.open(self.root / "index" if on_disk else None)
         # Beside a larger segment, small ones stay unmerged and deletions stay masks.
         texts = [" ".join(WORDS[n % 9 :][:3]) for n in range(filler)]
-        self.add([Document(text, f"{n}", metadata={"a": n % 3}) for n, text in enumerate(texts)])
+        self.add(
+            [Document(text, f"{n}", metadata={"a": n % 3}) for n, text in enumerate(texts)], wait
+        )
 
-    @rule(batch=st.lists(documents, min_size=1, max_size=5, unique_by=lambda each: each.id))
-    def add(self, batch):
+    @rule(
+        batch=st.lists(documents, min_size=1, max_size=5, unique_by=lambda each: each.id),
+        wait=st.booleans(),
+    )
+    def add(self, batch, wait=True):
         added = sum(each.id not in self.model for each in batch)
         unchanged = sum(repr(self.model.get(each.id)) == repr(each) for each in batch)
-        assert self.writer.add(iter(batch)) == (added, len(batch) - added - unchanged, unchanged)
+        result = self.writer.add(iter(batch), wait=wait)
+        assert result == (added, len(batch) - added - unchanged, unchanged)
         self.model |= {each.id: each for each in batch}
+        assert not (wait and any(self.reader.explain("oak", each.id).is_pending for each in batch))
+
+    @precondition(lambda self: self.reader.pending())
+    @rule(by_reader=st.booleans())
+    def catch_up(self, by_reader):
+        pending = self.reader.pending()
+        assert (self.reader if by_reader else self.writer).catch_up() == pending
+        assert self.reader.pending() == 0
+
+    @precondition(lambda self: self.reader.pending())
+    @rule()
+    def catch_up_one_step(self):
+        def interrupt(count):
+            raise KeyboardInterrupt
+
+        pending = self.reader.pending()
+        with patch.object(catching_up, "FIRST_STEP", 1), pytest.raises(KeyboardInterrupt):
+            self.writer.catch_up(progress=interrupt)
+        assert self.reader.pending() < pending
 
     @precondition(lambda self: self.model)
     @rule(data=st.data(), metadata=metadatas)
@@ -128,6 +155,7 @@ class Index(RuleBasedStateMachine):
 
     @rule(query=queries, filter=filters, mode=st.sampled_from(MODES), k=st.integers(1, 5))
     def filtered_search(self, query, filter, mode, k):
+        mode = "sparse" if self.reader.pending(filter) else mode
         allowed = [each for each in self.model.values() if matches(filter, each.metadata)]
         expected = {
             each.id
@@ -143,6 +171,8 @@ class Index(RuleBasedStateMachine):
     def a_filter_is_a_wall(self, query, filter, options, id):
         """Hits, ranks, scores, explanations and contexts are those of the allowed documents."""
         alone = fresh(each for each in self.model.values() if matches(filter, each.metadata))
+        if self.reader.pending(filter):
+            return
         hits = self.reader.search(query, filter=filter, **options)
         assert ranked(hits) == ranked(alone.search(query, **options))
         context = self.reader.context(query, 30, filter=filter, **options)
@@ -157,8 +187,14 @@ class Index(RuleBasedStateMachine):
         assert len(self.reader) == len(self.model)
         assert all(self.reader.get(id) == self.model.get(id) for id in IDS)
         query, vector = " ".join(WORDS), np.arange(1, 9)
-        hits = self.reader.search(query, EVERYTHING, embedding=vector)
-        rebuilt = fresh(self.model.values())
+        caught_up, rebuilt = self.reader, fresh(self.model.values())
+        if self.reader.pending():  # keywords are exact at once, and a copy that catches up is too
+            hits = self.reader.search(query, EVERYTHING, mode="sparse")
+            assert ranked(hits) == ranked(rebuilt.search(query, EVERYTHING, mode="sparse"))
+            self.reader.save(path := tempfile.mkdtemp(dir=self.root))
+            caught_up = opened(path)
+            assert caught_up.catch_up() == self.reader.pending()
+        hits = caught_up.search(query, EVERYTHING, embedding=vector)
         assert ranked(hits) == ranked(rebuilt.search(query, EVERYTHING, embedding=vector))
         assert all(self.model[hit.id].text[hit.start : hit.end] == hit.text for hit in hits)
 

@@ -1,7 +1,10 @@
 """The commands that put files into an index, and take them out."""
 
 import dataclasses
+import math
 import os
+import sys
+import time
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -29,6 +32,8 @@ from hybrid_retriever.errors import InputError
 if TYPE_CHECKING:
     from hybrid_retriever.retriever import HybridRetriever
     from hybrid_retriever.sync import SyncResult
+
+FIRST_ESTIMATE, ESTIMATE_EVERY = 10.0, 60.0  # seconds
 
 IdColumnOption = Annotated[
     str | None,
@@ -89,6 +94,9 @@ def index_command(
     its sources and their options. If a file cannot be read, or a file or folder has become empty,
     its documents stay, the rest go on, and the status is 1.
 
+    The text comes first, and can be searched while it is embedded. If you stop the command, the
+    next one goes on from there.
+
     \b
     Examples:
       hybrid-retriever index docs/ notes.md --index kb
@@ -109,9 +117,10 @@ def index_command(
     recipe |= {"query_prompt": query_prompt, "document_prompt": document_prompt}
     with open_for_sources(index, sources, model=model, **recipe) as retriever:
         result = sync_files(retriever, sources, reading)
+        embedded = embed_pending(retriever)
         documents = len(retriever)
     if json:
-        print_json(dataclasses.asdict(result) | {"documents": documents})
+        print_json(dataclasses.asdict(result) | {"documents": documents, "embedded": embedded})
     else:
         failures = f"; {len(result.failed):,} failed" if result.failed else ""
         print(
@@ -169,15 +178,39 @@ def open_for_sources(
     return open_retriever(index, create=bool(sources), model=model, **options)
 
 
+def embed_pending(retriever: "HybridRetriever", is_searchable: bool = True) -> int:
+    """Catch up with a progress bar or, where there is no terminal, with a line now and then."""
+    total = retriever.pending()
+    if total and is_searchable:
+        note(
+            f"The index can be searched now. Embedding {counted(total, 'passage')}; "
+            "if you stop, run `hybrid-retriever index` on it to go on."
+        )
+    done, started, next_line = 0, time.monotonic(), FIRST_ESTIMATE
+    with progress("Embedding", total) as advance:
+
+        def report(count: int) -> None:
+            nonlocal done, next_line
+            advance(count)
+            done += count
+            seconds = time.monotonic() - started
+            if 0 < done < total and seconds >= next_line and not sys.stderr.isatty():
+                minutes = math.ceil(seconds * (total - done) / done / 60)
+                note(f"Embedded {done:,} of {total:,}; about {counted(minutes, 'minute')} left.")
+                next_line = seconds + ESTIMATE_EVERY
+
+        return retriever.catch_up(progress=report)
+
+
 def sync_files(
     retriever: "HybridRetriever", sources: list[Path] | None, reading: Any
 ) -> "SyncResult":
-    """Sync with a progress bar, and say what was left out."""
+    """Sync the text with a progress bar, and say what was left out."""
     from hybrid_retriever.readers.formats import ending
     from hybrid_retriever.sync import sync
 
     with progress("Indexing") as advance:
-        result = sync(retriever, sources or None, progress=advance, **reading)
+        result = sync(retriever, sources or None, wait=False, progress=advance, **reading)
     for name, remarks in result.notes.items():
         for remark in remarks:
             note(f"note: {name}: {remark}")
@@ -186,6 +219,8 @@ def sync_files(
     kinds = Counter(ending(Path(name)) for name in result.skipped).most_common(6)
     skipped = f"{counted(len(result.skipped), 'file')} ({', '.join(dict(kinds))})"
     if not (result.files or result.removed or result.failed):
+        if not sources and retriever.pending():  # of documents that were added in Python
+            return result
         if not sources:
             raise InputError("this index has no files to sync; name a file or folder")
         raise InputError(

@@ -27,6 +27,7 @@ from hybrid_retriever.cli.indexing import (
     IdColumnOption,
     TextColumnOption,
     TitleColumnOption,
+    embed_pending,
     open_for_sources,
     read_options,
     sync_files,
@@ -236,6 +237,7 @@ def _searchable(
     with open_for_sources(None, sources, model, language=language) as retriever:
         if sync_files(retriever, sources, read_options(*columns)).failed and not len(retriever):
             raise typer.Exit(1)
+        embed_pending(retriever, is_searchable=False)
         yield retriever
 
 

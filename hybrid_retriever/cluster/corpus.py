@@ -56,6 +56,7 @@ class ShardedCorpus:
         self.documents: int = sum(shard.documents for shard in self.shards)
         self.passages: int = sum(shard.passages for shard in self.shards)
         self.foreign: int = sum(shard.foreign for shard in self.shards)
+        self.pending: int = sum(shard.pending for shard in self.shards)
         # Answers that came early, with another call's, to save a round trip each.
         self._expected: tuple[Array, int] | None = None
         self._dense: dict[tuple[bytes, int], list[Candidate]] = {}
@@ -115,6 +116,9 @@ class ShardedCorpus:
 
     def are_foreign(self, candidates: Sequence[Candidate]) -> list[bool]:
         return self._ask_owners(View.are_foreign, candidates)
+
+    def are_pending(self, candidates: Sequence[Candidate]) -> list[bool]:
+        return self._ask_owners(View.are_pending, candidates)
 
     def shapes(self, terms: Array, candidate: Candidate) -> Array:
         shard = shard_of(candidate.id, len(self._links))

@@ -11,6 +11,7 @@ from hybrid_retriever.documents import AddResult
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.store.records import Record, batches
 from hybrid_retriever.write import writing
+from hybrid_retriever.write.catching_up import FIRST_STEP
 from hybrid_retriever.write.choosing import Chooser, report_overruled
 from hybrid_retriever.write.intake import checked_records
 
@@ -23,6 +24,7 @@ def add(
     chooser: Chooser,
     items: Any,
     progress: writing.Progress | None,
+    wait: bool,
 ) -> AddResult:
     total = AddResult()
     rows = items.iter_rows() if hasattr(items, "iter_rows") else items  # a Ray Dataset
@@ -33,7 +35,10 @@ def add(
         while records := list(chain(*islice(stream, len(links)))):
             agreed = _agree(links[0], agreed, wanted, model, records)
             groups = by_shard(records, len(links), lambda record: record.id)
-            yield [links[n].write("add_batch", group, model, agreed) for n, group in groups.items()]
+            yield [
+                links[n].write("add_batch", group, model, agreed, wait)
+                for n, group in groups.items()
+            ]
 
     def count(result: AddResult) -> None:
         nonlocal total
@@ -51,6 +56,21 @@ def add(
             "rest: what is stored is not embedded again."
         )
         raise
+    return total
+
+
+def catch_up(links: Sequence[Link], model: Any, progress: writing.Progress | None) -> int:
+    """A step is one write on its shard, so that other writes get their turn in between."""
+    total = 0
+    waiting = deque((link, link.write("embed_some", model, FIRST_STEP)) for link in links)
+    while waiting:
+        link, call = waiting.popleft()
+        count, size = call.result()
+        if size:
+            waiting.append((link, link.write("embed_some", model, size)))
+        total += count
+        if progress and count:
+            progress(count)
     return total
 
 

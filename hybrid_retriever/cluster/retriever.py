@@ -138,6 +138,7 @@ class ClusterRetriever(Retriever):
         self,
         documents: DocumentLike | Iterable[DocumentLike] | Any,  # Any: a Ray Dataset
         *,
+        wait: bool = True,
         progress: writing.Progress | None = None,
     ) -> AddResult:
         """Upsert by id, on all shards at once. Durable on return.
@@ -145,9 +146,13 @@ class ClusterRetriever(Retriever):
         Only a shard's batch is all or nothing. After a failure, run the same call again: it
         neither repeats nor embeds what is stored. `progress` gets the size of each stored batch.
         """
-        result = ingest.add(self._links, self._model, self._chooser, documents, progress)
+        result = ingest.add(self._links, self._model, self._chooser, documents, progress, wait)
         self._review(result)
         return result
+
+    def catch_up(self, *, progress: writing.Progress | None = None) -> int:
+        """Embed what `add(wait=False)` left pending, on all shards at once."""
+        return ingest.catch_up(self._links, self._model, progress)
 
     def get(self, id: str) -> Document | None:
         """The document as it was added."""

@@ -22,7 +22,7 @@ from hybrid_retriever.settings import Recipe, Settings, Space
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.text.analyzers import AnalyzerLike
-from hybrid_retriever.write import merging, writing
+from hybrid_retriever.write import catching_up, merging, writing
 from hybrid_retriever.write.staging import Staging
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ class Pinned(NamedTuple):
     documents: int
     passages: int
     foreign: int
+    pending: int
 
 
 def reserved(resource: str) -> float:
@@ -82,7 +83,7 @@ class Shard(HybridRetriever):
         view = self._corpus(filter, phrases)
         self._views[token] = view, now
         settings = view.settings if with_settings else None
-        return Pinned(settings, view.documents, view.passages, view.foreign)
+        return Pinned(settings, view.documents, view.passages, view.foreign, view.pending)
 
     def look(self, token: bytes, call: bytes) -> Any:
         """Run a function on a pinned view."""
@@ -124,10 +125,21 @@ class Shard(HybridRetriever):
                 changes.put_settings(settings)
             self.publish()
 
-    def add_batch(self, records: Sequence[Record], model: Any, agreed: Settings) -> AddResult:
+    def add_batch(
+        self, records: Sequence[Record], model: Any, agreed: Settings, wait: bool
+    ) -> AddResult:
         self.adopt(agreed)  # from here on, the index itself refuses other vectors
         embedder_for, documents = partial(self._embedder_from, model), map(Record.document, records)
-        return writing.add(self._store, embedder_for, self._chooser, documents, None)
+        return writing.add(self._store, embedder_for, self._chooser, documents, None, wait)
+
+    def embed_some(self, model: Any, size: int) -> tuple[int, int]:
+        """One step of catching up: how many passages it finished, and the next size, or else 0."""
+        store, pending = self._store, self._store.snapshot().pending
+        size = catching_up.step(store, partial(self._embedder_from, model), None, size)
+        if left := store.snapshot().pending:
+            return pending - left, size
+        merging.finish(store)
+        return pending, 0
 
     def export(self, ids: Sequence[str]) -> list[tuple[Record | None, Entry]]:
         """Run it as a write, so that records and entries are of one state."""

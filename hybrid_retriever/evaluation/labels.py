@@ -8,6 +8,7 @@ from hybrid_retriever import limits
 from hybrid_retriever.documents import Array, Vector
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation.metrics import Judge
+from hybrid_retriever.search.pending import CURES
 from hybrid_retriever.search.searcher import Searcher
 from hybrid_retriever.store.records import check_id
 
@@ -57,6 +58,9 @@ class Labelled:
 
     def embed(self, given: Embeddings | None, **options: Any) -> None:
         """Take the user's vectors, or else make them, if the index has a model."""
+        if pending := self.retriever.pending(options.get("filter")):
+            cause = f"{pending:,} passages are not embedded yet, so scores would mislead; "
+            raise InputError.with_cure(cause, *CURES)
         if given is not None:
             if len(given) != (count := len(self.queries) + self.unlabelled):
                 raise InputError(f"got {len(given)} embeddings for {count} queries")

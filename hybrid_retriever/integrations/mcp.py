@@ -70,7 +70,15 @@ class Found(Place, Excerpt):
     score: float = Field(description="Orders the hits, and measures nothing.")
 
 
-class Hits(BaseModel):
+class Answer(BaseModel):
+    pending: int = Field(
+        0,
+        exclude_if=not_,
+        description="How many passages are still being embedded, and are found by keywords only.",
+    )
+
+
+class Hits(Answer):
     hits: list[Found]
     omitted_hits: int = Field(description="How many more did not fit in this answer.")
     corrections: dict[str, str] = Field(exclude_if=not_, default={}, description="Of the query.")
@@ -87,7 +95,7 @@ class Citation(Place):
     end: int
 
 
-class Evidence(BaseModel):
+class Evidence(Answer):
     text: str
     tokens: int
     sources: list[Citation]
@@ -121,12 +129,19 @@ class _Tools:
         mode: Annotated[Mode, Field(description="sparse: keywords; dense: meaning.")] = "hybrid",
     ) -> Hits:
         """Find the passages that best match a query, best first."""
-        hits = self._retriever.search(query, k, filter=together(self._filter, filter), mode=mode)
+        within = together(self._filter, filter)
+        pending = self._retriever.pending(within)  # first, as the search may see fewer
+        hits = self._retriever.search(query, k, filter=within, mode=mode)
         found = list(map(self._found, hits))
         sizes = accumulate(len(each.model_dump_json()) for each in found)
         kept = sum(size <= HITS_SIZE for size in sizes)
         corrections = hits[0].corrections if hits else {}
-        return Hits(hits=found[:kept], omitted_hits=len(found) - kept, corrections=corrections)
+        return Hits(
+            hits=found[:kept],
+            omitted_hits=len(found) - kept,
+            corrections=corrections,
+            pending=pending,
+        )
 
     def context(
         self,
@@ -135,12 +150,14 @@ class _Tools:
         filter: CallFilter = None,
     ) -> Evidence:
         """Gather the best evidence for a question, as numbered sources to cite: [1], [2]..."""
-        packed = self._retriever.context(query, max_tokens, filter=together(self._filter, filter))
+        within = together(self._filter, filter)
+        pending = self._retriever.pending(within)
+        packed = self._retriever.context(query, max_tokens, filter=within)
         sources = [
             Citation(number=each.number, id=each.id, start=each.start, end=each.end, **_place(each))
             for each in packed.sources
         ]
-        return Evidence(text=packed.text, tokens=packed.tokens, sources=sources)
+        return Evidence(text=packed.text, tokens=packed.tokens, sources=sources, pending=pending)
 
     def get(
         self,

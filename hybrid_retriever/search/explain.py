@@ -47,9 +47,14 @@ class Explanation:
     proximity: float = 0.0
     lists: list[ListShare] = field(default_factory=list)
     corrections: dict[str, str] = field(default_factory=dict)  # of the query's typos
+    pending: int = 0  # passages inside the filter that are not embedded yet
+    is_pending: bool = False  # some of this document's are
 
     def __str__(self) -> str:
         blocks = [printable(f"{self.id}: {self.summary}")]
+        if self.pending:
+            among = ", with some of this document" if self.is_pending else ""
+            blocks.append(f"{self.pending:,} passages are not embedded yet{among}.")
         if self.corrections:
             blocks.append(text_table(["typed", "searched_for"], self.corrections.items()))
         if self.lists:
@@ -67,6 +72,7 @@ def explain(corpus: Corpus, phrasings: list[Query], request: Request, id: str) -
             return Explanation(id, "filtered out, by a required phrase")
         return Explanation(id, "not in the index, or filtered out")  # a filter hides which
 
+    is_pending = corpus.pending > 0 and any(corpus.are_pending(passages))
     fused = pipeline.rank(corpus, phrasings, request)
     key = next((key for key in fused.order if key[0] == id.encode()), None)
     sparse = next((leg.candidates for leg in fused.legs if leg.name == "sparse"), {})
@@ -76,6 +82,7 @@ def explain(corpus: Corpus, phrasings: list[Query], request: Request, id: str) -
 
     result = Explanation(id, "", passage=corpus.read([passage])[0], terms=terms)
     result.corrections = {k: v for each in phrasings for k, v in each.corrections.items()}
+    result.pending, result.is_pending = corpus.pending, is_pending
     bm25 = sum(term.contribution for term in terms)
     if key in sparse and -sparse[key].loss > bm25 * (1 + 1e-5):  # beyond float32 rounding
         result.proximity = -sparse[key].loss - bm25

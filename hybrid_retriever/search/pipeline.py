@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hybrid_retriever.documents import Hit, LegRank
 from hybrid_retriever.fusion import fuse
-from hybrid_retriever.search import legs
+from hybrid_retriever.search import legs, pending
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.diversity import diversify
 from hybrid_retriever.search.legs import WHOLE, Key, Leg
@@ -86,7 +86,7 @@ def choose(corpus: Corpus, query: Query, request: Request, fused: Fused) -> list
         passages = _shortlist(corpus, query, request, fused)
     keys = list(passages)
     if request.diversity and keys:
-        vectors = corpus.vectors(list(passages.values()))
+        vectors = pending.vectors_of(corpus, request, list(passages.values()), len(keys))
         keys = [keys[at] for at in diversify(vectors, request.diversity, request.k)]
     keys = keys[: request.k]
     hits = corpus.read([passages[key] for key in keys])
@@ -107,7 +107,8 @@ def _legs(corpus: Corpus, query: Query, request: Request, depth: int, suffix: st
         weights = leg_weights(corpus, query, request.ranking, **found)
     if request.mode == "hybrid":
         weights |= request.ranking.weights
-    return [Leg.of(name + suffix, weights[name], found[name], request) for name in found]
+    lists = [Leg.of(name + suffix, weights[name], found[name], request) for name in found]
+    return pending.evened_out(corpus, *lists) if corpus.pending and len(lists) == 2 else lists
 
 
 def _shortlist(
@@ -118,8 +119,9 @@ def _shortlist(
     head = fused.order if is_narrowed else fused.order[: _wanted(request)]
     keys = {fused.passage(key): key for key in head}
     passages: Sequence[Candidate] = list(keys)
-    if request.min_similarity is not None and query.vector is not None:
-        near = corpus.vectors(passages) @ query.vector >= request.min_similarity
+    if request.min_similarity is not None and query.vector is not None and passages:
+        vectors = pending.vectors_of(corpus, request, passages, _wanted(request))
+        near = vectors @ query.vector >= request.min_similarity
         passages = list(compress(passages, near))
     passages = legs.per_document(passages, request.max_per_document)[: _wanted(request)]
     return {keys[passage]: passage for passage in passages}

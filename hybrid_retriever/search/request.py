@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from hybrid_retriever import limits
+from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.settings import Ranking, RankingOptions
 from hybrid_retriever.store.records import check_id
@@ -48,6 +49,7 @@ class Request:
     max_per_document: int | None = None
     min_similarity: float | None = None
     min_rerank_score: float | None = None
+    embedder: Embedder | None = None  # if passages are pending
 
     @classmethod
     def parse(cls, k: int, ranking: Ranking, options: Mapping[str, Any]) -> "Request":
@@ -96,4 +98,4 @@ class Request:
             )
 
 
-OWN_OPTIONS = Request.__annotations__.keys() - {"k", "ranking"}
+OWN_OPTIONS = Request.__annotations__.keys() - {"k", "ranking", "embedder"}

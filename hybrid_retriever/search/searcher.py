@@ -1,5 +1,6 @@
 """The reading half of a retriever, shared by one index and a cluster of them."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
@@ -12,7 +13,7 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.language import Filter, parse_filter
 from hybrid_retriever.metadata.copies import unshare_metadata
 from hybrid_retriever.parallel import in_thread, map_threads
-from hybrid_retriever.search import pipeline
+from hybrid_retriever.search import pending, pipeline
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.explain import Explanation, explain
 from hybrid_retriever.search.request import Request, SearchOptions
@@ -21,9 +22,12 @@ from hybrid_retriever.settings import Ranking, Recipe
 from hybrid_retriever.store.records import check_id
 from hybrid_retriever.text.analyzers import Analyzer
 
+log = logging.getLogger(__name__)
+
 
 class Searcher(ABC):
     _overrides: dict[str, Any]  # ranking settings given to this object, above the stored ones
+    _last_notice = ""
 
     @abstractmethod
     def _corpus(self, filter: Filter | None = None, phrases: Sequence[str] = ()) -> Corpus:
@@ -117,11 +121,15 @@ class Searcher(ABC):
         """Those of `ids` that the index holds."""
         return {each.id.decode() for each in self._corpus().passages_of(list(map(check_id, ids)))}
 
+    def pending(self, filter: Mapping[str, Any] | None = None) -> int:
+        """How many passages, inside `filter`, wait for their vectors."""
+        return self._begin(0, {"filter": filter, "mode": "sparse"})[0].pending
+
     def embed(
         self, queries: Iterable[str], *, filter: Mapping[str, Any] | None = None, typos: bool = True
     ) -> Array:
         """The vectors that a search with these options would make, to use in many searches."""
-        corpus, _ = self._begin(0, {"filter": filter})
+        corpus, _ = self._begin(0, {"filter": filter, "mode": "sparse"})
         texts = [read_query(corpus, text, typos).text for text in limits.texts("queries", queries)]
         if not texts:
             raise InputError("there are no queries to embed")
@@ -141,9 +149,19 @@ class Searcher(ABC):
         parsed = None if filter is None or filter == {} else parse_filter(filter)
         corpus = self._corpus(parsed, limits.texts("phrases", options.get("phrases", ())))
         request = Request.parse(k, corpus.settings.ranking, {**self._overrides, **options})
-        if request.diversity and corpus.passages and not corpus.settings.space.dimension:
+        if corpus.pending:
+            request.embedder = self._embedder_for(corpus.settings.recipe)
+            self._tell_of_pending(corpus, request)
+        elif request.diversity and corpus.passages and not corpus.settings.space.dimension:
             raise InputError("diversity needs vectors, and this index has none")
         return corpus, request
+
+    def _tell_of_pending(self, corpus: Corpus, request: Request) -> None:
+        """A server would repeat it for each query. Only a dense search loses enough for that."""
+        notice = pending.notice(corpus, request)
+        if notice and (notice != self._last_notice or request.mode == "dense"):
+            self._last_notice = notice
+            log.warning("%s", notice)
 
     def _queries(
         self, corpus: Corpus, request: Request, texts: list[str], given: Sequence[Vector | None]
@@ -163,7 +181,7 @@ class Searcher(ABC):
             for i, vector in zip(missing, made, strict=True):
                 vectors[i] = vector
         return [
-            query._replace(vector=vector if space.dimension else None)
+            query._replace(vector=vector if space.dimension or corpus.pending else None)
             for query, vector in zip(queries, vectors, strict=True)
         ]
 
@@ -178,4 +196,6 @@ def _needs_model(corpus: Corpus, request: Request) -> bool:
     required = request.mode == "dense" or request.min_similarity is not None
     if not corpus.settings.recipe.model:
         return required
-    return bool(corpus.settings.space.dimension) and (required or request.runs("dense"))
+    if not corpus.settings.space.dimension:
+        return required and corpus.pending > 0
+    return required or request.runs("dense")

@@ -55,6 +55,11 @@ class View:
         """How many passages are in a language that the model does not read."""
         return sum(part.foreign for part in self._parts)
 
+    @property
+    def pending(self) -> int:
+        """How many passages wait for their vectors."""
+        return sum(part.pending for part in self._parts)
+
     def statistics(self, terms: Array) -> Statistics:
         """Over the passages inside the filter, with or without the required phrases."""
         frequencies = np.zeros(len(terms))
@@ -91,15 +96,13 @@ class View:
         return result.tolist()
 
     def dense(self, vector: Array, depth: int) -> list[Candidate]:
-        masks = {}
+        scanners, masks, first_ids = [], [], []
         for number, (part, mask) in enumerate(zip(self._parts, self._masks, strict=True)):
-            if part.segment.lacks_vectors:
-                mask = part.segment.has_vector if mask is None else mask & part.segment.has_vector
-            if part.segment.scanner.dimension:
-                masks[number] = mask
-        scanners = [self._parts[number].segment.scanner for number in masks]
-        found = nearest(scanners, [*masks.values()], [n * PART for n in masks], vector, depth)
-        return self._candidates(found)[:depth]
+            for scanner, held in part.segment.scanners():
+                scanners.append(scanner)
+                masks.append(mask if held is None else held if mask is None else mask & held)
+                first_ids.append(number * PART)
+        return self._candidates(nearest(scanners, masks, first_ids, vector, depth))[:depth]
 
     def passages_of(self, ids: Sequence[str]) -> list[Candidate]:
         """All that the view allows of these documents, in order of (id, start)."""
@@ -136,6 +139,9 @@ class View:
 
     def are_foreign(self, candidates: Sequence[Candidate]) -> list[bool]:
         return [bool(self._parts[each.part].segment.foreign[each.row]) for each in candidates]
+
+    def are_pending(self, candidates: Sequence[Candidate]) -> list[bool]:
+        return [bool(self._parts[each.part].segment.is_pending[each.row]) for each in candidates]
 
     def shapes(self, terms: Array, candidate: Candidate) -> Array:
         return self._parts[candidate.part].keywords.shapes(terms, candidate.row)

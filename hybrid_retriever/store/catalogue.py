@@ -15,6 +15,7 @@ from xxhash import xxh3_64_hexdigest
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.settings import Settings
+from hybrid_retriever.store import late
 from hybrid_retriever.store.arrays import SegmentFile
 from hybrid_retriever.store.database import Connection, is_writable
 from hybrid_retriever.store.folder import os_errors
@@ -52,6 +53,7 @@ class Manifest(NamedTuple):
     masked: dict[str, int | None]  # for each segment, the `mask_sum` of its deleted documents
     files: dict[str, SegmentFile]  # of the segments that are new
     deletions: dict[str, Array]  # document numbers that are new
+    late_vectors: dict[str, list[Array]]  # likewise, one array for each commit
 
     @property
     def version(self) -> tuple[int, int]:
@@ -83,6 +85,7 @@ class Catalogue:
             with os_errors(self.path):
                 self.path.touch()
         with self.writer as connection:
+            connection.execute("PRAGMA auto_vacuum = FULL")  # late vectors give their room back
             connection.execute(f"PRAGMA journal_mode = {journal}")
         with self.writer.transaction("IMMEDIATE") as connection:
             for statement in SCHEMA:
@@ -137,6 +140,7 @@ class Catalogue:
         with self.writer.transaction("IMMEDIATE") as connection:
             if self._format(connection) == 1:
                 _migrate_from_format_1(connection)
+            connection.execute(late.TABLE)
             connection.execute("UPDATE state SET generation = generation + 1")
             [(generation,)] = connection.execute("SELECT generation FROM state")
             yield Changes(connection, generation)
@@ -191,7 +195,8 @@ class Catalogue:
         settings = seen.settings if seen and is_same else Settings.from_dict(_unsealed(stored))
         column = "masked" if format > 1 else "NULL"
         masked = dict(connection.execute(f"SELECT name, {column} FROM segments"))
-        files, deletions = {}, {}
+        has_late = connection.execute("PRAGMA table_info(late_vectors)").fetchall()
+        files, deletions, vectors = {}, {}, {}
         for name in masked:
             since = seen.generation if seen and name in seen.masked else -1
             if since < 0:
@@ -200,8 +205,10 @@ class Catalogue:
             query = "SELECT documents FROM deletions WHERE segment = ? AND generation > ?"
             if deleted := b"".join(part for (part,) in connection.execute(query, [name, since])):
                 deletions[name] = np.frombuffer(deleted, "<u4")
-        inode = self.reader.inode
-        return Manifest(format, inode, generation, stored, settings, masked, files, deletions)
+            if has_late:
+                vectors[name] = list(late.unpack(connection.execute(late.SINCE, [name, since])))
+        state = format, self.reader.inode, generation, stored, settings
+        return Manifest(*state, masked, files, deletions, vectors)
 
     def _record(self, row: Sequence[object]) -> Record:
         if not (record := Record._make(row)).is_intact():
@@ -230,6 +237,10 @@ class Changes(NamedTuple):
         self.connection.execute("INSERT INTO deletions VALUES (?, ?, ?)", row)
         self.connection.execute(COUNT_MASKED, [mask_sum(documents), segment])
 
+    def put_late_vectors(self, segment: str, vectors: Array) -> None:
+        row = [segment, self.generation, *late.pack(vectors)]
+        self.connection.execute("INSERT INTO late_vectors VALUES (?, ?, ?, ?, ?)", row)
+
     def add_segment(self, file: SegmentFile) -> None:
         row = [*file[:-1], _sealed(file.layout)]
         self.connection.execute("INSERT INTO segments VALUES (?, ?, ?, ?, ?, 0)", row)
@@ -237,6 +248,7 @@ class Changes(NamedTuple):
     def drop_segment(self, name: str) -> None:
         self.connection.execute("DELETE FROM segments WHERE name = ?", [name])
         self.connection.execute("DELETE FROM deletions WHERE segment = ?", [name])
+        self.connection.execute("DELETE FROM late_vectors WHERE segment = ?", [name])
 
     def put_settings(self, settings: Settings) -> None:
         stored = _sealed(dataclasses.asdict(settings))

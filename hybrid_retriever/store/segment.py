@@ -4,6 +4,7 @@ Documents are sorted by id, and a row is a passage. So rows ascend by (id, start
 order that breaks ties.
 """
 
+import copy
 import functools
 import hashlib
 import json
@@ -22,13 +23,14 @@ from hybrid_retriever.sparse.postings import Postings
 from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
 from hybrid_retriever.sparse.streams import Chunks
 from hybrid_retriever.sparse.vocabulary import Vocabulary
-from hybrid_retriever.store.arrays import Arrays
+from hybrid_retriever.store.arrays import CHECKSUMS, Arrays
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import keyword_fields
 from hybrid_retriever.text.places import with_places
 
 LAYOUT = 4  # of the derived arrays; raise it when they change, and they are rebuilt
 NO_FINGERPRINT = b""
+NO_VECTORS = np.empty((0, 0), np.float32)
 PARSED_AT_ONCE = 64  # documents' metadata: few enough to be freed before a garbage collection
 
 
@@ -42,6 +44,8 @@ def fingerprint(encoder_input: str) -> bytes:
 
 
 class Embedded(NamedTuple):
+    """A passage with a fingerprint and no vector is pending."""
+
     vector: Array | None = None  # a blank passage has none
     fingerprint: bytes = NO_FINGERPRINT  # nor has a user's own vector a fingerprint
     foreign: bool = False  # in a language that the model does not read
@@ -68,6 +72,7 @@ def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Arra
         if each.vector is not None:
             vectors[row] = each.vector
     fingerprints = np.array([each.fingerprint for each in embedded], "S")
+    has_vector = np.array([each.vector is not None for each in embedded])
     counts = [len(entry.passages) for entry in entries]
     chunks = Chunks.of(analyzer, (fields for _, fields in rows))
     return {
@@ -79,11 +84,8 @@ def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Arra
         **_strings("texts", (entry.text for entry in entries)),
         **_strings("places", (json.dumps(p[2:]) if any(p[2:]) else "" for p, _ in rows)),
         "spans": np.array([span for entry in entries for span in _spans(entry)], np.uint32),
-        "has_vector": np.array([each.vector is not None for each in embedded]),
         "foreign": np.array([each.foreign for each in embedded]),
-        "fingerprints": fingerprints,
-        "fingerprint_order": fingerprints.argsort(),
-        **Vectors.build(vectors)._asdict(),
+        **_dense_arrays(vectors, has_vector, fingerprints),
         **Postings.build(chunks.tokens(analyzer))._asdict(),
         **Vocabulary.build(analyzer, chunks)._asdict(),
     }
@@ -94,7 +96,13 @@ class Segment:
         self.arrays = arrays
         self.ids, self.owners, self.spans = arrays["ids"], arrays["owners"], arrays["spans"]
         self.has_vector, self.foreign = arrays["has_vector"], arrays["foreign"]
-        self.lacks_vectors = not self.has_vector.all()
+        self.is_pending = ~self.has_vector
+        if self.is_pending.any():
+            self.is_pending &= arrays["fingerprints"] != NO_FINGERPRINT
+        self.is_unfinished = bool(self.is_pending.any())  # as stored, whatever came late
+        self._stored_rows = None if self.has_vector.all() else self.has_vector
+        self._late = NO_VECTORS  # a row for each passage, in use where `_is_late`
+        self._is_late = np.zeros_like(self.has_vector)
         self.characters = len(arrays.unverified["texts"]) + len(arrays.unverified["metadata"])
         self._columns = ColumnCache()
 
@@ -112,6 +120,50 @@ class Segment:
         vectors = Vectors(arrays.unverified["vectors"], arrays["centroids"], arrays["packed"])
         return Scanner(vectors, functools.partial(arrays.verify, "vectors"))
 
+    def scanners(self) -> Iterator[tuple[Scanner, Array | None]]:
+        """Each with a mask of the rows that it has vectors for, or None if it has all."""
+        if self.scanner.dimension:
+            yield self.scanner, self._stored_rows
+        if len(self._late):
+            yield Scanner(Vectors(self._late)), self._is_late
+
+    def with_vectors(self, commits: Sequence[Array]) -> "Segment":
+        """This segment, with more late vectors.
+
+        The two share one array of them, so that a commit costs a reader no more than its own size.
+        That is safe, as this one never reads a row that it takes for pending.
+        """
+        later = copy.copy(self)
+        if not len(self._late):
+            later._late = np.zeros((len(self.owners), commits[0]["vector"].shape[1]), np.float32)
+        later._is_late, later.foreign = self._is_late.copy(), self.foreign.copy()
+        for late in commits:
+            rows = late["row"]
+            later._late[rows], later.foreign[rows] = late["vector"], late["foreign"]
+            later._is_late[rows] = True
+        later.has_vector = self.has_vector | later._is_late
+        later.is_pending = self.is_pending & ~later._is_late
+        return later
+
+    def finished_arrays(self) -> dict[str, Array]:
+        """With the late vectors in their place, for when only deleted passages are pending."""
+        arrays = {name: self.arrays[name] for name in self.arrays.unverified if name != CHECKSUMS}
+        stored, late = arrays["vectors"], self._late
+        vectors = stored if stored.size or not len(late) else late
+        if stored.size and len(late):
+            vectors = np.where(self._is_late[:, None], late, stored)
+        fingerprints = np.where(self.is_pending, NO_FINGERPRINT, arrays["fingerprints"])
+        dense = _dense_arrays(vectors, self.has_vector, fingerprints)
+        return {**arrays, "foreign": self.foreign, **dense}
+
+    def pending_rows_of(self, fingerprints: Sequence[bytes]) -> Iterator[list[int]]:
+        stored, order = self.arrays["fingerprints"], self.arrays["fingerprint_order"]
+        firsts = stored.searchsorted(np.array(fingerprints), "left", order)
+        ends = stored.searchsorted(np.array(fingerprints), "right", order)
+        for first, end in zip(firsts, ends, strict=True):
+            rows = order[first:end]
+            yield rows[self.is_pending[rows]].tolist()
+
     def find(self, ids: Sequence[str]) -> Array:
         """The numbers of those documents that are here, live or not."""
         return _find(self.ids, [id.encode() for id in ids])[1]
@@ -126,11 +178,13 @@ class Segment:
     def vectors_of(self, fingerprints: Sequence[bytes]) -> dict[bytes, Array]:
         order = self.arrays["fingerprint_order"]
         found, rows = _find(self.arrays["fingerprints"], fingerprints, order)
-        return dict(zip(found.tolist(), map(self.vector, rows.tolist()), strict=True))
+        pairs = zip(found.tolist(), rows.tolist(), strict=True)
+        return {key: self.vector(row) for key, row in pairs if self.has_vector[row]}
 
     def vector(self, row: int) -> Array:
-        vector: Array = self.arrays.between("vectors", row, row + 1)[0]
-        return vector
+        if self._is_late[row]:
+            return np.asarray(self._late[row])
+        return np.asarray(self.arrays.between("vectors", row, row + 1)[0])
 
     def read(self, row: int) -> tuple[Passage, str]:
         """A passage and its text."""
@@ -139,6 +193,9 @@ class Segment:
         at = self.arrays["texts_at"].item(document)
         text = str(self.arrays.between("texts", at + first_byte, at + last_byte).data, "utf-8")
         return self._passage(row, start, end), text
+
+    def title(self, row: int) -> str:
+        return self._string("titles", self.owners[row])
 
     def head(self, row: int) -> tuple[str, str]:
         """The title and metadata of a passage's document."""
@@ -179,6 +236,18 @@ class Segment:
         stored, starts = self.arrays["metadata"], self.arrays["metadata_at"]
         for start, end in pairwise([*starts[:-1:PARSED_AT_ONCE], starts[-1]]):
             yield from json.loads(f"[{str(stored[start : end - 1].data, 'utf-8')}]")
+
+
+def _dense_arrays(vectors: Array, has_vector: Array, fingerprints: Array) -> dict[str, Array]:
+    # Codes wait for the last vector: they are learnt from all of them.
+    is_unfinished = (fingerprints[~has_vector] != NO_FINGERPRINT).any()
+    return {
+        "has_vector": has_vector,
+        "fingerprints": fingerprints,
+        # Among equals, those with a vector come first, where a search for one finds them.
+        "fingerprint_order": np.lexsort([~has_vector, fingerprints]),
+        **(Vectors(vectors) if is_unfinished else Vectors.build(vectors))._asdict(),
+    }
 
 
 def _rows_of(entry: Entry) -> Iterator[tuple[Passage, tuple[str, str]]]:

@@ -1,7 +1,7 @@
 """One committed state of an index. It never changes, so a search needs no lock."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -40,8 +40,18 @@ class Part:
 
     @cached_property
     def foreign(self) -> int:
-        foreign, allowed = self.segment.foreign, self.keywords.allowed
-        return int(np.count_nonzero(foreign if allowed is None else foreign & allowed))
+        return int(np.count_nonzero(self.allowed_of(self.segment.foreign)))
+
+    @cached_property
+    def pending(self) -> int:
+        return int(np.count_nonzero(self.allowed_of(self.segment.is_pending)))
+
+    def allowed_of(self, rows: Array) -> Array:
+        """A mask over the segment's rows, less those that are not in this part."""
+        return rows if self.keywords.allowed is None else rows & self.keywords.allowed
+
+    def with_vectors(self, late: Sequence[Array]) -> "Part":
+        return replace(self, segment=self.segment.with_vectors(late)) if late else self
 
     def without(self, documents: Array, masked: int) -> "Part":
         live = self.live.copy()
@@ -82,3 +92,7 @@ class Snapshot:
     @property
     def documents(self) -> int:
         return sum(part.documents for part in self.parts)
+
+    @property
+    def pending(self) -> int:
+        return sum(part.pending for part in self.parts)

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO
 
@@ -35,6 +35,7 @@ class Store:
         self._seen: tuple[Manifest, Snapshot] | None = None
         self._is_closed = False
         self._write_lock = WriteLock(path, timeout)
+        self._embedding_lock = WriteLock(path, timeout, "embedding.lock")
         self._refresh_lock = ThreadLock()
 
     def create(self, settings: Settings) -> bool:
@@ -87,6 +88,10 @@ class Store:
             for file, _ in staged:
                 changes.add_segment(file)
             yield changes
+
+    def embedding_turn(self, timeout: float) -> AbstractContextManager[bool]:
+        """Whether this thread may embed what is pending. It keeps out no writer."""
+        return self._embedding_lock.tried(timeout)
 
     @contextmanager
     def still(self) -> Iterator[Snapshot]:
@@ -145,7 +150,7 @@ class Store:
                 if self.catalogue.is_at(manifest):
                     raise
             else:
-                self._seen = manifest, snapshot
+                self._seen = manifest._replace(late_vectors={}), snapshot  # the parts have them
                 return snapshot
 
     def _advance(self, old: Snapshot | None, now: Manifest) -> Snapshot:
@@ -158,6 +163,7 @@ class Store:
                     self._open(now.files[name], analyzer) if name in now.files else known.get(name)
                 )
                 if part:
+                    part = part.with_vectors(now.late_vectors.get(name, ()))
                     parts.append(self._without(part, now.deletions.get(name), masked))
             except StorageError as error:
                 if self.faults is None or not self.catalogue.is_at(now):

@@ -1,4 +1,4 @@
-"""One sync: reads the changed files, adds their documents in batches, and removes the rest."""
+"""One sync: reads the changed files, adds their text in batches, and removes the rest."""
 
 import json
 import random
@@ -23,7 +23,6 @@ from hybrid_retriever.sync.roster import Stamps
 CLOCK_TICK = 2  # seconds, on the coarsest file system
 # An interruption loses one batch, and each batch costs a segment and its share of the merges.
 BATCH_SECONDS = 15
-FIRST_BATCH_CHARACTERS = 50_000
 PAGE_DOCUMENTS, PAGE_CHARACTERS = 2000, 2_000_000  # claimed in one transaction
 SAMPLE_FILES, SAMPLE_RECORDS, SAMPLE_BYTES = 100, 100, 10_000_000
 
@@ -63,7 +62,7 @@ class Run:
         self._began = time.time()
         self._number = 0  # marks the claims of this reading
         self._has_released_ids = False
-        self._bytes_unreported = self._bytes_in_all = self._characters = 0
+        self._bytes_unreported = self.bytes_in_all = 0
 
     def compare(self, listing: Listing, options: ReadOptions, stamps: Stamps) -> None:
         """Note which files of one source have changed, and which are gone."""
@@ -86,7 +85,7 @@ class Run:
 
     def execute(self) -> None:
         self.result.files_read = len(self._changed)
-        self._bytes_in_all = sum(reading.bytes_left for reading in self._changed)
+        self.bytes_in_all = sum(reading.bytes_left for reading in self._changed)
         with self._retriever.loading(_sample(self._changed)):
             self._index(self._changed)
         # Only now, so that a renamed file finds its vectors still there.
@@ -101,17 +100,12 @@ class Run:
     def _index(self, readings: list[FileReading]) -> None:
         self._number = secrets.randbits(47) + 1
         documents = chain.from_iterable(map(self._claim, _pages(self._steps(readings))))
-        characters = FIRST_BATCH_CHARACTERS
         for first in documents:
-            started = time.monotonic()
-            batch = self._batch(chain([first], documents), characters, started + BATCH_SECONDS)
-            result = self._retriever.add(batch, progress=lambda count: self._report())
+            batch = _until(time.monotonic() + BATCH_SECONDS, chain([first], documents))
+            result = self._retriever.add(batch, wait=False, progress=lambda count: self._report())
             self.result.added += result.added
             self.result.updated += result.updated
             self._finish()
-            # The first batch also loads the model, which only makes the second a cautious one.
-            speed = self._characters / max(time.monotonic() - started, 0.001)
-            characters = int(min(8 * characters, speed * BATCH_SECONDS))
         self._finish()
 
     def _steps(self, readings: list[FileReading]) -> Iterator[Step]:
@@ -142,14 +136,6 @@ class Run:
     def _should_be_text(self, file: File) -> bool:
         """The user named it, or it was text once."""
         return file.is_source or bool(self._ids_of([file.name]))
-
-    def _batch(self, documents: Iterator[Document], most: int, until: float) -> Iterator[Document]:
-        self._characters = 0
-        for document in documents:
-            yield document
-            self._characters += len(document.text) + len(document.title) + 1
-            if self._characters >= most or time.monotonic() > until:
-                return
 
     def _claim(self, page: list[Step]) -> Iterator[Document]:
         """Record who owns the ids of `page`, then yield those documents that the index lacks."""
@@ -222,8 +208,8 @@ class Run:
             self.result.removed += self._retriever.delete(ids)
 
     def _report(self) -> None:
-        if self._progress and self._bytes_in_all:
-            self._progress(self._bytes_unreported, self._bytes_in_all)
+        if self._progress and self.bytes_in_all:
+            self._progress(self._bytes_unreported, self.bytes_in_all)
         self._bytes_unreported = 0
 
 
@@ -249,6 +235,13 @@ def _stamp(file: File, settings: str, began: float) -> tuple[str | None, int]:
     # The inode tells apart the copies that a link may lead to in turn.
     marks = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, settings
     return " ".join(map(str, marks)), status.st_size
+
+
+def _until(deadline: float, documents: Iterator[Document]) -> Iterator[Document]:
+    for document in documents:
+        yield document
+        if time.monotonic() >= deadline:
+            return
 
 
 def _pages(steps: Iterator[Step]) -> Iterator[list[Step]]:

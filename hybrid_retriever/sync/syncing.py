@@ -28,6 +28,7 @@ def sync(
     retriever: HybridRetriever,
     sources: Paths | None = None,
     *,
+    wait: bool = True,
     progress: ByteProgress | None = None,
     **options: Unpack[ReadOptions],
 ) -> SyncResult:
@@ -35,12 +36,17 @@ def sync(
 
     With no `sources` it takes all that the index knows. A source remembers its `options`. A file
     that cannot be read, or has become empty, keeps its documents, and is named in the result.
-    `progress` is called with the bytes newly indexed and the bytes in all.
+
+    All text is committed first, and can be searched while it is embedded. `wait=False` leaves that
+    to `catch_up`. `progress` is called with the bytes newly indexed and the bytes in all.
     """
     given = checked_options(options)
     paths = None if sources is None else _paths(sources, must_exist=True)
+    report = progress or (lambda done, total: None)
+    embeds = wait and retriever.has_model  # then that takes nearly all the time
     with _ledger(retriever) as ledger:
-        roster, run = Roster(ledger.sources()), Run(retriever, ledger, progress)
+        roster = Roster(ledger.sources())
+        run = Run(retriever, ledger, (lambda done, total: report(0, total)) if embeds else report)
         names = set(roster.sources) if paths is None else _enrol(paths, roster, run.result)
         roster.add_options(names, given)
         chosen = roster.within(names | {roster.owners[roster.sources[name].root] for name in names})
@@ -48,6 +54,8 @@ def sync(
         vanished = _compare(chosen, roster, roster.stamps_by_source(ledger.stamps()), run)
         run.execute()
         ledger.forget(vanished)
+    if wait:
+        _embed(retriever, report, run.bytes_in_all if embeds else 0)
     return run.result
 
 
@@ -78,6 +86,26 @@ def forget(retriever: HybridRetriever, sources: Paths) -> int:
         run.execute()
         ledger.forget(chosen)
     return run.result.removed
+
+
+def _embed(retriever: HybridRetriever, progress: ByteProgress, size: int) -> None:
+    """Report `size` bytes as indexed, in step with the vectors."""
+    pending = retriever.pending()
+    embedded = reported = 0
+    if pending:
+        log.info("The index can be searched, while %d passages are embedded", pending)
+
+    def report(count: int) -> None:
+        nonlocal embedded, reported
+        embedded += count
+        due = size if embedded >= pending else size * embedded // pending
+        if size:
+            progress(due - reported, size)
+        reported = due
+
+    retriever.catch_up(progress=report)
+    if reported < size:
+        report(pending)
 
 
 def _paths(sources: Paths, must_exist: bool) -> set[Path]:

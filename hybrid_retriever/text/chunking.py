@@ -18,7 +18,7 @@ from hybrid_retriever.text.definitions import (
 )
 from hybrid_retriever.text.outline import FENCE, find_headings, sections, without_anchors
 from hybrid_retriever.text.pages import sentence_over
-from hybrid_retriever.text.pieces import LEAD_IN, SENTENCE, WORD, Span
+from hybrid_retriever.text.pieces import SENTENCE, WORD, Span, lead_in
 from hybrid_retriever.text.syntax import LANGUAGE_ENDINGS, syntax_of
 from hybrid_retriever.text.table_headers import TableRows, column_names, find_tables, header_at
 
@@ -86,11 +86,13 @@ class Chunker:
 
     def encoder_input(self, document: Document, passage: Passage) -> str:
         """Empty for a passage that gets no vector."""
-        if passage.is_contents:
-            return ""
-        lead = self._shorten(_lead(document, passage))
-        text = without_anchors(document.text[passage.start : passage.end].strip())
-        return f"{lead}\n{text}".strip()
+        text = document.text[passage.start : passage.end]
+        return "" if passage.is_contents else self.encoder_input_of(document.title, passage, text)
+
+    def encoder_input_of(self, title: str, passage: Passage, text: str) -> str:
+        """`text` is the passage's own."""
+        lead = self._shorten(_lead(title, passage))
+        return f"{lead}\n{without_anchors(text.strip())}".strip()
 
     def _split_prose(self, document: Document, syntax: str, tokens: int) -> Iterator[Passage]:
         text = document.text
@@ -107,7 +109,7 @@ class Chunker:
         fits = functools.partial(self._fits, text, room=self._room(document.title))
         passages: list[Passage] = []
         for section in code_sections(text, definitions, fits):
-            room = self._room(_lead(document, section))
+            room = self._room(_lead(document.title, section))
             # A definition is about one thing, as the shortest document is.
             spans = self._spans(document, section, room, tokens=0)
             passages += (section._replace(start=start, end=end) for start, end in spans)
@@ -119,7 +121,8 @@ class Chunker:
         first, last = (bisect_left(tables, (at,)) for at in (section.start, section.end))
         inside = [each for each in tables[max(0, first - 1) : last] if each.end > section.start]
         headers = {"", *(table.header for table in inside)}
-        return min(self._room(_lead(document, section._replace(table_header=h))) for h in headers)
+        leads = (_lead(document.title, section._replace(table_header=each)) for each in headers)
+        return min(map(self._room, leads))
 
     def _shorten(self, lead: str) -> str:
         """A caption gets at most half of the window. The keyword leg still reads all of it."""
@@ -167,7 +170,7 @@ class Chunker:
             is_wanted = start < until or is_stub or _cuts_a_row(text, joined[-1], start)
             if is_wanted and self._fits(text, joined[-1][0], end, room):
                 start, _ = joined.pop()
-            elif (lead := LEAD_IN.search(text, *joined[-1])) and self._fits(
+            elif (lead := lead_in(text, *joined[-1])) and self._fits(
                 text, lead.start("lead"), end, room
             ):
                 joined[-1], start = (joined[-1][0], lead.start()), lead.start("lead")
@@ -223,10 +226,10 @@ class Chunker:
         return tokens // pieces if 0 < pieces <= 4 else room
 
 
-def _lead(document: Document, passage: Passage) -> str:
+def _lead(title: str, passage: Passage) -> str:
     """What the model reads before a passage: its caption, and the names of its table's columns."""
     columns = column_names(passage.table_header)
-    return f"{caption(document.title, passage.headings)}\n{columns}".strip("\n")
+    return f"{caption(title, passage.headings)}\n{columns}".strip("\n")
 
 
 def _cuts_a_row(text: str, before: Span, start: int) -> bool:

@@ -70,7 +70,12 @@ class _Document:
         if INDEX.search(name) and _is_alphabetical(entries):
             return True
         is_named = bool(INDEX.search(name) or CONTENTS.search(name))
-        return _are_most([line for line in entries if self._points(line, is_named)], entries)
+        left = total = sum(map(len, entries))
+        for line in entries:  # most lists are code, and fail early
+            left -= 0 if self._points(line, is_named) else len(line)
+            if left < MOST * total:
+                return False
+        return True
 
     def _points(self, line: str, is_named: bool) -> bool:
         if LOCAL_LINK.fullmatch(line) or (is_named and SECTION_NUMBER.match(line)):

@@ -12,7 +12,8 @@ FENCE = re.compile(
 # Code and front matter are matched too, so that a comment inside them is not taken for a heading.
 # Just three backticks are a fence, and so are three tildes, unless under a title that short.
 HEADING = re.compile(
-    FENCE.pattern
+    "^(?:"  # which each branch implies; said once, the rest of a line is passed over quickly
+    + FENCE.pattern
     + r"""(?s:.*?)(?:^[ ]{0,3}(?P=fence)|\Z)
       | \A---\r?\n(?:[\w-]+:.*\n)(?:.*\n){0,60}?---\r?$
       | ^(?P<hashes>\#{1,6})[ \t]+(?P<hashed>\S.{0,200}(?:[ ]\{\#\S{1,300}\}\r?)?)$
@@ -20,7 +21,7 @@ HEADING = re.compile(
         (?P<over>[=\-~^*\#"+]{3,}+\r?\n[ ]*)?
         (?P<underlined>[^\s|](?:.{0,2}\r?|.{0,200}+(?!\n~~~\r?$)))\n(?!```\r?$)
         (?P<rule>(?P<under>[=\-~^*\#"+`])(?P=under){2,}+)[ \t]*\r?$
-    """,
+    )""",
     re.MULTILINE | re.VERBOSE,
 )
 MARKDOWN_STYLES = {("=", False): 1, ("-", False): 2}

@@ -19,3 +19,9 @@ LEAD_IN = regex.compile(
 )
 LINE = regex.compile(r"\S[^\r\n]*")
 WORD = regex.compile(rf"{UNSPACED}\p{{M}}*|[\S--{UNSPACED}]{{1,40}}", regex.VERSION1)
+
+
+def lead_in(text: str, start: int, end: int) -> regex.Match | None:
+    """`LEAD_IN` has four lines at most, so the search begins where the line before them ends."""
+    before = text[start:end].rsplit("\n", 4)[0].rstrip()
+    return LEAD_IN.search(text, start + max(0, len(before) - 1), end)

@@ -1,15 +1,18 @@
 """Turns checked documents into passages with vectors. No text is embedded twice."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.dense.vectors import unit_vector
 from hybrid_retriever.documents import Array, Passage
-from hybrid_retriever.errors import InputError
+from hybrid_retriever.errors import InputError, StorageError
+from hybrid_retriever.runtime.signature import PROBE
 from hybrid_retriever.settings import Settings, Space
 from hybrid_retriever.store.records import Record
-from hybrid_retriever.store.segment import Embedded, Entry, fingerprint
+from hybrid_retriever.store.segment import NO_FINGERPRINT, Embedded, Entry, fingerprint
+from hybrid_retriever.store.snapshot import Snapshot
 from hybrid_retriever.text.languages import is_foreign
 
 BATCH_PASSAGES = 256  # for one call of the encoder
@@ -19,13 +22,20 @@ KnownVectors = Callable[[Sequence[bytes]], dict[bytes, Array]]  # by fingerprint
 
 
 class Preparer:
-    """Splits and embeds the documents of one write. Vectors that `known` finds are used again."""
+    """Splits and embeds the documents of one write. Vectors that `known` finds are used again.
 
-    def __init__(self, embedder: Embedder, space: Space, known: KnownVectors | None) -> None:
+    Unless it is to `wait`, it leaves the others pending.
+    """
+
+    def __init__(
+        self, embedder: Embedder, space: Space, known: KnownVectors | None, wait: bool = True
+    ) -> None:
+        self._wait = wait
         self._embedder = embedder
         self._space = space
         self._known = known
-        self._has_seen_model = False
+        self._has_left_pending = False
+        self.has_seen_model = False
 
     def entries(self, records: Sequence[Record]) -> list[Entry]:
         entries: list[Entry] = []
@@ -46,21 +56,36 @@ class Preparer:
                     embedded += [WITHOUT_VECTOR] * len(passages)
             id, _, _, _, title, metadata, text = record
             entries.append(Entry(id, title, metadata, text, passages, embedded))
-        for first in range(0, len(inputs), BATCH_PASSAGES):
-            batch = inputs[first : first + BATCH_PASSAGES]
-            made = self._embed({text: fingerprint(text) for _, text in batch if text})
-            for embedded, text in batch:
-                embedded.append(made.get(text, WITHOUT_VECTOR))
+        keys = [fingerprint(text) if text else NO_FINGERPRINT for _, text in inputs]
+        made = self.embed({key: text for key, (_, text) in zip(keys, inputs, strict=True) if text})
+        for key, (embedded, _) in zip(keys, inputs, strict=True):
+            embedded.append(made.get(key) or Embedded(None, key))
         return entries
 
-    def settle(self, settings: Settings) -> Settings:
+    def embed(self, texts: Mapping[bytes, str]) -> dict[bytes, Embedded]:
+        """By fingerprint. Those that are left pending are missing."""
+        vectors = self._known([*texts]) if self._known and texts else {}
+        new = [key for key in texts if key not in vectors]
+        self._has_left_pending |= bool(new) and not self._wait
+        for first in range(0, len(new) if self._wait else 0, BATCH_PASSAGES):
+            batch = new[first : first + BATCH_PASSAGES]
+            vectors.update(zip(batch, self._run([texts[key] for key in batch]), strict=True))
+        languages = tuple(self._space.languages)
+        return {
+            key: Embedded(vector, key, bool(is_foreign(texts[key], languages)))
+            for key, vector in vectors.items()
+        }
+
+    def settle(self, settings: Settings, has_pending: bool = False) -> Settings:
         """`settings`, with the vector space that this write found, if they do not have it yet."""
+        if (has_pending or self._has_left_pending) and not self.has_seen_model:
+            self._check_room_for_model(settings.space)
         stored, found = settings.space, self._space
         if stored.dimension and found.dimension not in (None, stored.dimension):
             raise InputError(
                 f"these vectors have {found.dimension} dimensions; the index has {stored.dimension}"
             )
-        if stored.probe and self._has_seen_model:
+        if stored.probe and self.has_seen_model:
             self._embedder.check(stored)
         if stored.probe or found == stored or not found.dimension:
             return settings
@@ -73,16 +98,23 @@ class Preparer:
             self._space = Space(len(vector))
         return vector
 
-    def _embed(self, fingerprints: dict[str, bytes]) -> dict[str, Embedded]:
-        vectors = self._known([*fingerprints.values()]) if self._known else {}
-        if new := [text for text, key in fingerprints.items() if key not in vectors]:
-            made = self._embedder.embed(new, self._space, queries=False)
-            vectors.update(zip(map(fingerprints.__getitem__, new), made, strict=True))
-            if not self._has_seen_model and not self._space.probe:
-                self._space = self._embedder.space(made.shape[1])
-            self._has_seen_model = True
-        languages = tuple(self._space.languages)
-        return {
-            text: Embedded(vectors[key], key, bool(is_foreign(text, languages)))
-            for text, key in fingerprints.items()
-        }
+    def _run(self, texts: Sequence[str]) -> Array:
+        vectors = self._embedder.embed(texts, self._space, queries=False)
+        if not self.has_seen_model and not self._space.probe:
+            self._space = self._embedder.space(vectors.shape[1])
+        self.has_seen_model = True
+        return vectors
+
+    def _check_room_for_model(self, stored: Space) -> None:
+        """The user's own vectors must not fix a dimension that the pending ones will lack."""
+        is_by_model = stored.probe or (stored.dimension and self._embedder.recipe.custom_model)
+        if self._space.dimension and not is_by_model:
+            self._run([PROBE])
+
+
+def known_vectors(snapshot: Snapshot, keys: Sequence[bytes]) -> dict[bytes, Array]:
+    vectors: dict[bytes, Array] = {}
+    for part in snapshot.parts:
+        with suppress(StorageError):  # what is damaged, the model can make again
+            vectors |= part.segment.vectors_of(keys)
+    return vectors

@@ -6,11 +6,12 @@ Nothing here is visible in the folder, so a writer that dies while staging leave
 import marshal
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
+from hybrid_retriever.documents import Array
 from hybrid_retriever.store.arrays import SegmentFile, write_arrays
 from hybrid_retriever.store.folder import os_errors
 from hybrid_retriever.store.records import Record
@@ -29,25 +30,30 @@ class Staging(ExitStack):
         self._analyzer = analyzer
         self._segments: list[tuple[SegmentFile, IO[bytes]]] = []
         self._entries: list[Entry] = []
-        self._passages = self._characters = 0
+        self.passages = 0  # in all
+        self._passages = self._characters = 0  # of the entries that wait
         self._records = self._spool()
         self._batches: list[tuple[int, int, bool]] = []
 
     def add_entries(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             self._entries.append(entry)
+            self.passages += len(entry.passages)
             self._passages += len(entry.passages)
             self._characters += len(entry.text) + len(entry.metadata)
             if self._passages >= LARGEST_PART or self._characters >= SEGMENT_CHARACTERS:
                 self.seal()
 
+    def add_arrays(self, arrays: Mapping[str, Array]) -> None:
+        content = self._spool()
+        with os_errors(self._folder):
+            file = write_arrays(arrays, stamp(self._analyzer), content)
+        self._segments.append((file, content))
+
     def seal(self) -> list[tuple[SegmentFile, IO[bytes]]]:
         """Build a segment of the entries that wait, and return all segments."""
         if self._entries:
-            arrays, content = build_arrays(self._entries, self._analyzer), self._spool()
-            with os_errors(self._folder):
-                file = write_arrays(arrays, stamp(self._analyzer), content)
-            self._segments.append((file, content))
+            self.add_arrays(build_arrays(self._entries, self._analyzer))
         self._entries, self._passages, self._characters = [], 0, 0
         return self._segments
 

@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import Any
 
 from hybrid_retriever.dense.encoders import Embedder
-from hybrid_retriever.documents import AddResult, Array
+from hybrid_retriever.documents import AddResult
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.settings import Choice, Recipe, Settings, Space
@@ -19,9 +18,10 @@ from hybrid_retriever.store.snapshot import Snapshot
 from hybrid_retriever.store.store import Store
 from hybrid_retriever.text.analyzers import AnalyzerLike
 from hybrid_retriever.write import merging
+from hybrid_retriever.write.catching_up import catch_up
 from hybrid_retriever.write.choosing import Chooser, check_own_vectors, report_overruled
 from hybrid_retriever.write.intake import checked_records
-from hybrid_retriever.write.preparing import Preparer
+from hybrid_retriever.write.preparing import Preparer, known_vectors
 from hybrid_retriever.write.staging import Staging
 
 Progress = Callable[[int], object]
@@ -29,14 +29,19 @@ EmbedderFor = Callable[[Recipe], Embedder]
 
 
 def add(
-    store: Store, embedder_for: EmbedderFor, chooser: Chooser, items: Any, progress: Progress | None
+    store: Store,
+    embedder_for: EmbedderFor,
+    chooser: Chooser,
+    items: Any,
+    progress: Progress | None,
+    wait: bool = True,
 ) -> AddResult:
     store.check_writable()
     before = store.snapshot()
     stream = batches(checked_records(items, "; nothing was added"))
     planned, stream = chooser.decide(before.settings, items, stream)
     embedder = embedder_for(planned.recipe)
-    preparer = Preparer(embedder, planned.space, partial(_known_vectors, before))
+    preparer = Preparer(embedder, planned.space, partial(known_vectors, before), wait)
     total = 0
     with Staging(store.path, store.analyzer_for(planned.recipe)) as staging:
 
@@ -50,7 +55,10 @@ def add(
             return [record for record in records if stored.get(record.id) == record.digest]
 
         for records in stream:
-            staging.add_records(stage(records), changed=False)
+            unchanged = stage(records)
+            staging.add_records(unchanged, changed=False)
+            if wait and unchanged:  # they may be stored, and yet be pending
+                sum(catch_up(store, embedder_for, [record.id for record in unchanged]))
             total += len(records)
             if progress:
                 progress(len(records))
@@ -64,13 +72,14 @@ def add(
                         stage(records)
                 if not staging.seal():
                     return AddResult(unchanged=total)
-                written, updated = _commit(store, now, staging, preparer.settle(settings))
-                merging.tidy(store)
+                settings = preparer.settle(settings, has_pending=now.pending > 0)
+                written, updated = _commit(store, now, staging, settings)
+                merging.tidy(store, staging.passages)
                 return AddResult(written - updated, updated, total - written)
         report_overruled()
         staged = chain(*(staging.records(changed) for changed in (True, False)))
         documents = map(Record.document, chain.from_iterable(staged))
-        return add(store, embedder_for, chooser, documents, None)
+        return add(store, embedder_for, chooser, documents, None, wait)
 
 
 def delete(store: Store, ids: Sequence[str], filter: Filter | None) -> int:
@@ -81,7 +90,7 @@ def delete(store: Store, ids: Sequence[str], filter: Filter | None) -> int:
             return 0
         with store.committing() as changes:
             deleted = _remove(store, snapshot, changes, ids)
-        merging.tidy(store)
+        merging.tidy(store, deleted)
     return deleted
 
 
@@ -96,7 +105,7 @@ def rebuild(
 ) -> None:
     """Replace all segments with ones made from the stored documents. Use it within `writing`."""
     space = old.settings.space if same_model else Space()
-    known = partial(_known_vectors, old) if same_model else None
+    known = partial(known_vectors, old) if same_model else None
     preparer = Preparer(embedder, space, known)
     with Staging(store.path, store.analyzer_for(embedder.recipe, analyzer)) as staging:
         for records in batches(store.catalogue.records()):
@@ -139,14 +148,6 @@ def _remove(store: Store, snapshot: Snapshot, changes: Changes, ids: Sequence[st
     if masked != deleted:  # searches would go on finding a deleted document
         raise damaged(store.path or "the index", "its segments do not match its documents")
     return deleted
-
-
-def _known_vectors(snapshot: Snapshot, keys: Sequence[bytes]) -> dict[bytes, Array]:
-    vectors: dict[bytes, Array] = {}
-    for part in snapshot.parts:
-        with suppress(StorageError):  # what is damaged, the model can make again
-            vectors |= part.segment.vectors_of(keys)
-    return vectors
 
 
 def _to_commit(before: Settings, planned: Settings, now: Settings) -> Settings | None:

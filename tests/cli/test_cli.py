@@ -11,6 +11,7 @@ from conftest import MINILM
 from hybrid_retriever import HybridRetriever, cli
 from hybrid_retriever.cli import app
 from hybrid_retriever.integrations.chunks import to_chunk
+from hybrid_retriever.sync import sync
 
 COMMAND = [sys.executable, "-m", "hybrid_retriever"]
 FILES = {
@@ -58,6 +59,21 @@ def test_index_says_what_it_did(run):
     )
     assert list(json.loads(run("info", "-i", "kb", "--json"))["sources"]) == ["docs"]
     assert run("forget", "docs", "-i", "kb") == "3 documents removed; the index has 0.\n"
+
+
+def test_index_goes_on_with_pending_vectors_and_searches_tell_of_them(run, minilm, capsys, caplog):
+    with HybridRetriever("late", model=minilm) as retriever:
+        sync(retriever, "docs", wait=False)
+    assert ids(run("search", "puppies", "-i", "late", "--json")) == ["docs/pets.txt"]
+    assert "4 of 4 passages are not embedded yet" in caplog.text
+    assert "run `hybrid-retriever index`" in run(
+        "search", "x", "-i", "late", "--mode", "dense", status=1
+    )
+    assert cli.run(["index", "-i", "late", "--json"]) == 0
+    output, notes = capsys.readouterr()
+    assert "can be searched now" in notes
+    assert (json.loads(output)["files_read"], json.loads(output)["embedded"]) == (0, 4)
+    assert ids(run("search", "dogs", "-i", "late", "--json"))[0] == "docs/pets.txt"
 
 
 def test_a_bad_file_is_reported_and_the_rest_go_on(run, tmp_path):

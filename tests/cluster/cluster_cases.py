@@ -478,3 +478,18 @@ def test_a_real_model_on_a_gpu_node_that_is_lost_and_replaced(nodes, minilm, tmp
             node = local_ray.add_node(nodes, num_gpus=1)
             assert waiting.result() == single.search("kitten")
     nodes.remove_node(node, allow_graceful=False)
+
+
+def test_text_comes_first_and_the_shards_catch_up(tmp_path):
+    single = HybridRetriever(model=WordEncoder(), passage_tokens=32)
+    with ClusterRetriever(tmp_path, 2, model=WordEncoder(), passage_tokens=32) as cluster:
+        for each in (single, cluster):
+            each.add(notes(60)[:30])
+            each.add(notes(60)[30:], wait=False)
+        pending = cluster.pending()
+        assert 0 < cluster.pending({"tenant": "b"}) < pending
+        assert cluster.search("d59")[0].id == "d59"
+        assert cluster.catch_up() == pending
+        single.catch_up()
+        assert cluster.info()["pending"] == 0
+        assert_ranks_alike(cluster, single)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import islice
 
 import pytest
 from conftest import WordEncoder
@@ -234,7 +235,7 @@ def test_a_project_can_move_with_its_index(tmp_path):
 
 
 def test_an_interrupted_file_resumes(retriever, encoder, monkeypatch):
-    monkeypatch.setattr(run, "FIRST_BATCH_CHARACTERS", 100)
+    monkeypatch.setattr(run, "_until", lambda deadline, documents: islice(documents, 70))
     monkeypatch.setattr(run, "PAGE_DOCUMENTS", 50)
     write("big.jsonl", {f"d{number}": f"text {number}" for number in range(400)})
 
@@ -250,7 +251,7 @@ def test_an_interrupted_file_resumes(retriever, encoder, monkeypatch):
     reports = []
     result = sync(retriever, progress=lambda *report: reports.append(report))
     assert counts(result) == (1, 400 - kept, 0, 0)
-    assert len(encoder.documents) == 400 - kept
+    assert len(encoder.documents) == 400
     assert sum(done for done, _ in reports) == reports[-1][1] == os.path.getsize("big.jsonl")
 
 
@@ -264,7 +265,7 @@ def test_syncs_at_once_take_turns(retriever):
 @pytest.mark.parametrize("seed", range(3))
 def test_after_any_history_the_index_equals_the_files(retriever, monkeypatch, seed):
     """Records move between files, and some syncs are cut short."""
-    monkeypatch.setattr(run, "FIRST_BATCH_CHARACTERS", 5)
+    monkeypatch.setattr(run, "BATCH_SECONDS", 0)
     monkeypatch.setattr(run, "PAGE_DOCUMENTS", 3)
     chance = random.Random(seed)
 

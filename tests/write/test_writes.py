@@ -323,3 +323,22 @@ def test_an_open_retriever_follows_a_folder_that_is_replaced(tmp_path):
     HybridRetriever(path, model=None).add(notes(b="oak bed"))
     old.add(notes(c="oak cot"))
     assert ids(HybridRetriever(path).search("oak")) == ids(old.search("oak")) == ["b", "c"]
+
+
+def test_a_small_write_merges_little_and_segments_stay_few(monkeypatch):
+    monkeypatch.setattr(merging, "SMALL_MERGE", 16)
+    monkeypatch.setattr(merging, "MOST_WAITING", 8)
+    retriever, built, build = HybridRetriever(model=None), [], staging.build_arrays
+    retriever.add({"id": n, "text": f"old w{n}"} for n in range(300))
+    monkeypatch.setattr(
+        staging,
+        "build_arrays",
+        lambda entries, by: built.append(len(entries)) or build(entries, by),
+    )
+    for n in range(200):
+        retriever.add({"id": n, "text": f"new w{n}"})
+        assert retriever.info()["segments"] < 12
+    assert 0 < sum(size > 16 for size in built) <= 3
+    retriever.catch_up()
+    assert retriever.info()["segments"] <= 3
+    assert len(retriever.search("new", 300)) == 200

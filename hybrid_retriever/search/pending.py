@@ -1,0 +1,67 @@
+"""Searching while some passages still wait for their vectors."""
+
+from collections.abc import Sequence
+from itertools import compress
+
+import numpy as np
+
+from hybrid_retriever.documents import Array, Passage
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.legs import Leg
+from hybrid_retriever.search.request import Request
+from hybrid_retriever.search.view import Candidate
+
+CURES = "call catch_up()", "run `hybrid-retriever index` on the index"
+
+
+def notice(corpus: Corpus, request: Request) -> str:
+    """What a search must tell of pending passages. A dense search of nothing else is refused."""
+    if not (corpus.pending and request.runs("dense")):
+        return ""
+    cause = f"{corpus.pending:,} of {corpus.passages:,} passages are not embedded yet"
+    if request.mode != "dense":
+        return f"{cause}, and only keywords find them."
+    if corpus.pending == corpus.passages or not corpus.settings.space.dimension:
+        raise InputError.with_cure(f"{cause}, so a dense search can find nothing; ", *CURES)
+    return f"{cause}, and a dense search leaves them out."
+
+
+def evened_out(corpus: Corpus, sparse: Leg, dense: Leg) -> list[Leg]:
+    """The lists to fuse. As they are, any passage with a vector would beat those without one."""
+    if not dense.ranks:
+        return [sparse, dense]
+    share = 1 - corpus.pending / corpus.passages
+    weight = dense.weight * share**2  # the model can order only the pairs that both have a vector
+    # A pending passage has its keyword rank in place of a dense one.
+    keys = list(compress(sparse.ranks, corpus.are_pending(list(sparse.candidates.values()))))
+    stand_ins = {key: sparse.ranks[key] for key in keys}
+    # Rank r among a share of the passages is about r / share among all.
+    ranks = {key: round(r / share) for key, r in dense.ranks.items() if key not in stand_ins}
+    return [
+        sparse,
+        Leg(dense.name, weight, {key: dense.candidates[key] for key in ranks}, ranks),
+        Leg(f"{dense.name}:pending", weight, {k: sparse.candidates[k] for k in keys}, stand_ins),
+    ]
+
+
+def vectors_of(corpus: Corpus, request: Request, passages: Sequence[Candidate], most: int) -> Array:
+    """`corpus.vectors`, with the first `most` that are pending embedded on the spot."""
+    vectors = corpus.vectors(passages)
+    if not request.embedder:
+        return vectors
+    rows = np.flatnonzero(corpus.are_pending(passages))[:most]
+    if not len(rows):
+        return vectors
+    chunker = request.embedder.chunker()
+    texts = [
+        chunker.encoder_input_of(
+            hit.title, Passage(0, 0, hit.headings, table_header=hit.table_header), hit.text
+        )
+        for hit in corpus.read([passages[row] for row in rows])
+    ]
+    made = request.embedder.embed(texts, corpus.settings.space, queries=False)
+    if not vectors.size:  # the index has no vector yet, and so no dimension
+        vectors = np.zeros((len(passages), made.shape[1]), np.float32)
+    vectors[rows] = made
+    return vectors
