@@ -55,8 +55,9 @@ class _Counts(dict[str, int]):
 
 def _never_joins(tokenizer: Any, pieces: re.Pattern[str]) -> bool:
     """Whether the tokenizer splits wherever `pieces` does, and gives the same tokens for them."""
-    added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
-    probe = " ".join([*map("".join, product(EDGES, GAPS, EDGES)), *added, "\n".join(added), "a"])
+    tokens = tokenizer.get_added_tokens_decoder().values()
+    added = [token.content + gap for token in tokens for gap in (" a", "\na")]
+    probe = " ".join([*map("".join, product(EDGES, GAPS, EDGES)), *added])
     whole = tokenizer.encode(probe, add_special_tokens=False)
     apart = [tokenizer.encode(each, add_special_tokens=False) for each in pieces.findall(probe)]
     has_same_tokens = whole.ids == [id for each in apart for id in each.ids]

@@ -9,10 +9,10 @@ from typing import Any, cast
 import numpy as np
 from tokenizers import Tokenizer
 
+from hybrid_retriever.dense.counting import token_counter
 from hybrid_retriever.documents import Array
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.runtime import samples
-from hybrid_retriever.runtime.counting import TokenCounter
 from hybrid_retriever.runtime.loading import is_saved_classifier, name_of
 from hybrid_retriever.runtime.models import Model
 from hybrid_retriever.runtime.session import Input
@@ -87,7 +87,7 @@ class TransformerEncoder(Model):
 
     @cached_property
     def _count(self) -> Callable[[str], int]:
-        return TokenCounter(self._tokenizer).count if self._tokenizer else cautious_tokens
+        return token_counter(self._tokenizer) if self._tokenizer else cautious_tokens
 
     @cached_property
     def _tokenizer(self) -> Any:
