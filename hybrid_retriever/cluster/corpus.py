@@ -16,7 +16,7 @@ from hybrid_retriever.cluster.link import Call, Link, results
 from hybrid_retriever.documents import Array, Hit
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.search.legs import PROXIMITY_DEPTH
-from hybrid_retriever.search.view import Candidate, View
+from hybrid_retriever.search.view import Candidate, Reach, View
 from hybrid_retriever.settings import Recipe, Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery
@@ -58,14 +58,14 @@ class ShardedCorpus:
         self.foreign: int = sum(shard.foreign for shard in self.shards)
         self.pending: int = sum(shard.pending for shard in self.shards)
         # Answers that came early, with another call's, to save a round trip each.
-        self._expected: tuple[Array, int] | None = None
-        self._dense: dict[tuple[bytes, int], list[Candidate]] = {}
+        self._expected: tuple[Array, Reach] | None = None
+        self._dense: dict[tuple[bytes, Reach], list[Candidate]] = {}
         self._closeness: tuple[KeywordQuery | None, dict[Candidate, float]] = None, {}
 
-    def expecting(self, vector: Array, depth: int) -> Self:
+    def expecting(self, vector: Array, reach: Reach) -> Self:
         """The same corpus, which fetches this dense list along with the sparse one."""
         informed = copy.copy(self)
-        informed._expected = vector, depth
+        informed._expected = vector, reach
         return informed
 
     def statistics(self, terms: Array) -> Statistics:
@@ -77,15 +77,15 @@ class ShardedCorpus:
         return [sum(counts, Counter()) for counts in zip(*answers, strict=True)]
 
     def sparse(
-        self, query: KeywordQuery, statistics: Statistics, formula: Formula, depth: int
+        self, query: KeywordQuery, statistics: Statistics, formula: Formula, reach: Reach
     ) -> list[Candidate]:
-        answers = self._ask_all(_both_legs, query, statistics, formula, depth, self._expected)
+        answers = self._ask_all(_both_legs, query, statistics, formula, reach, self._expected)
         sparse, closeness, dense = zip(*answers, strict=True)
         self._closeness = query, {each: value for known in closeness for each, value in known}
         if self._expected:
-            vector, dense_depth = self._expected
-            self._dense = {(vector.tobytes(), dense_depth): _merge(dense, dense_depth)}
-        return _merge(sparse, depth)
+            vector, dense_reach = self._expected
+            self._dense = {(vector.tobytes(), dense_reach): _merge(dense)}
+        return _merge(sparse)
 
     def closeness(
         self, query: KeywordQuery, weights: Array, candidates: Sequence[Candidate]
@@ -95,14 +95,14 @@ class ShardedCorpus:
             return [known[candidate] for candidate in candidates]
         return self._ask_owners(View.closeness, candidates, query, weights)
 
-    def dense(self, vector: Array, depth: int) -> list[Candidate]:
-        known = self._dense.get((vector.tobytes(), depth))
-        return known or _merge(self._ask_all(View.dense, vector, depth), depth)
+    def dense(self, vector: Array, reach: Reach) -> list[Candidate]:
+        known = self._dense.get((vector.tobytes(), reach))
+        return known or _merge(self._ask_all(View.dense, vector, reach))
 
     def passages_of(self, ids: Sequence[str]) -> list[Candidate]:
         groups = by_shard(ids, len(self._links), str)
         calls = [self._ask(shard, View.passages_of, group) for shard, group in groups.items()]
-        return _merge(results(calls), None)
+        return _merge(results(calls))
 
     def read(self, candidates: Sequence[Candidate]) -> list[Hit]:
         return self._ask_owners(View.read, candidates)
@@ -158,11 +158,11 @@ def _both_legs(
     query: KeywordQuery,
     statistics: Statistics,
     formula: Formula,
-    depth: int,
-    expected: tuple[Array, int] | None,
+    reach: Reach,
+    expected: tuple[Array, Reach] | None,
 ) -> tuple[list[Candidate], list[tuple[Candidate, float]], list[Candidate]]:
     """The cluster's leaders, whose closeness is asked for next, are among the shards' own."""
-    found, closeness = view.sparse(query, statistics, formula, depth), []
+    found, closeness = view.sparse(query, statistics, formula, reach), []
     if found and formula.proximity and len(query.sequence) > 1:
         closeness = view.closeness(
             query, query.weights(formula, statistics), found[:PROXIMITY_DEPTH]
@@ -174,8 +174,8 @@ def _both_legs(
     )
 
 
-def _merge(lists: Iterable[list[Candidate]], depth: int | None) -> list[Candidate]:
-    return sorted(chain(*lists))[:depth]
+def _merge(lists: Iterable[list[Candidate]]) -> list[Candidate]:
+    return sorted(chain(*lists))
 
 
 def _drain(queue: deque[bytes]) -> list[bytes]:

@@ -38,6 +38,7 @@ from hybrid_retriever.options import (
 )
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.legs import reach_of
 from hybrid_retriever.search.pipeline import leg_depth
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.search.searcher import Searcher
@@ -287,9 +288,9 @@ class ClusterRetriever(Retriever):
     def _hits(corpus: Corpus, phrasings: list[Query], request: Request) -> list[Hit]:
         """Saves the usual search a round trip. The hits are the same without it."""
         vector = phrasings[0].vector
-        is_usual = request.unit == "passage" and not request.max_per_document
-        if is_usual and request.mode == "hybrid" and vector is not None:
-            corpus = cast(ShardedCorpus, corpus).expecting(vector, leg_depth(request, True))
+        if request.mode == "hybrid" and vector is not None:
+            reach = reach_of(request, leg_depth(request, True))
+            corpus = cast(ShardedCorpus, corpus).expecting(vector, reach)
         return Searcher._hits(corpus, phrasings, request)
 
 

@@ -14,6 +14,7 @@ COMPRESS_FROM = 8_192  # vectors; an exact scan of more would push the encoder o
 LEAST_DIMENSION = 128  # two bits a dimension cannot tell shorter vectors apart
 TRAINING_VECTORS = 4_096
 EXACT_UP_TO = 2_000  # allowed rows; scoring these costs about as much as a compressed scan
+MISPLACED = 0.2  # of a shortlist's best, beyond which it is made longer; 0.04 is usual
 NO_CODES = np.empty(0, np.uint8)
 
 
@@ -89,32 +90,58 @@ def nearest(
     if not scanners:
         return RankedList(np.empty(0, np.int64), np.empty(0, np.float32))
     size = 3 * k + 100  # of the shortlist that is scored exactly
-    chosen: list[Array] = []
-    shortlists: dict[int, tuple[Array, Array]] = {}
-    padded = None
     with _one_thread():
-        for number, (scanner, mask) in enumerate(zip(scanners, masks, strict=True)):
-            allowed = scanner.size if mask is None else np.count_nonzero(mask)
-            if scanner.is_compressed and allowed > max(EXACT_UP_TO, 4 * size):
-                padded = _even(query[None]) if padded is None else padded
-                shortlists[number] = scanner.shortlist(padded, mask, size)
-                chosen.append(NO_CODES)
-            else:
-                chosen.append(np.arange(scanner.size) if mask is None else np.flatnonzero(mask))
-        if shortlists:
-            distances = np.concatenate([distances for distances, _ in shortlists.values()])
-            # Each scanner has its own codebook and error, so the common cut is a generous one.
-            cut = min(2 * size, len(distances)) - 1
-            farthest = np.partition(distances, cut)[cut]
-            for number, (distances, rows) in shortlists.items():
-                chosen[number] = np.sort(rows[(distances <= farthest) & (rows >= 0)])
-        scores = np.concatenate([s.scores(query, r) for s, r in zip(scanners, chosen, strict=True)])
+        while True:
+            chosen, guesses = _shortlist(scanners, masks, query, size)
+            pairs = zip(scanners, chosen, strict=True)
+            scores = np.concatenate([scanner.scores(query, rows) for scanner, rows in pairs])
+            if guesses is None or _is_telling(guesses, scores):
+                break
+            size *= 4
     ids = np.concatenate([rows + first for rows, first in zip(chosen, first_ids, strict=False)])
     if len(scores) > k:
         near = np.flatnonzero(scores >= np.partition(scores, -k)[-k])
         ids, scores = ids[near], scores[near]
     best = (-scores).argsort(kind="stable")
     return RankedList(ids[best], scores[best])
+
+
+def _shortlist(
+    scanners: Sequence[Scanner], masks: Sequence[Array | None], query: Array, size: int
+) -> tuple[list[Array], Array | None]:
+    """Each scanner's rows to score, and their distances by the codes: NaN where none were used."""
+    chosen: list[Array] = []
+    approximate: dict[int, tuple[Array, Array]] = {}
+    for number, (scanner, mask) in enumerate(zip(scanners, masks, strict=True)):
+        allowed = scanner.size if mask is None else np.count_nonzero(mask)
+        if scanner.is_compressed and allowed > max(EXACT_UP_TO, 4 * size):
+            approximate[number] = scanner.shortlist(_even(query[None]), mask, size)
+            chosen.append(NO_CODES)
+        else:
+            chosen.append(np.arange(scanner.size) if mask is None else np.flatnonzero(mask))
+    if not approximate:
+        return chosen, None
+    distances = np.concatenate([distances for distances, _ in approximate.values()])
+    # Each scanner has its own codebook and error, so the common cut is a generous one.
+    cut = min(2 * size, len(distances)) - 1
+    farthest = np.partition(distances, cut)[cut]
+    guesses = [np.full(len(rows), np.nan, np.float32) for rows in chosen]
+    for number, (distances, rows) in approximate.items():
+        near = np.flatnonzero((distances <= farthest) & (rows >= 0))
+        near = near[rows[near].argsort()]
+        chosen[number], guesses[number] = rows[near], distances[near]
+    return chosen, np.concatenate(guesses)
+
+
+def _is_telling(guesses: Array, scores: Array) -> bool:
+    """Whether the codes could order the shortlist. Among near copies they cannot.
+
+    By chance, half of the best quarter would lie in the half that the codes put last.
+    """
+    by_guess = scores[guesses.argsort(kind="stable")[: np.isfinite(guesses).sum()]]
+    quarter = len(by_guess) // 4
+    bar = np.partition(by_guess, -quarter)[-quarter] if quarter else np.inf
+    return bool(np.count_nonzero(by_guess[2 * quarter :] > bar) <= MISPLACED * quarter)
 
 
 def _empty_index(dimension: int) -> Any:

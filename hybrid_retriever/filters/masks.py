@@ -1,17 +1,17 @@
 """Evaluates filters as NumPy masks over one segment's documents."""
 
 import functools
+import json
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.filters.language import Filter, Group, Test, keys_of
-from hybrid_retriever.filters.values import Kind, readings, values_at
-from hybrid_retriever.metadata.encoding import revive
+from hybrid_retriever.filters.tabulating import array_name, column_arrays, comparable
+from hybrid_retriever.filters.values import Kind
 from hybrid_retriever.parallel import ThreadLock
 
 MOST_COLUMNS = 64  # kept for a segment; filters from outside could name any number of keys
@@ -22,19 +22,11 @@ class Sorted(NamedTuple):
 
     values: list[Any]
     codes: Array
-    documents: Array | None  # of each code; None if each document has exactly one
-
-    @classmethod
-    def of(cls, documents: list[int], found: list[Any], size: int) -> "Sorted":
-        values = sorted(set(found))
-        code_of = {value: code for code, value in enumerate(values)}
-        codes = np.array([code_of[value] for value in found], np.int32)
-        is_simple = len(documents) == size and documents == list(range(size))
-        return cls(values, codes, None if is_simple else np.array(documents, np.int32))
+    documents: Array  # of each code; empty if each document has exactly one
 
     def passes(self, operator: str, operands: list[Any]) -> Array:
         """A mask over the codes."""
-        spans = [self._span(operator, operand) for operand in operands]
+        spans = [self._span(operator, comparable(operand)) for operand in operands]
         if len(spans) == 1:
             inside: Array = (self.codes >= spans[0].start) & (self.codes < spans[0].stop)
             return inside
@@ -52,53 +44,45 @@ class Sorted(NamedTuple):
         return slice(above if operator == "$gt" else below, len(self.values))
 
 
-class Gathered:
-    """One key's readings, as the documents go by."""
-
-    def __init__(self, key: str) -> None:
-        self._key = key
-        self.having: list[int] = []
-        self.documents: dict[Kind, list[int]] = defaultdict(list)
-        self.values: dict[Kind, list[Any]] = defaultdict(list)
-
-    def add(self, document: int, metadata: dict[str, Any]) -> None:
-        """`metadata` may be bare JSON, so that only this key's dates and cells are built."""
-        for stored in values_at(metadata, self._key):
-            self.having.append(document)
-            for kind, value in readings(revive(stored) if type(stored) is dict else stored):
-                self.documents[kind].append(document)
-                self.values[kind].append(value)
-
-
 class Column:
-    """One metadata key."""
+    """One metadata key, over the arrays that `column_arrays` made for it."""
 
-    def __init__(self, found: Gathered, size: int) -> None:
-        self._kinds = {
-            kind: Sorted.of(found.documents[kind], values, size)
-            for kind, values in found.values.items()
-        }
-        self._exists = np.zeros(size, np.bool_)
-        self._exists[found.having] = True
+    def __init__(self, key: str, arrays: Mapping[str, Array]) -> None:
+        self._key = key
+        self._arrays = arrays
+        self._kinds: dict[Kind, Sorted] = {}
+        self._loading = ThreadLock()
 
     def mask(self, test: Test) -> Array:
+        exists = self._arrays[array_name(self._key, "exists")]
         if test.operator == "$exists":
-            return self._exists.copy()
-        mask = np.zeros(len(self._exists), np.bool_)
-        for kind, stored in self._kinds.items():
-            if operands := [value for its_kind, value in test.values if its_kind == kind]:
+            return exists.copy()
+        mask = np.zeros(len(exists), np.bool_)
+        for kind in {kind for kind, _ in test.values}:
+            if array_name(self._key, "codes", kind) in self._arrays:
+                stored = self._sorted(kind)
+                operands = [value for its_kind, value in test.values if its_kind == kind]
                 passes = stored.passes(test.operator, operands)
-                if stored.documents is None:
-                    mask |= passes
-                else:
+                if len(stored.documents):
                     mask[stored.documents.compress(passes)] = True
+                else:
+                    mask |= passes
         return mask
+
+    def _sorted(self, kind: Kind) -> Sorted:
+        with self._loading():
+            if kind not in self._kinds:
+                names = (array_name(self._key, part, kind) for part in Sorted._fields)
+                values, codes, documents = map(self._arrays.__getitem__, names)
+                self._kinds[kind] = Sorted(json.loads(values.tobytes()), codes, documents)
+            return self._kinds[kind]
 
 
 class ColumnCache:
-    """Columns, each loaded when a filter first names its key."""
+    """Columns, each taken from `stored` or else built when a filter first names its key."""
 
-    def __init__(self) -> None:
+    def __init__(self, stored: Mapping[str, Array] | None = None) -> None:
+        self._stored = stored or {}
         self._loaded: dict[str, Column] = {}
         self._loading = ThreadLock()
 
@@ -114,21 +98,13 @@ class ColumnCache:
     ) -> dict[str, Column]:
         """Those that are still missing: another thread may have loaded them meanwhile."""
         if missing := keys - self._loaded.keys():
+            unstored = {key for key in missing if array_name(key, "exists") not in self._stored}
+            built = column_arrays(unstored, read_metadata()) if unstored else {}
             recent = [*list(self._loaded)[-MOST_COLUMNS:], *keys - missing]
-            kept = {key: self._loaded[key] for key in recent}
-            self._loaded = kept | _read_columns(missing, read_metadata())
+            self._loaded = {key: self._loaded[key] for key in recent} | {
+                key: Column(key, built if key in unstored else self._stored) for key in missing
+            }
         return self._loaded
-
-
-def _read_columns(keys: set[str], metadata: Iterable[Any]) -> dict[str, Column]:
-    """In one pass that keeps no document's metadata, which would cost memory and collections."""
-    gathered = {key: Gathered(key) for key in keys}
-    size = 0
-    for fields in metadata:
-        for found in gathered.values():
-            found.add(size, fields)
-        size += 1
-    return {key: Column(found, size) for key, found in gathered.items()}
 
 
 def _evaluate(filter: Filter, columns: dict[str, Column]) -> Array:

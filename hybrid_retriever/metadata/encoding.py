@@ -19,7 +19,8 @@ from hybrid_retriever.metadata.written import (
 )
 
 # Keys that mark what JSON has no type for. Users' keys may not begin with NUL.
-DATE, CELL, TEXT, CODE = "\0date", "\0cell", "\0", "\0code"
+MARK = "\0"
+DATE, CELL, TEXT, CODE = (MARK + name for name in ("date", "cell", "", "code"))
 MARK_IN_JSON = '{"\\u0000'
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 

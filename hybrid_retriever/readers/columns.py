@@ -22,7 +22,9 @@ class Columns(NamedTuple):
     id: str | None
     title: str | None
     prose: Sequence[str]
-    labelled: Sequence[str] = ()  # follow the prose, as `name: value`, and are metadata too
+    labelled: Sequence[
+        str
+    ] = ()  # with no prose, the text is `name: value` for these, and metadata too
 
     @classmethod
     def choose(cls, names: Collection[str], options: ReadOptions) -> "Columns":
@@ -31,12 +33,7 @@ class Columns(NamedTuple):
         if not (named or usual):
             return cls.without_prose(names, options)
         id = _for_role("id", ID_NAMES, names, options)
-        title = _for_role("title", TITLE_NAMES, names, options)
-        if not usual:
-            return cls(id, title, named)
-        # A description is of something that the other columns name, as a part's number does.
-        others = [name for name in names if name not in (id, title, usual, "metadata")]
-        return cls(id, title, [usual], others if folded(usual) == "description" else ())
+        return cls(id, _for_role("title", TITLE_NAMES, names, options), [usual] if usual else named)
 
     @classmethod
     def without_prose(cls, names: Collection[str], options: ReadOptions) -> "Columns":
@@ -45,8 +42,8 @@ class Columns(NamedTuple):
 
     @property
     def telling(self) -> Sequence[str]:
-        """A row with none of these is a total, units or a note. Its first cell names a part."""
-        return [*self.prose, *self.labelled[:1]] if self.prose else self.labelled
+        """A row with none of these is a total, units or a note."""
+        return self.prose or self.labelled
 
     def has(self, name: str) -> bool:
         """Whether the column has a role, and so is not metadata."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from hybrid_retriever.documents import Array, Hit
-from hybrid_retriever.search.view import Candidate
+from hybrid_retriever.search.view import Candidate, Reach
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery
@@ -37,14 +37,14 @@ class Corpus(Protocol):
     def words(self, likenesses: Sequence[Likeness]) -> list[Counter[str]]: ...
 
     def sparse(
-        self, query: KeywordQuery, statistics: Statistics, formula: Formula, depth: int
+        self, query: KeywordQuery, statistics: Statistics, formula: Formula, reach: Reach
     ) -> list[Candidate]: ...
 
     def closeness(
         self, query: KeywordQuery, weights: Array, candidates: Sequence[Candidate]
     ) -> list[float]: ...
 
-    def dense(self, vector: Array, depth: int) -> list[Candidate]: ...
+    def dense(self, vector: Array, reach: Reach) -> list[Candidate]: ...
 
     def passages_of(self, ids: Sequence[str]) -> list[Candidate]: ...
 

@@ -1,7 +1,7 @@
 """The ranked lists that go into fusion. No leg sees another's results."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from itertools import count
 from typing import NamedTuple, TypeAlias
 
@@ -9,7 +9,7 @@ from hybrid_retriever.documents import Array
 from hybrid_retriever.filters.values import magnitudes, values_at
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.request import DEFINITION, LEGS, RERANK, Request
-from hybrid_retriever.search.view import Candidate
+from hybrid_retriever.search.view import Candidate, Reach, per_document
 from hybrid_retriever.sparse.formula import Statistics
 from hybrid_retriever.sparse.query import KeywordQuery
 
@@ -43,22 +43,25 @@ def sparse_leg(
     ranking = request.ranking
     rescored = PROXIMITY_DEPTH if ranking.proximity and len(query.sequence) > 1 else 0
 
-    def fetch(size: int) -> list[Candidate]:
-        found = corpus.sparse(query, statistics, ranking, max(size, rescored))
-        if top := found[:rescored]:
-            # A bonus only raises the leaders, so they stay ahead of the rest.
-            bonuses = corpus.closeness(query, query.weights(ranking, statistics), top)
-            found[:rescored] = sorted(
-                Candidate(loss - ranking.proximity * bonus, id, start, part, row)
-                for (loss, id, start, part, row), bonus in zip(top, bonuses, strict=True)
-            )
-        return found
-
-    return _deep_enough(corpus, fetch, request, depth)
+    reach = reach_of(request, depth, rescored)
+    found = corpus.sparse(query, statistics, ranking, reach)
+    if top := found[:rescored]:
+        # A bonus only raises the leaders, so they stay ahead of the rest.
+        bonuses = corpus.closeness(query, query.weights(ranking, statistics), top)
+        found[:rescored] = sorted(
+            Candidate(loss - ranking.proximity * bonus, id, start, part, row)
+            for (loss, id, start, part, row), bonus in zip(top, bonuses, strict=True)
+        )
+    return list(per_document(found, reach.most)[:depth])
 
 
 def dense_leg(corpus: Corpus, vector: Array, request: Request, depth: int) -> list[Candidate]:
-    return _deep_enough(corpus, lambda size: corpus.dense(vector, size), request, depth)
+    return corpus.dense(vector, reach_of(request, depth))[:depth]
+
+
+def reach_of(request: Request, depth: int, head: int = 0) -> Reach:
+    """One long document must not crowd out the rest."""
+    return Reach(depth, 1 if request.unit == "document" else request.max_per_document, head)
 
 
 def brought_leg(corpus: Corpus, name: str, request: Request, best: dict[bytes, Candidate]) -> Leg:
@@ -101,33 +104,3 @@ def rerank_leg(
     ]
     scored.sort(key=lambda each: each.loss)  # ties keep the fused order
     return Leg.of(RERANK, request.ranking.weights.get(RERANK, weight), scored, request)
-
-
-def per_document(candidates: Sequence[Candidate], most: int | None) -> Sequence[Candidate]:
-    """`candidates` with at most `most` of each document."""
-    if most is None:
-        return candidates
-    seen: dict[bytes, int] = {}
-    kept = []
-    for candidate in candidates:
-        id = candidate.id
-        seen[id] = times = seen.get(id, 0) + 1
-        if times <= most:
-            kept.append(candidate)
-    return kept
-
-
-def _deep_enough(
-    corpus: Corpus, fetch: Callable[[int], list[Candidate]], request: Request, depth: int
-) -> list[Candidate]:
-    """Fetch more until `depth` are left, so that one long document cannot crowd out the rest."""
-    most = 1 if request.unit == "document" else request.max_per_document
-    if most is None or corpus.passages == corpus.documents:
-        return fetch(depth)[:depth]
-    size = 2 * depth
-    while True:
-        found = fetch(size)
-        kept = per_document(found, most)
-        if len(kept) >= depth or len(found) < size:
-            return list(kept[:depth])
-        size *= 4

@@ -3,9 +3,8 @@
 import re
 
 from hybrid_retriever.search.corpus import Corpus
-from hybrid_retriever.search.legs import per_document
 from hybrid_retriever.search.request import Request
-from hybrid_retriever.search.view import Candidate
+from hybrid_retriever.search.view import Candidate, Reach, per_document
 from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.text.definitions import definition_mark
 
@@ -25,5 +24,7 @@ def definitions_of(corpus: Corpus, query: str, request: Request) -> list[Candida
     # A custom analyzer may cut the mark into pieces, which any number could match.
     if len(mark.terms) != 1 or not statistics.frequencies[0]:
         return []
-    found = corpus.sparse(mark, statistics, request.ranking, MOST_DEFINITIONS)
+    found = corpus.sparse(mark, statistics, request.ranking, Reach(MOST_DEFINITIONS))[
+        :MOST_DEFINITIONS
+    ]
     return list(per_document(found, 1 if request.unit == "document" else None))

@@ -12,7 +12,7 @@ from hybrid_retriever.search.diversity import diversify
 from hybrid_retriever.search.legs import WHOLE, Key, Leg
 from hybrid_retriever.search.names import DEFINITION_WEIGHT, definitions_of
 from hybrid_retriever.search.request import DEFINITION, RERANK, Request
-from hybrid_retriever.search.view import Candidate
+from hybrid_retriever.search.view import Candidate, per_document
 from hybrid_retriever.search.weights import leg_weights
 from hybrid_retriever.search.wording import Query
 
@@ -123,7 +123,7 @@ def _shortlist(
         vectors = pending.vectors_of(corpus, request, passages, _wanted(request))
         near = vectors @ query.vector >= request.min_similarity
         passages = list(compress(passages, near))
-    passages = legs.per_document(passages, request.max_per_document)[: _wanted(request)]
+    passages = per_document(passages, request.max_per_document)[: _wanted(request)]
     return {keys[passage]: passage for passage in passages}
 
 

@@ -1,9 +1,10 @@
 """A snapshot as one search sees it: through its filter and its required phrases."""
 
+import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count, repeat
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from hybrid_retriever.store.snapshot import Snapshot
 
 PART = 1 << 32  # a row's id in a ranked list is its part's number times this, plus the row
 
+Masks: TypeAlias = list[Array | None]  # for each part, the rows that may be returned
+
 
 class Candidate(NamedTuple):
     """A passage in a leg's list. Tuples sort best first, with ties by (id, start)."""
@@ -30,6 +33,28 @@ class Candidate(NamedTuple):
     start: int
     part: int
     row: int
+
+
+class Reach(NamedTuple):
+    """How far a leg's list must go: its best `head`, and `depth` with `most` of each document."""
+
+    depth: int
+    most: int | None = None
+    head: int = 0
+
+
+def per_document(candidates: Sequence[Candidate], most: int | None) -> Sequence[Candidate]:
+    """`candidates` with at most `most` of each document."""
+    if most is None:
+        return candidates
+    seen: dict[bytes, int] = {}
+    kept = []
+    for candidate in candidates:
+        id = candidate.id
+        seen[id] = times = seen.get(id, 0) + 1
+        if times <= most:
+            kept.append(candidate)
+    return kept
 
 
 class View:
@@ -76,14 +101,16 @@ class View:
         return found
 
     def sparse(
-        self, query: KeywordQuery, statistics: Statistics, formula: Formula, depth: int
+        self, query: KeywordQuery, statistics: Statistics, formula: Formula, reach: Reach
     ) -> list[Candidate]:
         parts = [part.keywords for part in self._parts]
         numbers = [part.look_up(query.terms) for part in parts]
         weights, totals = query.weights(formula, statistics), statistics.totals
-        first_ids = count(0, PART)
-        found = best_rows(parts, numbers, self._masks, first_ids, weights, formula, totals, depth)
-        return self._candidates(found)[:depth]
+
+        def best(masks: Masks, k: int) -> RankedList:
+            return best_rows(parts, numbers, masks, count(0, PART), weights, formula, totals, k)
+
+        return self._reaching(best, reach)
 
     def closeness(
         self, query: KeywordQuery, weights: Array, candidates: Sequence[Candidate]
@@ -95,14 +122,8 @@ class View:
             result[here] = self._parts[number].keywords.closeness(query, weights, all_rows[here])
         return result.tolist()
 
-    def dense(self, vector: Array, depth: int) -> list[Candidate]:
-        scanners, masks, first_ids = [], [], []
-        for number, (part, mask) in enumerate(zip(self._parts, self._masks, strict=True)):
-            for scanner, held in part.segment.scanners():
-                scanners.append(scanner)
-                masks.append(mask if held is None else held if mask is None else mask & held)
-                first_ids.append(number * PART)
-        return self._candidates(nearest(scanners, masks, first_ids, vector, depth))[:depth]
+    def dense(self, vector: Array, reach: Reach) -> list[Candidate]:
+        return self._reaching(functools.partial(self._nearest, vector), reach)
 
     def passages_of(self, ids: Sequence[str]) -> list[Candidate]:
         """All that the view allows of these documents, in order of (id, start)."""
@@ -153,8 +174,7 @@ class View:
                 return part.segment.entry(document)
         return None
 
-    def _with_phrases(self, phrases: Sequence[str]) -> list[Array | None]:
-        """For each part, the rows that a search may return."""
+    def _with_phrases(self, phrases: Sequence[str]) -> Masks:
         parsed = [parse_query(self.analyzer, phrase) for phrase in phrases]
         if not all(phrase.sequence for phrase in parsed):
             raise InputError("a required phrase must hold at least one word")
@@ -166,6 +186,42 @@ class View:
                 mask = holders if mask is None else mask & holders
             masks.append(mask)
         return masks
+
+    def _nearest(self, vector: Array, allowed: Masks, k: int) -> RankedList:
+        scanners, masks, first_ids = [], [], []
+        for number, (part, mask) in enumerate(zip(self._parts, allowed, strict=True)):
+            for scanner, held in part.segment.scanners():
+                scanners.append(scanner)
+                masks.append(mask if held is None else held if mask is None else mask & held)
+                first_ids.append(number * PART)
+        return nearest(scanners, masks, first_ids, vector, k)
+
+    def _reaching(self, best: Callable[[Masks, int], RankedList], reach: Reach) -> list[Candidate]:
+        """Search again without the documents that have given their share, until enough have."""
+        depth, most, head = reach
+        if most is None or self.passages == self.documents:
+            size = max(depth, head)
+            return self._candidates(best(self._masks, size))[:size]
+        size, masks = max(2 * depth, head), self._masks
+        first = latest = self._candidates(best(masks, size))[:size]
+        kept = per_document(first, most)
+        while len(latest) == size and len(kept) < depth:
+            masks = self._without(masks, kept, most)
+            latest = self._candidates(best(masks, size))[:size]
+            kept = per_document([*kept, *latest], most)
+        return sorted({*first[:head], *kept})
+
+    def _without(self, masks: Masks, taken: Sequence[Candidate], most: int) -> Masks:
+        """Also without the other passages of a document that has `most` of them taken."""
+        narrower = [
+            np.ones(part.keywords.size, np.bool_) if mask is None else mask.copy()
+            for part, mask in zip(self._parts, masks, strict=True)
+        ]
+        times = Counter(each.id for each in taken)
+        for _, id, _, part, row in taken:
+            rows = self._parts[part].segment.rows_around(row) if times[id] >= most else row
+            narrower[part][rows] = False
+        return list(narrower)
 
     def _candidates(self, found: RankedList) -> list[Candidate]:
         numbers, all_rows = np.divmod(found.ids, PART)

@@ -5,7 +5,7 @@ Nothing is used before it is verified, and a large file is verified only where i
 
 import mmap
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -64,7 +64,7 @@ def damaged(path: object, cause: object) -> StorageError:
     )
 
 
-class Arrays:
+class Arrays(Mapping[str, Array]):
     """Arrays that are known to be whole. `MappedArrays` gives the same calls their meaning."""
 
     def __init__(self, arrays: Mapping[str, Array]) -> None:
@@ -72,6 +72,15 @@ class Arrays:
 
     def __getitem__(self, name: str) -> Array:
         return self.unverified[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.unverified
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.unverified)
+
+    def __len__(self) -> int:
+        return len(self.unverified)
 
     def between(self, name: str, start: int, end: int) -> Array:
         return self.unverified[name][start:end]

@@ -18,6 +18,7 @@ from hybrid_retriever.dense.scan import Scanner, Vectors
 from hybrid_retriever.documents import Array, Passage
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.filters.masks import ColumnCache
+from hybrid_retriever.filters.tabulating import stored_columns
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse.postings import Postings
 from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
@@ -28,7 +29,7 @@ from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import keyword_fields
 from hybrid_retriever.text.places import with_places
 
-LAYOUT = 4  # of the derived arrays; raise it when they change, and they are rebuilt
+LAYOUT = 5  # of the derived arrays; raise it when they change, and they are rebuilt
 NO_FINGERPRINT = b""
 NO_VECTORS = np.empty((0, 0), np.float32)
 PARSED_AT_ONCE = 64  # documents' metadata: few enough to be freed before a garbage collection
@@ -88,6 +89,7 @@ def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Arra
         **_dense_arrays(vectors, has_vector, fingerprints),
         **Postings.build(chunks.tokens(analyzer))._asdict(),
         **Vocabulary.build(analyzer, chunks)._asdict(),
+        **stored_columns([entry.metadata for entry in entries]),
     }
 
 
@@ -104,7 +106,7 @@ class Segment:
         self._late = NO_VECTORS  # a row for each passage, in use where `_is_late`
         self._is_late = np.zeros_like(self.has_vector)
         self.characters = len(arrays.unverified["texts"]) + len(arrays.unverified["metadata"])
-        self._columns = ColumnCache()
+        self._columns = ColumnCache(arrays)
 
     def keywords(self) -> LivePostings:
         postings = Postings._make(map(self._in_part_or_whole, Postings._fields))
@@ -170,6 +172,11 @@ class Segment:
 
     def rows(self, documents: Iterable[int]) -> Array:
         return np.array([row for document in documents for row in self._rows(document)], np.int64)
+
+    def rows_around(self, row: int) -> slice:
+        """Those of the same document."""
+        rows = self._rows(self.owners[row])
+        return slice(rows.start, rows.stop)
 
     def matching(self, filter: Filter) -> Array:
         """A mask over the documents."""

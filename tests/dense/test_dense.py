@@ -59,3 +59,15 @@ def test_bad_vectors_are_refused(vector, message):
         with pytest.raises(HybridRetrieverError, match=message):
             call(vector)
     assert len(index) == 0
+
+
+def test_near_copies_are_told_apart():
+    rng = np.random.default_rng(0)
+    vectors = rng.normal(size=(COMPRESS_FROM + 1000, 128))
+    vectors[:3000] = vectors[0] + 0.05 * rng.normal(size=(3000, 128))  # as templated texts give
+    index = DenseIndex(128)
+    index.add(vectors)
+    for row in range(0, 3000, 150):
+        expected = np.argsort(-cosines(vectors, vectors[row]))[:10]
+        found = index.search(vectors[row]).ids
+        assert found[0] == row and np.isin(found, expected).mean() >= 0.9

@@ -258,10 +258,8 @@ def test_a_doubtful_header_is_reported(saved, caplog, content, note):
     assert note in caplog.text
 
 
-def test_a_description_is_searched_with_what_it_describes(saved):
-    content = "id,sku,description,price\n,,,$\na,GX-200,Seals the pump.,4.5\nb,GX-300,,6\n"
-    assert fields(saved("a.csv", content)) == [
-        ("a", "", "Seals the pump.\n\nsku: GX-200\nprice: 4.5", {"sku": "GX-200", "price": 4.5}),
-        ("b", "", "sku: GX-300\nprice: 6", {"sku": "GX-300", "price": 6}),
-    ]
-    assert saved("a.csv", content, text_columns="description")[0].text == "Seals the pump."
+def test_columns_beside_a_description_reach_no_prompt_unasked(saved):
+    content = "id,sku,description,cost\n,,,$\na,GX-200,Seals the pump.,4.5\n"
+    row = ("a", "", "Seals the pump.", {"sku": "GX-200", "cost": 4.5})
+    assert fields(saved("a.csv", content)) == [row]
+    assert saved("a.csv", content, text_columns=["sku", "description"])[0].text.startswith("GX")

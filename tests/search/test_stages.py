@@ -179,3 +179,21 @@ def test_a_reranker_reads_each_part_of_a_table_under_its_header():
 
     [hit] = retriever.search("Depot50", k=1, rerank=names_columns)
     assert "Pallets" not in hit.text and hit.legs["rerank"].score == 1
+
+
+@pytest.mark.parametrize("mode", ["sparse", "dense"])
+@pytest.mark.parametrize("most", [1, 3])
+def test_a_cap_equals_thinning_the_whole_ranking(mode, most):
+    dice, words = np.random.default_rng(0), [f"w{n}" for n in range(12)]
+    retriever = HybridRetriever(model=WordEncoder(), passage_tokens=8)
+    for n in range(12):  # the earlier the document, the better all its passages
+        lines = (" ".join(dice.choice(words[: n + 2], 3)) for _ in range(70))
+        retriever.add(Document("\f".join(lines), f"d{n}"))
+    seen, expected = [], []
+    for hit in retriever.search("w0 w1", 1000, mode=mode):
+        seen.append(hit.id)
+        if seen.count(hit.id) <= most:
+            expected.append((hit.id, hit.start, hit.score))
+    for k in (5, 30):
+        hits = retriever.search("w0 w1", k, mode=mode, max_per_document=most)
+        assert [(hit.id, hit.start, hit.score) for hit in hits] == expected[:k]

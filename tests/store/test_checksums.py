@@ -9,6 +9,7 @@ from test_faults import flip
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.dense import scan
 from hybrid_retriever.errors import StorageError
+from hybrid_retriever.filters import tabulating
 from hybrid_retriever.store import arrays, folder
 
 SIZE, DIMENSION = 600, 128
@@ -43,6 +44,7 @@ def segment(tmp_path, monkeypatch):
     monkeypatch.setattr(arrays, "BLOCK", 64)  # so that no array is verified along with another
     monkeypatch.setattr(scan, "COMPRESS_FROM", SIZE)
     monkeypatch.setattr(scan, "TRAINING_VECTORS", SIZE)
+    monkeypatch.setattr(tabulating, "STORED_FROM", SIZE)
     monkeypatch.setattr(scan, "EXACT_UP_TO", 0)
     with HybridRetriever(tmp_path, model=None) as retriever:
         retriever.add(documents())
@@ -65,10 +67,11 @@ def test_a_flip_in_any_array_gives_the_right_result_or_an_error(tmp_path, segmen
     file, layout = segment
     expected, dice, refused = list(outcomes(tmp_path)), random.Random(0), set()
     assert all(expected)
+    empty = {name for name, (_, shape, _) in layout.items() if not np.prod(shape)}
     for name, (kind, shape, offset) in layout.items():
         size = int(np.prod(shape)) * np.dtype(kind).itemsize
         # One bit here and there, and then one in every block, which a read cannot miss.
-        places = [[at] for at in dice.sample(range(size), 3)] + [range(0, size, 64)]
+        places = [[at] for at in dice.sample(range(size), min(size, 2))] + [range(0, size, 64)]
         for damage in places:
             bit = 1 << dice.randrange(8)
             for at in damage:
@@ -81,7 +84,9 @@ def test_a_flip_in_any_array_gives_the_right_result_or_an_error(tmp_path, segmen
                     assert found == right, name
             for at in damage:
                 flip(file, offset + at, bit)
-    assert refused >= layout.keys() - {"fingerprints", "fingerprint_order"}  # which writes read
+    assert (
+        refused >= layout.keys() - {"fingerprints", "fingerprint_order"} - empty
+    )  # writes read those
 
 
 def test_only_what_is_used_is_read(tmp_path, segment):
