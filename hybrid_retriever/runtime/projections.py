@@ -13,7 +13,7 @@ def find_linear_layers(graph: Graph) -> None:
     readers = graph.readers()
     for node in graph.nodes("MatMul"):
         weight = graph.constants.get(node.inputs[1])
-        if weight is None or weight.ndim != 2:
+        if weight is None or weight.ndim != 2 or node.inputs[0] not in graph.producers:
             continue
         result, bias = node.output, np.zeros(weight.shape[1], np.float32)
         match readers[result]:

@@ -26,5 +26,6 @@ def freeze_shapes(graph: Graph, short: Feed, full: Feed) -> None:
         if shapes.get(node.inputs[0]) == shapes[node.output]:
             graph.replace(node.output, node.inputs[0])
     for name in bounds:
-        if np.array_equal(*seen[name]):
-            graph.replace(name, graph.constant(seen[name][0]), slices)
+        one, other = seen[name]
+        if np.array_equal(one, other):
+            graph.replace(name, graph.constant(one), slices)
