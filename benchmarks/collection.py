@@ -14,15 +14,14 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from benchmarks.peers import joined
-from benchmarks.vectors import MINILM, CachedEncoder, cache_folder, plain_vectors
+from benchmarks.vectors import EDITION, MINILM, CachedEncoder, cache_folder, plain_vectors
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.documents import Array
 from hybrid_retriever.evaluation.label_files import CorpusFile, Labels, read_beir, read_queries
 from hybrid_retriever.evaluation.metrics import Judge
-from hybrid_retriever.runtime.models import RECIPE
 from hybrid_retriever.store.catalogue import FORMAT
 
-PEERS = ("glue", "bm25s", "bm25q", "tantivy", "lancedb")
+PEERS = ("tuned-glue", "glue", "bm25s", "bm25q", "tantivy", "lancedb")
 BLOCK = 50_000  # vectors derived at a time
 
 
@@ -36,7 +35,7 @@ class Collection:
     without: Sequence[str] = ()
 
     def has(self, peer: str) -> bool:
-        return peer not in self.without and bool(find_spec("bm25s" if peer == "glue" else peer))
+        return peer not in self.without and bool(find_spec("bm25s" if "glue" in peer else peer))
 
     @cached_property
     def size(self) -> int:
@@ -99,7 +98,7 @@ class Collection:
     def cache(self) -> Path:
         corpus = (self.folder / "corpus.jsonl").resolve()
         key = corpus, corpus.stat().st_mtime_ns, self.model, min(self.sample, self.size)
-        digest = xxh3_64_hexdigest(repr((key, FORMAT, RECIPE)).encode())
+        digest = xxh3_64_hexdigest(repr((key, FORMAT, EDITION)).encode())
         return cache_folder() / f"{corpus.parent.name}-{digest}"
 
     @property

@@ -11,12 +11,16 @@ import faiss
 import numpy as np
 import Stemmer
 
+from benchmarks.quantised import quantised
 from benchmarks.vectors import MINILM, encode, plain_vectors
+from hybrid_retriever import DenseIndex
 from hybrid_retriever.documents import Array
 from hybrid_retriever.parallel import cores
 
 DEPTH = 100  # hits a leg, as in this package
 RRF_K = 60
+TRAINING_VECTORS = 4_096
+RECALL_SLACK = 0.001  # so near counts as equal
 
 
 def joined(title: str, text: str) -> str:
@@ -99,28 +103,73 @@ def words_only(query: str) -> str:
 class Glue:
     """What a careful user writes: bm25s, `SentenceTransformer.encode`, `IndexFlatIP` and RRF.
 
-    `vectors` stand in for those of `texts`, which otherwise come through the cache.
+    `vectors` stand in for those of `texts`, which otherwise come through the cache. `sparse` is
+    their keyword index, if there is one already.
     """
 
     def __init__(
-        self, texts: Sequence[str], model: str = MINILM, vectors: Array | None = None
+        self,
+        texts: Sequence[str],
+        model: str = MINILM,
+        vectors: Array | None = None,
+        sparse: Bm25s | None = None,
     ) -> None:
         self.texts = texts
         self.model = model
-        self.sparse = Bm25s(texts)
-        vectors = plain_vectors(model, texts) if vectors is None else vectors
+        self.sparse = sparse or Bm25s(texts)
+        vectors = self._embed_passages() if vectors is None else vectors
         self.dense = faiss.IndexFlatIP(vectors.shape[1])
         self.dense.add(vectors)
 
     def search(self, query: str, k: int = 10, vector: Array | None = None) -> list[int]:
         """`vector` stands in for the query's, where time is not measured."""
-        vector = encode(self.model, [query])[0] if vector is None else vector
+        vector = self._embed_query(query) if vector is None else vector
         nearest = self.dense.search(vector[None], min(DEPTH, len(self.texts)))[1][0]
         scores: defaultdict[int, float] = defaultdict(float)
         for leg in (self.sparse.search(query, DEPTH), nearest):
             for rank, row in enumerate(leg.tolist(), 1):
                 scores[row] += 1 / (RRF_K + rank)
         return sorted(scores, key=scores.__getitem__, reverse=True)[:k]
+
+    def _embed_passages(self) -> Array:
+        return plain_vectors(self.model, self.texts)
+
+    def _embed_query(self, query: str) -> Array:
+        vector: Array = encode(self.model, [query])[0]
+        return vector
+
+
+class TunedGlue(Glue):
+    """What an expert writes: the same, on an int8 graph, and with a fast scan of many vectors."""
+
+    def use_fast_scan(self, queries: Sequence[str]) -> tuple[float, float]:
+        """Refine the shortest list that finds as many neighbours as this package's search does.
+
+        Returns its recall and ours, of the exact neighbours of `queries`.
+        """
+        vectors = self.dense.reconstruct_n()
+        asked = np.stack([self._embed_query(query) for query in queries])
+        exact = self.dense.search(asked, DEPTH)[1]
+
+        def recall(found: Any) -> float:
+            return float(np.mean([np.isin(*pair) for pair in zip(exact, found, strict=True)]))
+
+        ours = DenseIndex(self.dense.d)
+        ours.add(vectors)
+        wanted = recall([ours.search(vector, DEPTH).ids for vector in asked])
+        # For unit vectors, distance ranks as cosine does, and needs shorter lists.
+        self.dense = faiss.index_factory(self.dense.d, f"PQ{self.dense.d // 2}x4fs,RFlat")
+        self.dense.train(vectors[:: -(-len(vectors) // TRAINING_VECTORS)])
+        self.dense.add(vectors)
+        while (reached := recall(self.dense.search(asked, DEPTH)[1])) < wanted - RECALL_SLACK:
+            self.dense.k_factor *= 1.25
+        return reached, wanted
+
+    def _embed_passages(self) -> Array:
+        return quantised(self.model).cached_passages(self.texts)
+
+    def _embed_query(self, query: str) -> Array:
+        return quantised(self.model).query(query)
 
 
 class Lance:
@@ -147,6 +196,6 @@ class Lance:
 
     def search(self, query: str, k: int = 10) -> list[int]:
         search = self._table.search(query_type="hybrid").vector(encode(self.model, [query])[0])
-        # Its limit is also each leg's depth. Like glue, it is spared fetching the texts.
-        hits = search.text(words_only(query)).select(["row"]).limit(DEPTH).to_arrow()
-        return list(hits["row"][:k].to_pylist())
+        # Its limit is also each leg's depth, which spares it work. Like glue, it fetches no texts.
+        hits = search.text(words_only(query)).select(["row"]).limit(k).to_arrow()
+        return list(hits["row"].to_pylist())

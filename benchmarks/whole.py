@@ -1,20 +1,24 @@
 """Sections that time the whole retriever."""
 
-import dataclasses
 import functools
 import random
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 
 from benchmarks.collection import Collection
-from benchmarks.peers import Glue, Lance
+from benchmarks.peers import DEPTH, Glue, Lance, TunedGlue
+from benchmarks.quantised import quantised
 from benchmarks.results import OURS, Row
 from benchmarks.timing import Systems, in_turns
-from benchmarks.vectors import MINILM, encode
+from benchmarks.vectors import encode
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.dense.encoders import Embedder
+from hybrid_retriever.dense.scan import COMPRESS_FROM
+from hybrid_retriever.documents import Array
 from hybrid_retriever.settings import Recipe
 
+K = 10  # hits, of every system
+GLUES = {"tuned glue": TunedGlue, "glue": Glue}
 TURN = 25  # queries
 SHARES = (0.001, 0.1, 0.9)
 
@@ -26,28 +30,38 @@ def build(data: Collection) -> Iterator[Row]:
 
 def query(data: Collection) -> Iterator[Row]:
     """Text in, ten hits out; the median."""
-    peers: Systems[str] = {}
-    if data.has("glue"):
-        peers["glue"] = Glue(data.texts, data.model, data.vectors).search
-        if data.model != MINILM:
-            vectors = dataclasses.replace(data, model=MINILM).vectors
-            peers["glue on MiniLM"] = Glue(data.texts, MINILM, vectors).search
-    if data.has("lancedb"):
-        peers["LanceDB"] = Lance(data.texts, data.model, data.vectors, data.cache / "lance").search
     queries = data.queries()
+    peers: dict[str, Glue | Lance] = dict(_glues(data))
+    recalls = {}
+    for name, peer in peers.items():
+        if isinstance(peer, TunedGlue) and data.size >= COMPRESS_FROM:
+            theirs, ours = peer.use_fast_scan(list(queries.values()))
+            recalls[name] = f"fast scan at recall@{DEPTH} {theirs:.3f}, beside our {ours:.3f}"
+    if data.has("lancedb"):
+        peers["LanceDB"] = Lance(data.texts, data.model, data.vectors, data.cache / "lance")
     with HybridRetriever(data.index) as retriever:
         # Documents are what the peers return, and what is judged.
-        systems: Systems[str] = {OURS: functools.partial(retriever.search, unit="document")}
-        systems |= peers
+        systems: Systems[str] = {OURS: functools.partial(retriever.search, k=K, unit="document")}
+        systems |= {name: functools.partial(peer.search, k=K) for name, peer in peers.items()}
         timed = in_turns(systems, list(queries.values()), warm_up=data.warm_up, turn=TURN)
     for name, times in timed.items():
         found = [[h.id for h in r] if name == OURS else data.ids(r) for r in times.results]
-        note = "" if data.is_derived else data.quality(queries, found)
-        yield Row("whole query", name, times.median_ms, "ms", note)
+        notes = [recalls.get(name), "" if data.is_derived else data.quality(queries, found)]
+        yield Row("whole query", name, times.median_ms, "ms", ", ".join(filter(None, notes)))
+
+
+def _glues(data: Collection) -> Iterator[tuple[str, Glue]]:
+    """Each has vectors of its own making, unless they are derived."""
+    sparse = None
+    for name, kind in GLUES.items():
+        if data.has(name.replace(" ", "-")):
+            glue = kind(data.texts, data.model, data.vectors if data.is_derived else None, sparse)
+            sparse = glue.sparse
+            yield name, glue
 
 
 def indexing(data: Collection) -> Iterator[Row]:
-    """The whole job, to a folder, against only embedding the same passages. Nothing is cached."""
+    """From documents to a folder. Glue is handed the same passages, and keeps all in memory."""
     embedder = Embedder(Recipe(data.model))
     chunker = embedder.chunker()
     sample = random.Random(0).sample(data.documents, min(data.size, data.most_indexed))
@@ -60,16 +74,19 @@ def indexing(data: Collection) -> Iterator[Row]:
         ):
             retriever.add(documents)
 
-    def embed(function: Callable[[list[str]], object], documents: Sequence[Document]) -> None:
-        function([text for document in documents for text in passages[document.id]])
+    def texts_of(documents: Sequence[Document]) -> list[str]:
+        return [text for document in documents for text in passages[document.id]]
+
+    def glue(embed: Callable[[list[str]], Array], documents: Sequence[Document]) -> None:
+        texts = texts_of(documents)
+        Glue(texts, data.model, embed(texts))
 
     systems: Systems[Sequence[Document]] = {OURS: index}
-    systems["encode alone"] = functools.partial(embed, functools.partial(encode, data.model))
-    systems["our encoder alone"] = functools.partial(embed, embedder.encoder.encode_documents)
-    if data.model != MINILM:
-        systems["encode alone on MiniLM"] = functools.partial(
-            embed, functools.partial(encode, MINILM)
-        )
+    if data.has("tuned-glue"):
+        systems["tuned glue"] = functools.partial(glue, quantised(data.model).passages)
+    if data.has("glue"):
+        systems["glue"] = functools.partial(glue, functools.partial(encode, data.model))
+    systems["our encoder alone"] = lambda batch: embedder.encoder.encode_documents(texts_of(batch))
     count = sum(map(len, passages.values()))
     for name, times in in_turns(systems, [sample[::2], sample[1::2]], warm_up=[sample[:2]]).items():
         rate = count / sum(times.seconds)

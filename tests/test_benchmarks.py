@@ -12,7 +12,7 @@ for library in ("matplotlib", "psutil", "threadpoolctl"):
 
 from benchmarks import __main__ as speed  # noqa: E402
 from benchmarks import features, quality, report  # noqa: E402
-from benchmarks.collection import Collection, derive  # noqa: E402
+from benchmarks.collection import PEERS, Collection, derive  # noqa: E402
 from benchmarks.results import OURS, Results, Row, comparison  # noqa: E402
 from benchmarks.timing import in_turns  # noqa: E402
 from benchmarks.vectors import cached  # noqa: E402
@@ -55,8 +55,8 @@ def test_every_system_finds_the_right_documents(folder, tmp_path):
     assert list(sections) == ["query", "bm25", "indexing", "filters", "dense"]
 
     judged = [row for row in sections["query"] + sections["bm25"] if "query" in row.case]
-    installed = set(filter(Collection(folder).has, ["glue", "lancedb", "bm25s", "tantivy"]))
-    assert {row.system.lower() for row in judged} == {OURS, *installed}
+    installed = set(filter(Collection(folder).has, PEERS)) - {"bm25q"}
+    assert {row.system.lower().replace(" ", "-") for row in judged} == {OURS, *installed}
     assert all(row.note.endswith(f"nDCG@10 {NDCG}") for row in judged)
     assert [row.note for row in sections["dense"]] == ["recall@4 1.000"] * 2
     assert all(row.note.endswith("over 4") for row in sections["indexing"])
