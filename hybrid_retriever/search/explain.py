@@ -53,7 +53,7 @@ class Explanation:
     def __str__(self) -> str:
         blocks = [printable(f"{self.id}: {self.summary}")]
         if self.pending:
-            among = ", with some of this document" if self.is_pending else ""
+            among = ", some of this document's among them" if self.is_pending else ""
             blocks.append(f"{self.pending:,} passages are not embedded yet{among}.")
         if self.corrections:
             blocks.append(text_table(["typed", "searched_for"], self.corrections.items()))

@@ -33,6 +33,8 @@ def evened_out(corpus: Corpus, sparse: Leg, dense: Leg) -> list[Leg]:
         return [sparse, dense]
     share = 1 - corpus.pending / corpus.passages
     weight = dense.weight * share**2  # the model can order only the pairs that both have a vector
+    scale = (sparse.weight + dense.weight) / (sparse.weight + weight)  # beside any further lists
+    sparse, weight = sparse._replace(weight=sparse.weight * scale), weight * scale
     # A pending passage has its keyword rank in place of a dense one.
     keys = list(compress(sparse.ranks, corpus.are_pending(list(sparse.candidates.values()))))
     stand_ins = {key: sparse.ranks[key] for key in keys}

@@ -152,7 +152,9 @@ class Searcher(ABC):
         if corpus.pending:
             request.embedder = self._embedder_for(corpus.settings.recipe)
             self._tell_of_pending(corpus, request)
-        elif request.diversity and corpus.passages and not corpus.settings.space.dimension:
+            return corpus, request
+        self._last_notice = ""
+        if request.diversity and corpus.passages and not corpus.settings.space.dimension:
             raise InputError("diversity needs vectors, and this index has none")
         return corpus, request
 

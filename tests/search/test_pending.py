@@ -59,11 +59,22 @@ def test_a_search_says_what_is_pending_inside_its_filter(caplog):
     ]
 
 
+def test_the_same_notice_comes_again_for_later_passages(caplog):
+    retriever = index(OLD)
+    for text in ("fig jam", "lime jam"):
+        retriever.add(Document(text, "old0"), wait=False)
+        retriever.search("jam")
+        retriever.catch_up()
+        retriever.search("jam")
+    assert len(caplog.messages) == 2
+
+
 def test_explain_tells_of_pending_passages_and_its_shares_add_up():
     retriever = index(OLD, NEW)
     for id, is_pending in [("pear", True), ("old1", False)]:
         why = retriever.explain("pear jam", id)
         assert (why.pending, why.is_pending) == (3, is_pending)
+        assert sum(each.weight for each in why.lists[:2]) == pytest.approx(2)
         assert sum(each.share for each in why.lists) == pytest.approx(why.score)
         assert "3 passages" in str(why)
     assert retriever.explain("jam", "old1", filter={"age": "old"}).pending == 0
