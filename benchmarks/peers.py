@@ -149,10 +149,11 @@ class TunedGlue(Glue):
         """
         vectors = self.dense.reconstruct_n()
         asked = np.stack([self._embed_query(query) for query in queries])
-        exact = self.dense.search(asked, DEPTH)[1]
+        # By score, since texts that are the same tie.
+        least = self.dense.search(asked, DEPTH)[0][:, -1:] - 1e-6
 
         def recall(found: Any) -> float:
-            return float(np.mean([np.isin(*pair) for pair in zip(exact, found, strict=True)]))
+            return float(np.mean(np.einsum("qkd,qd->qk", vectors[np.array(found)], asked) >= least))
 
         ours = DenseIndex(self.dense.d)
         ours.add(vectors)

@@ -13,6 +13,7 @@ for library in ("matplotlib", "psutil", "threadpoolctl"):
 from benchmarks import __main__ as speed  # noqa: E402
 from benchmarks import features, quality, report  # noqa: E402
 from benchmarks.collection import PEERS, Collection, derive  # noqa: E402
+from benchmarks.peers import TunedGlue  # noqa: E402
 from benchmarks.results import OURS, Results, Row, comparison  # noqa: E402
 from benchmarks.timing import in_turns  # noqa: E402
 from benchmarks.vectors import cached  # noqa: E402
@@ -73,6 +74,15 @@ def test_derived_vectors_are_declared_and_never_judged(folder, capsys):
     assert "2 documents were embedded" in printed
     assert "whole query" in printed
     assert "nDCG" not in printed
+
+
+def test_tuned_glue_scans_at_our_recall():
+    vectors = np.random.default_rng(0).normal(size=(700, 384)).astype(np.float32)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    glue = TunedGlue(["ferry"] * 1400, MINILM, np.vstack([vectors, vectors]))
+    theirs, ours = glue.use_fast_scan(list(QUERIES.values()))
+    assert theirs == ours == 1  # so few are scanned exactly
+    assert glue.dense.k_factor > 1
 
 
 def test_quality_tables(folder, capsys):
