@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import faiss
 import numpy as np
 
+from hybrid_retriever.dense.sketch import Sketch
 from hybrid_retriever.documents import Array, RankedList
 from hybrid_retriever.parallel import cached_property
 
@@ -14,6 +15,8 @@ COMPRESS_FROM = 8_192  # vectors; an exact scan of more would push the encoder o
 LEAST_DIMENSION = 128  # two bits a dimension cannot tell shorter vectors apart
 TRAINING_VECTORS = 4_096
 EXACT_UP_TO = 2_000  # allowed rows; scoring these costs about as much as a compressed scan
+SKETCH_FROM = 1_000  # rows
+SCANS_UNSKETCHED = 10
 MISPLACED = 0.2  # of a shortlist's best, beyond which it is made longer; 0.04 is usual
 NO_CODES = np.empty(0, np.uint8)
 
@@ -48,6 +51,7 @@ class Scanner:
         self.size, self.dimension = data.vectors.shape
         self.is_compressed = len(data.packed) > 0
         self._data = data
+        self._scans = 0
 
     def scores(self, query: Array, rows: Array) -> Array:
         """Exact cosines. Each is computed by itself, so it never depends on the other rows."""
@@ -57,6 +61,19 @@ class Scanner:
             pointers = map(faiss.swig_ptr, (scores, query, self.vectors, rows))
             faiss.fvec_inner_products_by_idx(*pointers, self.dimension, 1, len(rows))
         return scores
+
+    def contenders(self, query: Array, allowed: Array | None, k: int) -> Array:
+        """The allowed rows that an exact search for the best `k` has to score."""
+        rows = np.arange(self.size) if allowed is None else np.flatnonzero(allowed)
+        if self.size >= COMPRESS_FROM or len(rows) < max(SKETCH_FROM, 4 * k):
+            return rows
+        self._scans += 1  # a sketch costs some twenty scans, which a one-off search must not pay
+        return self._sketch.contenders(query, rows, k) if self._scans > SCANS_UNSKETCHED else rows
+
+    @cached_property
+    def _sketch(self) -> Sketch:
+        self._verify(np.arange(self.size))
+        return Sketch(self.vectors)
 
     def shortlist(self, padded: Array, allowed: Array | None, size: int) -> tuple[Array, Array]:
         """Approximate distances, and rows. Padding has row -1, and the largest distance."""
@@ -92,7 +109,7 @@ def nearest(
     size = 3 * k + 100  # of the shortlist that is scored exactly
     with _one_thread():
         while True:
-            chosen, guesses = _shortlist(scanners, masks, query, size)
+            chosen, guesses = _shortlist(scanners, masks, query, k, size)
             pairs = zip(scanners, chosen, strict=True)
             scores = np.concatenate([scanner.scores(query, rows) for scanner, rows in pairs])
             if guesses is None or _is_telling(guesses, scores):
@@ -107,7 +124,7 @@ def nearest(
 
 
 def _shortlist(
-    scanners: Sequence[Scanner], masks: Sequence[Array | None], query: Array, size: int
+    scanners: Sequence[Scanner], masks: Sequence[Array | None], query: Array, k: int, size: int
 ) -> tuple[list[Array], Array | None]:
     """Each scanner's rows to score, and their distances by the codes: NaN where none were used."""
     chosen: list[Array] = []
@@ -118,7 +135,7 @@ def _shortlist(
             approximate[number] = scanner.shortlist(_even(query[None]), mask, size)
             chosen.append(NO_CODES)
         else:
-            chosen.append(np.arange(scanner.size) if mask is None else np.flatnonzero(mask))
+            chosen.append(scanner.contenders(query, mask, k))
     if not approximate:
         return chosen, None
     distances = np.concatenate([distances for distances, _ in approximate.values()])

@@ -1,6 +1,7 @@
 """A snapshot as one search sees it: through its filter and its required phrases."""
 
 import functools
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import count, repeat
@@ -47,6 +48,11 @@ def per_document(candidates: Sequence[Candidate], most: int | None) -> Sequence[
     """`candidates` with at most `most` of each document."""
     if most is None:
         return candidates
+    if most == 1:
+        first: dict[bytes, Candidate] = {}
+        for candidate in candidates:
+            first.setdefault(candidate.id, candidate)
+        return list(first.values())
     seen: dict[bytes, int] = {}
     kept = []
     for candidate in candidates:
@@ -202,14 +208,16 @@ class View:
         if most is None or self.passages == self.documents:
             size = max(depth, head)
             return self._candidates(best(self._masks, size))[:size]
-        size, masks = max(2 * depth, head), self._masks
+        surplus = min(2.0, 1.1 * self.passages / self.documents)  # so that one search mostly does
+        size, masks = max(int(surplus * depth), head), self._masks
         first = latest = self._candidates(best(masks, size))[:size]
         kept = per_document(first, most)
         while len(latest) == size and len(kept) < depth:
             masks = self._without(masks, kept, most)
             latest = self._candidates(best(masks, size))[:size]
-            kept = per_document([*kept, *latest], most)
-        return sorted({*first[:head], *kept})
+            kept = per_document(sorted([*kept, *latest]), most)
+        leaders = first[:head]
+        return [*leaders, *kept[bisect_right(kept, leaders[-1]) if leaders else 0 :]]
 
     def _without(self, masks: Masks, taken: Sequence[Candidate], most: int) -> Masks:
         """Also without the other passages of a document that has `most` of them taken."""

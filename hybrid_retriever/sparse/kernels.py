@@ -6,7 +6,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.sparse.jit import kernel, unchecked_kernel
+from hybrid_retriever.jit import kernel, unchecked_kernel
 
 Integer: TypeAlias = Any  # a machine integer; numba compiles once for each width
 

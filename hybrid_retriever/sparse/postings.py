@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.sparse.jit import kernel
+from hybrid_retriever.jit import kernel
 from hybrid_retriever.sparse.streams import IN_TITLE, ROLE_BITS, Tokens
 from hybrid_retriever.text.analyzers import COUNTED
 

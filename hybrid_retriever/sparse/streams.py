@@ -10,7 +10,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.sparse.jit import kernel, unchecked_kernel
+from hybrid_retriever.jit import kernel, unchecked_kernel
 from hybrid_retriever.text.analyzers import JOINER, SEPARATOR, WORD, Analyzer
 
 # A token is its term's number, shifted left past the analyzer's two role bits and this one.

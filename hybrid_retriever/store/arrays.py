@@ -13,7 +13,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import StorageError
-from hybrid_retriever.sparse.jit import kernel
+from hybrid_retriever.jit import kernel
 
 SUFFIX = ".segment"
 ALIGNMENT = 64

@@ -4,6 +4,7 @@ import pytest
 
 from hybrid_retriever import DenseIndex, HybridRetrieverError
 from hybrid_retriever.dense.scan import COMPRESS_FROM
+from hybrid_retriever.dense.vectors import unit_vector
 
 
 def cosines(vectors, query):
@@ -71,3 +72,18 @@ def test_near_copies_are_told_apart():
         expected = np.argsort(-cosines(vectors, vectors[row]))[:10]
         found = index.search(vectors[row]).ids
         assert found[0] == row and np.isin(found, expected).mean() >= 0.9
+
+
+@pytest.mark.parametrize("spread", [1, 0.05, 0])
+def test_a_sketch_changes_no_result(spread):
+    rng = np.random.default_rng(0)
+    vectors = rng.normal(size=(2500, 48)) * rng.pareto(2, 48) * spread + rng.normal(size=48)
+    vectors[::7] = vectors[0]  # ties
+    queries, index = [*vectors[:15], *rng.normal(size=(15, 48))], DenseIndex(48)
+    index.add(vectors)
+    [scanner] = index._parts
+    for query in queries:
+        found = index.search(query, 20)
+        scores = scanner.scores(unit_vector("", query, 48), np.arange(len(vectors)))
+        assert list(found.ids) == list(np.argsort(-scores, kind="stable")[:20])
+    assert "_sketch" in vars(scanner)

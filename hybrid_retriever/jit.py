@@ -42,7 +42,7 @@ class _Notice(event.Listener):  # type: ignore[misc]
     def on_start(self, compiling: Any) -> None:
         if not self.is_given and compiling.data["dispatcher"].__module__.startswith(__package__):
             self.is_given = True
-            log.info("Compiling the keyword search for this processor (once)")
+            log.info("Compiling the search for this processor (once)")
 
     def on_end(self, compiling: Any) -> None:
         pass
