@@ -14,11 +14,14 @@ Count = Callable[[str], int]
 # Ways to cut a text. A piece takes the white space before it; to a tokenizer, \x1c-\x1f is none.
 LINES = re.compile(r"\s*+[^\n]*[\S\x1c-\x1f]|\s+")
 WORDS = re.compile(r"\s*+\S++(?:[^\S ]\s*+\S*+)*+|\s+")  # only at a space
-MARKS = r"[`:.,()=*\"-]"
-LETTERS = re.compile(rf"(?s:.+?)(?:(?<=[A-Za-z])(?={MARKS})|(?<={MARKS})(?=[A-Za-z])|\Z)")
+MARKS = '`:.,()=*"~;{}%-'  # none that special tokens are made of
+LETTERS = re.compile(
+    rf"(?s:.+?)(?:(?<=[A-Za-z0-9])(?=[{MARKS}])|(?<=[{MARKS}])(?=[A-Za-z0-9])"
+    r"|(?<=[a-z])(?=_)|(?<=_)(?=[a-z])|\Z)"
+)
 
 EDGES = ["a", "The", "7", ".", "/", "'s", "é", "\u0301", "中"]
-GAPS = [" ", "   ", "\n", "\n\n", "\n   ", " \n", "\r\n", "\t ", *'`:.,()=*"-']
+GAPS = [" ", "   ", "\n", "\n\n", "\n   ", " \n", "\r\n", "\t ", "_", *MARKS]
 MOST_CHARACTERS = 4_000_000  # that each way of cutting remembers
 
 

@@ -21,8 +21,8 @@ from hybrid_retriever.sync.ledger import Claim, Ledger
 from hybrid_retriever.sync.roster import Stamps
 
 CLOCK_TICK = 2  # seconds, on the coarsest file system
-# An interruption loses one batch, and each batch costs a segment and its share of the merges.
-BATCH_SECONDS = 15
+# An interruption loses one batch of text. Each analyses its words anew, and adds to the merges.
+BATCH_SECONDS = 30
 PAGE_DOCUMENTS, PAGE_CHARACTERS = 2000, 2_000_000  # claimed in one transaction
 SAMPLE_FILES, SAMPLE_RECORDS, SAMPLE_BYTES = 100, 100, 10_000_000
 

@@ -10,7 +10,7 @@ from tokenizers import pre_tokenizers as split
 
 from hybrid_retriever.dense import counting
 
-PARTS = [*"aest.(=`-'/9 \n\t\r\f\x1c\x85\xa0\u0301中", "  ", "the", "self", "[MASK]"]
+PARTS = [*"aest_;.(=`-'/9 \n\t\r\f\x1c\x85\xa0\u0301中", "  ", "the", "self", "[MASK]"]
 JOINS_LINE_ENDS = Regex(r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s+(?!\S)|\s+")
 SPLITTERS = {
     "gpt-2": split.ByteLevel(add_prefix_space=False),
