@@ -1,7 +1,7 @@
 """The keyword leg on its own."""
 
 from collections.abc import Iterable
-from itertools import accumulate, islice, repeat
+from itertools import accumulate, chain, islice, repeat
 
 import numpy as np
 
@@ -11,12 +11,13 @@ from hybrid_retriever.parallel import map_threads
 from hybrid_retriever.sparse.formula import Formula, Statistics, Totals
 from hybrid_retriever.sparse.postings import Postings
 from hybrid_retriever.sparse.query import parse_query
-from hybrid_retriever.sparse.scoring import LivePostings, best_rows, sum_totals
+from hybrid_retriever.sparse.scoring import LivePostings, best_rows, best_rows_of_each, sum_totals
 from hybrid_retriever.sparse.streams import concatenate, tokenize
 from hybrid_retriever.text.analyzers import AnalyzerLike, make_analyzer
 from hybrid_retriever.tiers import parts_to_merge
 
 BATCH = 1 << 20  # texts that are analyzed together, and become one part
+RUN = 64  # queries that share one call of the kernel
 
 
 class BM25Index:
@@ -71,4 +72,13 @@ class BM25Index:
         return found.head(k)
 
     def search_many(self, queries: Iterable[str], k: int = 10) -> list[RankedList]:
-        return map_threads(lambda query: self.search(query, k), limits.texts("queries", queries))
+        k, texts = limits.whole_number("k", k), limits.texts("queries", queries)
+        parts, _ = self._state
+        if len(parts) != 1:
+            return map_threads(lambda query: self.search(query, k), texts)
+
+        def search_run(first: int) -> list[RankedList]:
+            run = [parse_query(self._analyzer, text) for text in texts[first : first + RUN]]
+            return best_rows_of_each(parts[0], run, self._formula, k)
+
+        return list(chain(*map_threads(search_run, range(0, len(texts), RUN))))

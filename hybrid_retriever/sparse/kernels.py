@@ -153,6 +153,34 @@ def collect(
     return _drop_losers(ids, scores, count, leaders, first_id)
 
 
+@kernel
+def collect_each(
+    postings: tuple[Array, Array, Array],
+    table: Array,
+    ceiling: float,
+    numbers: Array,
+    weights: Array,
+    ends: Array,
+    k: int,
+    scratch: tuple[Array, Array, Array, Array],
+) -> tuple[Array, Array, Array]:
+    """`collect` for the queries whose terms lie between `ends`: ids, scores, and how many."""
+    size, every_row = len(ends) - 1, np.empty(0, np.bool_)
+    ids, scores = np.empty((size, k), np.int64), np.empty((size, k), np.float32)
+    counts = np.empty(size, np.int64)
+    for query in range(size):
+        order = ends[query] + np.argsort(-weights[ends[query] : ends[query + 1]], kind="mergesort")
+        terms, heaviest = numbers[order], weights[order].astype(np.float32)
+        leaders, zero = np.zeros(k, np.float32), np.int64(0)
+        count = collect(
+            postings, table, ceiling, terms, heaviest, every_row, zero, leaders, scratch, zero
+        )
+        counts[query] = min(count, k)
+        for rank, at in enumerate(np.argsort(-scratch[3][:count], kind="mergesort")[:k]):
+            ids[query, rank], scores[query, rank] = scratch[2][at], scratch[3][at]
+    return ids, scores, counts
+
+
 @unchecked_kernel
 def _assured(codes: Array, table: Array, k: int) -> Any:
     """A table value that `k` of these postings reach: the least of the best of k runs."""

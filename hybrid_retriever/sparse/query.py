@@ -37,8 +37,10 @@ class KeywordQuery:
     def __init__(self, chunks: list[_Chunk]) -> None:
         only_stop_words = all(chunk.is_stop_word or not chunk.terms for chunk in chunks)
         counts: dict[int, float] = {}
+        self._codes: list[int] = []
         for chunk in chunks:
             counted = only_stop_words or not chunk.is_stop_word
+            self._codes += chunk.codes
             for term, weight in chunk.weighted:
                 counts[term] = counts.get(term, 0.0) + weight * counted
         self.terms = np.fromiter(counts, np.uint64, len(counts))  # their hashes
@@ -72,9 +74,9 @@ class KeywordQuery:
 
     def emphasis(self, statistics: Statistics) -> Array:
         """`counts`, with more for rare codes."""
-        if not (codes := self.codes):
+        if not self._codes:
             return self.counts
-        emphasis = self.counts.copy()
+        codes, emphasis = self.codes, self.counts.copy()
         emphasis[codes] += CODE_BONUS / np.maximum(statistics.frequencies[codes], 1)
         return emphasis
 
@@ -94,9 +96,9 @@ class KeywordQuery:
         """The terms that a passage needs, to hold this as a phrase."""
         return list({self._numbers[term] for chunk in self._chunks for term in chunk.required})
 
-    @cached_property
+    @property
     def codes(self) -> list[int]:
-        return list({self._numbers[term] for chunk in self._chunks for term in chunk.codes})
+        return list({self._numbers[term] for term in self._codes})
 
     @cached_property
     def _numbers(self) -> dict[int, int]:

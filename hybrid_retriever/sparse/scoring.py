@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from hybrid_retriever.documents import Array, RankedList
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse import kernels, positions
-from hybrid_retriever.sparse.formula import Formula, Totals
+from hybrid_retriever.sparse.formula import Formula, Statistics, Totals
 from hybrid_retriever.sparse.postings import Postings
 from hybrid_retriever.sparse.query import KeywordQuery
 from hybrid_retriever.sparse.vocabulary import Likeness, Vocabulary
@@ -136,11 +137,7 @@ def best_rows(
     order = (-weights).argsort(kind="stable")
     weights = weights[order].astype(np.float32)
     leaders = np.zeros(max(1, min(k, totals.passages)), np.float32)
-    room = len(leaders) * (len(parts) + 1) + 2 * kernels.WINDOW
-    scratch = _thread.__dict__.pop("scratch", None)  # an error must not leave a dirty one
-    if scratch is None or len(scratch[2]) < room:
-        window = np.zeros(kernels.WINDOW, np.float32), np.zeros(kernels.WORDS, np.int64)
-        scratch = (*window, np.empty(room, np.int64), np.empty(room, np.float32))
+    scratch = _scratch(len(leaders) * (len(parts) + 1))
     count = 0
     for part, terms, mask, first_id in zip(parts, numbers, masks, first_ids, strict=False):
         allowed = EVERY_ROW if mask is None else mask
@@ -152,6 +149,38 @@ def best_rows(
     found = RankedList(scratch[2][best], scratch[3][best])
     _thread.scratch = scratch
     return found
+
+
+def best_rows_of_each(
+    part: LivePostings, queries: Sequence[KeywordQuery], formula: Formula, k: int
+) -> list[RankedList]:
+    """`best_rows` for many queries, where one part is the whole collection, in one kernel."""
+    terms = np.concatenate([query.terms for query in queries])
+    ends = list(accumulate([len(query.terms) for query in queries], initial=0))
+    numbers, frequencies = part.look_up(terms), np.zeros(len(terms))
+    part.count(numbers, frequencies)
+    emphasis = [
+        query.emphasis(Statistics(part.totals, frequencies[start:end]))
+        for query, (start, end) in zip(queries, pairwise(ends), strict=True)
+    ]
+    weights = np.concatenate(emphasis) * formula.rarity(Statistics(part.totals, frequencies))
+    k = min(k, part.size)
+    scratch, table = _scratch(2 * k), part.table(formula, part.totals)
+    ids, scores, counts = kernels.collect_each(
+        part.inverted(numbers), *table, numbers, weights, np.array(ends), k, scratch
+    )
+    _thread.scratch = scratch
+    return [RankedList(ids[at, :n], scores[at, :n]) for at, n in enumerate(counts.tolist())]
+
+
+def _scratch(results: int) -> tuple[Array, Array, Array, Array]:
+    """This thread's. Put it back after use: an error must not leave a dirty one."""
+    room = results + 2 * kernels.WINDOW
+    scratch: tuple[Array, Array, Array, Array] | None = _thread.__dict__.pop("scratch", None)
+    if scratch is None or len(scratch[2]) < room:
+        window = np.zeros(kernels.WINDOW, np.float32), np.zeros(kernels.WORDS, np.int64)
+        return (*window, np.empty(room, np.int64), np.empty(room, np.float32))
+    return scratch
 
 
 def sum_totals(totals: Sequence[Totals]) -> Totals:

@@ -192,3 +192,15 @@ def test_proximity_equals_its_definition(documents, query):
 def test_required_phrases_equal_a_substring_test(documents, phrase):
     expected = {n for n, pair in enumerate(documents) if any(phrase in field for field in pair)}
     assert keyword_scores(documents, phrase, phrases=phrase).keys() == expected
+
+
+@pytest.mark.parametrize("k", [1, 10, 5000])
+def test_a_batch_equals_one_search_after_another(k):
+    dice, words = np.random.default_rng(0), ["the", "E1042", *(f"w{c}" for c in "abcdefghijklm")]
+    texts = [" ".join(dice.choice(words, size)) for size in dice.integers(0, 9, 700)]
+    index, queries = BM25Index(), [*texts[:150], "absent"]
+    assert [len(found) for found in index.search_many(queries[:2], k)] == [0, 0]
+    index.add(texts)
+    for query, found in zip(queries, index.search_many(queries, k), strict=True):
+        alone = index.search(query, k)
+        assert (list(found.ids), list(found.scores)) == (list(alone.ids), list(alone.scores))
