@@ -1,4 +1,4 @@
-"""Sections that time each leg alone. Searches run on one thread."""
+"""Sections that time each leg alone. With OMP_NUM_THREADS=1, all run on one thread."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -68,7 +68,7 @@ def _time_keywords(
 
     systems = {name: functools.partial(one_by_one, index) for name, index in indexes.items()}
     for name, index in indexes.items():
-        if isinstance(index, Bm25s):
+        if hasattr(index, "search_many"):
             systems[f"{name} batch"] = functools.partial(index.search_many, k=k)
     timed = in_turns(systems, [list(queries.values())] * ROUNDS, warm_up=[data.warm_up])
     for name in indexes:

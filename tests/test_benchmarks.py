@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from conftest import MINILM
 
+from benchmarks import weights
+
 for library in ("matplotlib", "psutil", "threadpoolctl"):
     pytest.importorskip(library)
 
@@ -85,17 +87,27 @@ def test_tuned_glue_scans_at_our_recall():
     assert glue.dense.k_factor > 1
 
 
-def test_quality_tables(folder, capsys):
-    quality.main([str(folder), "--model", MINILM, "--ablate", "--exact"])
+def test_the_weights_are_fitted_and_scored(folder, capsys):
+    weights.main([f"{folder}={MINILM}"])
+    assert f"| mean | {NDCG} | {NDCG} | {NDCG} | {NDCG} | {NDCG} |" in capsys.readouterr().out
+
+
+def test_quality_tables(folder, tmp_path, capsys):
+    (tmp_path / "typos.tsv").write_text("feries\tferries\n")
+    more = ["--typos", str(tmp_path / "typos.tsv"), "--rerank", "1"]
+    quality.main([str(folder), "--model", MINILM, "--ablate", "--exact", *more])
     printed = capsys.readouterr().out
     for name in ("sparse", "dense", "hybrid", "hybrid, exact", "rrf_k=60"):
         assert f"| {name} | {NDCG} | {NDCG} |" in printed
+    assert (
+        "| glue |" in printed and "| typos, corrected |" in printed and "| rerank=True |" in printed
+    )
 
 
 def test_an_ablation_changes_the_search(folder, minilm):
     data, variants = Collection(folder), {"sparse": {"mode": "sparse"}}
     for recipe, found in [({}, ["ferry"]), ({"analyzer": "plain"}, [])]:
-        searches = quality.searches(data, ["ferries"], minilm, variants, **recipe)
+        searches = quality.searches(quality.index_of(data, minilm, **recipe), ["ferries"], variants)
         assert searches["sparse"]("ferries") == found
 
 

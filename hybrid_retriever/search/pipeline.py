@@ -16,8 +16,10 @@ from hybrid_retriever.search.view import Candidate, per_document
 from hybrid_retriever.search.weights import leg_weights
 from hybrid_retriever.search.wording import Query
 
-SHORTLIST = 30  # the fewest hits that a reranker, or diversity, chooses from
-LONE_LEG_RERANK_WEIGHT = 2.0  # beside one leg, a reranker knows more than it does beside two
+# The fewest hits that a reranker reads, and that diversity chooses from.
+RERANKED, DIVERSIFIED = 16, 30
+# A reranker knows more than one leg does, and less than two do together.
+RERANK_WEIGHT, LONE_LEG_RERANK_WEIGHT = 0.5, 2.0
 
 
 class Fused(NamedTuple):
@@ -70,7 +72,7 @@ def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
         fused = _fuse([*fused.legs, *legs.boost_legs(corpus, request, passages)], request)
     if request.rerank:
         shortlist = _shortlist(corpus, phrasings[0], request, fused)
-        weight = 1.0 if len(lists) > 1 else LONE_LEG_RERANK_WEIGHT
+        weight = RERANK_WEIGHT if len(lists) > 1 else LONE_LEG_RERANK_WEIGHT
         reranked = legs.rerank_leg(corpus, phrasings[0].text, request, shortlist, weight)
         fused = _fuse([*fused.legs, reranked], request)
     return fused
@@ -134,8 +136,8 @@ def leg_depth(request: Request, is_fused: bool) -> int:
 
 def _wanted(request: Request) -> int:
     if request.diversity:
-        return max(3 * request.k, SHORTLIST)
-    return max(request.k, SHORTLIST) if request.rerank else request.k
+        return max(3 * request.k, DIVERSIFIED)
+    return max(request.k, RERANKED) if request.rerank else request.k
 
 
 def _fuse(lists: list[Leg], request: Request) -> Fused:

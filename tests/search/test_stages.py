@@ -99,10 +99,10 @@ def test_a_function_reranks_a_shortlist_with_titles():
     assert [(hit.id, hit.score) for hit in hits] == reciprocal_rank_fusion(lists, 7, [1, 1.5])
     assert [hit.legs["rerank"].score for hit in hits] == [int(hit.id) for hit in hits]
     alone = {"rerank": by_title, "weights": {"rerank": 1000}}
-    assert ids(retriever.search("rain", min_rerank_score=17, **alone)) == ["19", "18", "17"]
-    assert ids(retriever.search_many(["rain"], k=2, **alone)[0]) == ["19", "18"]
+    assert ids(retriever.search("rain", 20, min_rerank_score=17, **alone)) == ["19", "18", "17"]
+    assert ids(retriever.search_many(["rain"], k=2, **alone)[0]) == ["15", "14"]  # of 16
     floor_only = {"rerank": by_title, "weights": {"rerank": 0}, "min_rerank_score": 17}
-    assert ids(retriever.search("rain", **floor_only)) == ["17", "18", "19"]
+    assert ids(retriever.search("rain", 20, **floor_only)) == ["17", "18", "19"]
 
 
 @pytest.mark.parametrize("scores", [None, 1, [1], [1, np.nan], ["a", "b"], [[1, 2], [3, 4]]])
