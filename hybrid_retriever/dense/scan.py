@@ -9,7 +9,7 @@ import numpy as np
 
 from hybrid_retriever.dense.sketch import Sketch
 from hybrid_retriever.documents import Array, RankedList
-from hybrid_retriever.parallel import cached_property
+from hybrid_retriever.parallel import cached_property, map_threads
 
 COMPRESS_FROM = 8_192  # vectors; an exact scan of more would push the encoder out of the cache
 LEAST_DIMENSION = 128  # two bits a dimension cannot tell shorter vectors apart
@@ -17,6 +17,7 @@ TRAINING_VECTORS = 4_096
 EXACT_UP_TO = 2_000  # allowed rows; scoring these costs about as much as a compressed scan
 SKETCH_FROM = 1_000  # rows
 SCANS_UNSKETCHED = 10
+THREADS_FROM = 100_000  # compressed vectors, whose scan takes longer than starting threads
 MISPLACED = 0.2  # of a shortlist's best, beyond which it is made longer; 0.04 is usual
 NO_CODES = np.empty(0, np.uint8)
 
@@ -128,16 +129,24 @@ def _shortlist(
 ) -> tuple[list[Array], Array | None]:
     """Each scanner's rows to score, and their distances by the codes: NaN where none were used."""
     chosen: list[Array] = []
-    approximate: dict[int, tuple[Array, Array]] = {}
+    compressed = []
     for number, (scanner, mask) in enumerate(zip(scanners, masks, strict=True)):
         allowed = scanner.size if mask is None else np.count_nonzero(mask)
         if scanner.is_compressed and allowed > max(EXACT_UP_TO, 4 * size):
-            approximate[number] = scanner.shortlist(_even(query[None]), mask, size)
+            compressed.append(number)
             chosen.append(NO_CODES)
         else:
             chosen.append(scanner.contenders(query, mask, k))
-    if not approximate:
+    if not compressed:
         return chosen, None
+
+    def scan(number: int) -> tuple[Array, Array]:
+        with _one_thread():
+            return scanners[number].shortlist(_even(query[None]), masks[number], size)
+
+    is_long = sum(scanners[number].size for number in compressed) >= THREADS_FROM
+    found = map_threads(scan, compressed) if is_long else map(scan, compressed)
+    approximate = dict(zip(compressed, found, strict=True))
     distances = np.concatenate([distances for distances, _ in approximate.values()])
     # Each scanner has its own codebook and error, so the common cut is a generous one.
     cut = min(2 * size, len(distances)) - 1

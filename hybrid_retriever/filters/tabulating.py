@@ -73,7 +73,7 @@ class _Gathered:
             values, documents = sorted(set(found)), self._documents[kind]
             code_of = {value: code for code, value in enumerate(values)}
             is_one_each = len(documents) == size and documents == list(range(size))
-            parts = {
+            parts: dict[str, Array] = {
                 "values": np.frombuffer(json.dumps(values, default=comparable).encode(), np.uint8),
                 "codes": np.array([code_of[value] for value in found], np.int32),
                 "documents": np.array([] if is_one_each else documents, np.int32),

@@ -49,7 +49,7 @@ def evidence(query: Query, formula: Formula, sparse: Found, dense: Found) -> lis
     # Where most of the query is in no passage, as across languages, a match is an accident.
     known = 1 - (1 - _ratio(held.sum(), asked.sum())) ** 2
     # A long query has many sides, and neither leg covers them alone.
-    trust = 1 / math.sqrt(max(1, np.count_nonzero(keywords.counts)))
+    trust = 1 / math.sqrt(max(1, int(np.count_nonzero(keywords.counts))))
     return [
         trust,
         trust * known * (1 - _ratio(last_match, best_match)),

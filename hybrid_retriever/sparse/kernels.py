@@ -80,11 +80,11 @@ def collect(
     numbers: Array,
     weights: Array,
     allowed: Array,
-    first_id: int,
+    first_id: Integer,
     leaders: Array,
     scratch: tuple[Array, Array, Array, Array],
-    count: int,
-) -> int:
+    count: Integer,
+) -> Integer:
     """Add to the `count` results so far the rows that may be among the best k. Return the count.
 
     `leaders` is a min-heap of the k best scores. `numbers` and `weights` give the terms, heaviest
