@@ -8,6 +8,7 @@ from typing import Any
 from hybrid_retriever.cluster.layout import by_shard
 from hybrid_retriever.cluster.link import Call, Link, ShardAway, results
 from hybrid_retriever.documents import AddResult
+from hybrid_retriever.errors import StorageError
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.store.records import Record, batches
 from hybrid_retriever.write import writing
@@ -88,7 +89,12 @@ def copy(
                 groups = by_shard(some, len(targets), str)
                 yield [targets[n].write("copy_from", source, group) for n, group in groups.items()]
 
+    before = results([source.write("generation") for source in sources])
     _run(rounds(), progress or (lambda count: None))
+    if results([source.write("generation") for source in sources]) != before:
+        raise StorageError(
+            "the cluster changed while it was copied; pause writes, and reshard again"
+        )
     agreed = sources[0].read("settings").result()
     results([target.write("adopt", agreed) for target in targets])
 

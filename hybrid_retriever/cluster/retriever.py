@@ -184,7 +184,7 @@ class ClusterRetriever(Retriever):
     ) -> None:
         """Copy the cluster into a new folder, which opens only once whole. Nothing is embedded.
 
-        Searches go on. What is written meanwhile may be missing from the copy.
+        Searches go on. A write meanwhile fails the copy, which might lack it.
         """
         folder, stored = index_folder(path).resolve(), self._corpus().settings
         settings = Settings(stored.recipe, stored.ranking, choice=stored.choice)

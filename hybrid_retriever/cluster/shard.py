@@ -96,6 +96,9 @@ class Shard(HybridRetriever):
     def settings(self) -> Settings:
         return self._published.settings
 
+    def generation(self) -> int:
+        return self._published.generation
+
     def gpus(self) -> float:
         return reserved("GPU")
 

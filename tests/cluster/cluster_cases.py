@@ -338,6 +338,15 @@ def test_resharding_embeds_nothing_and_ranks_alike(three, single, tmp_path):
         three.reshard(tmp_path / "two", 2)
 
 
+def test_a_write_during_a_reshard_fails_the_copy(watched, tmp_path):
+    cluster, _ = watched
+    cluster.add(lines(5))
+    with pytest.raises(StorageError, match="changed while it was copied"):
+        cluster.reshard(tmp_path / "one", 1, progress=lambda _: cluster.delete("n1"))
+    with pytest.raises(StorageError, match="no cluster"):
+        ClusterRetriever(tmp_path / "one")
+
+
 def test_a_shard_killed_in_mid_ingest_loses_nothing(watched):
     cluster, encoder = watched
     documents, pids = lines(2000), [actor["Pid"] for actor in actors(cluster)]
