@@ -16,8 +16,8 @@ from hybrid_retriever.runtime.projections import (
     find_linear_layers,
     split_linear_layers,
 )
+from hybrid_retriever.runtime.pruning import drop_unread_rows
 from hybrid_retriever.runtime.quantize import quantize
-from hybrid_retriever.runtime.rows import drop_unread_rows
 from hybrid_retriever.runtime.session import Input, Runner, feed, open_session
 from hybrid_retriever.runtime.shapes import freeze_shapes
 from hybrid_retriever.runtime.smoothing import smooth

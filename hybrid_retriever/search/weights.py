@@ -40,7 +40,8 @@ def weights_in(ratio: float) -> dict[str, float]:
 
 def evidence(query: Query, formula: Formula, sparse: Found, dense: Found) -> list[float]:
     """What tilts the weights: a constant, how far each list falls, and the share of codes."""
-    last = min(HEAD, len(dense)) - 1
+    # In a small index, the tenth hit would be an ordinary passage, and no rival of the first.
+    last = min(HEAD, len(dense), max(2, query.statistics.totals.passages // HEAD)) - 1
     best_match, last_match = (-sparse[at].loss if at < len(sparse) else 0.0 for at in (0, last))
     best_distance, last_distance = (1 + dense[at].loss for at in (0, last))
     keywords, statistics = query.keywords, query.statistics

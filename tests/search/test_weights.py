@@ -45,6 +45,11 @@ def test_the_list_that_falls_steeply_leads():
     assert chosen == {"sparse": 3, "dense": 1}
 
 
+def test_in_a_small_index_the_best_hit_is_compared_with_its_nearest_rival():
+    alike = with_lists([1, 1] + [0] * 18, np.linspace(0.8, 0.7, 20))
+    assert weights(alike, "rain", embedding=[1, 0])["dense"] > 1
+
+
 def test_a_model_that_cannot_read_the_text_does_not_outvote_keywords(minilm):
     retriever = HybridRetriever(model=minilm, language="english")
     retriever.add(RUSSIAN)
