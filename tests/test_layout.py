@@ -23,6 +23,7 @@ LAYERS = """
     base
     retriever evaluation
     sync integrations cluster
+    service
     cli
     __init__ __main__
 """
@@ -54,7 +55,7 @@ def test_no_two_classes_share_a_name():
 
 def test_the_outer_layers_use_no_private_attributes():
     for path, tree in TREES.items():
-        if path.parts[0] in ("cli", "sync", "integrations", "evaluation"):
+        if path.parts[0] in ("cli", "service", "sync", "integrations", "evaluation"):
             for node in ast.walk(tree):
                 if isinstance(node, ast.Attribute) and "retriever" in ast.unparse(node.value):
                     assert node.attr[0] != "_" or node.attr == "__name__", (
