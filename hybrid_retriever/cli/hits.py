@@ -1,19 +1,16 @@
 """Shows hits: to a person, their source, ranks and best few lines; to a script, all they hold."""
 
-import dataclasses
 import os
 import re
 import shutil
 import sys
 import textwrap
 from collections.abc import Sequence
-from typing import Any
 
 import typer
 
 from hybrid_retriever.context.sources import pages_of
 from hybrid_retriever.documents import Hit
-from hybrid_retriever.integrations.chunks import unpack
 from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import caption
@@ -108,24 +105,6 @@ def citation(hit: Hit) -> tuple[str, str]:
     if not hit.id.startswith(where):
         place = f"in {where}  {place}".rstrip()
     return _one_line(hit.id), place
-
-
-def plain(value: Any) -> Any:
-    """Results as JSON's types. A named tuple becomes an object."""
-    if isinstance(value, Hit):
-        value.metadata, _ = unpack(value.metadata)  # an adapter's notes are not the user's
-        value = {**_fields(value), "link": value.link}
-    elif dataclasses.is_dataclass(value):
-        value = _fields(value)
-    elif hasattr(value, "_asdict"):
-        value = value._asdict()
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    return list(map(plain, value)) if isinstance(value, list | tuple) else value
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
 def _reflow(hit: Hit) -> str:

@@ -100,7 +100,8 @@ def search_command(
       hybrid-retriever search "how do I reset it?" docs/
       hybrid-retriever search - --index kb --json < questions.txt
     """
-    from hybrid_retriever.cli.hits import HitPrinter, plain
+    from hybrid_retriever.cli.hits import HitPrinter
+    from hybrid_retriever.plain import plain
 
     options = _options(filter, phrase, mode, rerank, diversity, max_per_document, min_similarity)
     options |= {"unit": unit.value, "typos": typos}
@@ -154,7 +155,8 @@ def context_command(
     Example:
       hybrid-retriever context "how do I reset it?" --index kb --max-tokens 1500
     """
-    from hybrid_retriever.cli.hits import citation, plain
+    from hybrid_retriever.cli.hits import citation
+    from hybrid_retriever.plain import plain
 
     options = _options(filter, phrase, mode, rerank, diversity, max_per_document, min_similarity)
     columns = (id_column, title_column, text_column)
@@ -198,7 +200,7 @@ def explain_command(
     Example:
       hybrid-retriever explain "how do I reset it?" docs/setup.md --index kb
     """
-    from hybrid_retriever.cli.hits import plain
+    from hybrid_retriever.plain import plain
 
     options = _options(filter, phrase, mode, rerank, diversity, max_per_document, min_similarity)
     options |= {"unit": unit.value, "typos": typos}

@@ -1,8 +1,5 @@
 """What the adapters share: a framework's chunks go in, and come back whole."""
 
-import contextlib
-import functools
-import operator
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -13,10 +10,12 @@ from hybrid_retriever import limits
 from hybrid_retriever.base import Retriever
 from hybrid_retriever.documents import Document, Hit
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.metadata.notes import CHUNK as CHUNK
+from hybrid_retriever.metadata.notes import notes_of as notes_of
+from hybrid_retriever.metadata.notes import unpack as unpack
 from hybrid_retriever.options import IndexOptions
 from hybrid_retriever.retriever import HybridRetriever
 
-CHUNK = "_chunk"  # the metadata key that marks a chunk, and holds the adapters' notes on it
 ATTEMPTS = 3  # at a search whose winners are rewritten before they can be read
 
 Trail = list[str | int]  # the keys and positions that lead to a value in metadata
@@ -60,24 +59,6 @@ def to_chunk(
     }
     stored[CHUNK] = {"length": len(text), **{k: v for k, v in shape.items() if v}, **notes}
     return Document(text, id, title, stored)
-
-
-def unpack(metadata: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """Take stored metadata apart: the user's own, and the notes if it is a chunk's."""
-    if (notes := notes_of(metadata)) is None:
-        return metadata, None
-    for *way, last in notes.get("tuples", ()):
-        with contextlib.suppress(LookupError, TypeError):  # edited since, through `get` and `add`
-            holder = functools.reduce(operator.getitem, way, metadata)
-            if isinstance(holder[last], list):
-                holder[last] = tuple(holder[last])
-    del metadata[CHUNK]
-    return metadata, notes
-
-
-def notes_of(metadata: Mapping[str, Any]) -> dict[str, Any] | None:
-    notes = metadata.get(CHUNK)
-    return notes if isinstance(notes, dict) and "length" in notes else None
 
 
 def fields(metadata: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

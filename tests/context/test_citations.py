@@ -6,8 +6,8 @@ import pickle
 import pytest
 
 from hybrid_retriever import Document, HybridRetriever
-from hybrid_retriever.cli.hits import plain
 from hybrid_retriever.integrations.chunks import origin
+from hybrid_retriever.plain import plain
 from hybrid_retriever.sync import sync
 
 FILLER = "Nothing of note is said here.\n" * 30

@@ -1,0 +1,40 @@
+"""Results as JSON's types, with a name for every field. The command and the service give these."""
+
+import dataclasses
+from datetime import date
+from typing import Any
+
+from hybrid_retriever.context.sources import Source
+from hybrid_retriever.documents import Document, Hit
+from hybrid_retriever.metadata.notes import CHUNK, notes_of
+from hybrid_retriever.metadata.written import TypedCell, bare
+
+
+def plain(value: Any) -> Any:
+    """A copy of a `Hit`, `Context`, `Document` or `Explanation`, or of what holds some.
+
+    Named tuples become objects, and dates ISO 8601 strings.
+    """
+    if isinstance(value, str) or value is None:
+        return value
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        return plain(_fields(value))
+    if isinstance(value, list | tuple):
+        return plain(value._asdict()) if hasattr(value, "_asdict") else list(map(plain, value))
+    if isinstance(value, date):
+        return value.isoformat()
+    return bare(value) if isinstance(value, TypedCell) else value
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Hit | Document) and notes_of(value.metadata):
+        fields["metadata"] = {key: item for key, item in value.metadata.items() if key != CHUNK}
+    if isinstance(value, Hit):
+        fields["lines"] = value.lines and {"first": value.lines[0], "last": value.lines[1]}
+        fields["link"] = value.link
+    if isinstance(value, Source):
+        fields["label"] = value.label
+    return fields
