@@ -1,23 +1,19 @@
-"""The calls that one index and a cluster of them have in common, beside searching."""
+"""The writing calls that one index and a cluster of them have in common."""
 
 import dataclasses
 import operator
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, Unpack
 
-from hybrid_retriever import limits
-from hybrid_retriever.context.packing import Packer
-from hybrid_retriever.context.sources import Context
-from hybrid_retriever.documents import AddResult, Array, Document, DocumentLike, Vector
+from hybrid_retriever.documents import AddResult, DocumentLike
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.filters.language import Filter, keys_of, parse_filter
+from hybrid_retriever.filters.language import Filter, parse_filter
 from hybrid_retriever.options import RecipeOptions
 from hybrid_retriever.parallel import in_thread
+from hybrid_retriever.scope import Searchable
 from hybrid_retriever.search.corpus import Corpus
-from hybrid_retriever.search.request import SearchOptions
-from hybrid_retriever.search.searcher import Searcher
 from hybrid_retriever.search.weights import weights_in
 from hybrid_retriever.settings import RankingOptions
 from hybrid_retriever.store.records import Record, check_id
@@ -31,7 +27,7 @@ from hybrid_retriever.write.choosing import (
 from hybrid_retriever.write.writing import Progress
 
 
-class Retriever(Searcher):
+class Retriever(Searchable):
     _chooser: Chooser
     _cure_for_misfit = "reindex"
 
@@ -63,13 +59,6 @@ class Retriever(Searcher):
             self._chooser.sample = None
         self._review(self._chooser.loaded)
 
-    def embed(
-        self, queries: Iterable[str], *, filter: Mapping[str, Any] | None = None, typos: bool = True
-    ) -> Array:
-        vectors = super().embed(queries, filter=filter, typos=typos)
-        self._chooser.has_given_vectors = True
-        return vectors
-
     def delete(
         self, ids: str | Iterable[str] | None = None, *, filter: Mapping[str, Any] | None = None
     ) -> int:
@@ -86,45 +75,6 @@ class Retriever(Searcher):
         listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str | bytes) else [ids]
         return self._delete(list(set(map(check_id, listed))), None)
 
-    @abstractmethod
-    def get(self, id: str) -> Document | None: ...
-
-    def context(
-        self,
-        query: str,
-        max_tokens: int = 2000,
-        *,
-        count_tokens: Callable[[str], int] | None = None,
-        neighbours: int = 0,
-        parent: bool = False,
-        k: int | None = None,
-        embedding: Vector | None = None,
-        **options: Unpack[SearchOptions],
-    ) -> Context:
-        """The best passages as numbered sources, in at most `max_tokens` by `count_tokens`.
-
-        Each hit brings `neighbours` passages on either side, or with `parent` its whole document,
-        where there is room. With no `k`, it takes as many hits as fill the budget.
-        """
-        corpus, phrasings, request = self._prepare(query, 0 if k is None else k, embedding, options)
-        packer = Packer(corpus, phrasings[0].text, max_tokens, count_tokens, neighbours, parent)
-        wanted = max(10, max_tokens // 100) if k is None else k
-        while True:
-            request = dataclasses.replace(request, k=min(wanted, limits.HITS))
-            hits = self._hits(corpus, phrasings, request)
-            context, is_full = packer.pack(hits)
-            if is_full or k is not None or len(hits) < wanted:
-                return context
-            wanted *= 4
-
-    def unknown_keys(self, filter: Mapping[str, Any]) -> list[str]:
-        """The filter's keys that no document has. In an empty index, none counts as unknown."""
-        holders = {
-            key: self._corpus(parse_filter({key: {"$exists": True}})).documents
-            for key in sorted(keys_of(parse_filter(filter)))
-        }
-        return [key for key, count in holders.items() if not count and self._corpus().documents]
-
     def configure(self, **options: Unpack[RankingOptions]) -> None:
         """Store ranking settings, for every process. Nothing is indexed again."""
         if building := options.keys() & RecipeOptions.__annotations__.keys():
@@ -134,12 +84,6 @@ class Retriever(Searcher):
 
     @abstractmethod
     def close(self) -> None: ...
-
-    def __contains__(self, id: str) -> bool:
-        return self.get(id) is not None
-
-    def __bool__(self) -> bool:
-        return True  # even when empty: `retriever or default` must not pick the default
 
     def __enter__(self) -> Self:
         return self
@@ -158,6 +102,9 @@ class Retriever(Searcher):
 
     @abstractmethod
     def _mark_outgrown(self) -> None: ...
+
+    def _note_given_vectors(self) -> None:
+        self._chooser.has_given_vectors = True
 
     def _review(self, written: AddResult) -> None:
         """Say so, once, if the documents no longer fit what the index chose."""

@@ -97,13 +97,6 @@ class HybridRetriever(Retriever):
         record = self._store.catalogue.get(check_id(id))
         return record.document() if record else None
 
-    def __len__(self) -> int:
-        return self._store.snapshot().documents
-
-    @property
-    def has_model(self) -> bool:
-        return self._store.snapshot().settings.recipe.model is not None
-
     def info(self) -> dict[str, Any]:
         """Counts and settings, and which path runs the model. It loads the model to tell."""
         view = self._corpus()
@@ -215,8 +208,8 @@ class HybridRetriever(Retriever):
             changes.put_settings(dataclasses.replace(snapshot.settings, ranking=ranking))
 
     def _ids(self) -> Array:
-        parts = self._store.snapshot().parts
-        return np.concatenate([np.empty(0, "S1"), *(part.segment.ids[part.live] for part in parts)])
+        runs = View(self._store.snapshot(), None, ()).ids()
+        return np.concatenate([np.empty(0, "S1"), *runs])
 
     def _stored_sample(self, most: int) -> list[Record]:
         ids = self._ids()

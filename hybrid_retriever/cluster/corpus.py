@@ -15,6 +15,7 @@ from hybrid_retriever.cluster.layout import by_shard, shard_of
 from hybrid_retriever.cluster.link import Call, Link, results
 from hybrid_retriever.documents import Array, Hit
 from hybrid_retriever.filters.language import Filter
+from hybrid_retriever.filters.survey import Survey
 from hybrid_retriever.search.legs import PROXIMITY_DEPTH
 from hybrid_retriever.search.view import Candidate, Reach, View
 from hybrid_retriever.settings import Recipe, Settings
@@ -67,6 +68,12 @@ class ShardedCorpus:
         informed = copy.copy(self)
         informed._expected = vector, reach
         return informed
+
+    def ids(self) -> list[Array]:
+        return list(chain(*self._ask_all(View.ids)))
+
+    def survey(self) -> Survey:
+        return Survey.of_all(self._ask_all(View.survey))
 
     def statistics(self, terms: Array) -> Statistics:
         totals, frequencies = zip(*self._ask_all(View.statistics, terms), strict=True)

@@ -4,8 +4,8 @@ import functools
 import logging
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar, Unpack, cast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Unpack, cast
 
 import ray
 
@@ -23,9 +23,9 @@ from hybrid_retriever.cluster.layout import (
 )
 from hybrid_retriever.cluster.link import Link, check_connected, results
 from hybrid_retriever.cluster.owner import placement
-from hybrid_retriever.cluster.shard import ViewLost
+from hybrid_retriever.cluster.reading import ShardedSearchable
 from hybrid_retriever.dense.encoders import Embedder, describe
-from hybrid_retriever.documents import AddResult, Document, DocumentLike, Hit
+from hybrid_retriever.documents import AddResult, Document, DocumentLike
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.options import (
@@ -37,12 +37,6 @@ from hybrid_retriever.options import (
     with_undecided_given,
 )
 from hybrid_retriever.parallel import cached_property
-from hybrid_retriever.search.corpus import Corpus
-from hybrid_retriever.search.legs import reach_of
-from hybrid_retriever.search.pipeline import leg_depth
-from hybrid_retriever.search.request import Request
-from hybrid_retriever.search.searcher import Searcher
-from hybrid_retriever.search.wording import Query
 from hybrid_retriever.settings import Recipe, Settings
 from hybrid_retriever.store.records import Record, check_id
 from hybrid_retriever.write import writing
@@ -50,29 +44,8 @@ from hybrid_retriever.write.choosing import Chooser
 
 log = logging.getLogger(__name__)
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def _starting_again(search: F) -> F:
-    """If a shard restarts under a search, the whole search runs again, on new views."""
-
-    def kept(value: Any) -> Any:
-        return list(value) if isinstance(value, Iterator) else value
-
-    @functools.wraps(search)
-    def patient(*given: Any, **named: Any) -> Any:
-        arguments, options = [*map(kept, given)], {name: kept(v) for name, v in named.items()}
-        for _ in range(2):
-            try:
-                return search(*arguments, **options)
-            except ViewLost:
-                continue
-        return search(*arguments, **options)
-
-    return cast(F, patient)
-
-
-class ClusterRetriever(Retriever):
+class ClusterRetriever(ShardedSearchable, Retriever):
     """An index in `shards` parts, on the Ray cluster that the program is connected to.
 
     It ranks as a single index does. `path` is a folder that every node sees at that same path.
@@ -129,12 +102,6 @@ class ClusterRetriever(Retriever):
             self.close()
             raise
 
-    search = _starting_again(Searcher.search)
-    search_many = _starting_again(Searcher.search_many)
-    context = _starting_again(Retriever.context)
-    embed = _starting_again(Retriever.embed)
-    explain = _starting_again(Searcher.explain)
-
     def add(
         self,
         documents: DocumentLike | Iterable[DocumentLike] | Any,  # Any: a Ray Dataset
@@ -159,9 +126,6 @@ class ClusterRetriever(Retriever):
         """The document as it was added."""
         link = self._links[shard_of(check_id(id), self._layout.shards)]
         return cast(Document | None, link.read("get", id).result())
-
-    def __len__(self) -> int:
-        return self._corpus().documents
 
     def info(self) -> dict[str, Any]:
         """Counts and settings."""
@@ -283,15 +247,6 @@ class ClusterRetriever(Retriever):
         if recipe != self._embedder.recipe:  # the cluster has chosen since
             self._embedder = Embedder(recipe, self._embedder.source)
         return self._embedder
-
-    @staticmethod
-    def _hits(corpus: Corpus, phrasings: list[Query], request: Request) -> list[Hit]:
-        """Saves the usual search a round trip. The hits are the same without it."""
-        vector = phrasings[0].vector
-        if request.mode == "hybrid" and vector is not None:
-            reach = reach_of(request, leg_depth(request, True))
-            corpus = cast(ShardedCorpus, corpus).expecting(vector, reach)
-        return Searcher._hits(corpus, phrasings, request)
 
 
 def _shard_count(shards: int) -> int:

@@ -51,6 +51,11 @@ def parse_filter(filter: Any, depth: int = 0) -> Filter:
     return Group("$and", tuple(members))
 
 
+def optional_filter(filter: Any) -> Filter | None:
+    """For calls that read, to which None and {} mean no filter."""
+    return None if filter is None or filter == {} else parse_filter(filter)
+
+
 def keys_of(filter: Filter) -> set[str]:
     if isinstance(filter, Test):
         return {filter.key}

@@ -107,6 +107,10 @@ class ColumnCache:
         return self._loaded
 
 
+def matches(filter: Filter, metadata: Mapping[str, Any]) -> bool:
+    return bool(ColumnCache().mask(filter, lambda: [metadata])[0])
+
+
 def _evaluate(filter: Filter, columns: dict[str, Column]) -> Array:
     if not isinstance(filter, Group):
         return columns[filter.key].mask(filter)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from hybrid_retriever.documents import Array, Hit
+from hybrid_retriever.filters.survey import Survey
 from hybrid_retriever.search.view import Candidate, Reach
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
@@ -31,6 +32,10 @@ class Corpus(Protocol):
 
     @property
     def pending(self) -> int: ...
+
+    def ids(self) -> list[Array]: ...
+
+    def survey(self) -> Survey: ...
 
     def statistics(self, terms: Array) -> Statistics: ...
 

@@ -1,4 +1,4 @@
-"""The reading half of a retriever, shared by one index and a cluster of them."""
+"""The calls that search, shared by one index, a cluster, and their scopes."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -10,7 +10,7 @@ from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.dense.vectors import unit_vector
 from hybrid_retriever.documents import Array, Hit, Vector
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.filters.language import Filter, parse_filter
+from hybrid_retriever.filters.language import Filter, optional_filter
 from hybrid_retriever.metadata.copies import unshare_metadata
 from hybrid_retriever.parallel import in_thread, map_threads
 from hybrid_retriever.search import pending, pipeline
@@ -145,9 +145,8 @@ class Searcher(ABC):
         return corpus, self._queries(corpus, request, [query, *request.phrasings], given), request
 
     def _begin(self, k: int, options: Mapping[str, Any]) -> tuple[Corpus, Request]:
-        filter = options.get("filter")
-        parsed = None if filter is None or filter == {} else parse_filter(filter)
-        corpus = self._corpus(parsed, limits.texts("phrases", options.get("phrases", ())))
+        filter = optional_filter(options.get("filter"))
+        corpus = self._corpus(filter, limits.texts("phrases", options.get("phrases", ())))
         request = Request.parse(k, corpus.settings.ranking, {**self._overrides, **options})
         if corpus.pending:
             request.embedder = self._embedder_for(corpus.settings.recipe)

@@ -13,6 +13,7 @@ from hybrid_retriever.dense.scan import nearest
 from hybrid_retriever.documents import Array, Hit, RankedList
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.language import Filter
+from hybrid_retriever.filters.survey import Survey
 from hybrid_retriever.metadata.encoding import decode_metadata
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
@@ -90,6 +91,13 @@ class View:
     def pending(self) -> int:
         """How many passages wait for their vectors."""
         return sum(part.pending for part in self._parts)
+
+    def ids(self) -> list[Array]:
+        """Those inside the filter, as sorted runs of bytes."""
+        return [part.segment.ids[part.live] for part in self._parts]
+
+    def survey(self) -> Survey:
+        return Survey.of_all(part.survey for part in self._parts)
 
     def statistics(self, terms: Array) -> Statistics:
         """Over the passages inside the filter, with or without the required phrases."""

@@ -19,6 +19,7 @@ from hybrid_retriever.documents import Array, Passage
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.filters.masks import ColumnCache
 from hybrid_retriever.filters.tabulating import stored_columns
+from hybrid_retriever.metadata.encoding import decode_metadata
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse.postings import Postings
 from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
@@ -208,6 +209,9 @@ class Segment:
         """The title and metadata of a passage's document."""
         document = self.owners[row]
         return self._string("titles", document), self._string("metadata", document)[:-1]
+
+    def metadata(self, document: int) -> Any:
+        return decode_metadata(self._string("metadata", document)[:-1])
 
     def entry(self, document: int) -> Entry:
         """A document as it was built in. This reads durable arrays only."""

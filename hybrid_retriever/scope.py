@@ -1,0 +1,154 @@
+"""All calls that only read, and the view that confines them to a filter."""
+
+import dataclasses
+import heapq
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Unpack
+
+from hybrid_retriever import limits
+from hybrid_retriever.context.packing import Packer
+from hybrid_retriever.context.sources import Context
+from hybrid_retriever.dense.encoders import Embedder
+from hybrid_retriever.documents import Array, Document, Vector
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.filters.language import Filter, Group, keys_of, optional_filter, parse_filter
+from hybrid_retriever.filters.masks import matches
+from hybrid_retriever.filters.survey import MetadataKey
+from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.request import SearchOptions
+from hybrid_retriever.search.searcher import Searcher
+from hybrid_retriever.settings import Recipe
+
+
+class Searchable(Searcher):
+    """An index, a cluster, or a scope of either."""
+
+    @abstractmethod
+    def get(self, id: str) -> Document | None: ...
+
+    @abstractmethod
+    def info(self) -> dict[str, Any]: ...
+
+    @property
+    def has_model(self) -> bool:
+        return self._corpus().settings.recipe.model is not None
+
+    def scoped(self, filter: Mapping[str, Any]) -> "Scope":
+        """A read-only view of the documents that match `filter`, now or later."""
+        if filter is None or filter == {}:
+            raise InputError(
+                'a scope needs a filter, as in {"tenant": "acme"}; an empty one would show '
+                "every document"
+            )
+        return self._scope(parse_filter(filter))
+
+    def ids(self, filter: Mapping[str, Any] | None = None) -> Iterator[str]:
+        """The ids inside `filter`, in order. Writes after this call do not change them."""
+        runs = self._corpus(optional_filter(filter)).ids()
+        return map(bytes.decode, heapq.merge(*runs))
+
+    def count(self, filter: Mapping[str, Any] | None = None) -> int:
+        """How many documents are inside `filter`."""
+        return self._corpus(optional_filter(filter)).documents
+
+    def metadata_keys(self, filter: Mapping[str, Any] | None = None) -> list[MetadataKey]:
+        """The keys that documents inside `filter` have, the commonest first."""
+        return self._corpus(optional_filter(filter)).survey().summary()
+
+    def embed(
+        self, queries: Iterable[str], *, filter: Mapping[str, Any] | None = None, typos: bool = True
+    ) -> Array:
+        vectors = super().embed(queries, filter=filter, typos=typos)
+        self._note_given_vectors()
+        return vectors
+
+    def context(
+        self,
+        query: str,
+        max_tokens: int = 2000,
+        *,
+        count_tokens: Callable[[str], int] | None = None,
+        neighbours: int = 0,
+        parent: bool = False,
+        k: int | None = None,
+        embedding: Vector | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> Context:
+        """The best passages as numbered sources, in at most `max_tokens` by `count_tokens`.
+
+        Each hit brings `neighbours` passages on either side, or with `parent` its whole document,
+        where there is room. With no `k`, it takes as many hits as fill the budget.
+        """
+        corpus, phrasings, request = self._prepare(query, 0 if k is None else k, embedding, options)
+        packer = Packer(corpus, phrasings[0].text, max_tokens, count_tokens, neighbours, parent)
+        wanted = max(10, max_tokens // 100) if k is None else k
+        while True:
+            request = dataclasses.replace(request, k=min(wanted, limits.HITS))
+            hits = self._hits(corpus, phrasings, request)
+            context, is_full = packer.pack(hits)
+            if is_full or k is not None or len(hits) < wanted:
+                return context
+            wanted *= 4
+
+    def unknown_keys(self, filter: Mapping[str, Any]) -> list[str]:
+        """The filter's keys that no document has. In an empty index, none counts as unknown."""
+        holders = {
+            key: self._corpus(parse_filter({key: {"$exists": True}})).documents
+            for key in sorted(keys_of(parse_filter(filter)))
+        }
+        return [key for key, count in holders.items() if not count and self._corpus().documents]
+
+    def __len__(self) -> int:
+        return self.count()
+
+    def __contains__(self, id: str) -> bool:
+        return self.get(id) is not None
+
+    def __bool__(self) -> bool:
+        return True  # even when empty: `retriever or default` must not pick the default
+
+    def _scope(self, filter: Filter) -> "Scope":
+        return Scope(self, filter)
+
+    @abstractmethod
+    def _note_given_vectors(self) -> None: ...
+
+
+class Scope(Searchable):
+    """Answers as an index of only the documents inside its filter would. No call can widen it."""
+
+    def __init__(self, outer: Searchable, filter: Filter) -> None:
+        self._outer = outer
+        self._filter = filter
+
+    def get(self, id: str) -> Document | None:
+        """The document as it was added, if it is inside."""
+        document = self._outer.get(id) if self.present([id]) else None
+        # A write between those two reads may have moved it outside.
+        return document if document and matches(self._filter, document.metadata) else None
+
+    def info(self) -> dict[str, Any]:
+        """Counts of what is inside, and the index's model and language."""
+        corpus = self._corpus()
+        return {
+            "documents": corpus.documents,
+            "passages": corpus.passages,
+            "pending": corpus.pending,
+            "model": corpus.settings.recipe.model,
+            "language": corpus.settings.recipe.language,
+        }
+
+    @property
+    def _overrides(self) -> dict[str, Any]:  # type: ignore[override]
+        return self._outer._overrides
+
+    def _corpus(self, filter: Filter | None = None, phrases: Sequence[str] = ()) -> Corpus:
+        both = Group("$and", (self._filter, filter)) if filter else self._filter
+        return self._outer._corpus(both, phrases)
+
+    def _embedder_for(self, recipe: Recipe) -> Embedder:
+        return self._outer._embedder_for(recipe)
+
+    def _note_given_vectors(self) -> None:
+        self._outer._note_given_vectors()
