@@ -32,6 +32,10 @@ class ModelError(HybridRetrieverError):
     """A model that does not load, returns bad vectors, or is not the one an index was built by."""
 
 
+class EndpointDown(ModelError):
+    """A hosted model that cannot be reached, is overloaded or is too slow. It may come back."""
+
+
 class StorageError(HybridRetrieverError):
     """An index that is missing, damaged, too new, read-only, or busy for too long."""
 
