@@ -200,7 +200,7 @@ def test_a_changed_query_side_is_noticed(tiny, tmp_path):
     built(tmp_path / "by-name", model=folder)
     built(tmp_path / "loaded", model=loaded(folder))
     changed = loaded(folder, prompts={"query": "find: "})
-    with pytest.raises(InputError, match="query_prompt='', but"):
+    with pytest.raises(InputError, match="query_prompt='', not 'find: '"):
         HybridRetriever(tmp_path / "loaded", model=changed)
     changed.save(folder)
     with pytest.raises(ModelError, match="its query prompt is 'find: ', not ''"):
@@ -213,7 +213,7 @@ def test_a_model_changed_a_little_in_memory_is_not_replaced_by_its_name(tiny, tm
     model[0].auto_model.encoder.layer[0].output.LayerNorm.bias.data += 0.05
     assert distance(model.encode(QUERY), before) < 0.005
     expected = hits(built(tmp_path / "kb", model=model))
-    with pytest.raises(ModelError, match="pass the model that built it"):
+    with pytest.raises(ModelError, match="open it with its own model"):
         hits(HybridRetriever(tmp_path / "kb"))
     assert hits(HybridRetriever(tmp_path / "kb", model=model)) == expected
 

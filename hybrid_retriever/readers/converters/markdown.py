@@ -8,8 +8,8 @@ LONGEST_REPEATED = 200  # characters of a cell that spans rows, and is written i
 TICKED, UNTICKED = "☒", "☐"
 # What the Symbol and Wingdings fonts show for these private codes.
 SYMBOLS = str.maketrans("\uf0b7\uf0a7\uf0a8\uf06f\uf0fe\uf0fd\uf078\uf0fc\uf0fb", "••☐☐☒☒☒✓✗")
-# Noncharacters, which no document holds. They carry superscripts and subscripts through a library.
-RAISE, END_RAISE, LOWER, END_LOWER = "\ufdd0\ufdd1\ufdd2\ufdd3"
+# The last private codes carry superscripts and subscripts through a library, which passes them on.
+RAISE, END_RAISE, LOWER, END_LOWER = "\U0010fffa\U0010fffb\U0010fffc\U0010fffd"
 RAISED, LOWERED = RAISE + "{}" + END_RAISE, LOWER + "{}" + END_LOWER
 SCRIPTS = {"superscript": RAISED, "subscript": LOWERED}  # by Office's names
 SCRIPT = re.compile(f"([{RAISE}{LOWER}])([^{RAISE}-{END_LOWER}]*)[{END_RAISE}{END_LOWER}]")

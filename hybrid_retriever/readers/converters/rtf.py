@@ -1,6 +1,7 @@
 """RTF. What anydoc would pass over or misread is first written in as plain text."""
 
 import re
+import struct
 
 from hybrid_retriever.readers.converters import markdown, office
 from hybrid_retriever.readers.converters.markdown import Converted
@@ -61,4 +62,5 @@ def _marked(data: bytes) -> bytes:
 
 
 def _character(mark: str) -> bytes:
-    return rb"{\uc0\u%d }" % (ord(mark) - 0x10000) if mark else b""
+    units = struct.iter_unpack("<h", mark.encode("utf-16-le"))
+    return rb"{\uc0%s}" % b"".join(rb"\u%d " % unit for unit in units) if mark else b""
