@@ -1,7 +1,7 @@
 """Searching while some passages still wait for their vectors."""
 
 from collections.abc import Sequence
-from itertools import compress
+from itertools import compress, count
 
 import numpy as np
 
@@ -38,8 +38,11 @@ def evened_out(corpus: Corpus, sparse: Leg, dense: Leg) -> list[Leg]:
     # A pending passage has its keyword rank in place of a dense one.
     keys = list(compress(sparse.ranks, corpus.are_pending(list(sparse.candidates.values()))))
     stand_ins = {key: sparse.ranks[key] for key in keys}
-    # Rank r among a share of the passages is about r / share among all.
-    ranks = {key: round(r / share) for key, r in dense.ranks.items() if key not in stand_ins}
+    # The others take the ranks that are left. Rank r among a share of all is at best r / share.
+    taken = set(stand_ins.values())
+    left = (rank for rank in count(1) if rank not in taken)
+    embedded = (key for key in dense.ranks if key not in stand_ins)
+    ranks = {key: max(next(left), round(dense.ranks[key] / share)) for key in embedded}
     return [
         sparse,
         Leg(dense.name, weight, {key: dense.candidates[key] for key in ranks}, ranks),
