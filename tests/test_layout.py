@@ -20,6 +20,7 @@ LAYERS = """
     store
     write search
     context options
+    scope plain
     base
     retriever evaluation
     sync integrations cluster
