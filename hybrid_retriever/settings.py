@@ -29,6 +29,7 @@ class RankingOptions(TypedDict, total=False):
     weights: Mapping[str, float]
     rrf_k: float
     depth: int
+    keyword_fallback: bool
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Ranking(Formula):
     weights: Mapping[str, float] = field(default_factory=dict)
     rrf_k: float = 7
     depth: int = 100
+    keyword_fallback: bool = False  # search by keywords alone while a hosted model is down
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,6 +49,8 @@ class Ranking(Formula):
         object.__setattr__(self, "weights", weights)
         object.__setattr__(self, "rrf_k", limits.number("rrf_k", self.rrf_k))
         object.__setattr__(self, "depth", limits.whole_number("depth", self.depth))
+        if not isinstance(self.keyword_fallback, bool):
+            raise InputError("keyword_fallback must be True or False")
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         if not changes:
@@ -65,7 +69,7 @@ class Recipe:
     analyzer: str = "standard"
     passage_tokens: int | None = None
     overlap: int = 0
-    # What replaces a sentence-transformers model's own settings. None leaves them.
+    # What replaces a model's own settings. None leaves them.
     query_prompt: str | None = None
     document_prompt: str | None = None
     truncate_dim: int | None = None
@@ -80,7 +84,7 @@ class Recipe:
         for name in self.overrides.keys() & PROMPTS:
             object.__setattr__(self, name, limits.text(name, getattr(self, name), LONGEST_PROMPT))
             if self.custom_model or not self.model:
-                raise InputError(f"{name} needs a sentence-transformers model")
+                raise InputError(f"{name} needs a sentence-transformers or hosted model")
         if self.passage_tokens is not None:
             size = limits.whole_number("passage_tokens", self.passage_tokens, least=8)
             object.__setattr__(self, "passage_tokens", size)

@@ -1,16 +1,21 @@
 """What an encoder must do, and the guard that keeps one model's vectors in an index."""
 
+import logging
 import os
+import time
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard, runtime_checkable
 
 import numpy as np
 
 from hybrid_retriever import limits
+from hybrid_retriever.dense.hosted import HostedEncoder, Keep
 from hybrid_retriever.dense.vectors import unit_vectors
 from hybrid_retriever.documents import Array, Vector
-from hybrid_retriever.errors import InputError, ModelError
+from hybrid_retriever.errors import EndpointDown, InputError, ModelError
 from hybrid_retriever.parallel import ThreadLock
+from hybrid_retriever.runtime.endpoint import PREFIX
 from hybrid_retriever.runtime.signature import (
     FLOAT16_NOISE,
     INT8_NOISE,
@@ -19,7 +24,7 @@ from hybrid_retriever.runtime.signature import (
     difference,
     distance,
 )
-from hybrid_retriever.settings import DEFAULT_MODEL, Recipe, Space
+from hybrid_retriever.settings import DEFAULT_MODEL, PROMPTS, Recipe, Space
 from hybrid_retriever.text.chunking import Chunker
 from hybrid_retriever.text.languages import stop_words
 from hybrid_retriever.text.tokens import cautious_tokens, estimate_tokens
@@ -27,12 +32,15 @@ from hybrid_retriever.text.tokens import cautious_tokens, estimate_tokens
 if TYPE_CHECKING:
     from hybrid_retriever.dense.transformer import TransformerEncoder
 
+log = logging.getLogger(__name__)
+
 SHORT_NAMES = {
     "fast": "ibm-granite/granite-embedding-30m-english",
     "english": DEFAULT_MODEL,
     "multilingual": "ibm-granite/granite-embedding-97m-multilingual-r2",
 }
 DEFAULT_WINDOW = 512
+REST_SECONDS = 10.0  # for which searches that may fall back leave a failed server alone
 
 
 @runtime_checkable
@@ -82,6 +90,10 @@ def _full_name(model: str | os.PathLike[str]) -> str:
     name = os.fspath(model)
     if not name.strip():
         raise InputError("the model's name is empty; use model=None for keywords only")
+    if isinstance(model, str) and name.startswith(PREFIX):
+        if not name.removeprefix(PREFIX).strip():
+            raise InputError(f"name the hosted model, as in '{PREFIX}text-embedding-3-small'")
+        return name
     if isinstance(model, str) and name in SHORT_NAMES:
         if any(os.path.exists(f"{name}/{file}") for file in ("modules.json", "config.json")):
             raise InputError(
@@ -108,6 +120,7 @@ class Embedder:
         self._loading = ThreadLock()
         self._probe: Array | None = None
         self._accepted: Space | None = None
+        self._is_down_until = 0.0
 
     @property
     def encoder(self) -> Any:
@@ -116,6 +129,12 @@ class Embedder:
                 if self._encoder is None:
                     self._encoder = self._load()
         return self._encoder
+
+    @property
+    def is_hosted(self) -> bool:
+        source = self.recipe.model if self.source is None else self.source
+        is_named = isinstance(source, str) and not self.recipe.custom_model
+        return is_named and source.startswith(PREFIX)
 
     def _load(self) -> Any:
         source = self.recipe.model if self.source is None else self.source
@@ -129,6 +148,8 @@ class Embedder:
                 f"this index was built with the Encoder {self.recipe.model!r}; "
                 'pass it as model=, or search with mode="sparse"'
             )
+        if self.is_hosted:
+            return HostedEncoder(source, *(overrides.get(name, "") for name in PROMPTS))
         from hybrid_retriever.dense.transformer import TransformerEncoder
 
         return TransformerEncoder(source, **overrides)
@@ -144,23 +165,45 @@ class Embedder:
         count_tokens = getattr(self.encoder, "count_tokens", guess)
         return Chunker(count_tokens, window, size, overlap)
 
-    def embed(self, texts: Sequence[str], space: Space, *, queries: bool) -> Array:
-        """Unit vectors that are sure to lie in `space`."""
+    def embed(
+        self, texts: Sequence[str], space: Space, *, queries: bool, keep: Keep | None = None
+    ) -> Array:
+        """Unit vectors that are sure to lie in `space`. `keep` gets a hosted model's on arrival."""
         if self.encoder is None:
             cures = (
                 "pass embedding=, or search by keywords",
                 "use --mode sparse, or reindex --model",
             )
             raise InputError.with_cure("this index has no model; ", *cures)
+        if self.is_hosted:
+            role, check = "query" if queries else "document", partial(self.check_probe, space)
+            vectors: Array = self.encoder.encode(texts, role, check, keep)
+            return vectors
         self.check(space)
         return self._encode(texts, space.dimension, queries)
 
-    def space(self, dimension: int) -> Space:
+    def embed_unless_down(self, queries: Sequence[str], space: Space) -> Array | None:
+        """None while a hosted model is down. Not every search waits to find that out."""
+        if time.monotonic() < self._is_down_until:
+            return None
+        try:
+            return self.embed(queries, space, queries=True)
+        except EndpointDown as error:
+            self._is_down_until = time.monotonic() + REST_SECONDS
+            log.warning("Searching by keywords alone: %s", error)
+            return None
+
+    def space(self, dimension: int | None) -> Space:
         """The space of this model, to store with its first vectors."""
         languages = limits.texts("an encoder's languages", getattr(self.encoder, "languages", ()))
         limits.refuse_unknown(languages, stop_words(), "encoder language")
         if self.recipe.custom_model:
             return Space(dimension, None, languages)
+        if self.is_hosted:
+            signature = self._signature()
+            probe = signature["vectors"]["document"]
+            self.check_probe(Space(dimension), probe)
+            return Space(len(probe), probe, languages, signature)
         probe = self._probe_vector().round(4).tolist()
         return Space(dimension, probe, languages, self._signature())
 
@@ -175,6 +218,16 @@ class Embedder:
             raise ModelError(f"the model {self.encoder.name!r} {self.encoder.flaw}")
         self._accepted = space
 
+    def check_probe(self, space: Space, probe: Vector) -> None:
+        """`probe` is what a hosted model has just made of the fixed text."""
+        name = self.encoder.name
+        if space.probe and distance(space.probe, probe) > INT8_NOISE:
+            raise other_model(self.recipe.model, name, "it gives a document another vector")
+        if space.dimension not in (None, len(probe)):
+            raise ModelError(
+                f"{name!r} gives {len(probe)} dimensions; the index has {space.dimension}"
+            )
+
     def _difference(self, probe: list[float], signature: Signature | None) -> str | None:
         if signature:
             return difference(signature, self._signature())
@@ -186,7 +239,7 @@ class Embedder:
         return "it gives a document another vector" if distance(probe, exact) > noise else None
 
     def _signature(self) -> Signature:
-        if _is_transformer_encoder(self.encoder):
+        if _is_transformer_encoder(self.encoder) or isinstance(self.encoder, HostedEncoder):
             return self.encoder.signature
         query = self._encode([PROBE], None, queries=True)[0]
         vectors = {"query": query.tolist(), "document": self._probe_vector().tolist()}

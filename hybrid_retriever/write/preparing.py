@@ -10,9 +10,11 @@ from hybrid_retriever.documents import Array, Passage
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.runtime.signature import PROBE
 from hybrid_retriever.settings import Settings, Space
+from hybrid_retriever.store.paid import PaidVectors
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.segment import NO_FINGERPRINT, Embedded, Entry, fingerprint
 from hybrid_retriever.store.snapshot import Snapshot
+from hybrid_retriever.store.store import housekeeping
 from hybrid_retriever.text.languages import is_foreign
 
 BATCH_PASSAGES = 256  # for one call of the encoder
@@ -24,16 +26,25 @@ KnownVectors = Callable[[Sequence[bytes]], dict[bytes, Array]]  # by fingerprint
 class Preparer:
     """Splits and embeds the documents of one write. Vectors that `known` finds are used again.
 
-    Unless it is to `wait`, it leaves the others pending.
+    Unless it is to `wait`, it leaves the others pending. What a hosted model makes is kept in
+    `paid` until `release`, for the next try if this write fails.
     """
 
     def __init__(
-        self, embedder: Embedder, space: Space, known: KnownVectors | None, wait: bool = True
+        self,
+        embedder: Embedder,
+        space: Space,
+        known: KnownVectors | None,
+        wait: bool = True,
+        paid: PaidVectors | None = None,
     ) -> None:
         self._wait = wait
         self._embedder = embedder
         self._space = space
         self._known = known
+        self._paid = paid
+        self._paid_model = 0
+        self._paid_keys: list[bytes] = []
         self._has_left_pending = False
         self.has_seen_model = False
 
@@ -65,11 +76,13 @@ class Preparer:
     def embed(self, texts: Mapping[bytes, str]) -> dict[bytes, Embedded]:
         """By fingerprint. Those that are left pending are missing."""
         vectors = self._known([*texts]) if self._known and texts else {}
-        new = [key for key in texts if key not in vectors]
-        self._has_left_pending |= bool(new) and not self._wait
-        for first in range(0, len(new) if self._wait else 0, BATCH_PASSAGES):
-            batch = new[first : first + BATCH_PASSAGES]
-            vectors.update(zip(batch, self._run([texts[key] for key in batch]), strict=True))
+        new = {key: text for key, text in texts.items() if key not in vectors}
+        if not self._wait:
+            self._has_left_pending |= bool(new)
+        elif new and self._paid and self._embedder.is_hosted:
+            vectors |= self._buy(new, self._paid)
+        else:
+            vectors |= self._make(new)
         languages = tuple(self._space.languages)
         return {
             key: Embedded(vector, key, bool(is_foreign(texts[key], languages)))
@@ -86,10 +99,48 @@ class Preparer:
                 f"these vectors have {found.dimension} dimensions; the index has {stored.dimension}"
             )
         if stored.probe and self.has_seen_model:
-            self._embedder.check(stored)
+            if found.probe and self._embedder.is_hosted:  # no request while writers are kept out
+                self._embedder.check_probe(stored, found.probe)
+            else:
+                self._embedder.check(stored)
         if stored.probe or found == stored or not found.dimension:
             return settings
         return dataclasses.replace(settings, space=found)
+
+    def release(self) -> None:
+        """After the commit, which has stored all that was paid for."""
+        with housekeeping("Spare copies of vectors were left in place"):
+            if self._paid and self._paid_keys:
+                self._paid.remove(self._paid_model, self._paid_keys)
+            if self._paid:
+                self._paid.expire()
+
+    def _make(self, texts: Mapping[bytes, str]) -> dict[bytes, Array]:
+        keys = list(texts)
+        vectors: dict[bytes, Array] = {}
+        for first in range(0, len(keys), BATCH_PASSAGES):
+            batch = keys[first : first + BATCH_PASSAGES]
+            vectors.update(zip(batch, self._run([texts[key] for key in batch]), strict=True))
+        return vectors
+
+    def _buy(self, texts: Mapping[bytes, str], paid: PaidVectors) -> dict[bytes, Array]:
+        embedder = self._embedder
+        if not self._space.probe:
+            self._space = embedder.space(self._space.dimension)
+        name = repr((embedder.recipe.model, embedder.recipe.document_prompt or ""))
+        model = self._paid_model = self._paid_model or paid.model(name, self._space.probe or ())
+        self.has_seen_model = True
+        self._paid_keys += texts
+        vectors = paid.get(model, list(texts))
+        keys = [key for key in texts if key not in vectors]
+
+        def keep(first: int, made: Array) -> None:
+            paid.put(model, keys[first : first + len(made)], made)
+
+        if keys:
+            made = embedder.embed([texts[k] for k in keys], self._space, queries=False, keep=keep)
+            vectors.update(zip(keys, made, strict=True))
+        return vectors
 
     def _own_vector(self, record: Record) -> Array:
         name = f"the embedding of {record.id!r}"
