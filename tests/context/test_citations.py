@@ -35,7 +35,8 @@ def test_code_opens_at_its_lines(tmp_path):
     assert (hit.lines, hit.link) == ((4, 5), "my%20src/a%231.py#L4-L5")
     assert retriever.search("LIMIT")[0].link == "my%20src/a%231.py#L8"
     assert pickle.loads(pickle.dumps(hit)) == hit
-    assert json.loads(json.dumps(plain(hit))).items() >= {"lines": [4, 5], "link": hit.link}.items()
+    place = {"lines": {"first": 4, "last": 5}, "link": hit.link}
+    assert json.loads(json.dumps(plain(hit))).items() >= place.items()
     assert origin(hit, "page").items() >= {"lines": [4, 5], "link": hit.link}.items()
 
 
