@@ -24,6 +24,7 @@ from hybrid_retriever.write.choosing import (
     is_due_for_review,
     report_misfit,
 )
+from hybrid_retriever.write.replacing import Replace, Replacement
 from hybrid_retriever.write.writing import Progress
 
 
@@ -36,6 +37,7 @@ class Retriever(Searchable):
         self,
         documents: DocumentLike | Iterable[DocumentLike],
         *,
+        replace: Replace = None,
         wait: bool = True,
         progress: Progress | None = None,
     ) -> AddResult: ...
@@ -44,10 +46,14 @@ class Retriever(Searchable):
     def catch_up(self, *, progress: Progress | None = None) -> int: ...
 
     async def aadd(
-        self, documents: DocumentLike | Iterable[DocumentLike], *, wait: bool = True
+        self,
+        documents: DocumentLike | Iterable[DocumentLike],
+        *,
+        replace: Replace = None,
+        wait: bool = True,
     ) -> AddResult:
         """`add`, in a thread."""
-        return await in_thread(self.add, documents, wait=wait)
+        return await in_thread(self.add, documents, replace=replace, wait=wait)
 
     @contextmanager
     def loading(self, sample: Iterable[DocumentLike]) -> Iterator[None]:
@@ -102,6 +108,9 @@ class Retriever(Searchable):
 
     @abstractmethod
     def _mark_outgrown(self) -> None: ...
+
+    def _replacement(self, replace: Replace) -> Replacement | None:
+        return None if replace is None else Replacement(replace, self.unknown_keys)
 
     def _note_given_vectors(self) -> None:
         self._chooser.has_given_vectors = True

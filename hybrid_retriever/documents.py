@@ -94,9 +94,25 @@ class RankedList:
         return self if len(self.ids) <= k else RankedList(self.ids[:k], self.scores[:k])
 
 
-class AddResult(NamedTuple):
-    """How many documents an `add` created, replaced, and found to be there already."""
-
+class _Given(NamedTuple):
     added: int = 0
     updated: int = 0
     unchanged: int = 0
+
+
+class AddResult(_Given):
+    """How many documents an `add` created, replaced, and found to be there already.
+
+    Those three are the tuple, and sum to the documents given. `removed` counts for `replace`.
+    """
+
+    removed = 0
+
+    def with_removed(self, count: int) -> "AddResult":
+        result = AddResult(*self)
+        result.removed = count
+        return result
+
+    def __repr__(self) -> str:
+        removed = f", removed={self.removed}" if self.removed else ""
+        return f"{super().__repr__()[:-1]}{removed})"

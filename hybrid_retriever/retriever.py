@@ -36,6 +36,7 @@ from hybrid_retriever.store.store import Store
 from hybrid_retriever.text.census import spread
 from hybrid_retriever.write import catching_up, merging, writing
 from hybrid_retriever.write.choosing import Chooser
+from hybrid_retriever.write.replacing import Replace
 
 
 class HybridRetriever(Retriever):
@@ -63,17 +64,21 @@ class HybridRetriever(Retriever):
         self,
         documents: DocumentLike | Iterable[DocumentLike],
         *,
+        replace: Replace = None,
         wait: bool = True,
         progress: writing.Progress | None = None,
     ) -> AddResult:
         """Upsert by id: all or nothing, and durable on return.
 
-        With `wait=False` it commits the text alone, which keywords find at once, and leaves the
-        vectors to `catch_up`. `progress` is called with the number of documents in each batch that
-        is ready.
+        With `replace`, a filter or "all", the same commit removes the documents inside it that
+        were not given. With `wait=False` it commits the text alone, which keywords find at once,
+        and leaves the vectors to `catch_up`. `progress` is called with the number of documents in
+        each batch that is ready.
         """
-        store = self._store
-        result = writing.add(store, self._embedder_for, self._chooser, documents, progress, wait)
+        replacement = self._replacement(replace)
+        result = writing.add(
+            self._store, self._embedder_for, self._chooser, documents, progress, wait, replacement
+        )
         self._review(result)
         return result
 

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+
 from hybrid_retriever.cluster.layout import by_shard
 from hybrid_retriever.cluster.link import Call, Link, ShardAway, results
-from hybrid_retriever.documents import AddResult
+from hybrid_retriever.documents import AddResult, Array
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.store.records import Record, batches
@@ -15,6 +17,7 @@ from hybrid_retriever.write import writing
 from hybrid_retriever.write.catching_up import FIRST_STEP
 from hybrid_retriever.write.choosing import Chooser, report_overruled
 from hybrid_retriever.write.intake import checked_records
+from hybrid_retriever.write.replacing import Replacement
 
 COPY_BATCH = 2048  # documents; nothing is embedded, so larger than an ingest's
 
@@ -26,13 +29,16 @@ def add(
     items: Any,
     progress: writing.Progress | None,
     wait: bool,
+    replacement: Replacement | None,
 ) -> AddResult:
     total = AddResult()
     rows = items.iter_rows() if hasattr(items, "iter_rows") else items  # a Ray Dataset
 
     def rounds() -> Iterator[list[Call]]:
         agreed = links[0].read("settings").result()
-        wanted, stream = chooser.decide(agreed, rows, batches(checked_records(rows)))
+        stream = batches(checked_records(rows))
+        stream = replacement.watching(stream) if replacement else stream
+        wanted, stream = chooser.decide(agreed, rows, stream)
         while records := list(chain(*islice(stream, len(links)))):
             agreed = _agree(links[0], agreed, wanted, model, records)
             groups = by_shard(records, len(links), lambda record: record.id)
@@ -57,7 +63,7 @@ def add(
             "rest: what is stored is not embedded again."
         )
         raise
-    return total
+    return total.with_removed(_remove_others(links, replacement)) if replacement else total
 
 
 def catch_up(links: Sequence[Link], model: Any, progress: writing.Progress | None) -> int:
@@ -97,6 +103,15 @@ def copy(
         )
     agreed = sources[0].read("settings").result()
     results([target.write("adopt", agreed) for target in targets])
+
+
+def _remove_others(links: Sequence[Link], replacement: Replacement) -> int:
+    given: list[list[Array]] = [[] for _ in links]
+    for batch in replacement.given:
+        for shard, ids in by_shard(batch.tolist(), len(links), bytes.decode).items():
+            given[shard].append(np.array(ids))
+    calls = [link.write("remove_others", replacement.filter, given[link.number]) for link in links]
+    return sum(results(calls))
 
 
 def _run(rounds: Iterable[list[Call]], done: Callable[[Any], object]) -> None:

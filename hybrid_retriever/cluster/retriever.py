@@ -41,6 +41,7 @@ from hybrid_retriever.settings import Recipe, Settings
 from hybrid_retriever.store.records import Record, check_id
 from hybrid_retriever.write import writing
 from hybrid_retriever.write.choosing import Chooser
+from hybrid_retriever.write.replacing import Replace
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +107,7 @@ class ClusterRetriever(ShardedSearchable, Retriever):
         self,
         documents: DocumentLike | Iterable[DocumentLike] | Any,  # Any: a Ray Dataset
         *,
+        replace: Replace = None,
         wait: bool = True,
         progress: writing.Progress | None = None,
     ) -> AddResult:
@@ -113,8 +115,12 @@ class ClusterRetriever(ShardedSearchable, Retriever):
 
         Only a shard's batch is all or nothing. After a failure, run the same call again: it
         neither repeats nor embeds what is stored. `progress` gets the size of each stored batch.
+        `replace` removes nothing until all documents are stored.
         """
-        result = ingest.add(self._links, self._model, self._chooser, documents, progress, wait)
+        replacement = self._replacement(replace)
+        result = ingest.add(
+            self._links, self._model, self._chooser, documents, progress, wait, replacement
+        )
         self._review(result)
         return result
 

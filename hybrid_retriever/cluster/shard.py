@@ -12,7 +12,7 @@ import ray
 
 from hybrid_retriever.cluster.layout import ShardStore
 from hybrid_retriever.dense.encoders import Embedder
-from hybrid_retriever.documents import AddResult
+from hybrid_retriever.documents import AddResult, Array
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.retriever import HybridRetriever
@@ -23,6 +23,7 @@ from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.text.analyzers import AnalyzerLike
 from hybrid_retriever.write import catching_up, merging, writing
+from hybrid_retriever.write.replacing import not_given
 from hybrid_retriever.write.staging import Staging
 
 if TYPE_CHECKING:
@@ -134,6 +135,9 @@ class Shard(HybridRetriever):
         self.adopt(agreed)  # from here on, the index itself refuses other vectors
         embedder_for, documents = partial(self._embedder_from, model), map(Record.document, records)
         return writing.add(self._store, embedder_for, self._chooser, documents, None, wait)
+
+    def remove_others(self, filter: Filter | None, given: Sequence[Array]) -> int:
+        return self._delete(not_given(self._store.snapshot(), filter, given), None)
 
     def embed_some(self, model: Any, size: int) -> tuple[int, int]:
         """One step of catching up: how many passages it finished, and the next size, or else 0."""

@@ -169,7 +169,10 @@ class Segment:
 
     def find(self, ids: Sequence[str]) -> Array:
         """The numbers of those documents that are here, live or not."""
-        return _find(self.ids, [id.encode() for id in ids])[1]
+        return self.find_encoded([id.encode() for id in ids])
+
+    def find_encoded(self, ids: Sequence[bytes]) -> Array:
+        return _find(self.ids, ids)[1]
 
     def rows(self, documents: Iterable[int]) -> Array:
         return np.array([row for document in documents for row in self._rows(document)], np.int64)

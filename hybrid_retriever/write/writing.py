@@ -22,6 +22,7 @@ from hybrid_retriever.write.catching_up import catch_up
 from hybrid_retriever.write.choosing import Chooser, check_own_vectors, report_overruled
 from hybrid_retriever.write.intake import checked_records
 from hybrid_retriever.write.preparing import Preparer, known_vectors
+from hybrid_retriever.write.replacing import Replacement, not_given
 from hybrid_retriever.write.staging import Staging
 
 Progress = Callable[[int], object]
@@ -35,10 +36,12 @@ def add(
     items: Any,
     progress: Progress | None,
     wait: bool = True,
+    replacement: Replacement | None = None,
 ) -> AddResult:
     store.check_writable()
     before = store.snapshot()
     stream = batches(checked_records(items, "; nothing was added"))
+    stream = replacement.watching(stream) if replacement else stream
     planned, stream = chooser.decide(before.settings, items, stream)
     embedder = embedder_for(planned.recipe)
     preparer = Preparer(embedder, planned.space, partial(known_vectors, before), wait)
@@ -70,16 +73,18 @@ def add(
                 if now is not before:  # what was unchanged may not be any more
                     for records in staging.records(changed=False):
                         stage(records)
-                if not staging.seal():
+                gone = not_given(now, replacement.filter, replacement.given) if replacement else []
+                if not (staging.seal() or gone):
                     return AddResult(unchanged=total)
                 settings = preparer.settle(settings, has_pending=now.pending > 0)
-                written, updated = _commit(store, now, staging, settings)
-                merging.tidy(store, staging.passages)
-                return AddResult(written - updated, updated, total - written)
+                written, updated = _commit(store, now, staging, settings, gone)
+                merging.tidy(store, staging.passages + len(gone))
+                result = AddResult(written - updated, updated, total - written)
+                return result.with_removed(len(gone))
         report_overruled()
         staged = chain(*(staging.records(changed) for changed in (True, False)))
         documents = map(Record.document, chain.from_iterable(staged))
-        return add(store, embedder_for, chooser, documents, None, wait)
+        return add(store, embedder_for, chooser, documents, None, wait, replacement)
 
 
 def delete(store: Store, ids: Sequence[str], filter: Filter | None) -> int:
@@ -126,10 +131,13 @@ def rebuild(
             changes.put_settings(settings)
 
 
-def _commit(store: Store, now: Snapshot, staging: Staging, settings: Settings) -> tuple[int, int]:
+def _commit(
+    store: Store, now: Snapshot, staging: Staging, settings: Settings, gone: Sequence[str]
+) -> tuple[int, int]:
     """How many documents were written, and how many of them replaced one."""
     written = updated = 0
     with store.committing(staging.seal()) as changes:
+        _remove(store, now, changes, gone)
         for records in staging.records(changed=True):
             written += len(records)
             updated += _remove(store, now, changes, [record.id for record in records])

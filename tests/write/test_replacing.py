@@ -1,0 +1,85 @@
+"""`add(replace=...)`, held to a dictionary."""
+
+import asyncio
+import pickle
+import random
+
+import pytest
+from conftest import WordEncoder
+
+from hybrid_retriever import HybridRetriever
+from hybrid_retriever.errors import InputError
+
+
+def row(id, table="faq", text=None):
+    return {"id": id, "text": text or f"row {id}", "metadata": {"table": table}}
+
+
+def stored(retriever):
+    return {id: retriever.get(id).text for id in retriever.ids()}
+
+
+def test_mirrors_equal_their_tables_and_embed_only_new_text():
+    rng, encoder = random.Random(0), WordEncoder()
+    retriever, tables = HybridRetriever(model=encoder), {"a": {}, "b": {}}
+    for night in range(24):
+        name = rng.choice("ab")
+        before, had = tables[name], set(stored(retriever).values())
+        ids = [f"{name}{'é' * (n % 3)}{n}" for n in rng.sample(range(400), rng.randint(1, 300))]
+        now = tables[name] = {id: f"{id} v{rng.choice([0, 0, night])}" for id in ids}
+        rows = (row(id, name, text) for id, text in now.items())
+        encoder.documents.clear()
+        result = retriever.add(rows, replace={"table": name}, wait=night % 3 > 0)
+        retriever.catch_up()
+        same = len(now.items() & before.items())
+        assert result == (len(now.keys() - before), len(now.keys() & before) - same, same)
+        assert result.removed == len(before.keys() - now)
+        assert stored(retriever) == tables["a"] | tables["b"]
+        assert had.isdisjoint(encoder.documents)
+    assert {hit.id for hit in retriever.search("v0", 999, mode="dense")} == set(retriever.ids())
+
+
+def failing():
+    yield from map(row, range(100, 700))
+    raise ConnectionError("the database went away")
+
+
+@pytest.mark.parametrize(
+    ("documents", "replace", "error"),
+    [
+        (list, {"table": "faq"}, "got no documents"),
+        (list, "all", "got no documents"),
+        (failing, {"table": "faq"}, "went away"),
+        (lambda: [row(9)], {"tabel": "faq"}, "'9' is outside the filter"),
+        (lambda: [row(9), row(8, "other")], {"table": "faq"}, "'8' is outside the filter"),
+        (lambda: [row(9)], {"tabel": {"$ne": "other"}}, "key 'tabel'"),
+        *[(lambda: [row(9)], bad, "must be a filter") for bad in ({}, True, False, "faq", [])],
+    ],
+)
+def test_an_accident_changes_nothing(documents, replace, error):
+    retriever = HybridRetriever(model=None)
+    retriever.add([row(1), row(2, "other")])
+    with pytest.raises((InputError, ConnectionError), match=error):
+        retriever.add(documents(), replace=replace)
+    assert list(retriever.ids()) == ["1", "2"]
+
+
+def test_all_is_the_whole_index_and_a_key_may_be_new():
+    retriever = HybridRetriever(model=None)
+    retriever.add(["loose", "text"])
+    assert retriever.add([row(1), row(2)], replace={"table": "faq"}).removed == 0
+    result = pickle.loads(pickle.dumps(asyncio.run(retriever.aadd(row(2), replace="all"))))
+    assert repr(result) == "AddResult(added=0, updated=0, unchanged=1, removed=3)"
+    assert list(retriever.ids()) == ["2"]
+
+
+def test_the_filter_holds_just_what_was_given_whatever_was_written_meanwhile(tmp_path):
+    retriever, other = HybridRetriever(tmp_path, model=None), HybridRetriever(tmp_path)
+    retriever.add([row(1), row(2), row(3)])
+
+    def meddle(count):
+        other.delete("1")
+        other.add([row(3, "moved"), row(4), row(5, "other")])
+
+    result = retriever.add([row(1)], replace={"table": "faq"}, progress=meddle)
+    assert (result.added, result.removed, list(other.ids())) == (1, 2, ["1", "3", "5"])
