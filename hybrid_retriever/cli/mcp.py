@@ -10,10 +10,10 @@ from hybrid_retriever.cli.common import (
 
 
 def mcp_command(index: IndexOption, filter: FilterOption = None) -> None:
-    """Serve an index to agents: search, context and get, over MCP on standard input and output.
+    """Serve an index to agents, over MCP on standard input and output.
 
-    It is read-only. A call can narrow --filter but never widen it, and a document outside it
-    looks like one that does not exist.
+    Its tools only read: search, context, get and describe. A call can narrow --filter but never
+    widen it, and a document outside it looks like one that does not exist.
 
     \b
     Example:

@@ -48,7 +48,7 @@ async def test_the_command_serves_the_sdks_client(tmp_path):
         arguments = ["-c", main, "mcp", "--index", str(tmp_path / "kb"), "--filter", "tenant=acme"]
         async with Client(StdioServerParameters(command=sys.executable, args=arguments)) as client:
             tools = (await client.list_tools()).tools
-            assert [tool.name for tool in tools] == ["search", "context", "get"]
+            assert [tool.name for tool in tools] == ["search", "context", "get", "describe"]
             assert all(tool.annotations.read_only_hint for tool in tools)
             hits = (await call(client, "search", query="reset router"))["hits"]
             assert [hit["id"] for hit in hits] == ["a1", "a2"]
@@ -193,3 +193,38 @@ async def test_a_tables_cells_filter_and_show_as_plain_values(tmp_path):
         shown = (await call(client, "get", id="a"))["metadata"]
         assert list(shown.values())[-4:] == [12, "3.10", 1.5, "2024-03-15"]
         assert "no document" in await refusal(client, "get", id="b")
+
+
+async def test_describe_and_warnings_see_only_the_scope(retriever):
+    retriever.add({"id": "b2", "text": "Reset.", "metadata": {"tenant": "bolt", "merger": "x"}})
+    async with Client(mcp_server(retriever.scoped(ACME))) as client:
+        assert await call(client, "describe") == {
+            "documents": 2,
+            "examples": ["a1", "a2"],
+            "keys": [
+                {
+                    "key": "on",
+                    "documents": 2,
+                    "kinds": ["date"],
+                    "values": ["2023-05-01", "2024-05-01"],
+                },
+                {"key": "tenant", "documents": 2, "kinds": ["string"], "values": ["acme"]},
+            ],
+            "omitted_keys": 0,
+        }
+        for tool in ("search", "context"):
+            answer = await call(client, tool, query="reset", filter={"merger": {"$ne": "x"}})
+            assert "no document has the metadata key 'merger'" in answer["warning"]
+            assert "warning" not in await call(client, tool, query="reset", filter=ACME)
+
+
+async def test_describe_is_bounded(retriever):
+    retriever.add(
+        {"text": "x", "title": "t" * 9000, "metadata": {f"key{k}": f"{n:99}" for k in range(300)}}
+        for n in range(40)
+    )
+    async with Client(mcp_server(retriever)) as client:
+        contents = await call(client, "describe")
+    assert len(json.dumps(contents)) < 13_000
+    assert len(contents["keys"]) + contents["omitted_keys"] == 302
+    assert (contents["documents"], len(contents["examples"])) == (44, 10)
