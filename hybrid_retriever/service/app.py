@@ -1,0 +1,192 @@
+"""The routes. Each hands its work, and the writing of its JSON, to a thread."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic_core import to_json
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from hybrid_retriever.base import Retriever
+from hybrid_retriever.errors import InputError, ModelError, StorageError
+from hybrid_retriever.integrations.mcp import ToolServer, unknown_keys
+from hybrid_retriever.plain import plain
+from hybrid_retriever.scope import Searchable
+from hybrid_retriever.service import schemas
+from hybrid_retriever.service.gate import PUBLIC, Gate, refusal
+from hybrid_retriever.service.metrics import ServiceMetrics
+from hybrid_retriever.service.tokens import Callers
+from hybrid_retriever.stages import stage
+
+log = logging.getLogger(__name__)
+
+THREADS = 32  # more than the cores, as a query may wait on a hosted model, and a write on a lock
+SEE_LOG = "see the service's log"
+REFUSALS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": schemas.Refusal, "description": "The request is refused."},
+    "5XX": {"model": schemas.Refusal, "description": "Overload, or a fault of the model or disk."},
+}
+
+
+def service_app(
+    retriever: Retriever,
+    callers: Callers,
+    hosts: Collection[str] | None,
+    reranker: Any,
+    metrics: ServiceMetrics,
+) -> ASGIApp:
+    tools = ToolServer(lambda call: _reader(call.request_context.request), told=InputError)
+    # With no sessions, each call stands on its own token. No `host` leaves that check to the gate.
+    mcp = tools.streamable_http_app(stateless_http=True, json_response=True, host="")
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
+        async with tools.session_manager.run():
+            yield
+
+    app = FastAPI(
+        title="hybrid-retriever",
+        version=version("hybrid-retriever"),
+        lifespan=lifespan,
+        docs_url=None,  # these two pages load scripts from a CDN
+        redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        redirect_slashes=False,
+        responses=REFUSALS,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    routes = _Routes(retriever, reranker, metrics)
+    app.post("/search", response_model=schemas.SearchReply)(routes.search)
+    app.post("/context", response_model=schemas.ContextReply)(routes.context)
+    app.post("/explain", response_model=schemas.ExplainReply)(routes.explain)
+    app.post("/get", response_model=schemas.GetReply)(routes.get)
+    app.post("/add", response_model=schemas.AddReply)(routes.add)
+    app.post("/delete", response_model=schemas.Deleted)(routes.delete)
+    app.get("/health")(routes.health)
+    app.get("/metrics", include_in_schema=False)(routes.metrics)
+    app.router.routes += mcp.routes
+    for kind in (HTTPException, RequestValidationError, InputError, ModelError, StorageError):
+        app.add_exception_handler(kind, _refuse)
+    app.add_exception_handler(Exception, lambda *_: refusal(500, f"it failed; {SEE_LOG}"))
+    schema = app.openapi()  # which the app keeps
+    if callers.need_tokens:
+        _declare_tokens(schema)
+    return Gate(app, callers, hosts, metrics, {*schema["paths"], *PUBLIC, "/metrics", "/mcp"})
+
+
+class _Routes:
+    """The docstrings of its public methods go into the schema."""
+
+    def __init__(self, retriever: Retriever, reranker: Any, metrics: ServiceMetrics) -> None:
+        self._whole = retriever
+        self._reranker = reranker
+        self._metrics = metrics
+
+    async def search(self, body: schemas.SearchBody, request: Request) -> Response:
+        """The passages that best match a query, best first."""
+        reader = _reader(request)
+        return await self._ask(reader, body, lambda **given: {"hits": reader.search(**given)})
+
+    async def context(self, body: schemas.ContextBody, request: Request) -> Response:
+        """The best passages as numbered sources, ready for a prompt."""
+        reader = _reader(request)
+        return await self._ask(reader, body, reader.context)
+
+    async def explain(self, body: schemas.ExplainBody, request: Request) -> Response:
+        """Why a document ranks where it does in a search, or why it is missing from it."""
+        reader = _reader(request)
+        return await self._ask(reader, body, reader.explain)
+
+    async def get(self, body: schemas.GetBody, request: Request) -> Response:
+        """A document as it was added. One outside the token's scope looks like a missing one."""
+
+        def document() -> Any:
+            if found := _reader(request).get(body["id"]):
+                return found
+            raise HTTPException(404, "there is no document with that id")
+
+        return await _answer(document)
+
+    async def add(self, body: schemas.AddBody) -> Response:
+        """Upsert by id: all or nothing, and durable once it is answered."""
+        return await _answer(lambda: self._whole.add(body["documents"]))
+
+    async def delete(self, body: schemas.DeleteBody) -> Response:
+        """Remove documents by id, or by filter."""
+        return await _answer(lambda: {"deleted": self._whole.delete(**body)})
+
+    def health(self) -> schemas.Health:
+        """Whether the index can be read. It needs no token, and so tells nothing more."""
+        len(self._whole)  # in FastAPI's own threads, so not behind the queue of searches
+        return schemas.Health(status="ok")
+
+    def metrics(self) -> Response:
+        self._metrics.documents.set(len(self._whole))
+        self._metrics.pending.set(self._whole.pending())
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _ask(
+        self, reader: Searchable, body: Mapping[str, Any], call: Callable[..., Any]
+    ) -> Response:
+        if body.get("rerank"):
+            if not self._reranker:
+                raise InputError("this service does not rerank; start it with --rerank")
+            body = {**body, "rerank": self._reranker}
+
+        def work() -> Response:
+            filter = body.get("filter")
+            remarks: dict[str, Any] = {"unknown_keys": unknown_keys(reader, filter)}
+            remarks["pending"] = reader.pending(filter)  # first, as the search may see fewer
+            return _json(call(**body), **{name: each for name, each in remarks.items() if each})
+
+        return await asyncio.to_thread(work)
+
+
+def _reader(request: Any) -> Searchable:
+    reader: Searchable = request.state.caller.reader
+    return reader
+
+
+async def _answer(work: Callable[[], Any]) -> Response:
+    return await asyncio.to_thread(lambda: _json(work()))
+
+
+@stage("json")
+def _json(result: Any, **remarks: Any) -> Response:
+    content = to_json(remarks | plain(result), inf_nan_mode="null")
+    return Response(content, media_type="application/json")
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return refusal(error.status_code, error.detail, error.headers)
+    if isinstance(error, RequestValidationError):
+        return refusal(422, "; ".join(map(_mistake, error.errors()[:10])))
+    if isinstance(error, InputError):
+        return refusal(422, str(error))
+    log.error("%s failed: %s", request.url.path, error)  # it may name paths, or others' documents
+    if isinstance(error, ModelError):
+        return refusal(502, f"the model failed or cannot be reached; {SEE_LOG}")
+    return refusal(503, f"the index is busy or cannot be used; {SEE_LOG}")
+
+
+def _mistake(error: Mapping[str, Any]) -> str:
+    if error["type"] == "json_invalid":
+        return f"the body is not valid JSON: {error['ctx']['error']}"
+    field = ".".join(map(str, error["loc"][1:])) or "the body"
+    return f"{field}: {'unknown field' if error['type'] == 'extra_forbidden' else error['msg']}"
+
+
+def _declare_tokens(schema: dict[str, Any]) -> None:
+    schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    schema["security"] = [{"token": []}]
+    schema["paths"]["/health"]["get"]["security"] = []

@@ -1,0 +1,143 @@
+"""What every request passes first, MCP's too: the checks on host, token, load and body."""
+
+import asyncio
+import json
+import logging
+import re
+import time
+from collections.abc import Collection, Mapping
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from hybrid_retriever.service.metrics import ServiceMetrics
+from hybrid_retriever.service.tokens import Caller, Callers
+from hybrid_retriever.stages import stage_seconds
+
+log = logging.getLogger(__name__)
+
+MOST_REQUESTS = 256  # running or queued
+BODY_BYTES, ADD_BYTES = 1_000_000, 16_000_000
+BODY_SECONDS = 30  # so that a stalled client gives up its place
+ERROR_CHARACTERS = 1_000
+PUBLIC = ("/health", "/openapi.json")  # they tell nothing of the index
+WRITES = ("/add", "/delete")
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+AUTHORITY = re.compile(r"(?:https?://)?(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?")
+
+
+class Gate:
+    """`hosts` are the names that it answers to beside its own address, or None for any."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        callers: Callers,
+        hosts: Collection[str] | None,
+        metrics: ServiceMetrics,
+        paths: Collection[str],
+    ) -> None:
+        self._app = app
+        self._callers = callers
+        self._hosts = None if hosts is None else {*LOOPBACK, *map(str.lower, hosts)}
+        self._metrics = metrics
+        self._paths = paths
+        self._open = 0
+        metrics.open_requests.set_function(lambda: self._open)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        path = scope["path"] if scope["path"] in self._paths else "other"
+        started, status = time.perf_counter(), 0
+        stages: dict[str, float] = {}
+        stage_seconds.set(stages)
+
+        async def answer(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self._pass(scope, receive, answer)
+        except HTTPException as error:
+            await refusal(error.status_code, error.detail, error.headers)(scope, receive, answer)
+        except Exception as error:  # the app has answered it
+            log.error("%s failed: %r", path, error, exc_info=True)
+        self._metrics.record(path, status, time.perf_counter() - started, stages)
+        return None
+
+    async def _pass(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, path = Headers(scope=scope), scope["path"]
+        self._check_site(headers, own_address=(scope.get("server") or LOOPBACK)[0])
+        if path not in PUBLIC:
+            scope.setdefault("state", {})["caller"] = self._caller(headers, path)
+        if path in PUBLIC or scope["method"] != "POST":  # it answers even under overload
+            return await self._app(scope, receive, send)
+        # A page of another site can post a form or plain text, but no JSON without our consent.
+        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise HTTPException(415, "send JSON, with Content-Type: application/json")
+        if self._open >= MOST_REQUESTS:
+            raise HTTPException(503, "too many requests are waiting", {"Retry-After": "1"})
+        self._open += 1
+        try:
+            most = ADD_BYTES if path == "/add" else BODY_BYTES
+            return await self._app(scope, await _with_whole_body(receive, headers, most), send)
+        finally:
+            self._open -= 1
+
+    def _check_site(self, headers: Headers, own_address: str) -> None:
+        """A page can point its own name at this machine, and then read the answers."""
+        host = _name_in(headers.get("host", ""))
+        known = {host} if self._hosts is None else {own_address, *self._hosts}
+        if not host or host not in known:
+            raise HTTPException(421, "this Host is not served; see --allow-host")
+        if "origin" in headers and _name_in(headers["origin"]) not in known:
+            raise HTTPException(403, "pages of other sites may not call this service")
+
+    def _caller(self, headers: Headers, path: str) -> Caller:
+        caller = self._callers.identify(headers.get("authorization", ""))
+        if caller is None:
+            challenge = {"WWW-Authenticate": "Bearer"}
+            raise HTTPException(401, "send a valid token: Authorization: Bearer TOKEN", challenge)
+        if path in WRITES and not caller.may_write:
+            token = ', and a token with "write": true' if self._callers.need_tokens else ""
+            raise HTTPException(403, f"writing needs --writable{token}")
+        if path == "/metrics" and caller.is_scoped:
+            raise HTTPException(403, "metrics cover all callers, so they need an unscoped token")
+        return caller
+
+
+def refusal(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+    body = json.dumps({"error": message[:ERROR_CHARACTERS]})  # ASCII, whatever the message quotes
+    return Response(body, status, headers, "application/json")
+
+
+def _name_in(authority: str) -> str:
+    match = AUTHORITY.fullmatch(authority.lower())
+    return match[1] or match[2] if match else ""
+
+
+async def _with_whole_body(receive: Receive, headers: Headers, most: int) -> Receive:
+    """Read the body within its limits. Returns what hands it out again."""
+    body, declared = bytearray(), int(headers.get("content-length", 0))
+    message: Message = {"more_body": True}
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            while message.get("more_body") and max(declared, len(body)) <= most:
+                message = await receive()
+                body += message.get("body", b"")
+    except TimeoutError:
+        raise HTTPException(408, f"the body took over {BODY_SECONDS} s to arrive") from None
+    if max(declared, len(body)) > most:
+        raise HTTPException(413, f"the body is over the limit of {most:,} bytes")
+    if message["type"] == "http.disconnect":
+        raise HTTPException(400, "the body was cut short")
+    unread = [{**message, "body": bytes(body)}]
+
+    async def again() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return again

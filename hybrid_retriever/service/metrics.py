@@ -1,0 +1,37 @@
+"""What the service counts. No label holds a token, a query or anything of a document."""
+
+from collections.abc import Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, *Histogram.DEFAULT_BUCKETS)
+
+
+class ServiceMetrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(f"hybrid_retriever_{name}", meaning, registry=registry)
+
+        def histogram(name: str, meaning: str, label: str) -> Histogram:
+            name = f"hybrid_retriever_{name}"
+            return Histogram(name, meaning, [label], registry=registry, buckets=BUCKETS)
+
+        self._requests = Counter(
+            "hybrid_retriever_requests", "Requests answered.", ["path", "status"], registry=registry
+        )
+        self._seconds = histogram("request_seconds", "From arrival to answer.", "path")
+        self._stages = histogram("stage_seconds", "A request's time in each stage.", "stage")
+        self.open_requests = gauge("open_requests", "Requests that are running or queued.")
+        self.documents = gauge("documents", "Documents in the index.")
+        self.pending = gauge("pending_passages", "Passages that wait for their vectors.")
+        self.last_sync = gauge("last_sync_timestamp_seconds", "When a sync last ran to its end.")
+        self.sync_failures = gauge("sync_failures", "Files that failed in the last sync, or 1.")
+
+    def record(self, path: str, status: int, seconds: float, stages: Mapping[str, float]) -> None:
+        self._requests.labels(path, status).inc()
+        self._seconds.labels(path).observe(seconds)
+        for stage, spent in stages.items():
+            self._stages.labels(stage).observe(spent)

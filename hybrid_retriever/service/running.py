@@ -1,0 +1,87 @@
+"""Starts the service: checks, a warm model, and only then a port."""
+
+import ipaddress
+import logging
+import socket
+from collections.abc import Collection
+from contextlib import ExitStack
+from itertools import islice
+from typing import Any
+
+import uvicorn
+
+from hybrid_retriever import limits
+from hybrid_retriever.base import Retriever
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.retriever import HybridRetriever
+from hybrid_retriever.service.app import service_app
+from hybrid_retriever.service.metrics import ServiceMetrics
+from hybrid_retriever.service.refreshing import kept_in_sync
+from hybrid_retriever.service.tokens import Callers
+
+log = logging.getLogger(__name__)
+
+GRACE = 20  # seconds for open requests to finish, once it is told to stop
+
+
+def serve(
+    retriever: Retriever,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    tokens: str | None = None,
+    allow_hosts: Collection[str] = (),
+    writable: bool = False,
+    rerank: Any = False,
+    sync_every: float | None = None,
+) -> None:
+    """Serve until SIGINT or SIGTERM. `tokens` is the text of a tokens file.
+
+    `rerank` is what `search` gets as that option, when a request asks for it.
+    """
+    callers = Callers(retriever, tokens, writable)
+    family, address = _resolve(host, limits.whole_number("port", port, 0, 65535))
+    is_local = ipaddress.ip_address(address[0]).is_loopback
+    if (allow_hosts or not is_local) and not callers.need_tokens:
+        raise InputError("other machines could read this index, so it needs tokens; see --tokens")
+    # With tokens a page gains nothing by a false name, and a container does not know its own.
+    hosts = [host, *limits.texts("allow_hosts", allow_hosts)] if allow_hosts or is_local else None
+    metrics = ServiceMetrics()
+    config = uvicorn.Config(
+        service_app(retriever, callers, hosts, rerank, metrics),
+        http="h11",  # httptools takes headers of any size, before any token is asked for
+        ws="none",
+        lifespan="on",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_graceful_shutdown=GRACE,
+    )
+    _warm_up(retriever, rerank)
+    with ExitStack() as stack:
+        listener = stack.enter_context(socket.create_server(address, family=family))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        if sync_every is not None:
+            if not isinstance(retriever, HybridRetriever):
+                raise InputError("only a HybridRetriever has sources to keep in sync")
+            seconds = limits.number("sync_every", sync_every, least=0.1)
+            stack.enter_context(kept_in_sync(retriever, seconds, metrics))
+        name = f"[{host}]" if ":" in host else host
+        log.info("Ready at http://%s:%d", name, listener.getsockname()[1])
+        uvicorn.Server(config).run([listener])
+
+
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError):
+        raise InputError(f"{host!r} is no address of this machine") from None
+    return family, address
+
+
+def _warm_up(retriever: Retriever, rerank: Any) -> None:
+    """Load the models and kernels, with words that are sure to have hits."""
+    retriever.info()
+    for document in filter(None, map(retriever.get, islice(retriever.ids(), 2))):
+        retriever.context(f"{document.text[:100]} warming", rerank=rerank)

@@ -1,0 +1,94 @@
+"""Who may call the service, and what each caller sees."""
+
+import hashlib
+import hmac
+import json
+import re
+from typing import Any, NamedTuple
+
+from hybrid_retriever.base import Retriever
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.scope import Searchable
+
+SHORTEST_TOKEN = 16
+TOKEN = re.compile(rf"[!-~]{{{SHORTEST_TOKEN},}}")
+KEYS = ("token", "scope", "write")
+
+
+class Caller(NamedTuple):
+    reader: Searchable
+    is_scoped: bool
+    may_write: bool
+
+
+class Callers:
+    """`tokens` is the JSON of a tokens file. With None, anyone is a caller who sees everything."""
+
+    def __init__(self, retriever: Retriever, tokens: str | None, writable: bool) -> None:
+        self._anyone = Caller(retriever, False, writable) if tokens is None else None
+        self._by_digest: dict[bytes, Caller] = {}
+        for number, entry in enumerate([] if tokens is None else _entries(tokens), 1):
+            try:
+                self._enrol(retriever, entry, writable)
+            except InputError as error:
+                raise InputError(f"token {number}: {error}") from None
+
+    @property
+    def need_tokens(self) -> bool:
+        return self._anyone is None
+
+    def identify(self, authorization: str) -> Caller | None:
+        """The time that this takes tells nothing of any token."""
+        if self._anyone:
+            return self._anyone
+        scheme, _, token = authorization.partition(" ")
+        given = _digest(token.strip())
+        found = [
+            caller
+            for digest, caller in self._by_digest.items()
+            if hmac.compare_digest(digest, given)
+        ]
+        return found[0] if found and scheme.lower() == "bearer" else None
+
+    def _enrol(self, retriever: Retriever, entry: dict[str, Any], writable: bool) -> None:
+        for key in entry.keys() - KEYS:
+            shown = f" {key!r}" if len(key) < SHORTEST_TOKEN else ""  # it may be a misplaced token
+            raise InputError(f"unknown key{shown}; use {', '.join(KEYS)}")
+        token, writes = entry.get("token"), entry.get("write", False)
+        if not (isinstance(token, str) and TOKEN.fullmatch(token)):
+            raise InputError(f'"token" needs {SHORTEST_TOKEN} or more ASCII characters, no spaces')
+        if _digest(token) in self._by_digest:
+            raise InputError("it is listed twice")
+        if not isinstance(writes, bool):
+            raise InputError('"write" must be true or false')
+        caller = Caller(retriever, False, writable and writes)
+        if "scope" in entry:  # even if it is null or empty, which is refused
+            if writes:
+                raise InputError("a token with a scope cannot write, as all scopes share the ids")
+            caller = Caller(retriever.scoped(entry["scope"]), True, False)
+            if unknown := retriever.unknown_keys(entry["scope"]):  # with $ne, it would hide nothing
+                raise InputError(f"no document has its scope's key {unknown[0]!r}; is it misspelt?")
+        self._by_digest[_digest(token)] = caller
+
+
+def _entries(tokens: str) -> list[dict[str, Any]]:
+    try:
+        entries = json.loads(tokens, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise InputError(f"the tokens are not valid JSON: {error}") from None
+    if not (entries and isinstance(entries, list) and all(isinstance(e, dict) for e in entries)):
+        raise InputError(
+            'the tokens must be a list, as in [{"token": "...", "scope": {"tenant": "acme"}}]'
+        )
+    return entries
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would keep the last, and so drop a part of a scope."""
+    if len(dict(pairs)) < len(pairs):
+        raise InputError("an object in the tokens has the same key twice")
+    return dict(pairs)
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode()).digest()
