@@ -262,6 +262,15 @@ class Embedder:
         return vectors
 
 
+def tried_model(name: str, **prompts: Any) -> ModelLike:
+    """What to pass as `model`, once it has loaded or its server has answered."""
+    embedder = Embedder(Recipe(**describe(name), **prompts))
+    if not embedder.is_hosted:
+        return embedder.encoder
+    embedder.space(None)
+    return name
+
+
 def other_model(stored: str | None, given: str | None, reason: str = "") -> ModelError:
     how = "has changed since" if stored == given else f"is not {given!r}"
     if reason:
