@@ -153,8 +153,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def print_json(value: Any) -> None:
-    """One line of JSON. Dates become ISO 8601 strings, and control characters stay escaped."""
-    text = json.dumps(value, ensure_ascii=False, default=lambda date: date.isoformat())
+    """One line of JSON, in which control characters stay escaped."""
+    text = json.dumps(value, ensure_ascii=False)
     print(CONTROL.sub(lambda match: json.dumps(match[0])[1:-1], text), flush=True)
 
 

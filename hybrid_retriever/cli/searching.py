@@ -4,14 +4,12 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hybrid_retriever.cli.common import (
-    FilterOption,
     IndexOption,
     JsonOption,
     LanguageOption,
@@ -20,7 +18,6 @@ from hybrid_retriever.cli.common import (
     note,
     note_unknown_keys,
     open_retriever,
-    parse_filters,
     print_json,
 )
 from hybrid_retriever.cli.indexing import (
@@ -32,15 +29,13 @@ from hybrid_retriever.cli.indexing import (
     read_options,
     sync_files,
 )
+from hybrid_retriever.cli.search_options import with_search_options
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.text.display import printable
 
 if TYPE_CHECKING:
     from hybrid_retriever.documents import Hit
     from hybrid_retriever.retriever import HybridRetriever
-
-Mode = StrEnum("Mode", "hybrid sparse dense")
-Unit = StrEnum("Unit", "passage document")
 
 QueryArgument = Annotated[
     str, typer.Argument(metavar="QUERY", help="Plain text, or - to read standard input.")
@@ -50,38 +45,16 @@ SourcesArgument = Annotated[
     typer.Argument(help="Files and folders to search, with no index."),
 ]
 CountOption = Annotated[int, typer.Option("-k", metavar="N", help="How many hits.")]
-ModeOption = Annotated[Mode, typer.Option(help="Both legs, keywords alone, or vectors alone.")]
-UnitOption = Annotated[Unit, typer.Option(help="With 'document', each appears once.")]
-PhraseOption = Annotated[
-    list[str] | None, typer.Option(metavar="WORDS", help="Words that a hit must have, in order.")
-]
-TyposOption = Annotated[bool, typer.Option(help="Correct words that the index lacks.")]
-RerankOption = Annotated[bool, typer.Option("--rerank", help="Reorder with a cross-encoder.")]
-DiversityOption = Annotated[
-    float, typer.Option(metavar="0..1", help="Prefer passages unlike those above them.")
-]
-PerDocumentOption = Annotated[
-    int | None, typer.Option(metavar="N", help="The most passages of one document.")
-]
-SimilarityOption = Annotated[
-    float | None, typer.Option(metavar="COSINE", help="Drop passages less like the query.")
-]
 
 
+@with_search_options
 def search_command(
     query: QueryArgument,
     sources: SourcesArgument = None,
     index: OptionalIndexOption = None,
     k: CountOption = 10,
-    filter: FilterOption = None,
-    phrase: PhraseOption = None,
-    mode: ModeOption = Mode.hybrid,
-    typos: TyposOption = True,
-    unit: UnitOption = Unit.passage,
-    rerank: RerankOption = False,
-    diversity: DiversityOption = 0,
-    max_per_document: PerDocumentOption = None,
-    min_similarity: SimilarityOption = None,
+    *,
+    options: dict[str, Any],
     full: Annotated[bool, typer.Option("--full", help="Show whole passages.")] = False,
     json: JsonOption = False,
     model: ModelOption = None,
@@ -103,10 +76,8 @@ def search_command(
     from hybrid_retriever.cli.hits import HitPrinter
     from hybrid_retriever.plain import plain
 
-    options = _options(filter, phrase, mode, rerank, diversity, max_per_document, min_similarity)
-    options |= {"unit": unit.value, "typos": typos}
     columns = (id_column, title_column, text_column)
-    with _searchable(index, sources, mode, model, language, columns) as retriever:
+    with _searchable(index, sources, options["mode"], model, language, columns) as retriever:
         note_unknown_keys(retriever, options["filter"])
         for text in (line.strip() for line in _standard_input()) if query == "-" else [query]:
             hits = retriever.search(text, k, **options)
@@ -121,6 +92,7 @@ def search_command(
                     note("No hits.")
 
 
+@with_search_options
 def context_command(
     query: QueryArgument,
     sources: SourcesArgument = None,
@@ -128,20 +100,17 @@ def context_command(
     max_tokens: Annotated[
         int, typer.Option(metavar="N", help="The budget, labels and all.")
     ] = 2000,
+    k: Annotated[
+        int | None, typer.Option("-k", metavar="N", help="How many hits. By default, all that fit.")
+    ] = None,
     neighbours: Annotated[
         int, typer.Option(metavar="N", help="Add this many passages on either side of a hit.")
     ] = 0,
     parent: Annotated[
         bool, typer.Option("--parent", help="Give whole documents, where they fit.")
     ] = False,
-    filter: FilterOption = None,
-    phrase: PhraseOption = None,
-    mode: ModeOption = Mode.hybrid,
-    typos: TyposOption = True,
-    rerank: RerankOption = False,
-    diversity: DiversityOption = 0,
-    max_per_document: PerDocumentOption = None,
-    min_similarity: SimilarityOption = None,
+    *,
+    options: dict[str, Any],
     json: JsonOption = False,
     model: ModelOption = None,
     language: LanguageOption = None,
@@ -158,12 +127,11 @@ def context_command(
     from hybrid_retriever.cli.hits import citation
     from hybrid_retriever.plain import plain
 
-    options = _options(filter, phrase, mode, rerank, diversity, max_per_document, min_similarity)
     columns = (id_column, title_column, text_column)
-    with _searchable(index, sources, mode, model, language, columns) as retriever:
+    with _searchable(index, sources, options["mode"], model, language, columns) as retriever:
         note_unknown_keys(retriever, options["filter"])
         context = retriever.context(
-            _whole(query), max_tokens, neighbours=neighbours, parent=parent, typos=typos, **options
+            _whole(query), max_tokens, neighbours=neighbours, parent=parent, k=k, **options
         )
     if json:
         print_json(plain(context))
@@ -178,20 +146,14 @@ def context_command(
         note("No hits, or none that fit.")
 
 
+@with_search_options
 def explain_command(
     query: QueryArgument,
     id: Annotated[str, typer.Argument(metavar="ID", help="A document's, as hits show it.")],
     index: IndexOption,
     k: CountOption = 10,
-    filter: FilterOption = None,
-    phrase: PhraseOption = None,
-    mode: ModeOption = Mode.hybrid,
-    typos: TyposOption = True,
-    unit: UnitOption = Unit.passage,
-    rerank: RerankOption = False,
-    diversity: DiversityOption = 0,
-    max_per_document: PerDocumentOption = None,
-    min_similarity: SimilarityOption = None,
+    *,
+    options: dict[str, Any],
     json: JsonOption = False,
 ) -> None:
     """Say why a document ranks where it does, or why it was not found.
@@ -202,8 +164,6 @@ def explain_command(
     """
     from hybrid_retriever.plain import plain
 
-    options = _options(filter, phrase, mode, rerank, diversity, max_per_document, min_similarity)
-    options |= {"unit": unit.value, "typos": typos}
     with open_retriever(index) as retriever:
         note_unknown_keys(retriever, options["filter"])
         explanation = retriever.explain(_whole(query), id, k, **options)
@@ -217,7 +177,7 @@ def explain_command(
 def _searchable(
     index: Path | None,
     sources: list[Path] | None,
-    mode: Mode,
+    mode: str,
     model: str | None,
     language: str | None,
     columns: tuple[str | None, str | None, list[str] | None],
@@ -255,26 +215,6 @@ def _noted_corrections(hits: Sequence["Hit"]) -> list[str]:
 def _load_kernels(retriever: "HybridRetriever") -> None:
     with suppress(Exception):  # the real search meets any fault again, and reports it
         retriever.search("first words", k=1, mode="sparse")
-
-
-def _options(
-    filters: list[str] | None,
-    phrases: list[str] | None,
-    mode: Mode,
-    rerank: bool,
-    diversity: float,
-    max_per_document: int | None,
-    min_similarity: float | None,
-) -> dict[str, Any]:
-    return {
-        "filter": parse_filters(filters),
-        "phrases": phrases or (),
-        "mode": mode.value,
-        "rerank": rerank,
-        "diversity": diversity,
-        "max_per_document": max_per_document,
-        "min_similarity": min_similarity,
-    }
 
 
 def _standard_input() -> Iterator[str]:

@@ -93,6 +93,20 @@ def compact_command(index: IndexOption) -> None:
     print(f"Compacted from {before / 1e6:,.1f} MB to {_size(index) / 1e6:,.1f} MB.")
 
 
+def save_command(
+    destination: Annotated[Path, typer.Argument(help="A new or empty folder.")], index: IndexOption
+) -> None:
+    """Copy an index, consistently, while it is in use. The copy is an index too.
+
+    \b
+    Example:
+      hybrid-retriever save backups/monday --index kb
+    """
+    with open_retriever(index) as retriever, progress("Saving"):
+        retriever.save(destination)
+    print(printable(f"Saved {_size(destination) / 1e6:,.1f} MB in {destination}."))
+
+
 def reindex_command(
     index: IndexOption,
     model: ModelOption = None,

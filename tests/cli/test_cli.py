@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from datetime import date
 
 import pytest
 from conftest import MINILM
@@ -11,6 +12,7 @@ from conftest import MINILM
 from hybrid_retriever import HybridRetriever, cli
 from hybrid_retriever.cli import app
 from hybrid_retriever.integrations.chunks import to_chunk
+from hybrid_retriever.plain import plain
 from hybrid_retriever.sync import sync
 
 COMMAND = [sys.executable, "-m", "hybrid_retriever"]
@@ -193,6 +195,65 @@ def test_context_and_explain(run):
     assert (explained["rank"], explained["terms"][0]["df"]) == (1, 2)
 
 
+def test_list_get_and_save(run):
+    with HybridRetriever("kb") as retriever:
+        retriever.add(to_chunk("a\nrug\x1b", "one\x1b\ftwo", {"day": date(2025, 1, 2)}))
+    run("save", "copy", "-i", "kb")
+    assert "already holds an index" in run("save", "copy", "-i", "kb", status=1)
+    listed = run("list", "-i", "copy").splitlines()
+    assert listed == [r"a\nrug\x1b", "docs/net.md", "docs/pets.txt", "mat", "rug"]
+    assert run("list", "-i", "kb", "-f", "year>2020", "--count") == "1\n"
+    head = {"id": "a\nrug\x1b", "title": "", "metadata": {"day": "2025-01-02"}}
+    assert json.loads(run("list", "-i", "kb", "-f", "day>2020-01-01", "--json")) == head
+    whole = head | {"text": "one\x1b\ftwo", "embedding": None, "markup": True}
+    assert json.loads(run("get", head["id"], "-i", "kb", "--json")) == whole
+    assert run("get", head["id"], "-i", "kb") == "one\\x1b\ntwo\n"
+    assert "year 2 number 2019, 2024" in " ".join(run("list", "-i", "kb", "--keys").split())
+    day = {"key": "day", "documents": 1, "kinds": ["date"], "values": ["2025-01-02"]}
+    assert json.loads(run("list", "-i", "kb", "--keys", "--json"))[-1] == day
+
+
+def test_delete_takes_only_what_was_meant(run, monkeypatch):
+    def move(id, team):
+        with HybridRetriever("kb") as retriever:
+            retriever.add({"id": id, "text": "x", "metadata": {"team": team}})
+
+    for id, team in zip("abcd", "xxyz", strict=True):
+        move(id, team)
+    for line, cause in {
+        "": "either ids or --filter",
+        "a typo": "the id 'typo'",
+        "a rug": "the file docs/shop.csv",
+        "-f team!=x --yes": "the file docs/net.md",
+        "-f taem!=x --yes": "the key 'taem'",
+        "-f team=x": "matches 2 of 8 documents",
+    }.items():
+        assert cause in run("delete", "-i", "kb", *line.split(), status=1)
+    assert run("delete", "c", "-i", "kb") == "1 document deleted; the index has 7.\n"
+    assert run("delete", "-f", "team=z", "--yes", "-i", "kb").endswith("has 6.\n")
+
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    monkeypatch.setattr("typer.confirm", lambda *_, err: False)
+    run("delete", "-f", "team=x", "-i", "kb", status=1)
+    monkeypatch.setattr("typer.confirm", lambda *_, err: [move("b", "y"), move("e", "x")])
+    run("delete", "-f", "team=x", "-i", "kb")
+    assert run("list", "-i", "kb", "-f", "team>a").split() == ["b", "e"]
+
+
+def test_the_commands_take_the_options_that_python_does(run):
+    line = "wool -i kb --json --phrasing puppies --boost year=0.5 --ranking clicks=rug,mat"
+    line += " --weight clicks=3 --set k1=2.5 --set depth=20"
+    options = {"phrasings": "puppies", "boost": {"year": 0.5}, "weights": {"clicks": 3}}
+    options |= {"rankings": {"clicks": ["rug", "mat"]}, "k1": 2.5, "depth": 20}
+    with HybridRetriever("kb") as retriever:
+        for command, extra, expected in [
+            ("search", [], retriever.search("wool", **options)),
+            ("context", ["-k", "2"], retriever.context("wool", k=2, **options)),
+            ("explain", ["rug"], retriever.explain("wool", "rug", **options)),
+        ]:
+            assert json.loads(run(command, *line.split(), *extra)) == plain(expected)
+
+
 def test_upkeep(run, tmp_path):
     largest = max((tmp_path / "kb").glob("*.seg*"), key=os.path.getsize)
     largest.write_bytes(largest.read_bytes()[:100])
@@ -225,6 +286,11 @@ def test_upkeep(run, tmp_path):
         ("search x -i kb -k -1", 1, "k must be"),
         ("search x -i kb --mode dense", 1, "no model; use --mode sparse"),
         ("search x -i kb --mode fuzzy", 2, "search --help"),
+        ("search x -i kb --boost year", 1, "write it like published=0.3"),
+        ("search x -i kb --set kl=2", 1, "unknown setting 'kl'"),
+        ("search x -i kb --set depth=inf", 1, "depth must be"),
+        ("get nothing -i kb", 1, "no document has the id"),
+        ("save new -i old", 1, "there is no index at"),
         ("serach", 2, "No such command"),
     ],
 )

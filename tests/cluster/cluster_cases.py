@@ -202,6 +202,28 @@ def test_all_shards_take_the_language_of_the_first_documents(tmp_path, caplog):
             assert len(shard) and shard.info()["language"] == "german"
 
 
+def test_a_scope_and_the_listing_calls_answer_as_on_one_index(three, single):
+    ours, theirs = (each.scoped({"tenant": {"$ne": "a"}}) for each in (three, single))
+    assert_ranks_alike(ours, theirs, SEARCHES[:1] + SEARCHES[4:5])
+    assert list(ours.ids()) == list(theirs.ids()) != list(three.ids()) == list(single.ids())
+    assert (ours.metadata_keys(), ours.info()) == (theirs.metadata_keys(), theirs.info())
+    assert [ours.get(f"d{n}") for n in range(12)] == [theirs.get(f"d{n}") for n in range(12)]
+
+
+def test_a_mirror_removes_on_all_shards_and_only_once_all_is_stored(watched):
+    cluster, encoder = watched
+    rows = [line | {"metadata": {"table": "t"}} for line in lines(40)]
+    cluster.add([*rows[:30], {"id": "other", "text": "stays"}])
+    encoder.order("fail", "line n35")
+    for given, error in ((rows[30:], ConnectionError), ([], InputError)):
+        with pytest.raises(error):
+            cluster.add(given, replace={"table": "t"})
+    assert all(row["id"] in cluster for row in rows[:30])
+    held = cluster.count({"table": "t"})
+    result = cluster.add(rows[:1], replace={"table": "t"})  # one shard is given nothing
+    assert (result, result.removed, list(cluster.ids())) == ((0, 0, 1), held - 1, ["n0", "other"])
+
+
 def test_shards_are_ordinary_indexes_on_both_nodes(three, single):
     assert {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}
     assert len({actor["Address"]["NodeID"] for actor in actors(three)}) == 2

@@ -1,0 +1,167 @@
+"""The commands that list, show and delete documents."""
+
+import sys
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hybrid_retriever.cli.common import (
+    FilterOption,
+    IndexOption,
+    JsonOption,
+    counted,
+    note,
+    note_unknown_keys,
+    open_retriever,
+    parse_filters,
+    print_json,
+)
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.text.display import printable, text_table
+
+if TYPE_CHECKING:
+    from hybrid_retriever.filters.survey import MetadataKey
+    from hybrid_retriever.retriever import HybridRetriever
+
+EXAMPLES = 5  # ids or values that a line shows
+
+
+def list_command(
+    index: IndexOption,
+    filter: FilterOption = None,
+    count: Annotated[bool, typer.Option("--count", help="Print only how many.")] = False,
+    keys: Annotated[
+        bool, typer.Option("--keys", help="Print their metadata's keys, to filter on.")
+    ] = False,
+    json: JsonOption = False,
+) -> None:
+    """Print documents' ids, in order. With --json, each line has an id, title and metadata.
+
+    \b
+    Examples:
+      hybrid-retriever list --index kb --filter format=pdf
+      hybrid-retriever list --index kb --keys
+    """
+    from hybrid_retriever.plain import plain
+
+    if count and keys:
+        raise InputError("give --count or --keys, not both")
+    tests = parse_filters(filter)
+    with open_retriever(index) as retriever:
+        note_unknown_keys(retriever, tests)
+        if count:
+            print(retriever.count(tests))
+        elif keys and json:
+            print_json(plain(retriever.metadata_keys(tests)))
+        elif keys:
+            rows = map(_key_row, retriever.metadata_keys(tests))
+            print(text_table(["key", "documents", "kinds", "values"], rows))
+        elif json:
+            for id in retriever.ids(tests):
+                if fields := plain(retriever.get(id)):  # unless it was deleted since
+                    print_json({name: fields[name] for name in ("id", "title", "metadata")})
+        else:
+            for id in retriever.ids(tests):
+                print(_on_one_line(id))
+
+
+def get_command(
+    id: Annotated[str, typer.Argument(metavar="ID", help="A document's, as `list` shows it.")],
+    index: IndexOption,
+    json: JsonOption = False,
+) -> None:
+    """Print a document's text. With --json, all its fields, exactly as they are stored.
+
+    \b
+    Example:
+      hybrid-retriever get docs/setup.md --index kb
+    """
+    from hybrid_retriever.plain import plain
+
+    with open_retriever(index) as retriever:
+        document = retriever.get(id)
+    if document is None:
+        raise InputError(f"no document has the id {id!r}; `list` shows the ids")
+    if json:
+        print_json(plain(document))
+    else:
+        print(printable(document.text).removesuffix("\n"))
+
+
+def delete_command(
+    index: IndexOption,
+    ids: Annotated[list[str] | None, typer.Argument(help="Documents' ids.")] = None,
+    filter: FilterOption = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Delete by filter without asking.")] = False,
+) -> None:
+    """Delete documents by id, or by filter once you confirm. It deletes all of them or none.
+
+    It refuses documents from files, which the next `index` would bring back: see `forget`.
+
+    \b
+    Examples:
+      hybrid-retriever delete ticket-17 ticket-18 --index kb
+      hybrid-retriever delete --filter tenant=acme --index kb
+    """
+    tests = parse_filters(filter)
+    if bool(ids) == bool(tests):
+        raise _refusal("give either ids or --filter")
+    with open_retriever(index) as retriever:
+        chosen = _matching(retriever, tests) if tests else _existing(retriever, ids or [])
+        _refuse_synced(retriever, chosen)
+        if tests and chosen and not yes:
+            _confirm(chosen, len(retriever))
+            # The answer may have taken hours. Only what was offered, and still matches, may go.
+            chosen = list(retriever.scoped(tests).present(chosen))
+        deleted = retriever.delete(chosen)
+        print(f"{counted(deleted, 'document')} deleted; the index has {len(retriever):,}.")
+
+
+def _matching(retriever: "HybridRetriever", filter: dict[str, Any]) -> list[str]:
+    if unknown := retriever.unknown_keys(filter):
+        raise _refusal(f"no document has the key {unknown[0]!r}; check its spelling")
+    return list(retriever.ids(filter))
+
+
+def _existing(retriever: "HybridRetriever", ids: list[str]) -> list[str]:
+    if missing := set(ids) - retriever.present(ids):
+        raise _refusal(f"no document has the id {min(missing)!r}")
+    return ids
+
+
+def _refuse_synced(retriever: "HybridRetriever", ids: list[str]) -> None:
+    from hybrid_retriever.sync.ledger import Ledger
+
+    ledger = Ledger(retriever.catalogue())
+    if claims := ledger.sources() and ledger.claims(ids):
+        id = min(claims)
+        raise _refusal(
+            f"{id!r} comes from the file {claims[id].file}, and the next `index` would bring it "
+            "back; change, remove or --exclude the file and run `index`, or `forget` its source"
+        )
+
+
+def _confirm(ids: list[str], total: int) -> None:
+    examples = ", ".join(map(repr, islice(ids, EXAMPLES)))
+    offer = f"the filter matches {len(ids):,} of {counted(total, 'document')}, such as {examples}"
+    if not sys.stdin.isatty():
+        raise _refusal(f"{offer}; add --yes to delete them")
+    note(f"{offer[0].upper()}{offer[1:]}.")
+    if not typer.confirm("Delete them?", err=True):
+        raise _refusal("the answer was no")
+
+
+def _refusal(cause: str) -> InputError:
+    return InputError(f"{cause}; nothing was deleted")
+
+
+def _key_row(key: "MetadataKey") -> list[object]:
+    shown = [f"{value!s:.40}" for value in key.values[:EXAMPLES]]
+    more = ["..."] if len(key.values) > EXAMPLES or not key.values else []
+    return [key.key, key.documents, ", ".join(key.kinds), ", ".join(shown + more)]
+
+
+def _on_one_line(id: str) -> str:
+    """Or its second line would pass for another document's id."""
+    return printable(id).replace("\n", r"\n")
