@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, Unpack
 
-from hybrid_retriever.documents import AddResult, DocumentLike
+from hybrid_retriever.dense.provenance import are_by_model
+from hybrid_retriever.documents import AddResult, DocumentLike, Vector
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.language import Filter, parse_filter
 from hybrid_retriever.options import RecipeOptions
@@ -80,6 +81,14 @@ class Retriever(Searchable):
             return self._delete([], parse_filter(filter))
         listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str | bytes) else [ids]
         return self._delete(list(set(map(check_id, listed))), None)
+
+    def would_embed_as(self, texts: Sequence[str], vectors: Sequence[Vector]) -> bool:
+        """Whether ready vectors for `texts` are from this index's model. It embeds a few to see."""
+        settings = self._corpus().settings
+        if not settings.recipe.model or "model" in settings.choice.undecided:
+            return False
+        embedder = self._embedder_for(settings.recipe)
+        return are_by_model(embedder, settings.space, texts, vectors)
 
     def configure(self, **options: Unpack[RankingOptions]) -> None:
         """Store ranking settings, for every process. Nothing is indexed again."""

@@ -16,7 +16,7 @@ from hybrid_retriever.filters.language import Filter, Group, keys_of, optional_f
 from hybrid_retriever.filters.masks import matches
 from hybrid_retriever.filters.survey import MetadataKey
 from hybrid_retriever.search.corpus import Corpus
-from hybrid_retriever.search.request import SearchOptions
+from hybrid_retriever.search.request import Request, SearchOptions
 from hybrid_retriever.search.searcher import Searcher
 from hybrid_retriever.settings import Recipe
 
@@ -149,6 +149,9 @@ class Scope(Searchable):
 
     def _embedder_for(self, recipe: Recipe) -> Embedder:
         return self._outer._embedder_for(recipe)
+
+    def _tell_of_pending(self, corpus: Corpus, request: Request) -> None:
+        self._outer._tell_of_pending(corpus, request)  # which outlives a scope made for one call
 
     def _note_given_vectors(self) -> None:
         self._outer._note_given_vectors()

@@ -2,28 +2,43 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from hybrid_retriever import limits
 from hybrid_retriever.base import Retriever
-from hybrid_retriever.documents import Document, Hit
+from hybrid_retriever.documents import Document, Hit, Vector
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.metadata.notes import CHUNK as CHUNK
-from hybrid_retriever.metadata.notes import notes_of as notes_of
-from hybrid_retriever.metadata.notes import unpack as unpack
+from hybrid_retriever.metadata.notes import CHUNK, notes_of
 from hybrid_retriever.options import IndexOptions
 from hybrid_retriever.retriever import HybridRetriever
+from hybrid_retriever.scope import Searchable
 
 ATTEMPTS = 3  # at a search whose winners are rewritten before they can be read
 
 Trail = list[str | int]  # the keys and positions that lead to a value in metadata
 
 
-def checked(retriever: Retriever) -> Retriever:
-    if not isinstance(retriever, Retriever):
+def checked(retriever: Searchable) -> Searchable:
+    if not isinstance(retriever, Searchable):
         raise InputError(f"retriever must be a HybridRetriever, not {type(retriever).__name__}")
+    return retriever
+
+
+def writable(retriever: Searchable) -> Retriever:
+    if not isinstance(retriever, Retriever):
+        raise InputError("a scope is read-only; write through an adapter of the whole index")
+    return retriever
+
+
+def within(retriever: Searchable, *filters: Mapping[str, Any] | None) -> Searchable:
+    """Behind each filter that was given, so that a call can only narrow them."""
+    for filter in filters:
+        if filter is not None and filter != {}:
+            retriever = retriever.scoped(filter)
     return retriever
 
 
@@ -69,15 +84,25 @@ def fields(metadata: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield from fields(value, f"{prefix}{key}.")
 
 
-def warn_of_embeddings() -> None:
-    warnings.warn(
-        "these chunks have embeddings from an unknown model, which are left out: the index embeds "
-        "with its own model, so the embedding step before it can go",
-        stacklevel=3,
-    )
+def with_vectors(
+    index: Retriever,
+    stored: Sequence[Document],
+    vectors: Sequence[Vector | None],
+    texts: Sequence[str],
+) -> Sequence[Document]:
+    """The chunks with the `vectors` that were made of `texts`, if by the index's own model."""
+    pairs = [pair for pair in zip(texts, vectors, strict=True) if pair[1] is not None]
+    if pairs and not index.would_embed_as(*zip(*pairs, strict=True)):
+        warnings.warn(
+            "these chunks' embeddings are not from this index's model, and are left out: name "
+            "their model as the index's model=, or drop the embedding step before it",
+            stacklevel=3,
+        )
+        return stored
+    return [replace(chunk, embedding=vector) for chunk, vector in zip(stored, vectors, strict=True)]
 
 
-def find(retriever: Retriever, query: str, k: int, **options: Any) -> list[Hit]:
+def find(retriever: Searchable, query: str, k: int, **options: Any) -> list[Hit]:
     """`search`, but a chunk comes once and whole. Other documents come as passages."""
     k = limits.whole_number("k", k, least=0)
     for _ in range(ATTEMPTS):
@@ -106,7 +131,7 @@ def origin(hit: Hit, page_key: str) -> dict[str, Any]:
     return {key: value for key, value in known.items() if value}
 
 
-def _best(retriever: Retriever, query: str, k: int, options: Mapping[str, Any]) -> list[Hit]:
+def _best(retriever: Searchable, query: str, k: int, options: Mapping[str, Any]) -> list[Hit]:
     """Chunks rank best as documents, but a long file must be free to give several passages."""
     search = retriever.search
     # A keyword hit shows what the index is likely to hold, without embedding the query twice.
@@ -131,7 +156,7 @@ def _are_chunks(hits: Sequence[Hit]) -> bool:
     return all(notes_of(hit.metadata) for hit in hits)
 
 
-def _make_whole(retriever: Retriever, hit: Hit) -> bool:
+def _make_whole(retriever: Searchable, hit: Hit) -> bool:
     """False if the chunk changed since the search, so that it may now be outside the filter."""
     notes = notes_of(hit.metadata)
     if notes is None or (hit.start, hit.end) == (0, notes["length"]):
@@ -149,7 +174,7 @@ def _is_filled(value: Any) -> bool:
 
 
 def _storable(value: Any, trail: Trail, tuples: list[Trail]) -> Any:
-    """A copy with lists for tuples, which splitters write. Inner tuples are noted first."""
+    """A copy with text for loaders' paths, and lists for splitters' tuples, noted inner first."""
     if len(trail) > limits.NESTING:
         raise InputError(f"metadata is nested more than {limits.NESTING} deep")
     if isinstance(value, dict):
@@ -159,4 +184,6 @@ def _storable(value: Any, trail: Trail, tuples: list[Trail]) -> Any:
         if isinstance(value, tuple):
             tuples.append(trail)
         return items
+    if isinstance(value, PurePath):
+        return str(value)
     return value.item() if isinstance(value, np.generic) else value

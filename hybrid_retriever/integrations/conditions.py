@@ -9,19 +9,13 @@ from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import Any
 
-from hybrid_retriever.integrations.chunks import CHUNK
+from hybrid_retriever.metadata.notes import CHUNK
 
 Condition = Mapping[str, Any]
 
 NOTHING: Condition = {CHUNK: {"$in": []}}
 ORDERS = {">": "$gt", ">=": "$gte", "<": "$lt", "<=": "$lte"}
 _PYTHON_ORDERS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
-
-
-def together(*filters: Condition | None) -> Condition | None:
-    """All the filters that were given: one can narrow another, but never widen it."""
-    given = [each for each in filters if each is not None and each != {}]
-    return all_of(given) if given else None
 
 
 def all_of(filters: Iterable[Condition]) -> Condition:

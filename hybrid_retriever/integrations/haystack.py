@@ -3,17 +3,16 @@
 import dataclasses
 import os
 import threading
+import warnings
 from datetime import datetime
 from typing import Any
 
-from hybrid_retriever.base import Retriever
 from hybrid_retriever.documents import Document as Stored
 from hybrid_retriever.documents import Hit
 from hybrid_retriever.errors import InputError, needs_extra
 from hybrid_retriever.filters.language import parse_filter
 from hybrid_retriever.filters.values import as_date
 from hybrid_retriever.integrations import chunks
-from hybrid_retriever.integrations.chunks import CHUNK
 from hybrid_retriever.integrations.conditions import (
     NOTHING,
     ORDERS,
@@ -27,10 +26,11 @@ from hybrid_retriever.integrations.conditions import (
     negated,
     ordered,
     single,
-    together,
 )
+from hybrid_retriever.metadata.notes import CHUNK, unpack
 from hybrid_retriever.parallel import in_thread
 from hybrid_retriever.retriever import HybridRetriever
+from hybrid_retriever.scope import Searchable
 from hybrid_retriever.settings import RankingOptions
 
 # Haystack reads this once, as it is first imported. If that happens here, it must not report.
@@ -61,7 +61,7 @@ class HaystackRetriever:
 
     def __init__(
         self,
-        retriever: Retriever | str | os.PathLike[str],
+        retriever: Searchable | str | os.PathLike[str],
         filters: dict[str, Any] | None = None,
         top_k: int = 10,
         filter_policy: FilterPolicy | str | None = None,
@@ -83,8 +83,8 @@ class HaystackRetriever:
             _parsed(filters)  # the policy takes a malformed filter for none
             given = [apply_filter_policy(self.filter_policy, self.filters, filters)]
         options = dict(self.search_kwargs)
-        options["filter"] = together(options.get("filter"), *map(_parsed, given))
-        hits = chunks.find(self.retriever, query, self.top_k if top_k is None else top_k, **options)
+        scope = chunks.within(self.retriever, options.pop("filter", None), *map(_parsed, given))
+        hits = chunks.find(scope, query, self.top_k if top_k is None else top_k, **options)
         return {"documents": list(map(_document, hits))}
 
     @component.output_types(documents=list[Document])
@@ -111,10 +111,10 @@ class HaystackWriter:
 
     def __init__(
         self,
-        retriever: Retriever | str | os.PathLike[str],
+        retriever: Searchable | str | os.PathLike[str],
         policy: DuplicatePolicy | str = DuplicatePolicy.NONE,
     ) -> None:
-        self.retriever = _opened(retriever)
+        self.retriever = chunks.writable(_opened(retriever))
         self.policy = DuplicatePolicy(policy)
 
     @component.output_types(documents_written=int)
@@ -122,9 +122,11 @@ class HaystackWriter:
         self, documents: list[Document], policy: DuplicatePolicy | None = None
     ) -> dict[str, int]:
         policy = DuplicatePolicy(policy or self.policy)
-        stored = list(map(_to_chunk, documents))
-        if any(d.embedding is not None or d.sparse_embedding is not None for d in documents):
-            chunks.warn_of_embeddings()
+        bare = list(map(_to_chunk, documents))
+        vectors, texts = [each.embedding for each in documents], [chunk.text for chunk in bare]
+        stored = chunks.with_vectors(self.retriever, bare, vectors, texts)
+        if any(each.sparse_embedding is not None for each in documents):
+            warnings.warn("sparse embeddings are left out: the index has BM25", stacklevel=2)
         if policy in (DuplicatePolicy.NONE, DuplicatePolicy.OVERWRITE):
             self.retriever.add({chunk.id: chunk for chunk in stored}.values())
             return {"documents_written": len(stored)}
@@ -149,13 +151,13 @@ class HaystackWriter:
         return default_to_dict(self, retriever=path, policy=self.policy.value)
 
 
-def _opened(retriever: Retriever | str | os.PathLike[str]) -> Retriever:
+def _opened(retriever: Searchable | str | os.PathLike[str]) -> Searchable:
     if isinstance(retriever, str | os.PathLike):
         return HybridRetriever(retriever, create=False)
     return chunks.checked(retriever)
 
 
-def _location(retriever: Retriever) -> tuple[str, dict[str, Any]]:
+def _location(retriever: Searchable) -> tuple[str, dict[str, Any]]:
     """The index's path, and the ranking options that this object was opened with."""
     cure = "a pipeline can be saved only with a HybridRetriever that opens by its path alone"
     if not isinstance(retriever, HybridRetriever):
@@ -184,7 +186,7 @@ def _to_chunk(document: Document) -> Stored:
 
 
 def _document(hit: Hit) -> Document:
-    meta, notes = chunks.unpack(hit.metadata)
+    meta, notes = unpack(hit.metadata)
     if notes is None:  # under the names that Haystack's splitter gives them
         place = {"source_id": hit.id, "split_idx_start": hit.start}
         meta = {**chunks.origin(hit, "page_number"), **place, **meta}

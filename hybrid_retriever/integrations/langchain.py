@@ -1,17 +1,27 @@
 """A LangChain retriever and vector store."""
 
+import copy
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, TypeAlias
 
 from hybrid_retriever import limits
-from hybrid_retriever.base import Retriever
-from hybrid_retriever.documents import Hit
+from hybrid_retriever.documents import Hit, Vector
 from hybrid_retriever.errors import InputError, needs_extra
 from hybrid_retriever.integrations import chunks
-from hybrid_retriever.integrations.conditions import together
+from hybrid_retriever.integrations.langchain_faiss import (
+    DISTANCE,
+    STRATEGIES,
+    translate_filter,
+    translate_options,
+)
+from hybrid_retriever.integrations.langchain_models import LangChainEncoder as LangChainEncoder
+from hybrid_retriever.integrations.langchain_models import name_of
+from hybrid_retriever.metadata.notes import unpack
 from hybrid_retriever.parallel import in_thread
+from hybrid_retriever.scope import Searchable
 from hybrid_retriever.store.records import to_record
 
 with needs_extra("langchain"):
@@ -21,40 +31,16 @@ with needs_extra("langchain"):
     from langchain_core.vectorstores import VectorStore, VectorStoreRetriever
     from pydantic import ConfigDict, Field
 
-# Where LangChain's `Embeddings` classes keep what chooses their model, and the vectors' size.
-MODEL_FIELDS = (
-    *("model", "model_name", "model_id", "model_path", "repo_id", "deployment", "endpoint_name"),
-    *("size", "dimensions", "output_dimensionality"),
-)
-
-
-class LangChainEncoder:
-    """LangChain `Embeddings` as a retriever's `model`. The index remembers `name`."""
-
-    def __init__(self, embeddings: Embeddings, name: str | None = None) -> None:
-        self.embeddings = embeddings
-        self.name = name or _name_of(embeddings)
-        if not self.name:
-            raise InputError(
-                f"{type(embeddings).__name__} does not say which model it runs, and an index must "
-                'remember that; pass LangChainEncoder(embeddings, name="...") in its place'
-            )
-
-    def encode_documents(self, texts: Sequence[str]) -> list[list[float]]:
-        return self.embeddings.embed_documents(list(texts))
-
-    def encode_queries(self, texts: Sequence[str]) -> list[list[float]]:
-        return [self.embeddings.embed_query(text) for text in texts]
-
-
 EmbeddingsLike: TypeAlias = Embeddings | LangChainEncoder | None
 Ids: TypeAlias = Sequence[str | None] | None
+Metadatas: TypeAlias = Iterable[dict[str, Any]] | None
+TextsWithVectors: TypeAlias = Iterable[tuple[str, Vector]]
 
 
 class _Writable(ABC):
     """The ways in, which the retriever and the vector store share."""
 
-    retriever: Retriever
+    retriever: Searchable
 
     @classmethod
     @abstractmethod
@@ -79,10 +65,38 @@ class _Writable(ABC):
         cls,
         texts: Iterable[str],
         embedding: EmbeddingsLike = None,
-        metadatas: Iterable[dict[str, Any]] | None = None,
+        metadatas: Metadatas = None,
         **options: Any,
     ) -> Self:
         return cls.from_documents(_documents(texts, metadatas), embedding, **options)
+
+    @classmethod
+    def from_embeddings(
+        cls,
+        text_embeddings: TextsWithVectors,
+        embedding: EmbeddingsLike = None,
+        metadatas: Metadatas = None,
+        ids: Ids = None,
+        **options: Any,
+    ) -> Self:
+        """From texts with ready vectors. `embedding`, or `model=`, is the model that made them."""
+        self = cls._create(embedding, options)
+        self.add_embeddings(text_embeddings, metadatas, ids)
+        return self
+
+    def add_embeddings(
+        self, text_embeddings: TextsWithVectors, metadatas: Metadatas = None, ids: Ids = None
+    ) -> list[str]:
+        """Upsert texts with their vectors, which must be from the index's model."""
+        pairs = list(text_embeddings)
+        texts, vectors = [text for text, _ in pairs], [vector for _, vector in pairs]
+        documents = _documents(texts, metadatas)
+        if pairs and not chunks.writable(self.retriever).would_embed_as(texts, vectors):
+            raise InputError(
+                "these vectors are not from this index's model; give the Embeddings that made "
+                "them, or add the texts alone; nothing was added"
+            )
+        return self._add(documents, ids, vectors)
 
     def add_documents(
         self, documents: Iterable[Document], *, ids: Ids = None, **options: Any
@@ -93,31 +107,29 @@ class _Writable(ABC):
         listed = list(documents)
         if not all(isinstance(each, Document) for each in listed):
             raise InputError("expected a list of LangChain Documents; nothing was added")
-        stored = [
-            chunks.to_chunk((each.id or "") if id is None else id, each.page_content, each.metadata)
-            for each, id in zip(listed, _one_each("ids", ids, len(listed)), strict=True)
-        ]
-        self.retriever.add(stored)
-        return [to_record(chunk)[0].id if chunk.id == "" else str(chunk.id) for chunk in stored]
+        return self._add(listed, ids, [None] * len(listed))
 
     async def aadd_documents(self, documents: Iterable[Document], **options: Any) -> list[str]:
         return await in_thread(self.add_documents, documents, **options)
 
     def add_texts(
-        self,
-        texts: Iterable[str],
-        metadatas: Iterable[dict[str, Any]] | None = None,
-        **options: Any,
+        self, texts: Iterable[str], metadatas: Metadatas = None, **options: Any
     ) -> list[str]:
         return self.add_documents(_documents(texts, metadatas), **options)
 
     async def aadd_texts(
-        self,
-        texts: Iterable[str],
-        metadatas: Iterable[dict[str, Any]] | None = None,
-        **options: Any,
+        self, texts: Iterable[str], metadatas: Metadatas = None, **options: Any
     ) -> list[str]:
         return await in_thread(self.add_texts, texts, metadatas, **options)
+
+    def _add(self, documents: list[Document], ids: Ids, vectors: Sequence[Any]) -> list[str]:
+        bare = [
+            chunks.to_chunk((each.id or "") if id is None else id, each.page_content, each.metadata)
+            for each, id in zip(documents, _one_each("ids", ids, len(documents)), strict=True)
+        ]
+        stored = [replace(chunk, embedding=v) for chunk, v in zip(bare, vectors, strict=True)]
+        chunks.writable(self.retriever).add(stored)
+        return [to_record(chunk)[0].id if chunk.id == "" else str(chunk.id) for chunk in stored]
 
 
 class LangChainRetriever(_Writable, BaseRetriever):
@@ -125,14 +137,14 @@ class LangChainRetriever(_Writable, BaseRetriever):
 
     model_config = ConfigDict(extra="forbid")  # a misspelt filter must not go unnoticed
 
-    retriever: Retriever
+    retriever: Searchable
     k: int = 4
     filter: Any = None
     search_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def model_post_init(self, context: Any, /) -> None:
         super().model_post_init(context)
-        _translate(self.filter)
+        translate_filter(self.filter)
 
     @classmethod
     def _create(cls, embedding: EmbeddingsLike, options: dict[str, Any]) -> Self:
@@ -141,8 +153,10 @@ class LangChainRetriever(_Writable, BaseRetriever):
     def _get_relevant_documents(
         self, query: str, *, run_manager: Any, verbose: bool = False, **options: Any
     ) -> list[Document]:
-        options = _merged({"k": self.k, "filter": self.filter}, self.search_kwargs, options)
-        return [document for document, _ in _search(self.retriever, query, **options)]
+        fixed = map(translate_filter, (self.filter, self.search_kwargs.get("filter")))
+        options = translate_options({"k": self.k, **self.search_kwargs, **options})
+        hits = chunks.find(chunks.within(self.retriever, *fixed), query, **options)
+        return list(map(_document, hits))
 
     async def _aget_relevant_documents(
         self, query: str, *, run_manager: Any, **options: Any
@@ -153,15 +167,21 @@ class LangChainRetriever(_Writable, BaseRetriever):
 class LangChainVectorStore(_Writable, VectorStore):
     """A vector store whose searches are hybrid.
 
-    `options` are those of a `HybridRetriever`, or else `retriever=`, a ready one.
+    `options` are those of a `HybridRetriever`, or else `retriever=`, a ready one or its scope.
+    `distance_strategy` is as for the FAISS store, and only says what `score_threshold` means.
     """
 
     def __init__(
         self,
         embedding: EmbeddingsLike = None,
         path: str | os.PathLike[str] | None = None,
+        *,
+        distance_strategy: str = DISTANCE,
+        normalize_L2: bool = True,  # vectors always are
         **options: Any,
     ) -> None:
+        limits.refuse_unknown([distance_strategy], STRATEGIES, "distance_strategy")
+        self._strategy = distance_strategy
         options = _with_retriever(embedding, options if path is None else {"path": path, **options})
         self.retriever = chunks.checked(options.pop("retriever"))
         if options:
@@ -181,14 +201,14 @@ class LangChainVectorStore(_Writable, VectorStore):
     def delete(self, ids: list[str] | None = None, **options: Any) -> bool:
         """By `ids`, or by `filter=`. With neither, nothing is deleted: it is an error."""
         if "filter" in options:
-            options["filter"] = _translate(options["filter"])
-        self.retriever.delete(ids, **options)
+            options["filter"] = translate_filter(options["filter"])
+        chunks.writable(self.retriever).delete(ids, **options)
         return True
 
     def get_by_ids(self, ids: Sequence[str], /) -> list[Document]:
         found = map(self.retriever.get, [ids] if isinstance(ids, str) else ids)
         return [
-            Document(stored.text, id=stored.id, metadata=chunks.unpack(stored.metadata)[0])
+            Document(stored.text, id=stored.id, metadata=unpack(stored.metadata)[0])
             for stored in found
             if stored
         ]
@@ -200,7 +220,8 @@ class LangChainVectorStore(_Writable, VectorStore):
         self, query: str, k: int = 4, **options: Any
     ) -> list[tuple[Document, float]]:
         """With fused scores: higher is better, and they order the results but measure nothing."""
-        return _search(self.retriever, query, k, **options)
+        hits = chunks.find(self.retriever, query, k, **translate_options(options, self._strategy))
+        return [(_document(hit), hit.score) for hit in hits]
 
     def similarity_search_by_vector(
         self, embedding: list[float], k: int = 4, **options: Any
@@ -243,25 +264,21 @@ class _StoreRetriever(VectorStoreRetriever):
 
     model_config = ConfigDict(extra="forbid")
 
+    vectorstore: LangChainVectorStore
+
     def _get_relevant_documents(
         self, query: str, *, run_manager: Any, **options: Any
     ) -> list[Document]:
-        options = _merged(self.search_kwargs, options)
-        return super()._get_relevant_documents(query, run_manager=run_manager, **options)
+        store = copy.copy(self.vectorstore)
+        fixed = translate_filter(self.search_kwargs.get("filter"))
+        store.retriever = chunks.within(store.retriever, fixed)
+        inside = super(_StoreRetriever, self.model_copy(update={"vectorstore": store}))
+        return inside._get_relevant_documents(query, run_manager=run_manager, **options)
 
     async def _aget_relevant_documents(
         self, query: str, *, run_manager: Any, **options: Any
     ) -> list[Document]:
         return await in_thread(self._get_relevant_documents, query, run_manager=None, **options)
-
-
-def _name_of(embeddings: Any) -> str:
-    """The class and its model's fields; empty if it has none."""
-    if inner := getattr(embeddings, "underlying_embeddings", None):  # a cache
-        return _name_of(inner)
-    values = {name: getattr(embeddings, name, None) for name in MODEL_FIELDS}
-    known = [f"{name}={value}" for name, value in values.items() if isinstance(value, str | int)]
-    return f"{type(embeddings).__name__}({', '.join(known)})" if known else ""
 
 
 def _with_retriever(embedding: Any, options: dict[str, Any]) -> dict[str, Any]:
@@ -271,12 +288,12 @@ def _with_retriever(embedding: Any, options: dict[str, Any]) -> dict[str, Any]:
         options = {**options, "model": embedding}
     if isinstance(model := options.get("model"), Embeddings):
         lasts = options.get("path") is not None  # an index in memory never meets another model
-        name = _name_of(model) or (None if lasts else type(model).__name__)
+        name = name_of(model) or (None if lasts else type(model).__name__)
         options = {**options, "model": LangChainEncoder(model, name)}
     return chunks.with_retriever(options)
 
 
-def _documents(texts: Iterable[str], metadatas: Iterable[dict[str, Any]] | None) -> list[Document]:
+def _documents(texts: Iterable[str], metadatas: Metadatas) -> list[Document]:
     listed = [texts] if isinstance(texts, str) else list(texts)
     given = _one_each("metadatas", metadatas, len(listed))
     return [Document(text, metadata=each or {}) for text, each in zip(listed, given, strict=True)]
@@ -291,41 +308,8 @@ def _one_each(name: str, values: Iterable[Any] | None, count: int) -> list[Any]:
     return listed
 
 
-def _search(
-    retriever: Retriever, query: str, k: int, filter: Any = None, **options: Any
-) -> list[tuple[Document, float]]:
-    hits = chunks.find(retriever, query, k, filter=_translate(filter), **options)
-    return [(_document(hit), hit.score) for hit in hits]
-
-
 def _document(hit: Hit) -> Document:
-    metadata, notes = chunks.unpack(hit.metadata)
+    metadata, notes = unpack(hit.metadata)
     if notes is None:
         metadata = {**chunks.origin(hit, "page"), "start_index": hit.start, **metadata}
     return Document(hit.text, id=hit.id, metadata=metadata)
-
-
-def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later options win, but all filters hold."""
-    options = {name: value for layer in layers for name, value in layer.items()}
-    return {**options, "filter": together(*(layer.get("filter") for layer in layers))}
-
-
-def _translate(filter: Any) -> Any:
-    """LangChain's FAISS store writes `$neq` for `$ne`, and a bare list for `$in`."""
-    if callable(filter):
-        raise InputError(
-            'a function cannot filter before ranking; write a mapping, as in {"tenant": "acme"}'
-        )
-    if not isinstance(filter, Mapping):
-        return filter  # None, or something for the retriever to refuse
-    translated = {}
-    for key, value in filter.items():
-        if key in ("$and", "$or") and isinstance(value, list | tuple):
-            value = [_translate(each) for each in value]
-        elif isinstance(value, list) and not str(key).startswith("$"):
-            value = {"$in": value}
-        else:
-            value = _translate(value)
-        translated["$ne" if key == "$neq" and "$ne" not in filter else key] = value
-    return translated

@@ -6,11 +6,9 @@ from datetime import date
 from typing import Any, Self
 
 from hybrid_retriever import limits
-from hybrid_retriever.base import Retriever
 from hybrid_retriever.documents import Document, Hit
 from hybrid_retriever.errors import InputError, needs_extra
 from hybrid_retriever.integrations import chunks
-from hybrid_retriever.integrations.chunks import CHUNK
 from hybrid_retriever.integrations.conditions import (
     NOTHING,
     ORDERS,
@@ -24,9 +22,10 @@ from hybrid_retriever.integrations.conditions import (
     negated,
     ordered,
     single,
-    together,
 )
+from hybrid_retriever.metadata.notes import CHUNK, unpack
 from hybrid_retriever.parallel import in_thread
+from hybrid_retriever.scope import Searchable
 from hybrid_retriever.store.records import check_id
 
 with needs_extra("llama-index"):
@@ -54,7 +53,7 @@ class LlamaIndexRetriever(BaseRetriever):
 
     def __init__(
         self,
-        retriever: Retriever,
+        retriever: Searchable,
         similarity_top_k: int = DEFAULT_SIMILARITY_TOP_K,
         filters: MetadataFilters | None = None,
         search_kwargs: Mapping[str, Any] | None = None,
@@ -75,22 +74,22 @@ class LlamaIndexRetriever(BaseRetriever):
         return self
 
     def insert_nodes(self, nodes: Iterable[BaseNode]) -> None:
-        """Upsert by node id."""
+        """Upsert by node id. Nodes keep their embeddings, if the index has the same model."""
         listed = [nodes] if isinstance(nodes, BaseNode) else list(nodes)
         if not all(isinstance(node, BaseNode) for node in listed):
             raise InputError("expected a list of LlamaIndex nodes; nothing was added")
-        if any(node.embedding is not None for node in listed):
-            chunks.warn_of_embeddings()
-        self.retriever.add(map(_to_chunk, listed))
+        index, stored = chunks.writable(self.retriever), list(map(_to_chunk, listed))
+        texts = [node.get_content(MetadataMode.EMBED) for node in listed]
+        index.add(chunks.with_vectors(index, stored, [node.embedding for node in listed], texts))
 
     async def ainsert_nodes(self, nodes: Iterable[BaseNode]) -> None:
         await in_thread(self.insert_nodes, nodes)
 
     def delete_ref_doc(self, ref_doc_id: str) -> int:
         """Remove the nodes that were cut from one document. Returns how many there were."""
-        filter = {SOURCE: check_id(ref_doc_id)}
-        is_before_any_node = self.retriever.unknown_keys(filter)
-        return 0 if is_before_any_node else self.retriever.delete(filter=filter)
+        index, filter = chunks.writable(self.retriever), {SOURCE: check_id(ref_doc_id)}
+        is_before_any_node = index.unknown_keys(filter)
+        return 0 if is_before_any_node else index.delete(filter=filter)
 
     async def adelete_ref_doc(self, ref_doc_id: str) -> int:
         return await in_thread(self.delete_ref_doc, ref_doc_id)
@@ -103,8 +102,8 @@ class LlamaIndexRetriever(BaseRetriever):
                 limits.texts("phrasings", options.get("phrasings", ())) + rewrites
             )
         self._refuse_substrings(query, options)
-        options["filter"] = together(options.get("filter"), _translate(self.filters))
-        hits = chunks.find(self.retriever, query, self.similarity_top_k, **options)
+        scope = chunks.within(self.retriever, options.pop("filter", None), _translate(self.filters))
+        hits = chunks.find(scope, query, self.similarity_top_k, **options)
         return [NodeWithScore(node=_node(hit), score=hit.score) for hit in hits]
 
     async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
@@ -143,7 +142,7 @@ def _to_chunk(node: BaseNode) -> Document:
 
 
 def _node(hit: Hit) -> BaseNode:
-    metadata, notes = chunks.unpack(hit.metadata)
+    metadata, notes = unpack(hit.metadata)
     if notes is None:
         return TextNode(
             id_=chunks.passage_id(hit),

@@ -209,7 +209,7 @@ def test_another_models_embeddings_never_reach_the_index():
     writer = HaystackWriter(HybridRetriever(model=encoder))
     with pytest.warns(UserWarning, match="left out"):
         writer.run([Document(id="a", content="desk", embedding=[1.0] * encoder.dimension)])
-    assert (encoder.documents, writer.retriever.get("a").embedding) == (["desk"], None)
+    assert (encoder.documents, writer.retriever.get("a").embedding) == (["desk", "desk"], None)
 
 
 def test_importing_the_adapter_starts_no_telemetry(tmp_path):
@@ -221,3 +221,17 @@ def test_importing_the_adapter_starts_no_telemetry(tmp_path):
     del environment["HAYSTACK_TELEMETRY_ENABLED"]
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
     assert not (tmp_path / ".haystack").exists()
+
+
+def test_documents_keep_the_models_own_embeddings_and_a_scope_only_reads(tmp_path):
+    index = HybridRetriever(tmp_path, model=WordEncoder())
+    vector = WordEncoder().encode_queries(["desk"])[0].tolist()
+    documents = [Document(id=id, content="desk", embedding=vector, meta={"id": id}) for id in "ab"]
+    HaystackWriter(index).run(documents)
+    assert index.get("a").embedding == vector
+    scoped = HaystackRetriever(index.scoped({"id": "b"}))
+    assert [document.id for document in scoped.run("desk")["documents"]] == ["b"]
+    with pytest.raises(SerializationError, match="Scope"):  # never saved as the whole index
+        scoped.to_dict()
+    with pytest.raises(InputError, match="read-only"):
+        HaystackWriter(scoped.retriever)

@@ -1,4 +1,5 @@
 from datetime import date
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -292,3 +293,44 @@ def test_langchains_indexing_api():
     index(NOTES, records, store, key_encoder="sha256")
     result = index(NOTES[:1], records, store, cleanup="full", key_encoder="sha256")
     assert (result["num_deleted"], len(store.retriever)) == (3, 1)
+
+
+def test_a_scope_reads_and_never_writes(store):
+    scope = store.retriever.scoped({"tenant": "acme"})
+    inside, retriever = LangChainVectorStore(retriever=scope), LangChainRetriever(retriever=scope)
+    assert ids(inside.get_by_ids(list("abcd"))) == ids(inside.similarity_search("reset")) == "ab"
+    assert ids(retriever.invoke("reset", filter={"year": 2024})) == "b"
+    for write in (inside.add_texts, inside.delete, retriever.add_texts):
+        with pytest.raises(InputError, match="read-only"):
+            write(["a"])
+
+
+def test_stored_vectors_are_kept_if_they_are_the_models_own():
+    texts, encoder = [f"note {n}" for n in range(20)], WordEncoder()
+    pairs = list(zip(texts, encoder.encode_queries(texts), strict=True))
+    metadatas = [{"source": Path("notes", text)} for text in texts]
+    store = LangChainVectorStore.from_embeddings(pairs, None, metadatas, texts, model=encoder)
+    assert len(encoder.documents) == 3
+    assert store.similarity_search("note 7", 1, mode="dense")[0].id == "note 7"
+    [found] = store.similarity_search("note", filter=metadatas[3])
+    assert found.metadata == {"source": "notes/note 3"}
+    for other in (WordEncoder("other"), WordEncoder(dimension=8)):
+        with pytest.raises(InputError, match="not from this index's model"):
+            store.add_embeddings([("new", other.encode_queries(["new"])[0])])
+    with pytest.raises(InputError, match="not from this index's model"):
+        LangChainRetriever.from_embeddings(pairs)  # no model is named
+    assert (store.add_embeddings([]), len(store.retriever)) == ([], 20)
+
+
+def test_score_threshold_means_what_it_does_to_the_faiss_store(store):
+    query, *vectors = WordEncoder().encode_queries(["vault.", *(n.page_content for n in NOTES)])
+    query, vectors = query / np.linalg.norm(query), [v / np.linalg.norm(v) for v in vectors]
+    products = LangChainVectorStore(
+        retriever=store.retriever, distance_strategy="MAX_INNER_PRODUCT"
+    )
+    for bound in vectors:
+        near = ids(n for n, v in zip(NOTES, vectors, strict=True) if query @ v >= query @ bound)
+        options = {"fetch_k": 1, "score_threshold": np.sum((query - bound) ** 2) + 1e-4}
+        assert ids(store.as_retriever(search_kwargs=options).invoke("vault.")) == near
+        floor = query @ bound - 1e-4
+        assert ids(products.similarity_search("vault.", score_threshold=floor)) == near

@@ -182,3 +182,17 @@ def test_a_rewritten_query_is_searched_too():
     nodes = [TextNode(id_=word, text=word) for word in ("desk", "rug", "cup")]
     retriever = LlamaIndexRetriever.from_nodes(nodes, model=None, similarity_top_k=3)
     assert found(retriever, QueryBundle("desk", custom_embedding_strs=["rug"])) == {"desk", "rug"}
+
+
+def test_nodes_keep_the_models_own_embeddings_and_a_scope_only_reads():
+    encoder = WordEncoder()
+    nodes = [TextNode(id_=f"n{n}", text=f"note {n}", metadata={"odd": n % 2}) for n in range(8)]
+    for node in nodes[1:]:
+        node.embedding = encoder.encode_queries([node.get_content("embed")])[0].tolist()
+    index = LlamaIndexRetriever.from_nodes(nodes, model=encoder).retriever
+    assert [index.get(node.id_).embedding for node in nodes] == [node.embedding for node in nodes]
+    assert len(encoder.documents) == 3 + 1
+    scoped = LlamaIndexRetriever(index.scoped({"odd": 1}), similarity_top_k=8)
+    assert found(scoped, "note") == {"n1", "n3", "n5", "n7"}
+    with pytest.raises(InputError, match="read-only"):
+        scoped.insert_nodes(nodes)
