@@ -62,8 +62,12 @@ def ordered(key: str, sign: str, value: Any) -> Condition:
     """`sign` is one of `ORDERS`."""
     if not _is_number(value):
         return single(key, {key: {ORDERS[sign]: value}})
-    truths = [truth for truth in (False, True) if _PYTHON_ORDERS[sign](truth, value)]
-    return single(key, any_of([{key: {ORDERS[sign]: value + 0}}, {key: {"$in": truths}}]))
+    tests = [{ORDERS[sign]: value + 0}, {"$in": truths(sign, value)}]
+    return single(key, any_of({key: test} for test in tests))
+
+
+def truths(sign: str, value: float) -> list[bool]:
+    return [truth for truth in (False, True) if _PYTHON_ORDERS[sign](truth, value)]
 
 
 def single(key: str, filter: Condition) -> Condition:

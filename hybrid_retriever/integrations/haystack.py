@@ -20,12 +20,11 @@ from hybrid_retriever.integrations.conditions import (
     all_of,
     any_of,
     either,
-    equals,
     exists,
     is_none,
     negated,
-    ordered,
     single,
+    truths,
 )
 from hybrid_retriever.metadata.notes import CHUNK, unpack
 from hybrid_retriever.parallel import in_thread
@@ -227,7 +226,7 @@ def _key(field: str) -> str:
 
 
 def _comparison(key: str, operator: str, value: Any) -> Condition:
-    """As Haystack's own evaluator: a missing key is None, and only dates order among strings."""
+    """As Haystack does: a missing key is None, True is not 1, and only dates' strings order."""
     if operator in ("==", "!="):
         return _among(key, [value]) if operator == "==" else negated(_among(key, [value]))
     if operator in ("in", "not in") and isinstance(value, list):
@@ -235,8 +234,10 @@ def _comparison(key: str, operator: str, value: Any) -> Condition:
     if operator in ORDERS:
         if moment := _moment(value):
             return _dated(key, ORDERS[operator], moment)
+        if isinstance(value, bool):
+            return single(key, {key: {"$in": truths(operator, value)}})
         if not isinstance(value, str):
-            return NOTHING if value is None else ordered(key, operator, value)
+            return NOTHING if value is None else single(key, {key: {ORDERS[operator]: value}})
     raise UntranslatableFilter(
         f"the filter `{key} {operator} {value!r:.60}` cannot be translated; use == or !=, in or "
         "not in with a list, or <, <=, >, >= with a number or an ISO 8601 date"
@@ -244,7 +245,7 @@ def _comparison(key: str, operator: str, value: Any) -> Condition:
 
 
 def _among(key: str, values: list[Any]) -> Condition:
-    tests = [equals(key, [value for value in values if not _moment(value)])]
+    tests = [single(key, {key: {"$in": [value for value in values if not _moment(value)]}})]
     tests += [_dated(key, "$eq", moment) for value in values if (moment := _moment(value))]
     return any_of([*tests, is_none(key)] if any(value is None for value in values) else tests)
 
