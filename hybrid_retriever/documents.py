@@ -73,6 +73,7 @@ class Hit:
     anchor: str = ""  # of the heading above it
     table_header: str = ""  # of the table that `text` starts within
     corrections: dict[str, str] = field(default_factory=dict)  # of the query's typos
+    fell_back: bool = False  # to keywords alone, as the hosted model was down
 
     @property
     def link(self) -> str | None:

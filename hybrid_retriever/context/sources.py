@@ -82,6 +82,7 @@ def source_of(
         anchor=place.anchor,
         table_header=table_header,
         corrections=hit.corrections,
+        fell_back=hit.fell_back,
     )
 
 

@@ -13,12 +13,13 @@ def diversify(vectors: Array, diversity: float, k: int) -> list[int]:
     and a penalty for merely sharing the topic would favour hits that are off it.
     """
     relevance = np.linspace(1, 0, len(vectors))
-    halfway = (1 + min(float((vectors @ vectors[0]).min()), 0.9)) / 2
+    halfway = (1 + min(float(np.vecdot(vectors, vectors[0]).min()), 0.9)) / 2
     likeness = np.zeros(len(vectors))
     picked: list[int] = []
     for _ in range(min(k, len(vectors))):
         value = (1 - diversity) * relevance - diversity * likeness
         value[picked] = -np.inf
         picked.append(int(value.argmax()))
-        likeness = np.maximum(likeness, (vectors @ vectors[picked[-1]] - halfway) / (1 - halfway))
+        cosines = np.vecdot(vectors, vectors[picked[-1]])  # `@` would wake BLAS's threads
+        likeness = np.maximum(likeness, (cosines - halfway) / (1 - halfway))
     return picked

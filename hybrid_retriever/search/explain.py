@@ -49,12 +49,15 @@ class Explanation:
     corrections: dict[str, str] = field(default_factory=dict)  # of the query's typos
     pending: int = 0  # passages inside the filter that are not embedded yet
     is_pending: bool = False  # some of this document's are
+    fell_back: bool = False  # to keywords alone, as the hosted model was down
 
     def __str__(self) -> str:
         blocks = [printable(f"{self.id}: {self.summary}")]
         if self.pending:
             among = ", some of this document's among them" if self.is_pending else ""
             blocks.append(f"{self.pending:,} passages are not embedded yet{among}.")
+        if self.fell_back:
+            blocks.append("The hosted model is down, so the search was by keywords alone.")
         if self.corrections:
             blocks.append(text_table(["typed", "searched_for"], self.corrections.items()))
         if self.lists:
@@ -82,6 +85,7 @@ def explain(corpus: Corpus, phrasings: list[Query], request: Request, id: str) -
 
     result = Explanation(id, "", passage=corpus.read([passage])[0], terms=terms)
     result.corrections = {k: v for each in phrasings for k, v in each.corrections.items()}
+    result.fell_back = phrasings[0].fell_back
     result.pending, result.is_pending = corpus.pending, is_pending
     bm25 = sum(term.contribution for term in terms)
     if key in sparse and -sparse[key].loss > bm25 * (1 + 1e-5):  # beyond float32 rounding

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import NamedTuple
 
+import numpy as np
+
 from hybrid_retriever.documents import Hit, LegRank
 from hybrid_retriever.fusion import fuse
 from hybrid_retriever.search import legs, pending
@@ -94,7 +96,7 @@ def choose(corpus: Corpus, query: Query, request: Request, fused: Fused) -> list
     hits = corpus.read([passages[key] for key in keys])
     for hit, key in zip(hits, keys, strict=True):
         hit.score, hit.legs = fused.scores[key], fused.ranks(key)
-        hit.corrections = dict(query.corrections)
+        hit.corrections, hit.fell_back = dict(query.corrections), query.fell_back
     return hits
 
 
@@ -123,7 +125,7 @@ def _shortlist(
     passages: Sequence[Candidate] = list(keys)
     if request.min_similarity is not None and query.vector is not None and passages:
         vectors = pending.vectors_of(corpus, request, passages, _wanted(request))
-        near = vectors @ query.vector >= request.min_similarity
+        near = np.vecdot(vectors, query.vector) >= request.min_similarity
         passages = list(compress(passages, near))
     passages = per_document(passages, request.max_per_document)[: _wanted(request)]
     return {keys[passage]: passage for passage in passages}

@@ -78,6 +78,12 @@ class Request:
     def runs(self, leg: str) -> bool:
         return self.mode == leg or (self.mode == "hybrid" and self.ranking.weights.get(leg) != 0)
 
+    @property
+    def may_fall_back(self) -> bool:
+        """To keywords alone, which cannot keep to a floor on similarity."""
+        can = self.runs("sparse") and self.min_similarity is None
+        return can and self.ranking.keyword_fallback
+
     def _check_lists(self) -> None:
         if not isinstance(self.boost, Mapping):
             raise InputError('boost must map metadata keys to weights, as in {"published": 0.3}')

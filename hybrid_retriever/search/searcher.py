@@ -176,9 +176,13 @@ class Searcher(ABC):
         ]
         missing = [i for i, text in enumerate(texts) if vectors[i] is None and text.strip()]
         if missing and _needs_model(corpus, request):
-            made = self._embedder_for(recipe).embed(
-                [queries[i].text for i in missing], space, queries=True
-            )
+            embedder, wanted = self._embedder_for(recipe), [queries[i].text for i in missing]
+            if request.may_fall_back:
+                made = embedder.embed_unless_down(wanted, space)
+            else:
+                made = embedder.embed(wanted, space, queries=True)
+            if made is None:
+                return [query._replace(fell_back=True) for query in queries]
             for i, vector in zip(missing, made, strict=True):
                 vectors[i] = vector
         return [

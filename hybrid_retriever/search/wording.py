@@ -55,6 +55,7 @@ class Query(NamedTuple):
     statistics: Statistics
     corrections: dict[str, str]
     vector: Array | None = None
+    fell_back: bool = False  # it has no vector, as the hosted model is down
 
 
 def read_query(corpus: Corpus, text: str, typos: bool) -> Query:

@@ -15,6 +15,7 @@ from hybrid_retriever.store.arrays import Arrays, SegmentFile, damaged
 from hybrid_retriever.store.catalogue import FILE_NAME, Catalogue, Changes, Manifest, mask_sum
 from hybrid_retriever.store.folder import Folder, os_errors
 from hybrid_retriever.store.locks import LOCK_NAME, WriteLock
+from hybrid_retriever.store.paid import PaidVectors
 from hybrid_retriever.store.segment import Segment, build_arrays, stamp
 from hybrid_retriever.store.snapshot import Part, Snapshot
 from hybrid_retriever.text.analyzers import Analyzer, AnalyzerLike, make_analyzer
@@ -30,6 +31,7 @@ class Store:
         self.timeout = timeout
         self.folder = Folder(path)
         self.catalogue = Catalogue(path, timeout)
+        self.paid = PaidVectors(path, timeout)
         self.custom_analyzer = analyzer if callable(analyzer) else None
         self.faults: list[str] | None = None  # set to a list, it collects damage instead of raising
         self._seen: tuple[Manifest, Snapshot] | None = None
@@ -133,6 +135,7 @@ class Store:
     def close(self) -> None:
         self._is_closed, self._seen = True, None
         self.catalogue.close()
+        self.paid.close()
         self.folder = Folder(self.path)
 
     def _remove_orphans(self) -> None:

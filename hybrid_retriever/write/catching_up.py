@@ -19,6 +19,7 @@ from hybrid_retriever.write.preparing import Preparer, known_vectors
 
 STEP_SECONDS = 2.0  # what an interruption may lose; a commit takes a hundredth of that
 FIRST_STEP, LARGEST_STEP = 8_000, 8_000_000  # characters
+HOSTED_STEP = 1_000_000  # fills all requests at once; an interruption loses none of it
 PASSAGE_OVERHEAD = 100  # characters: its title, and what an encoder spends on any text
 FASTEST_GROWTH = 4
 
@@ -51,13 +52,15 @@ def step(
     part = next((part for part in reversed(before.parts) if len(_rows(part, ids))), None)
     if part is None:
         return size
+    embedder = embedder_for(before.settings.recipe)
+    size = HOSTED_STEP if embedder.is_hosted else size
     rows = _rows(part, ids)
     starts, ends = part.segment.spans[rows, :2].T
     characters = np.cumsum(ends - starts + PASSAGE_OVERHEAD)
     rows = rows[: characters.searchsorted(size) + 1]
 
-    embedder = embedder_for(before.settings.recipe)
-    preparer = Preparer(embedder, before.settings.space, partial(known_vectors, before))
+    known = partial(known_vectors, before)
+    preparer = Preparer(embedder, before.settings.space, known, paid=store.paid)
     inputs = _encoder_inputs(embedder, part.segment, rows)
     started = time.monotonic()
     made = preparer.embed(inputs)
@@ -85,6 +88,7 @@ def _commit(
             if settings is not now.settings:
                 changes.put_settings(settings)
         merging.fill_in(store)
+    preparer.release()
 
 
 def _late_vectors(segment: Segment, made: dict[bytes, Embedded]) -> Array:

@@ -57,6 +57,7 @@ def compact(store: Store) -> None:
         _merge(store, snapshot, due.union(small) if len(small) > 1 else due)
         fill_in(store)
         store.catalogue.scrub()
+        store.paid.expire(0)
 
 
 def _due(snapshot: Snapshot, most: int) -> set[Part]:

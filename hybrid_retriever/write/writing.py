@@ -44,7 +44,7 @@ def add(
     stream = replacement.watching(stream) if replacement else stream
     planned, stream = chooser.decide(before.settings, items, stream)
     embedder = embedder_for(planned.recipe)
-    preparer = Preparer(embedder, planned.space, partial(known_vectors, before), wait)
+    preparer = Preparer(embedder, planned.space, partial(known_vectors, before), wait, store.paid)
     total = 0
     with Staging(store.path, store.analyzer_for(planned.recipe)) as staging:
 
@@ -78,6 +78,7 @@ def add(
                     return AddResult(unchanged=total)
                 settings = preparer.settle(settings, has_pending=now.pending > 0)
                 written, updated = _commit(store, now, staging, settings, gone)
+                preparer.release()
                 merging.tidy(store, staging.passages + len(gone))
                 result = AddResult(written - updated, updated, total - written)
                 return result.with_removed(len(gone))
@@ -111,7 +112,7 @@ def rebuild(
     """Replace all segments with ones made from the stored documents. Use it within `writing`."""
     space = old.settings.space if same_model else Space()
     known = partial(known_vectors, old) if same_model else None
-    preparer = Preparer(embedder, space, known)
+    preparer = Preparer(embedder, space, known, paid=store.paid)
     with Staging(store.path, store.analyzer_for(embedder.recipe, analyzer)) as staging:
         for records in batches(store.catalogue.records()):
             own = next((record for record in records if record.embedding), None)
@@ -129,6 +130,7 @@ def rebuild(
             for name in replaced:
                 changes.drop_segment(name)
             changes.put_settings(settings)
+    preparer.release()
 
 
 def _commit(
