@@ -15,10 +15,11 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.language import Filter, Group, keys_of, optional_filter, parse_filter
 from hybrid_retriever.filters.masks import matches
 from hybrid_retriever.filters.survey import MetadataKey
+from hybrid_retriever.options import RecipeOptions
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.request import Request, SearchOptions
 from hybrid_retriever.search.searcher import Searcher
-from hybrid_retriever.settings import Recipe
+from hybrid_retriever.settings import CUSTOM, Recipe
 
 
 class Searchable(Searcher):
@@ -33,6 +34,17 @@ class Searchable(Searcher):
     @property
     def has_model(self) -> bool:
         return self._corpus().settings.recipe.model is not None
+
+    def options(self) -> dict[str, Any]:
+        """The arguments with which a new index would be built, and would rank, as this one."""
+        corpus = self._corpus()
+        recipe = corpus.settings.recipe
+        options = {name: getattr(recipe, name) for name in RecipeOptions.__annotations__}
+        if (model := self._embedder_for(recipe).source) is not None:
+            options["model"] = model
+        if recipe.analyzer == CUSTOM:
+            options["analyzer"] = corpus.analyzer.chunks
+        return options | dataclasses.asdict(self.ranking)
 
     def scoped(self, filter: Mapping[str, Any]) -> "Scope":
         """A read-only view of the documents that match `filter`, now or later."""

@@ -22,7 +22,8 @@ LAYERS = """
     context options
     scope plain
     base
-    retriever evaluation
+    retriever
+    evaluation
     sync integrations cluster
     service
     cli
