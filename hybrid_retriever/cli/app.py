@@ -35,6 +35,7 @@ MODULES = {
     "eval": "evaluation",
     "tune": "evaluation",
     "mcp": "mcp",
+    "serve": "serve",
 }
 HELP = """Search by keywords and by meaning at once: BM25 and FAISS, merged by rank.
 
