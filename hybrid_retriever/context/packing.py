@@ -20,6 +20,7 @@ from hybrid_retriever.documents import Hit, Passage
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.metadata.copies import unshare_metadata
 from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.stages import stage
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.text.pages import sentence_over
 from hybrid_retriever.text.pieces import Span
@@ -54,6 +55,7 @@ class Packer:
         self._entry = functools.cache(lambda id: cast(Entry, corpus.entry(id)))
         self._excerpts = Excerpts(corpus, query)
 
+    @stage("packing")
     def pack(self, hits: Sequence[Hit]) -> tuple[Context, bool]:
         """The context, and whether more hits would add nothing to it."""
         room = self._budget - self._overhead

@@ -25,6 +25,7 @@ from hybrid_retriever.runtime.signature import (
     distance,
 )
 from hybrid_retriever.settings import DEFAULT_MODEL, PROMPTS, Recipe, Space
+from hybrid_retriever.stages import stage
 from hybrid_retriever.text.chunking import Chunker
 from hybrid_retriever.text.languages import stop_words
 from hybrid_retriever.text.tokens import cautious_tokens, estimate_tokens
@@ -165,6 +166,7 @@ class Embedder:
         count_tokens = getattr(self.encoder, "count_tokens", guess)
         return Chunker(count_tokens, window, size, overlap)
 
+    @stage("embedding")
     def embed(
         self, texts: Sequence[str], space: Space, *, queries: bool, keep: Keep | None = None
     ) -> Array:

@@ -12,6 +12,7 @@ from hybrid_retriever.search.request import DEFINITION, LEGS, RERANK, Request
 from hybrid_retriever.search.view import Candidate, Reach, per_document
 from hybrid_retriever.sparse.formula import Statistics
 from hybrid_retriever.sparse.query import KeywordQuery
+from hybrid_retriever.stages import stage
 
 PROXIMITY_DEPTH = 50  # fixed, so that k changes no score
 
@@ -37,6 +38,7 @@ class Leg(NamedTuple):
         return cls(name, weight, candidates, dict(zip(candidates, count(1))))
 
 
+@stage("sparse")
 def sparse_leg(
     corpus: Corpus, query: KeywordQuery, statistics: Statistics, request: Request, depth: int
 ) -> list[Candidate]:
@@ -55,6 +57,7 @@ def sparse_leg(
     return list(per_document(found, reach.most)[:depth])
 
 
+@stage("dense")
 def dense_leg(corpus: Corpus, vector: Array, request: Request, depth: int) -> list[Candidate]:
     return corpus.dense(vector, reach_of(request, depth))[:depth]
 
@@ -92,6 +95,7 @@ def boost_legs(corpus: Corpus, request: Request, found: dict[Key, Candidate]) ->
     return legs
 
 
+@stage("rerank")
 def rerank_leg(
     corpus: Corpus, text: str, request: Request, found: dict[Key, Candidate], weight: float
 ) -> Leg:

@@ -17,6 +17,7 @@ from hybrid_retriever.search.request import DEFINITION, RERANK, Request
 from hybrid_retriever.search.view import Candidate, per_document
 from hybrid_retriever.search.weights import leg_weights
 from hybrid_retriever.search.wording import Query
+from hybrid_retriever.stages import stage
 
 # The fewest hits that a reranker reads, and that diversity chooses from.
 RERANKED, DIVERSIFIED = 16, 30
@@ -80,6 +81,7 @@ def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
     return fused
 
 
+@stage("reading")
 def choose(corpus: Corpus, query: Query, request: Request, fused: Fused) -> list[Hit]:
     """The hits: the head of the fused order, after the optional stages."""
     if request.rerank:  # its list is the last, and is the shortlist
@@ -142,6 +144,7 @@ def _wanted(request: Request) -> int:
     return max(request.k, RERANKED) if request.rerank else request.k
 
 
+@stage("fusion")
 def _fuse(lists: list[Leg], request: Request) -> Fused:
     lists = [leg for leg in lists if leg.weight or leg.name == RERANK]
     scores = fuse(

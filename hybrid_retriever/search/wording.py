@@ -12,6 +12,7 @@ from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.sparse.formula import Statistics
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
 from hybrid_retriever.sparse.vocabulary import Likeness
+from hybrid_retriever.stages import stage
 from hybrid_retriever.text.analyzers import LONGEST_WORD, NAME, NAME_JOINTS, fold
 
 MOST_WORDS = 32  # of a query that are looked up
@@ -58,6 +59,7 @@ class Query(NamedTuple):
     fell_back: bool = False  # it has no vector, as the hosted model is down
 
 
+@stage("wording")
 def read_query(corpus: Corpus, text: str, typos: bool) -> Query:
     language = corpus.settings.recipe.language
     typed = parse_query(corpus.analyzer, text)
