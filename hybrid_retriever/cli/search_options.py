@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 from collections.abc import Callable
 from enum import StrEnum
 from typing import Annotated, Any
@@ -39,7 +40,7 @@ def search_options(
         Repeated, _option("LIST=WEIGHT", "Of sparse, dense, rerank, or a --ranking.")
     ] = None,
     setting: Annotated[
-        Repeated, _option("NAME=NUMBER", "A ranking setting, such as k1, b or depth.", "--set")
+        Repeated, _option("NAME=VALUE", "A ranking setting, such as k1, b or depth.", "--set")
     ] = None,
     rerank: Annotated[bool, typer.Option("--rerank", help="Reorder with a cross-encoder.")] = False,
     reranker: Annotated[str | None, _option("NAME", "Rerank with this cross-encoder.")] = None,
@@ -94,13 +95,13 @@ def with_search_options(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _settings(given: Repeated) -> dict[str, float]:
+def _settings(given: Repeated) -> dict[str, Any]:
     from hybrid_retriever.limits import refuse_unknown
     from hybrid_retriever.settings import RankingOptions
 
-    settings = _pairs("--set", given, float, "k1=1.5")
+    settings = _pairs("--set", given, json.loads, "k1=1.5")
     refuse_unknown(settings, RankingOptions.__annotations__.keys() - {"weights"}, "setting")
-    return {name: int(value) if value.is_integer() else value for name, value in settings.items()}
+    return settings
 
 
 def _pairs(option: str, given: Repeated, read: Callable[[str], Any], like: str) -> dict[str, Any]:

@@ -288,7 +288,7 @@ def test_upkeep(run, tmp_path):
         ("search x -i kb --mode fuzzy", 2, "search --help"),
         ("search x -i kb --boost year", 1, "write it like published=0.3"),
         ("search x -i kb --set kl=2", 1, "unknown setting 'kl'"),
-        ("search x -i kb --set depth=inf", 1, "depth must be"),
+        ("search x -i kb --set depth=1.5", 1, "depth must be"),
         ("get nothing -i kb", 1, "no document has the id"),
         ("save new -i old", 1, "there is no index at"),
         ("serach", 2, "No such command"),

@@ -75,7 +75,7 @@ def test_nothing_widens_a_scope(tmp_path):
     assert {name for name in dir(scope) if name[0] != "_"} == {
         *("search", "search_many", "asearch", "context", "explain", "embed", "ranking", "analyzer"),
         *("get", "ids", "count", "present", "pending", "unknown_keys", "metadata_keys"),
-        *("info", "has_model", "scoped"),
+        *("info", "has_model", "options", "scoped"),
     }
 
 
