@@ -1,11 +1,14 @@
 """Threads, and what they share, in forms that survive a fork."""
 
 import functools
+import math
 import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -37,9 +40,48 @@ class ThreadLock:
 
 def cores() -> int:
     """The cores this process may use; OMP_NUM_THREADS lowers it, as it does for torch."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    usable = min(_visible_cores(), cpu_quota())
     allowed = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(usable or 1, int(allowed)) if allowed.isdigit() else usable or 1)
+    return max(1, min(usable, int(allowed)) if allowed.isdigit() else usable)
+
+
+def limit_libraries() -> None:
+    """Hold the thread pools of libraries that are yet to load to the quota, unless they are set."""
+    if cpu_quota() < _visible_cores():
+        for name in ("OMP_NUM_THREADS", "RAYON_NUM_THREADS"):  # BLAS, FAISS and torch; tokenizers
+            os.environ.setdefault(name, str(cores()))
+
+
+@functools.cache
+def cpu_quota(root: str = "/") -> int:
+    """The cores' worth of time that this process's control groups allow it, rounded up.
+
+    joblib's `cpu_count` takes 0.1 s to import, and misses the limit of a nested group.
+    """
+    quota, mount = sys.maxsize, Path(root, "sys/fs/cgroup")
+    with suppress(OSError, ValueError):
+        for line in Path(root, "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            top = mount / "cpu" if controllers else mount  # version 1, or 2
+            group = PurePosixPath(path.lstrip("/"))
+            # A container may see its own group at the top, whatever the host calls it.
+            quota = min(quota, *(_quota_in(top / each) for each in (group, *group.parents)))
+    return quota
+
+
+def _quota_in(group: Path) -> int:
+    for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            time, period = map(int, " ".join((group / f).read_text() for f in files).split())
+            if time > 0:
+                return math.ceil(time / period)
+    return sys.maxsize
+
+
+def _visible_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def map_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:

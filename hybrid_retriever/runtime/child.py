@@ -5,6 +5,7 @@
 
 import json
 import logging
+import os
 import pickle
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hybrid_retriever.errors import ModelError
+from hybrid_retriever.parallel import limit_libraries
 
 log = logging.getLogger(__name__)
 
@@ -30,13 +32,14 @@ def can_start_child() -> bool:
     return is_python and not getattr(sys, "frozen", False)
 
 
-def call_in_child(function: Callable[[], object]) -> None:
+def call_in_child(function: Callable[[], object], **environment: str) -> None:
     """Its messages are logged here, and its `ModelError` is raised here."""
     child = subprocess.Popen(
         [sys.executable, "-P", "-c", PROGRAM],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
+        env=os.environ | environment,
     )
     assert child.stdin and child.stdout
     last_line = ""
@@ -58,6 +61,7 @@ def call_in_child(function: Callable[[], object]) -> None:
 
 def serve() -> None:
     """The child's side."""
+    limit_libraries()
     package = logging.getLogger("hybrid_retriever")
     package.addHandler(_ToParent())
     package.setLevel(logging.DEBUG)

@@ -11,15 +11,16 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from hybrid_retriever.cache import cache_folder, writable
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import ModelError
 from hybrid_retriever.parallel import ThreadLock
-from hybrid_retriever.runtime.cache import cache_folder, writable
 from hybrid_retriever.runtime.child import call_in_child, can_start_child
 from hybrid_retriever.runtime.failures import is_lasting, summary
 from hybrid_retriever.runtime.loading import load, name_of, quietly
@@ -91,7 +92,14 @@ class Model(ABC):
         self._original_is_free = ThreadLock()  # its tokenizer cannot be shared
 
     def _open_or_compile(self, folder: Path) -> None:
-        if self._open(folder):
+        is_open = self._open(folder)
+        if not self.is_compiled and not find_spec("sentence_transformers"):
+            raise ModelError(
+                f"{self.name!r} is not compiled in {folder.parent}, and sentence-transformers is "
+                "not installed; install it, or run `hybrid-retriever prepare` where it is, with "
+                "the same HYBRID_RETRIEVER_CACHE and the same version of onnxruntime"
+            )
+        if is_open:
             return
         try:
             folder = writable(folder.parent) / folder.name

@@ -1,4 +1,4 @@
-"""Where compiled models are kept between processes."""
+"""Where compiled models and kernels are kept between processes."""
 
 import atexit
 import functools

@@ -1,0 +1,60 @@
+"""Takes every path that has a kernel, on made-up indexes, so that each kernel is compiled.
+
+numba compiles a kernel again for each set of argument types, and those depend on a segment's size.
+"""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from hybrid_retriever.dense.scan import SCANS_UNSKETCHED, SKETCH_FROM
+from hybrid_retriever.documents import Document
+from hybrid_retriever.jit import KernelCache
+from hybrid_retriever.retriever import HybridRetriever
+from hybrid_retriever.store.folder import READ_WHOLE_UP_TO
+
+DOCUMENTS = SKETCH_FROM + 100
+# Each pair of a word's count and a passage's length is a code, and these are too many for 16 bits.
+MANY_WORDS = (1 << 16) // DOCUMENTS + 1
+MAPPED_DIMENSION = READ_WHOLE_UP_TO // (4 * DOCUMENTS) + 1
+QUERIES = ["harbour library", "harbuor libary", "close_harb", "branch"]
+
+
+def prepare_kernels() -> None:
+    """Run it in a process of its own."""
+    logging.getLogger("hybrid_retriever.jit").disabled = True  # the command has said it
+    KernelCache.is_preparing = True
+    rehearse()
+
+
+def rehearse() -> None:
+    for words, dimension in ((1, 8), (MANY_WORDS, MAPPED_DIMENSION)):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            HybridRetriever(folder, model=None, language="english") as retriever,
+        ):
+            retriever.add(_documents(words, dimension))
+            _read(retriever, np.ones(dimension))
+
+
+def _documents(words: int, dimension: int) -> Iterator[Document]:
+    random = np.random.default_rng(0)
+    counted = "".join(f"w{count} " * count for count in range(1, words + 1))
+    for number in range(DOCUMENTS):
+        text = f"harbour library close_harbour_gate branchline {counted}{'x1 ' * number}"
+        yield Document(text, str(number), "Notes", {"number": number}, random.random(dimension))
+
+
+def _read(retriever: HybridRetriever, vector: Any) -> None:
+    for _ in range(SCANS_UNSKETCHED + 1):
+        retriever.search("", mode="dense", embedding=vector)
+    for filter in (None, {"number": {"$gt": 0}}):
+        options: Any = {"filter": filter, "embedding": vector}
+        for query in QUERIES:
+            retriever.search(query, **options)
+        retriever.search(QUERIES[0], phrases=QUERIES[0], diversity=0.5, **options)
+        retriever.context(QUERIES[0], neighbours=1, **options)
+        retriever.explain(QUERIES[0], "1", **options)
