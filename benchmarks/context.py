@@ -1,4 +1,4 @@
-"""The share of answer characters inside a context, beside glue over recursive chunks.
+"""The share of answer characters (but for white space) in a context, beside glue over recursive chunks.
 
 The folder is in BEIR's layout, and each query lists its answer in `metadata.spans`.
 """
@@ -8,7 +8,7 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from langchain_text_splitters import RecursiveCharacterTextSplitter
@@ -18,28 +18,20 @@ from benchmarks.peers import DEPTH, Glue
 from benchmarks.results import OURS, table
 from benchmarks.vectors import MINILM, CachedEncoder, plain_vectors
 from hybrid_retriever import Document, HybridRetriever
+from hybrid_retriever.evaluation.answers import AnswerJudge, Extent, Quote
 from hybrid_retriever.evaluation.label_files import CorpusFile
 
 CHUNK_CHARACTERS = 1000
 
-
-class Span(NamedTuple):
-    id: str
-    start: int
-    end: int
-
-
 Chunk = tuple[str, int, str]  # a document's id, an offset in it, and the text from there
-Packed = tuple[list[Span], int]  # what a context holds, and its size in tokens
+Packed = tuple[list[Extent], int]  # what a context holds, and its size in tokens
 
 
-def share_inside(answer: Iterable[Span], context: Iterable[Span]) -> float:
-    """By offsets: the same words elsewhere in the corpus earn nothing."""
-    wanted, given = (
-        {(id, at) for id, start, end in spans for at in range(start, end)}
-        for spans in (answer, context)
-    )
-    return len(wanted & given) / len(wanted)
+def quotes_of(spans: list[dict[str, Any]]) -> dict[str, list[Quote]]:
+    quotes: dict[str, list[Quote]] = {}
+    for span in spans:
+        quotes.setdefault(span["doc"], []).append(Quote(start=span["start"], end=span["end"]))
+    return quotes
 
 
 def glue_rankings(
@@ -62,17 +54,17 @@ def glue_rankings(
 
 def glue_context(chunks: list[Chunk], budget: int, tokenizer: Tokenizer, cut: bool) -> Packed:
     """Chunks under labels like ours, until one does not fit. It is left out, or `cut` to fit."""
-    spans: list[Span] = []
+    spans: list[Extent] = []
     prompt, tokens = "", 0
     for id, start, text in chunks:
         before = f"{prompt}\n\n[{len(spans) + 1}] {id}\n".lstrip()
         offsets = tokenizer.encode(before + text, add_special_tokens=False).offsets
         if len(offsets) > budget:
             if cut and (kept := offsets[budget][0] - len(before)) > 0:
-                return [*spans, Span(id, start, start + kept)], budget
+                return [*spans, Extent(id, start, start + kept)], budget
             break
         prompt, tokens = before + text, len(offsets)
-        spans.append(Span(id, start, start + len(text)))
+        spans.append(Extent(id, start, start + len(text)))
     return spans, tokens
 
 
@@ -89,10 +81,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     documents = list(CorpusFile(given.folder / "corpus.jsonl"))
     queries = list(map(json.loads, (given.folder / "queries.jsonl").read_bytes().splitlines()))
-    answers = [
-        [Span(span["doc"], span["start"], span["end"]) for span in query["metadata"]["spans"]]
-        for query in queries
-    ]
+    answers = {query["_id"]: quotes_of(query["metadata"]["spans"]) for query in queries}
+    judge = AnswerJudge(answers, {document.id: document for document in documents}.get)
     tokenizer = Tokenizer.from_pretrained(given.tokenizer)
     texts = [query["text"] for query in queries]
     encoder = CachedEncoder(given.model)
@@ -107,7 +97,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 found = index.context(
                     text, given.budget, count_tokens=count_tokens, embedding=vector
                 )
-                yield [Span(each.id, each.start, each.end) for each in found.sources], found.tokens
+                yield list(map(Extent.of, found.sources)), found.tokens
 
     rankings = glue_rankings(documents, texts, given.model)
     systems: dict[str, Iterable[Packed]] = {
@@ -121,7 +111,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     missed, sizes = {}, {}
     for name, packed in systems.items():
         contexts, sizes[name] = zip(*packed, strict=True)
-        missed[name] = 1 - np.array(list(map(share_inside, answers, contexts)))
+        missed[name] = 1 - judge.score(contexts)["answer_recall"]
         print(f"{name}: {1 - missed[name].mean():.1%}", file=sys.stderr)
     samples = np.random.default_rng(0).integers(len(queries), size=(2000, len(queries)))
 

@@ -1,4 +1,4 @@
-"""The commands `eval` and `tune`."""
+"""The commands `eval`, `tune` and `compare`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ import typer
 
 from hybrid_retriever.cli.common import (
     FilterOption,
+    IndexOption,
     JsonOption,
     LanguageOption,
     ModelOption,
@@ -20,11 +21,12 @@ from hybrid_retriever.cli.common import (
     parse_filters,
     print_json,
     progress,
+    recipe_options,
 )
 from hybrid_retriever.errors import InputError
 
 if TYPE_CHECKING:
-    from hybrid_retriever.evaluation.label_files import CorpusFile, Grades
+    from hybrid_retriever.evaluation.label_files import CorpusFile
     from hybrid_retriever.retriever import HybridRetriever
 
 BATCH = 1_000  # documents in each commit, so that an interrupted run resumes
@@ -44,7 +46,16 @@ SplitOption = Annotated[
     typer.Option("--split", metavar="NAME", help="Of a BEIR folder's qrels.  [default: test]"),
 ]
 CutoffOption = Annotated[
-    int, typer.Option("-k", min=1, metavar="N", help="How many documents count for each query.")
+    int, typer.Option("-k", min=1, metavar="N", help="How many hits count for each query.")
+]
+MetricOption = Annotated[
+    str | None,
+    typer.Option(
+        "--metric",
+        metavar="NAME",
+        help="ndcg, mrr, recall, precision, map, answer_mrr or answer_recall.  "
+        "[default: answer_mrr if most labels give the answer, else ndcg]",
+    ),
 ]
 
 
@@ -55,6 +66,9 @@ def eval_command(
     split: SplitOption = None,
     k: CutoffOption = 10,
     filter: FilterOption = None,
+    max_tokens: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Of the context in which answers are sought.")
+    ] = 2000,
     rerank: Annotated[bool, typer.Option("--rerank", help="Rerank with a cross-encoder.")] = False,
     runs: Annotated[
         Path | None, typer.Option("--runs", metavar="DIR", help="Write TREC runs and qrels here.")
@@ -66,7 +80,8 @@ def eval_command(
     """Score sparse, dense and hybrid search on labelled queries.
 
     A BEIR folder's corpus is indexed in memory, or into --index, which the next run reuses. Other
-    labels need the --index that they describe.
+    labels need the --index that they describe. If a CSV has the column answer, or start and end,
+    it also scores how much of that text is in the best passages, and in a context.
 
     \b
     Examples:
@@ -82,8 +97,10 @@ def eval_command(
         progress("Searching", 1) as advance,
     ):
         note_unknown_keys(given[0], tests)
-        result = evaluate(*given, k, filter=tests, rerank=rerank, progress=advance)
-    _show(result, as_json)
+        result = evaluate(
+            *given, k, max_tokens=max_tokens, filter=tests, rerank=rerank, progress=advance
+        )
+    show(result, as_json)
     if runs:
         note("Wrote " + ", ".join(map(str, result.write_runs(runs))))
 
@@ -94,9 +111,7 @@ def tune_command(
     qrels: QrelsOption = None,
     split: SplitOption = None,
     k: CutoffOption = 10,
-    metric: Annotated[
-        str, typer.Option("--metric", metavar="NAME", help="ndcg, mrr, recall, precision or map.")
-    ] = "ndcg",
+    metric: MetricOption = None,
     filter: FilterOption = None,
     save: Annotated[
         bool, typer.Option("--save", help="Store the settings in the index, if they gain.")
@@ -124,7 +139,7 @@ def tune_command(
     from hybrid_retriever.evaluation.surface import new_figure
 
     # Refuse what can be refused before the long work begins.
-    tests, measure = parse_filters(filter), check_metric(metric)
+    tests, measure = parse_filters(filter), check_metric(metric) if metric else None
     if save and index is None:
         raise InputError("--save needs --index, as an index in memory is gone afterwards")
     if plot and plot.suffix[1:].lower() not in new_figure().canvas.get_supported_filetypes():
@@ -134,7 +149,7 @@ def tune_command(
         with progress("Tuning", 1) as advance:
             result = tune(*given, k, metric=measure, filter=tests, progress=advance)
         saved = save and result.save()
-    _show(result, as_json)
+    show(result, as_json)
     if save:
         note(f"Saved in {index}." if saved else "Nothing was saved.")
     elif result.improved:
@@ -144,7 +159,51 @@ def tune_command(
         result.plot().savefig(plot, dpi=150)
 
 
-def _show(result: Any, as_json: bool) -> None:
+def compare_command(
+    labels: LabelsArgument,
+    models: Annotated[
+        list[str], typer.Argument(metavar="MODEL...", help="Each as for --model, such as fast.")
+    ],
+    index: IndexOption,
+    qrels: QrelsOption = None,
+    k: CutoffOption = 10,
+    metric: MetricOption = None,
+    filter: FilterOption = None,
+    sample_characters: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Of documents beside the relevant ones.")
+    ] = 3_000_000,
+    as_json: JsonOption = False,
+) -> None:
+    """Try other embedding models against the index's own, on labelled queries.
+
+    It shows quality, significance, indexing time and query time. Each model indexes the relevant
+    documents and a sample of the others, in memory. The index is not changed.
+
+    \b
+    Example:
+      hybrid-retriever compare questions.csv fast multilingual --index kb
+    """
+    from hybrid_retriever.evaluation import compare_models
+    from hybrid_retriever.evaluation.metrics import check_metric
+
+    tests, measure = parse_filters(filter), check_metric(metric) if metric else None
+    if labels.is_dir():
+        raise InputError(f"{labels} is a folder; name a file of labels, or of queries with --qrels")
+    with _labelled_index(labels, qrels, None, index) as given, progress("Comparing", 1) as advance:
+        note_unknown_keys(given[0], tests)
+        result = compare_models(
+            *given,
+            [recipe_options(model)["model"] for model in models],
+            k,
+            metric=measure,
+            filter=tests,
+            sample_characters=sample_characters,
+            progress=advance,
+        )
+    show(result, as_json)
+
+
+def show(result: Any, as_json: bool) -> None:
     if as_json:
         print_json(result.to_dict())
     else:
@@ -154,7 +213,7 @@ def _show(result: Any, as_json: bool) -> None:
 @contextmanager
 def _labelled_index(
     labels: Path, qrels: Path | None, split: str | None, index: Path | None, **options: Any
-) -> Iterator[tuple["HybridRetriever", dict[str, str], "Grades"]]:
+) -> Iterator[tuple["HybridRetriever", dict[str, str], dict[str, Any]]]:
     from hybrid_retriever.evaluation import label_files
 
     corpus = None

@@ -11,6 +11,7 @@ from urllib.parse import quote
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation import rows
+from hybrid_retriever.evaluation.answers import Quote
 from hybrid_retriever.evaluation.rows import PathLike, Rows, reading
 from hybrid_retriever.readers.delimited import DELIMITERS, split_rows
 from hybrid_retriever.readers.files import File
@@ -27,13 +28,23 @@ relevant isrelevant"""
 CORPUS_ROLES = {"id": "id docid", "text": "text contents", "title": "title", "metadata": "metadata"}
 QUERY_ROLES = {"id": f"id {QUERY_ID}", "text": QUESTION}
 QRELS_ROLES = {"query": f"{QUERY_ID} query topic", "document": DOCUMENT, "grade": GRADE}
-LABEL_ROLES = {"query": QUESTION, "document": f"{DOCUMENT} source file id", "grade": GRADE}
+LABEL_ROLES = {
+    "query": QUESTION,
+    "document": f"{DOCUMENT} source file id",
+    "grade": GRADE,
+    "answer": "passage quote excerpt answertext answer",
+    "start": "start answerstart",
+    "end": "end answerend",
+    "origin": "origin",
+}
+MODEL_LABELLED = "model-labelled"  # an origin
+WHOLE_NUMBER = re.compile(r"([-+]?\d{1,9})([.,]0+)?")
 VERDICTS = {"yes": 1, "true": 1, "no": 0, "false": 0}
 
 
 class Labels(NamedTuple):
     queries: dict[str, str]
-    qrels: Grades
+    qrels: dict[str, dict[str, Any]]  # as `Grades`, with a list of answers where any is given
 
 
 @dataclass(frozen=True)
@@ -97,9 +108,15 @@ def read_qrels(path: PathLike) -> Grades:
 
 
 def read_labels(path: PathLike) -> Labels:
-    """A table with a row for each question and relevant document id, and perhaps a grade."""
+    """A table with a row for each question and relevant document, and perhaps grade and answer."""
     with reading(path) as file:
-        qrels = _grades(rows.table_rows(file, LABEL_ROLES, 2) or _bare_rows(file))
+        found = [
+            (line, {role: rows.unguarded(cell) for role, cell in row.items()})
+            for line, row in rows.table_rows(file, LABEL_ROLES, 2) or _bare_rows(file)
+        ]
+        qrels: dict[str, dict[str, Any]] = _grades(iter(found))
+        for (query, document), answers in _answers(iter(found), qrels).items():
+            qrels[query][document] = answers
     return Labels({question: question for question in qrels}, qrels)
 
 
@@ -196,8 +213,34 @@ def _grades(found: Rows) -> Grades:
     return qrels
 
 
+def _answers(found: Rows, qrels: Grades) -> dict[tuple[str, str], list[Quote]]:
+    """By query and document, for the relevant ones."""
+    answers: dict[tuple[str, str], list[Quote]] = {}
+    for line, row in found:
+        query, document = " ".join(row["query"].split()), row["document"]
+        text, grade = row.get("answer", ""), qrels[query].get(document, 0)
+        is_by_model = row.get("origin", "").lower() == MODEL_LABELLED
+        # A start alone says nothing that the text does not.
+        offsets = [row.get("start", ""), row["end"]] if row.get("end") else []
+        if grade <= 0 or not (text or offsets or is_by_model):
+            continue
+        try:
+            start, end = list(map(_offset, offsets)) or (None, None)
+            answer = Quote(text, start=start, end=end, grade=grade, model_labelled=is_by_model)
+        except InputError as error:
+            raise InputError(f"line {line}: {error}") from None
+        answers.setdefault((query, document), []).append(answer)
+    return answers
+
+
+def _offset(cell: str) -> int:
+    if not (whole := WHOLE_NUMBER.fullmatch(cell)):
+        raise InputError(f"start and end are an answer's offsets in characters, not {cell!r}")
+    return int(whole[1])
+
+
 def _grade(line: int, cell: str) -> int:
-    if whole := re.fullmatch(r"([-+]?\d{1,9})([.,]0+)?", cell):
+    if whole := WHOLE_NUMBER.fullmatch(cell):
         return int(whole[1])
     if cell.lower() not in VERDICTS:
         raise InputError(f"line {line}: a grade must be a whole number, yes or no, not {cell!r}")

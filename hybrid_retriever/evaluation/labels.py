@@ -1,47 +1,94 @@
 """Labelled queries, checked, and the searches that `evaluate` and `tune` run over them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from hybrid_retriever import limits
-from hybrid_retriever.documents import Array, Vector
+from hybrid_retriever.documents import Array, Hit, Vector
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.evaluation.metrics import Judge
+from hybrid_retriever.evaluation.answers import AnswerJudge, Extent, Misquote, Quote
+from hybrid_retriever.evaluation.metrics import Judge, Metric, choose_metric, is_of_answers
+from hybrid_retriever.scope import Searchable
 from hybrid_retriever.search.pending import CURES
-from hybrid_retriever.search.searcher import Searcher
 from hybrid_retriever.store.records import check_id
 
 Queries: TypeAlias = Mapping[Any, str] | Iterable[str]
-Relevant: TypeAlias = Mapping[Any, int] | Iterable[str | int] | str | int
+Label: TypeAlias = int | Quote | Sequence[Quote]  # of one document
+Relevant: TypeAlias = Mapping[Any, Label] | Iterable[str | int] | str | int
 Qrels: TypeAlias = Mapping[Any, Relevant] | Sequence[Relevant]
+Checked: TypeAlias = int | list[Quote]
 Embeddings: TypeAlias = Array | Sequence[Vector]
+Rankings: TypeAlias = list[list[Any]]  # for each query, documents' ids or passages' extents
 
-HITS_AT_ONCE = 50_000  # hits carry their text, and only their ids are kept
+HITS_AT_ONCE = 50_000  # hits carry their text, and only their places are kept
 READING = {"filter", "typos"}  # the options that decide which words are embedded
+
+
+class Caveats(NamedTuple):
+    """What a report must say about its labels."""
+
+    missing: Sequence[str] = ()  # relevant documents that the index lacks
+    misquotes: Sequence[Misquote] = ()
+    model_labelled: int = 0  # queries
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self.missing:
+            notes.append(
+                "Relevant documents that the index lacks, counted as not found: "
+                f"{len(self.missing):,}, such as {self.missing[0]!r}."
+            )
+        if self.misquotes:
+            _, document, answer = self.misquotes[0]
+            notes.append(
+                "Answers that are not in their document, and are left out of the answers' scores: "
+                f"{len(self.misquotes):,}, such as {answer[:60]!r} in {document!r}."
+            )
+        if self.model_labelled:
+            notes.append(
+                f"Model-labelled queries: {self.model_labelled:,}. They share more words with "
+                "their answers than people's do, which raises scores and favours keywords."
+            )
+        return notes
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._asdict() | {"misquotes": [each._asdict() for each in self.misquotes]}
 
 
 class Labelled:
     """The queries that have labels, in the order given, embedded once."""
 
-    def __init__(self, retriever: Searcher, queries: Queries, qrels: Qrels, k: int) -> None:
-        if not isinstance(retriever, Searcher):
-            raise InputError(f"retriever must be a HybridRetriever, not {type(retriever).__name__}")
-        texts, grades = _by_id(queries, qrels)
-        self.retriever = retriever
-        self._rows = [row for row, id in enumerate(texts) if grades.get(id)]
-        self.queries = {id: text for id, text in texts.items() if grades.get(id)}
-        self.qrels = {id: grades[id] for id in self.queries}
+    def __init__(self, retriever: Searchable, queries: Queries, qrels: Qrels, k: int) -> None:
+        texts, labels = _by_id(queries, qrels)
+        self.retriever = within(retriever, None)
+        self._rows = [row for row, id in enumerate(texts) if labels.get(id)]
+        self.queries = {id: text for id, text in texts.items() if labels.get(id)}
+        self.labels = {id: labels[id] for id in self.queries}
+        self.qrels = {
+            query: {id: _grade_of(label) for id, label in each.items()}
+            for query, each in self.labels.items()
+        }
         self.unlabelled = len(texts) - len(self.queries)
         if not self.queries:
             raise InputError(
                 f"no query has a label: the queries' ids begin {list(texts)[:3]}, "
-                f"and those in qrels {list(grades)[:3]}"
+                f"and those in qrels {list(labels)[:3]}"
             )
         self.judge = Judge(list(self.qrels.values()), limits.whole_number("k", k))
         self.vectors: list[Any] | None = None
+        answers = {
+            query: {id: label for id, label in each.items() if not isinstance(label, int)}
+            for query, each in self.labels.items()
+        }
+        self.answer_judge = AnswerJudge(answers, retriever.get)
+        model_labelled = sum(
+            any(answer.model_labelled for given in each.values() for answer in given)
+            for each in answers.values()
+        )
+        self.caveats = Caveats(self._missing(), self.answer_judge.misquotes, model_labelled)
 
-    def missing(self) -> list[str]:
+    def _missing(self) -> list[str]:
         """The relevant documents that the index lacks. If it lacks all, the ids must be wrong."""
         ids = list(dict.fromkeys(id for grades in self.judge.grades for id in grades))
         if not ids:
@@ -76,21 +123,66 @@ class Labelled:
 
     def run(self, k: int, rows: Iterable[int] | None = None, **options: Any) -> list[list[str]]:
         """The ids of the best `k` documents for each query, or for those at `rows`."""
+        found = self._search(k, rows, unit="document", **options)
+        return [[hit.id for hit in hits] for hits in found]
+
+    def passages(
+        self, k: int, rows: Iterable[int] | None = None, **options: Any
+    ) -> list[list[Extent]]:
+        """As `run`, for passages."""
+        return [list(map(Extent.of, hits)) for hits in self._search(k, rows, **options)]
+
+    def ranking_metric(self, name: str | None) -> Metric:
+        """One that a ranking is enough for."""
+        metric = choose_metric(name, self.answer_judge.is_answered)
+        if metric == "answer_in_context":
+            raise InputError("only evaluate packs contexts; use answer_recall, with a k to match")
+        return metric
+
+    def rankings(self, metric: Metric, k: int, rows: Array | None, **options: Any) -> Rankings:
+        """Of what `metric` scores: documents or passages."""
+        return (self.passages if is_of_answers(metric) else self.run)(k, rows, **options)
+
+    def score(self, metric: Metric, rankings: Rankings) -> Array:
+        judge = self.answer_judge if is_of_answers(metric) else self.judge
+        return judge.score(rankings)[metric]
+
+    def scores(self, metric: Metric, **options: Any) -> Array:
+        """Search for each query, and score the result."""
+        return self.score(metric, self.rankings(metric, self.judge.k, None, **options))
+
+    def contexts(self, **options: Any) -> list[list[Extent]]:
+        """The sources of each query's context. A query with no answer to find needs none."""
+        texts = list(self.queries.values())
+
+        def sources(row: int) -> list[Extent]:
+            if not self.answer_judge.is_answered[row]:
+                return []
+            vector = None if self.vectors is None else self.vectors[row]
+            context = self.retriever.context(texts[row], embedding=vector, **options)
+            return list(map(Extent.of, context.sources))
+
+        return list(map(sources, range(len(texts))))
+
+    def _search(self, k: int, rows: Iterable[int] | None, **options: Any) -> Iterator[list[Hit]]:
         texts = list(self.queries.values())
         chosen = list(range(len(texts)) if rows is None else rows)
         size = max(1, HITS_AT_ONCE // k)
-        rankings = []
         for first in range(0, len(chosen), size):
             batch = chosen[first : first + size]
             vectors = None if self.vectors is None else [self.vectors[row] for row in batch]
-            found = self.retriever.search_many(
-                [texts[row] for row in batch], k, embeddings=vectors, unit="document", **options
+            yield from self.retriever.search_many(
+                [texts[row] for row in batch], k, embeddings=vectors, **options
             )
-            rankings += [[hit.id for hit in hits] for hits in found]
-        return rankings
 
 
-def _by_id(queries: Any, qrels: Any) -> tuple[dict[str, str], dict[str, dict[str, int]]]:
+def within(retriever: Searchable, filter: Mapping[str, Any] | None) -> Searchable:
+    if not isinstance(retriever, Searchable):
+        raise InputError(f"retriever must be a HybridRetriever, not {type(retriever).__name__}")
+    return retriever if filter is None or filter == {} else retriever.scoped(filter)
+
+
+def _by_id(queries: Any, qrels: Any) -> tuple[dict[str, str], dict[str, dict[str, Checked]]]:
     for name, value in (("queries", queries), ("qrels", qrels)):
         if isinstance(value, str | bytes | set) or not isinstance(value, Iterable):
             raise InputError(
@@ -111,22 +203,35 @@ def _by_id(queries: Any, qrels: Any) -> tuple[dict[str, str], dict[str, dict[str
             str(id): limits.text(f"query {id!r}", text, limits.QUERY_CHARACTERS)
             for id, text in queries.items()
         },
-        {str(id): _grades(id, relevant) for id, relevant in qrels.items()},
+        {str(id): _labels(id, relevant) for id, relevant in qrels.items()},
     )
 
 
-def _grades(query: Any, relevant: Any) -> dict[str, int]:
+def _labels(query: Any, relevant: Any) -> dict[str, Checked]:
     if isinstance(relevant, str | bytes) or not isinstance(relevant, Iterable):
         relevant = [relevant]
     try:
-        if not isinstance(relevant, Mapping):
-            return dict.fromkeys(map(check_id, relevant), 1)
-        return {check_id(id): _grade(grade) for id, grade in relevant.items()}
+        if isinstance(relevant, Mapping):
+            return {check_id(id): _label(label) for id, label in relevant.items()}
+        relevant = list(relevant)
+        if any(isinstance(each, Quote) for each in relevant):
+            raise InputError('an answer goes under the id of its document: {"id": Quote(...)}')
+        return dict.fromkeys(map(check_id, relevant), 1)
     except InputError as error:
         raise InputError(f"in the labels of query {query!r}: {error}") from None
 
 
-def _grade(value: Any) -> int:
+def _label(value: Any) -> Checked:
+    answers = value if isinstance(value, list | tuple) else [value]
+    if answers and all(isinstance(each, Quote) for each in answers):
+        return list(dict.fromkeys(answers))
     if not isinstance(value, Real) or not float(value).is_integer():
-        raise InputError(f"a grade must be a whole number, not {value!r}")
+        raise InputError(
+            f"a grade must be a whole number, not {value!r:.60}; for the answering words, "
+            "write Quote(text) or Quote(start=..., end=...)"
+        )
     return int(float(value))
+
+
+def _grade_of(label: Checked) -> int:
+    return label if isinstance(label, int) else max(answer.grade for answer in label)

@@ -9,13 +9,18 @@ import numpy as np
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import InputError
 
-Metric = Literal["ndcg", "mrr", "recall", "precision", "map"]
+Metric = Literal[
+    "ndcg", "mrr", "recall", "precision", "map", "answer_recall", "answer_mrr", "answer_in_context"
+]
 TITLES: dict[Metric, str] = {
-    "ndcg": "nDCG",
-    "mrr": "MRR",
-    "recall": "Recall",
-    "precision": "P",
-    "map": "MAP",
+    "ndcg": "nDCG@{k}",
+    "mrr": "MRR@{k}",
+    "recall": "Recall@{k}",
+    "precision": "P@{k}",
+    "map": "MAP@{k}",
+    "answer_recall": "answer in top {k}",
+    "answer_mrr": "answer MRR@{k}",
+    "answer_in_context": "answer in context",
 }
 
 
@@ -24,6 +29,19 @@ def check_metric(name: str) -> Metric:
         if metric == name:
             return metric
     raise InputError(f"metric must be one of {', '.join(TITLES)}, not {name!r}")
+
+
+def is_of_answers(metric: Metric) -> bool:
+    return metric.startswith("answer_")
+
+
+def choose_metric(name: str | None, is_answered: Array) -> Metric:
+    """By default, where most labels give the answer, finding its document is not enough."""
+    if name is None:
+        return "answer_mrr" if is_answered.mean() > 0.5 else "ndcg"
+    if is_of_answers(metric := check_metric(name)) and not is_answered.any():
+        raise InputError(f"{metric} needs labels with an answer that is in its document")
+    return metric
 
 
 class Judge:
@@ -38,15 +56,11 @@ class Judge:
         self._ideal = np.maximum(_dcg(ideal), 1)
 
     def score(self, rankings: Iterable[Iterable[str]]) -> dict[Metric, Array]:
-        gains = [
+        found_grades = [
             [grades.get(id, 0) for id in islice(ids, self.k)]
             for grades, ids in zip(self.grades, rankings, strict=True)
         ]
-        return self.score_gains(padded(gains))
-
-    def score_gains(self, gains: Array) -> dict[Metric, Array]:
-        """`gains` has a row for each query: the grades of its hits, best hit first."""
-        gains = gains[:, : self.k]
+        gains = padded(found_grades)
         ranks, is_relevant = np.arange(1, gains.shape[1] + 1), gains > 0
         found = is_relevant.cumsum(axis=1)
         return {

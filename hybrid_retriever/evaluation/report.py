@@ -1,6 +1,7 @@
 """What `evaluate` returns."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +11,10 @@ import numpy as np
 from hybrid_retriever import limits
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.evaluation.answers import Misquote
 from hybrid_retriever.evaluation.label_files import write_trec
-from hybrid_retriever.evaluation.metrics import TITLES, Judge, Metric, check_metric
+from hybrid_retriever.evaluation.labels import Caveats
+from hybrid_retriever.evaluation.metrics import TITLES, Judge, Metric, choose_metric, is_of_answers
 from hybrid_retriever.evaluation.printing import Report, Table, p_text
 from hybrid_retriever.evaluation.rows import PathLike
 from hybrid_retriever.evaluation.significance import ROUNDING, Comparison, compare
@@ -35,20 +38,27 @@ class Evaluation(Report):
     queries: dict[str, str]
     qrels: dict[str, dict[str, int]]
     runs: dict[str, dict[str, list[str]]]  # mode, then query id, to document ids, best first
-    missing: list[str]  # relevant documents that the index lacks
+    missing: Sequence[str]  # relevant documents that the index lacks
     unlabelled: int  # queries left out
+    misquotes: Sequence[Misquote] = ()  # answers that are not in their documents
+    model_labelled: int = 0  # queries
+    answer_scores: dict[str, dict[Metric, Array]] = field(default_factory=dict)  # by mode
+    max_tokens: int = 0  # of the contexts
 
     @cached_property
     def scores(self) -> dict[str, dict[Metric, Array]]:
-        """By mode and metric, an array in the order of `queries`."""
+        """By mode and metric, an array in the order of `queries`. With no answer to find: NaN."""
         judge = Judge(list(self.qrels.values()), self.k)
-        return {mode: judge.score(run.values()) for mode, run in self.runs.items()}
+        return {
+            mode: judge.score(run.values()) | self.answer_scores.get(mode, {})
+            for mode, run in self.runs.items()
+        }
 
     @property
     def means(self) -> dict[str, dict[Metric, float]]:
         """By mode and metric, as in `means["hybrid"]["ndcg"]`."""
         return {
-            mode: {metric: float(values.mean()) for metric, values in scores.items()}
+            mode: {metric: float(np.nanmean(values)) for metric, values in scores.items()}
             for mode, scores in self.scores.items()
         }
 
@@ -57,21 +67,24 @@ class Evaluation(Report):
         """The mode that is compared with others: hybrid, or else the only one."""
         return list(self.runs)[-1]
 
-    def compare(self, baseline: "str | Evaluation", metric: Metric = "ndcg") -> Comparison:
+    def compare(self, baseline: "str | Evaluation", metric: Metric | None = None) -> Comparison:
         """A paired test against one leg, or against another evaluation of the same labels."""
-        scores = self.scores[self.mode][check_metric(metric)]
+        metric = choose_metric(metric, self._is_answered)
+        scores = self.scores[self.mode][metric]
         if not isinstance(baseline, Evaluation):
             if baseline not in self.runs:
                 raise InputError(f"the modes here are {', '.join(self.runs)}, not {baseline!r}")
             return compare(scores, self.scores[baseline][metric])
-        if (baseline.k, baseline.qrels) != (self.k, self.qrels):
+        is_scored = metric in baseline.scores[baseline.mode]
+        if (baseline.k, baseline.qrels) != (self.k, self.qrels) or not is_scored:
             raise InputError("a paired test needs the same queries, labels and k on both sides")
         theirs = dict(zip(baseline.queries, baseline.scores[baseline.mode][metric], strict=True))
         return compare(scores, np.array([theirs[id] for id in self.queries]))
 
-    def losses(self, count: int = 5, metric: Metric = "ndcg") -> list[Loss]:
+    def losses(self, count: int = 5, metric: Metric | None = None) -> list[Loss]:
         """The queries where hybrid fell furthest below its better leg, then those at zero."""
-        scores = {mode: each[check_metric(metric)] for mode, each in self.scores.items()}
+        metric = choose_metric(metric, self._is_answered)
+        scores = {mode: each[metric] for mode, each in self.scores.items()}
         lost = np.max(list(scores.values()), axis=0) - scores[self.mode]
         rows = np.flatnonzero((lost > ROUNDING) | (scores[self.mode] == 0))
         worst = rows[(-lost[rows]).argsort(kind="stable")][: limits.whole_number("count", count)]
@@ -95,38 +108,52 @@ class Evaluation(Report):
             "k": self.k,
             "queries": len(self.queries),
             "unlabelled": self.unlabelled,
-            "missing": self.missing,
+            **self._caveats.to_dict(),
+            "answered": int(self._is_answered.sum()),
+            "max_tokens": self.max_tokens,
+            "metric": choose_metric(None, self._is_answered),
             "means": self.means,
             "hybrid_against": {leg: each._asdict() for leg, each in self._against_legs().items()},
             "losses": [loss._asdict() for loss in self.losses()],
         }
 
+    @property
+    def _caveats(self) -> Caveats:
+        return Caveats(self.missing, self.misquotes, self.model_labelled)
+
+    @property
+    def _is_answered(self) -> Array:
+        scores = self.scores[self.mode].get("answer_recall")
+        return np.zeros(len(self.queries), bool) if scores is None else ~np.isnan(scores)
+
+    def _title(self, metric: Metric) -> str:
+        if metric == "answer_in_context":
+            return f"in a context of {self.max_tokens:,} tokens"
+        return TITLES[metric].format(k=self.k)
+
+    def _table(self, corner: str, of_answers: bool) -> Table:
+        metrics = [metric for metric in TITLES if is_of_answers(metric) == of_answers]
+        rows = [[mode, *(f"{means[m]:.4f}" for m in metrics)] for mode, means in self.means.items()]
+        return Table([corner, *map(self._title, metrics)], rows)
+
     def _against_legs(self) -> dict[str, Comparison]:
         return {leg: self.compare(leg) for leg in self.runs if leg != self.mode}
 
     def _blocks(self) -> list[str | Table]:
-        ndcg = f"nDCG@{self.k}"
-        blocks: list[str | Table] = [
-            Table(
-                [f"queries: {len(self.queries):,}", *(f"{t}@{self.k}" for t in TITLES.values())],
-                [[mode, *_fixed(means)] for mode, means in self.means.items()],
-            )
-        ]
+        measure = self._title(choose_metric(None, self._is_answered))
+        blocks: list[str | Table] = [self._table(f"queries: {len(self.queries):,}", False)]
+        if answered := self._is_answered.sum():
+            blocks.append(self._table(f"with an answer: {answered:,}", True))
         if tests := self._against_legs():
-            header = ["hybrid against", ndcg, "p", "wins", "losses", "ties"]
+            header = ["hybrid against", measure, "p", "wins", "losses", "ties"]
             rows = [[leg, f"{t.gain:+.4f}", p_text(t.p_value), *t[2:]] for leg, t in tests.items()]
             blocks.append(Table(header, rows))
         if losses := self.losses():
             rows = [[_named(loss), *_fixed(loss.scores)] for loss in losses]
-            blocks.append(Table([f"queries that lost most {ndcg}", *self.runs], rows))
+            blocks.append(Table([f"queries that lost most {measure}", *self.runs], rows))
         if self.unlabelled:
             blocks.append(f"Queries left out for lack of labels: {self.unlabelled:,}.")
-        return [*blocks, *missing_note(self.missing)]
-
-
-def missing_note(missing: list[str]) -> list[str]:
-    note = "Relevant documents that the index lacks, counted as not found: {:,}, such as {!r}."
-    return [note.format(len(missing), missing[0])] if missing else []
+        return [*blocks, *self._caveats.notes()]
 
 
 def _fixed(scores: dict[Any, float]) -> list[str]:

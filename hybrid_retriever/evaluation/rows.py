@@ -17,6 +17,18 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Roles: TypeAlias = Mapping[str, str]  # each role's usual names, folded, the likeliest first
 Rows: TypeAlias = Iterator[tuple[int, dict[str, Any]]]  # with their line numbers
 
+# What a spreadsheet would run as a formula, or rewrite as a number or date, like 007 or 3.10.
+UNSAFE_CELL = re.compile(r"'*(?:[-=+@－＝＋＠\s]|(?![1-9]\d{0,10}\Z|0\Z)\d[\d.,:/eE-]*\Z)")
+
+
+def guarded(cell: str) -> str:
+    """`cell`, as text that a spreadsheet leaves alone."""
+    return "'" + cell if UNSAFE_CELL.match(cell) else cell
+
+
+def unguarded(cell: str) -> str:
+    return cell.removeprefix("'") if UNSAFE_CELL.match(cell) else cell
+
 
 @contextmanager
 def reading(path: PathLike) -> Iterator[File]:

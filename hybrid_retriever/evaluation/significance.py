@@ -22,13 +22,13 @@ class Comparison(NamedTuple):
 
 
 def compare(scores: Array, baseline: Array) -> Comparison:
+    """Over the queries that both sides scored: NaN stands for none."""
     differences = scores - baseline
+    differences = differences[~np.isnan(differences)]
     changed = differences[np.abs(differences) > ROUNDING]
     wins = int(np.count_nonzero(changed > 0))
-    gain = float(changed.sum() / len(scores))
-    return Comparison(
-        gain, _p_value(changed), wins, len(changed) - wins, len(scores) - len(changed)
-    )
+    gain, ties = float(changed.sum() / len(differences)), len(differences) - len(changed)
+    return Comparison(gain, _p_value(changed), wins, len(changed) - wins, ties)
 
 
 def _p_value(differences: Array) -> float:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self, cast
 import numpy as np
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.evaluation.labels import Labelled
-from hybrid_retriever.evaluation.metrics import Judge, Metric, padded
+from hybrid_retriever.evaluation.labels import Labelled, Rankings
+from hybrid_retriever.evaluation.metrics import Metric, padded
 from hybrid_retriever.evaluation.significance import ROUNDING
 from hybrid_retriever.fusion import ranks_of, share
 from hybrid_retriever.settings import Ranking, RankingOptions
@@ -43,23 +43,23 @@ class Setting(NamedTuple):
 class Fusions:
     """The two legs' lists for every query, to be fused in many ways without searching again."""
 
-    def __init__(self, sparse: list[list[str]], dense: list[list[str]], judge: Judge) -> None:
-        sparse_ranks, dense_ranks, gains = [], [], []
-        for by_words, by_meaning, grades in zip(
-            map(ranks_of, sparse), map(ranks_of, dense), judge.grades, strict=True
-        ):
-            ids = sorted(by_words) + sorted(by_meaning.keys() - by_words)  # as search breaks ties
-            sparse_ranks.append([by_words.get(id, np.inf) for id in ids])
-            dense_ranks.append([by_meaning.get(id, np.inf) for id in ids])
-            gains.append([grades.get(id, 0) for id in ids])
+    def __init__(self, sparse: Rankings, dense: Rankings) -> None:
+        self._found, sparse_ranks, dense_ranks = [], [], []
+        for by_words, by_meaning in zip(map(ranks_of, sparse), map(ranks_of, dense), strict=True):
+            found = sorted(by_words) + sorted(by_meaning.keys() - by_words)  # as search breaks ties
+            sparse_ranks.append([by_words.get(each, np.inf) for each in found])
+            dense_ranks.append([by_meaning.get(each, np.inf) for each in found])
+            self._found.append(found)
         self._ranks = padded(sparse_ranks, np.inf), padded(dense_ranks, np.inf)
-        self._gains, self._judge = padded(gains), judge
 
-    def score(self, dense_weight: float, rrf_k: float) -> dict[Metric, Array]:
+    def best(self, k: int, dense_weight: float, rrf_k: float) -> Rankings:
         sparse, dense = self._ranks
         fused = share(sparse, rrf_k, 1) + share(dense, rrf_k, dense_weight)
-        best = (-fused).argsort(axis=1, kind="stable")[:, : self._judge.k]
-        return self._judge.score_gains(np.take_along_axis(self._gains, best, axis=1))
+        orders = (-fused).argsort(axis=1, kind="stable")[:, :k].tolist()
+        return [
+            [found[at] for at in order[: len(found)]]
+            for found, order in zip(self._found, orders, strict=True)
+        ]
 
 
 class Trials:
@@ -69,9 +69,10 @@ class Trials:
         self.k1s, self.bs = sorted({*K1, ranking.k1}), sorted({*B, ranking.b})
         self.mode = "sparse" if labelled.vectors is None else "hybrid"
         self._labelled, self._metric, self._filter = labelled, metric, filter
-        self._depth = max(ranking.depth, labelled.judge.k)
+        self._k = labelled.judge.k
+        self._depth = max(ranking.depth, self._k)
         self.scores, self.fusions = cache(self._search), cache(self._fuse)
-        self._dense = cache(lambda: labelled.run(self._depth, mode="dense", filter=filter))
+        self._dense = cache(lambda: self.run(self.current, "dense", self._depth))
 
     def grid(self) -> list[Setting]:
         return [self.current._replace(k1=k1, b=b) for k1, b in product(self.k1s, self.bs)]
@@ -80,7 +81,7 @@ class Trials:
         """The best setting for the queries in a mask: BM25's by its own leg, then fusion's."""
 
         def pick(settings: Iterable[Setting], scores: Callable[[Setting], Array]) -> Setting:
-            totals = {each: scores(each)[training].sum() for each in settings}
+            totals = {each: np.nansum(scores(each)[training]) for each in settings}
             least = max(totals.values()) - ROUNDING
             return min((each for each in totals if totals[each] >= least), key=self._distance)
 
@@ -99,22 +100,21 @@ class Trials:
         finalists = {fixed: fusions[fixed]} | {each: self.scores(each, "hybrid") for each in kept}
         return pick(finalists, finalists.__getitem__)
 
-    def run(
-        self, setting: Setting, mode: str, k: int, rows: Array | None = None
-    ) -> list[list[str]]:
-        return self._labelled.run(k, rows, mode=mode, filter=self._filter, **setting.options())
+    def run(self, setting: Setting, mode: str, k: int, rows: Array | None = None) -> Rankings:
+        options = {"mode": mode, "filter": self._filter, **setting.options()}
+        return self._labelled.rankings(self._metric, k, rows, **options)
 
     def _search(self, setting: Setting, mode: str) -> Array:
-        judge = self._labelled.judge
-        return judge.score(self.run(setting, mode, judge.k))[self._metric]
+        return self._labelled.score(self._metric, self.run(setting, mode, self._k))
 
     def _fuse(self, keywords: Setting) -> dict[Setting, Array]:
-        sparse = self.run(keywords, "sparse", self._depth)
-        fusions = Fusions(sparse, self._dense(), self._labelled.judge)
+        fusions = Fusions(self.run(keywords, "sparse", self._depth), self._dense())
         scores = {}
         for weight, rrf_k in product(DENSE_WEIGHTS, sorted({*RRF_KS, keywords.rrf_k})):
             setting = keywords._replace(weights=(("sparse", 1.0), ("dense", weight)), rrf_k=rrf_k)
-            scores[setting] = fusions.score(weight, rrf_k)[self._metric]
+            scores[setting] = self._labelled.score(
+                self._metric, fusions.best(self._k, weight, rrf_k)
+            )
         return scores
 
     def _distance(self, setting: Setting) -> tuple[int, float]:

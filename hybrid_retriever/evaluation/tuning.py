@@ -1,19 +1,19 @@
 """Tunes ranking settings to labelled queries, and says whether the gain is real."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hybrid_retriever.evaluation.labels import Embeddings, Labelled, Qrels, Queries
-from hybrid_retriever.evaluation.metrics import TITLES, Metric, check_metric
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.evaluation.labels import Caveats, Embeddings, Labelled, Qrels, Queries
+from hybrid_retriever.evaluation.metrics import TITLES, Metric
 from hybrid_retriever.evaluation.printing import Report, Table, p_text
-from hybrid_retriever.evaluation.report import missing_note
 from hybrid_retriever.evaluation.significance import Comparison, compare
 from hybrid_retriever.evaluation.surface import Surface
 from hybrid_retriever.evaluation.trials import Trials
-from hybrid_retriever.search.searcher import Searcher
+from hybrid_retriever.scope import Searchable
 from hybrid_retriever.settings import RankingOptions
 
 if TYPE_CHECKING:
@@ -38,8 +38,13 @@ class Tuning(Report):
     before: float  # the mean with the current settings
     held_out: Comparison  # each query, under settings that were chosen without it
     surface: Surface
-    missing: list[str]  # relevant documents that the index lacks
+    _caveats: Caveats
     _retriever: Any
+
+    @property
+    def missing(self) -> Sequence[str]:
+        """Relevant documents that the index lacks."""
+        return self._caveats.missing
 
     @property
     def improved(self) -> bool:
@@ -63,6 +68,8 @@ class Tuning(Report):
 
     def save(self) -> bool:
         """Store the best settings in the index if they are recommended. Returns whether it did."""
+        if not hasattr(self._retriever, "configure"):
+            raise InputError("a scope is read-only; pass these settings to its index's configure")
         if self.improved:
             self._retriever.configure(**self.best)
         return self.improved
@@ -73,8 +80,9 @@ class Tuning(Report):
 
     def to_dict(self) -> dict[str, Any]:
         """What the table and the plot show, ready for JSON."""
-        fields = {name: value for name, value in vars(self).items() if name != "_retriever"}
+        fields = {name: value for name, value in vars(self).items() if name[0] != "_"}
         return fields | {
+            **self._caveats.to_dict(),
             "held_out": self.held_out._asdict(),
             "surface": {**self.surface._asdict(), "scores": self.surface.scores.tolist()},
             "improved": self.improved,
@@ -96,18 +104,18 @@ class Tuning(Report):
                 [*header, "wins", "losses", "ties"],
                 [[self.measure, *means, p_text(p_value), *counts]],
             ),
-            *missing_note(self.missing),
+            *self._caveats.notes(),
             self.verdict,
         ]
 
 
 def tune(
-    retriever: Searcher,
+    retriever: Searchable,
     queries: Queries,
     qrels: Qrels,
     k: int = 10,
     *,
-    metric: Metric = "ndcg",
+    metric: Metric | None = None,
     filter: Mapping[str, Any] | None = None,
     embeddings: Embeddings | None = None,
     progress: Callable[[float], object] | None = None,
@@ -115,39 +123,40 @@ def tune(
     """Search k1, b, the title's weight, the legs' weights and RRF's k. Nothing is changed.
 
     The arguments are those of `evaluate`. The gain is cross-validated: each fifth of the queries
-    is searched with the settings that were best on the rest.
+    is searched with the settings that were best on the rest. `metric` is "answer_mrr" if most
+    queries have a `Quote`, and else "ndcg".
     """
     labelled = Labelled(retriever, queries, qrels, k)
-    measure = f"{TITLES[check_metric(metric)]}@{k}"
-    missing = labelled.missing()
+    metric = labelled.ranking_metric(metric)
     labelled.embed(embeddings, filter=filter)
     trials = Trials(labelled, metric, filter)
     advance = progress or (lambda share: None)
 
     grid, means = trials.grid(), []
     for setting in grid:
-        means.append(trials.scores(setting, "sparse").mean())
+        means.append(np.nanmean(trials.scores(setting, "sparse")))
         advance(0.5 / len(grid))
 
     folds = np.random.default_rng(0).permutation(len(labelled.queries)) % FOLDS
-    rankings: dict[int, list[str]] = {}
+    rankings: dict[int, list[Any]] = {}
     for fold in range(FOLDS):
         rows = np.flatnonzero(folds == fold)
         found = trials.run(trials.best(folds != fold), trials.mode, k, rows)
         rankings.update(zip(rows.tolist(), found, strict=True))
         advance(0.5 / FOLDS)
-    tuned = labelled.judge.score(rankings[row] for row in sorted(rankings))[metric]
+    tuned = labelled.score(metric, [rankings[row] for row in sorted(rankings)])
 
-    before, absent = trials.scores(trials.current, trials.mode), set(missing)
+    before, absent = trials.scores(trials.current, trials.mode), set(labelled.caveats.missing)
+    is_findable = [not absent.issuperset(grades) for grades in labelled.judge.grades]
     return Tuning(
-        measure=measure,
-        queries=sum(not absent.issuperset(grades) for grades in labelled.judge.grades),
+        measure=TITLES[metric].format(k=k),
+        queries=int(np.sum(~np.isnan(before) & is_findable)),
         current=trials.current.options(),
         best=trials.best(np.ones(len(folds), bool)).options(),
-        before=float(before.mean()),
+        before=float(np.nanmean(before)),
         held_out=compare(tuned, before),
         surface=Surface(trials.k1s, trials.bs, np.reshape(means, (len(trials.k1s), -1))),
-        missing=missing,
+        _caveats=labelled.caveats,
         _retriever=retriever,
     )
 

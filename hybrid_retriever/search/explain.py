@@ -1,9 +1,11 @@
-"""Why a document ranks where it does."""
+"""Why a document, or a passage of it, ranks where it does."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from hybrid_retriever.documents import Hit
+from hybrid_retriever import limits
+from hybrid_retriever.documents import Array, Hit
+from hybrid_retriever.errors import InputError
 from hybrid_retriever.fusion import share
 from hybrid_retriever.search import legs, pipeline
 from hybrid_retriever.search.corpus import Corpus
@@ -12,6 +14,8 @@ from hybrid_retriever.search.request import Request
 from hybrid_retriever.search.view import Candidate
 from hybrid_retriever.search.wording import Query
 from hybrid_retriever.text.display import printable, text_table
+from hybrid_retriever.text.pieces import Span
+from hybrid_retriever.text.quotes import Quotable
 
 
 class TermScore(NamedTuple):
@@ -68,16 +72,30 @@ class Explanation:
         return "\n\n".join(blocks)
 
 
-def explain(corpus: Corpus, phrasings: list[Query], request: Request, id: str) -> Explanation:
+def explain(
+    corpus: Corpus,
+    phrasings: list[Query],
+    request: Request,
+    id: str,
+    quote: str | Span | None = None,
+) -> Explanation:
+    """With a `quote`, its text or offsets, about the best passage that holds it."""
     passages = corpus.passages_of([id])
     if not passages:
         if corpus.entry(id):
             return Explanation(id, "filtered out, by a required phrase")
         return Explanation(id, "not in the index, or filtered out")  # a filter hides which
 
+    if quote is not None:
+        if request.unit == "document":
+            raise InputError("a passage has no rank among documents; leave the unit out")
+        if not (passages := _holders(corpus, id, quote, passages)):
+            return Explanation(id, "that passage is filtered out, by a required phrase")
+
     is_pending = corpus.pending > 0 and any(corpus.are_pending(passages))
     fused = pipeline.rank(corpus, phrasings, request)
-    key = next((key for key in fused.order if key[0] == id.encode()), None)
+    starts = {legs.WHOLE, *(each.start for each in passages)}
+    key = next((key for key in fused.order if key[0] == id.encode() and key[1] in starts), None)
     sparse = next((leg.candidates for leg in fused.legs if leg.name == "sparse"), {})
     if key and (key in sparse or request.unit == "passage"):
         passages = [sparse.get(key) or fused.passage(key)]
@@ -96,15 +114,43 @@ def explain(corpus: Corpus, phrasings: list[Query], request: Request, id: str) -
         result.summary = f"not found ({reasons or 'no leg ran'})"
         return result
     result.rank, result.score = fused.order.index(key) + 1, fused.scores[key]
-    returned = [hit.id for hit in pipeline.choose(corpus, phrasings[0], request, fused)]
+    hits = pipeline.choose(corpus, phrasings[0], request, fused)
+    returned = [n for n, hit in enumerate(hits, 1) if hit.id == id and hit.start in starts]
     result.summary = f"rank {result.rank} with score {result.score:.4g}, "
-    if id in returned:
-        result.summary += f"returned as hit {returned.index(id) + 1}"
+    if returned:
+        result.summary += f"returned as hit {returned[0]}"
     elif result.rank > request.k:
         result.summary += f"beyond k={request.k}"
     else:
         result.summary += "dropped after fusion, by a floor, a cap or diversity"
     return result
+
+
+def _holders(corpus: Corpus, id: str, quote: Any, passages: list[Candidate]) -> list[Candidate]:
+    """For each place that has the quote, the passages that hold the most of it."""
+    if not (entry := corpus.entry(id)):
+        return []
+    starts: set[int] = set()
+    spans = [(passage.start, passage.end) for passage in entry.passages]
+    for place in _places(id, entry.text, quote):
+        firsts, lasts = place.searchsorted(spans).T
+        held = lasts - firsts
+        starts.update(spans[at][0] for at in (held == held.max()).nonzero()[0])
+    return [each for each in passages if each.start in starts]
+
+
+def _places(id: str, text: str, quote: Any) -> list[Array]:
+    most = limits.DOCUMENT_CHARACTERS
+    if isinstance(quote, tuple | list) and len(quote) == 2:
+        start, end = (limits.whole_number("a passage's offset", at, 0, most) for at in quote)
+        places = Quotable(text).places(span=(start, end))
+    elif isinstance(quote, str):
+        places = Quotable(text).places(quote)
+    else:
+        raise InputError(f"passage must be its text, or (start, end), not {quote!r:.60}")
+    if not places:
+        raise InputError(f"the passage {quote!r:.60} is not in {id!r}; quote its words exactly")
+    return places
 
 
 def _best_match(

@@ -1,0 +1,197 @@
+"""Tries several embedding models on the same documents and questions."""
+
+import dataclasses
+import shlex
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybrid_retriever import limits
+from hybrid_retriever.dense.encoders import SHORT_NAMES, ModelLike, describe
+from hybrid_retriever.documents import Array, Document
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.evaluation.labels import Caveats, Labelled, Qrels, Queries, within
+from hybrid_retriever.evaluation.metrics import TITLES, Metric
+from hybrid_retriever.evaluation.printing import Report, Table, p_text
+from hybrid_retriever.evaluation.sampling import sample_documents
+from hybrid_retriever.evaluation.significance import Comparison, compare
+from hybrid_retriever.retriever import HybridRetriever
+from hybrid_retriever.scope import Searchable
+
+SAMPLE_CHARACTERS = 3_000_000  # a few minutes for a small model on two cores
+SIGNIFICANT = 0.05  # shared out among the rivals, as each is one more chance of luck
+TIMED_QUERIES = 50
+WARM_UP = "A first text loads the model and the kernels."
+SHORT_NAME_OF = {full: short for short, full in SHORT_NAMES.items()}
+
+
+class Entrant(NamedTuple):
+    """One model's results. With no model, there is no dense score."""
+
+    model: str
+    score: float  # of the default search, which is hybrid
+    dense: float | None
+    against_current: Comparison
+    index_seconds: float  # for the sample, without loading the model
+    query_ms: float  # the median of single searches, with the query's embedding
+
+
+@dataclass(repr=False)
+class Contest(Report):
+    """What `compare_models` found. It prints as a table."""
+
+    measure: str  # such as "nDCG@10"
+    queries: int
+    sampled: int  # documents
+    documents: int  # in the index, or inside the filter
+    entrants: list[Entrant]  # the index's own model first
+    _caveats: Caveats
+
+    @property
+    def best(self) -> str:
+        """The best model that is significantly better than the index's own, or else that one."""
+        gainers = [
+            each
+            for each in self.entrants
+            if each.against_current.gain > 0 and each.against_current.p_value < self._bar
+        ]
+        return max(gainers or self.entrants[:1], key=lambda each: each.score).model
+
+    @property
+    def verdict(self) -> str:
+        if (best := self.best) != self.entrants[0].model:
+            return f"Switch to {best}: it is significantly better (p < {self._bar:.2g})."
+        return f"Keep {best}: no other model is significantly better (p < {self._bar:.2g})."
+
+    def to_dict(self) -> dict[str, Any]:
+        """What the table shows, ready for JSON."""
+        fields = {name: value for name, value in vars(self).items() if name[0] != "_"}
+        entrants = [
+            each._asdict() | {"against_current": each.against_current._asdict()}
+            for each in self.entrants
+        ]
+        outcome = {"entrants": entrants, "best": self.best, "verdict": self.verdict}
+        return fields | self._caveats.to_dict() | outcome
+
+    @property
+    def _bar(self) -> float:
+        return SIGNIFICANT / (len(self.entrants) - 1)
+
+    def _blocks(self) -> list[str | Table]:
+        current, *rivals = self.entrants
+        header = [self.measure, "hybrid", "gain", "p", "dense alone", "indexing", "a query"]
+        rows = [_row(current, f"{current.model} (current)", "", "")]
+        for each in rivals:
+            gain, p_value, *_ = each.against_current
+            rows.append(_row(each, each.model, f"{gain:+.4f}", p_text(p_value)))
+        basis = f"On {self.queries:,} queries and all {self.documents:,} documents."
+        if self.sampled < self.documents:
+            basis = (
+                f"On {self.queries:,} queries and a sample of {self.sampled:,} of the "
+                f"{self.documents:,} documents, with every relevant one. The whole index would "
+                "score lower, and take longer."
+            )
+        model = "NAME" if self.best == current.model else self.best
+        in_python = None if model == "none" else model
+        switch = (
+            f"To switch, call reindex(model={in_python!r}), or run: "
+            f"hybrid-retriever reindex --index DIR --model {shlex.quote(model)}"
+        )
+        return [Table(header, rows), basis, *self._caveats.notes(), f"{self.verdict}\n{switch}"]
+
+
+def compare_models(
+    retriever: Searchable,
+    queries: Queries,
+    qrels: Qrels,
+    models: Sequence[ModelLike],
+    k: int = 10,
+    *,
+    metric: Metric | None = None,
+    filter: Mapping[str, Any] | None = None,
+    sample_characters: int = SAMPLE_CHARACTERS,
+    progress: Callable[[float], object] | None = None,
+) -> Contest:
+    """Score the index's own model and each of `models`, and time them. The index is not changed.
+
+    Each gets an index in memory, with this one's settings. It holds the relevant documents, and a
+    seeded sample of the others that has about `sample_characters`. The rest is as for `tune`.
+    """
+    retriever = within(retriever, filter)
+    labelled = Labelled(retriever, queries, qrels, k)
+    metric = labelled.ranking_metric(metric)
+    size = limits.whole_number("sample_characters", sample_characters, 0, 10**15)
+    options = _options_by_name(retriever, models)
+    relevant = {id: None for grades in labelled.judge.grades for id in grades}
+    sample = sample_documents(retriever, relevant, size)
+    documents = [dataclasses.replace(each, embedding=None) for each in sample]
+
+    def advance(count: int) -> None:
+        if progress:
+            progress(count / len(documents) / len(options))
+
+    entrants: list[Entrant] = []
+    hybrid: list[Array] = []
+    with ExitStack() as stack:
+        # Every model loads first, so that a mistyped name fails before the long work.
+        trials = [stack.enter_context(_warmed(each)) for each in options.values()]
+        for name, trial in zip(options, trials, strict=True):
+            seconds = _seconds(trial.add, documents, progress=advance)
+            tried = Labelled(trial, labelled.queries, labelled.labels, k)
+            tried.embed(None)
+            hybrid.append(tried.scores(metric))
+            dense = _mean(tried.scores(metric, mode="dense")) if trial.has_model else None
+            texts = list(labelled.queries.values())[:TIMED_QUERIES]
+            query_ms = 1000 * float(np.median([_seconds(trial.search, text, k) for text in texts]))
+            test = compare(hybrid[-1], hybrid[0])
+            entrants.append(Entrant(name, _mean(hybrid[-1]), dense, test, seconds, query_ms))
+            trial.close()
+    measure, scored = TITLES[metric].format(k=k), int(np.sum(~np.isnan(hybrid[0])))
+    return Contest(measure, scored, len(documents), len(retriever), entrants, labelled.caveats)
+
+
+def _options_by_name(retriever: Searchable, models: Any) -> dict[str, dict[str, Any]]:
+    """What builds each model's index. Another model's prompts stay behind, as in `reindex`."""
+    if not isinstance(models, list | tuple):
+        raise InputError('models must be a list, such as ["fast", "english"]')
+    own = retriever.options()
+    shared = {name: value for name, value in own.items() if not name.endswith("_prompt")}
+    by_name = {_name(own["model"]): own}
+    for model in models:
+        by_name.setdefault(_name(model), shared | {"model": model})
+    if len(by_name) < 2:
+        raise InputError(f"the index has the model {_name(own['model'])}; name another to try")
+    return by_name
+
+
+def _name(model: ModelLike) -> str:
+    name = describe(model)["model"] or "none"
+    return SHORT_NAME_OF.get(name, name)
+
+
+def _warmed(options: dict[str, Any]) -> HybridRetriever:
+    trial = HybridRetriever(**options)
+    trial.add(Document(WARM_UP, WARM_UP))
+    trial.search(WARM_UP)
+    trial.delete(WARM_UP)
+    return trial
+
+
+def _seconds(call: Callable[..., object], *arguments: Any, **options: Any) -> float:
+    start = time.perf_counter()
+    call(*arguments, **options)
+    return time.perf_counter() - start
+
+
+def _mean(scores: Array) -> float:
+    return float(np.nanmean(scores))
+
+
+def _row(entrant: Entrant, name: str, *test: str) -> list[str]:
+    dense = "" if entrant.dense is None else f"{entrant.dense:.4f}"
+    times = f"{entrant.index_seconds:.1f} s", f"{entrant.query_ms:.1f} ms"
+    return [name, f"{entrant.score:.4f}", *test, dense, *times]

@@ -1,0 +1,76 @@
+"""Seeded samples of an index: passages to ask about, and documents to try models on."""
+
+import dataclasses
+import random
+from collections.abc import Collection, Iterator
+from itertools import chain, islice, zip_longest
+from typing import NamedTuple
+
+import regex
+from xxhash import xxh3_64_intdigest
+
+from hybrid_retriever.documents import Document
+from hybrid_retriever.scope import Searchable
+from hybrid_retriever.text.chunking import Chunker, caption
+from hybrid_retriever.text.tokens import estimate_tokens
+
+# Passages are cut anew, and short. Were they the index's own, its model and its chunking would
+# win any comparison: only they would return each answer in one piece.
+PASSAGE_TOKENS, FEWEST_TOKENS, WINDOW = 150, 12, 512
+LETTER = regex.compile(r"[\p{L}\p{M}]")
+LEAST_LETTERS = 0.5  # as a share; the rest are tables of numbers, rules and dumps
+
+
+class Sampled(NamedTuple):
+    id: str  # the document's
+    caption: str
+    text: str  # on one line
+
+
+def sample_passages(retriever: Searchable, count: int, seed: int) -> list[Sampled]:
+    """One from each document, then a second, and so on. A larger sample begins with a smaller."""
+    seen: set[str] = set()
+    each_documents = (
+        _passages(document, seed, seen)[:count] for document in _shuffled(retriever, seed)
+    )
+    rounds = zip_longest(*islice(filter(None, each_documents), count))
+    return list(islice(filter(None, chain.from_iterable(rounds)), count))
+
+
+def sample_documents(
+    retriever: Searchable, kept: Collection[str], characters: int
+) -> list[Document]:
+    """Those in `kept`, and others until they have so many `characters` too."""
+    documents = list(filter(None, map(retriever.get, kept)))
+    for document in _shuffled(retriever, seed=0):
+        if characters <= 0:
+            break
+        if document.id not in kept:
+            documents.append(document)
+            characters -= len(document.text)
+    return documents
+
+
+def _shuffled(retriever: Searchable, seed: int) -> Iterator[Document]:
+    """By a hash, so that adding a document leaves the others in their order."""
+    ids = sorted(retriever.ids(), key=lambda id: xxh3_64_intdigest(id.encode(), seed))
+    return filter(None, map(retriever.get, ids))
+
+
+def _passages(document: Document, seed: int, seen: set[str]) -> list[Sampled]:
+    """Those worth a question, in random order. `seen` keeps out what documents repeat."""
+    whole = dataclasses.replace(document, embedding=None)  # with one, it would not be cut
+    passages = Chunker(estimate_tokens, WINDOW, PASSAGE_TOKENS).split(whole)
+    random.Random(f"{seed} {document.id}").shuffle(passages)
+    chosen: list[Sampled] = []
+    for passage in passages:
+        text = " ".join(document.text[passage.start : passage.end].split())
+        if not passage.is_contents and text not in seen and _says_something(text):
+            seen.add(text)
+            chosen.append(Sampled(document.id, caption(document.title, passage.headings), text))
+    return chosen
+
+
+def _says_something(text: str) -> bool:
+    is_prose = len(LETTER.findall(text)) >= LEAST_LETTERS * len(text)
+    return is_prose and estimate_tokens(text) >= FEWEST_TOKENS and min(text) >= " "
