@@ -12,6 +12,7 @@ import uvicorn
 
 from hybrid_retriever import limits
 from hybrid_retriever.base import Retriever
+from hybrid_retriever.dense.scan import SCANS_UNSKETCHED
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.service.app import service_app
@@ -81,7 +82,11 @@ def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
 
 
 def _warm_up(retriever: Retriever, rerank: Any) -> None:
-    """Load the models and kernels, with words that are sure to have hits."""
+    """Load the models, the kernels and the dictionary, with words that are sure to have hits."""
     retriever.info()
-    for document in filter(None, map(retriever.get, islice(retriever.ids(), 2))):
-        retriever.context(f"{document.text[:100]} warming", rerank=rerank)
+    documents = filter(None, map(retriever.get, islice(retriever.ids(), 10)))
+    text = max((each.text[:200] for each in documents), key=len, default="")
+    for _ in range(SCANS_UNSKETCHED):
+        retriever.search(text)
+    with_typos = text.replace(" ", "q ")
+    retriever.context(f"{text} {with_typos}", rerank=rerank)
