@@ -8,6 +8,7 @@ from typing import NamedTuple
 import regex
 
 from hybrid_retriever.documents import Array
+from hybrid_retriever.parallel import ThreadLock
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.sparse.formula import Statistics
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
@@ -46,6 +47,7 @@ DICTIONARIES = {
     "russian": "ru",
     "spanish": "es",
 }
+_loading = ThreadLock()
 
 
 class Query(NamedTuple):
@@ -191,7 +193,8 @@ def _containing(stem: str, words: list[str]) -> list[int]:
 def _is_ordinary(corpus: Corpus, word: str) -> bool:
     """Ask it last: the first call loads a dictionary."""
     language = DICTIONARIES.get(corpus.settings.recipe.language or "")
-    return bool(language) and word.lower() in _dictionary(language)
+    with _loading():  # or each of a server's threads would load its own
+        return bool(language) and word.lower() in _dictionary(language)
 
 
 @functools.cache
