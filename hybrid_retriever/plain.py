@@ -9,27 +9,29 @@ from hybrid_retriever.documents import Document, Hit
 from hybrid_retriever.metadata.notes import CHUNK, notes_of
 from hybrid_retriever.metadata.written import TypedCell, bare
 
+SCALARS = {str, int, float, bool, type(None)}  # most values; a call for each would slow a server
+
 
 def plain(value: Any) -> Any:
     """A copy of a `Hit`, `Context`, `Document` or `Explanation`, or of what holds some.
 
     Named tuples become objects, and dates ISO 8601 strings.
     """
-    if isinstance(value, str) or value is None:
+    if type(value) in SCALARS or isinstance(value, str):
         return value
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    if dataclasses.is_dataclass(value):
-        return plain(_fields(value))
+        return {key: item if type(item) in SCALARS else plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return plain(value._asdict()) if hasattr(value, "_asdict") else list(map(plain, value))
+    if dataclasses.is_dataclass(value):
+        return plain(_fields(value))
     if isinstance(value, date):
         return value.isoformat()
     return bare(value) if isinstance(value, TypedCell) else value
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    fields = {name: getattr(value, name) for name in value.__dataclass_fields__}
     if isinstance(value, Hit | Document) and notes_of(value.metadata):
         fields["metadata"] = {key: item for key, item in value.metadata.items() if key != CHUNK}
     if isinstance(value, Hit):
