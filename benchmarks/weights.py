@@ -85,8 +85,9 @@ def trials(folder: Path, model: str) -> Iterator[Trial]:
             for ids, found in zip(lists, (sparse, dense), strict=True):
                 ids.append([each.id.decode() for each in found])
         judge = Judge([labels.qrels[id] for id in queries], 10)
-        fusions = Fusions(*lists, judge)
-        curves = [fusions.score(np.exp(tilt), request.ranking.rrf_k)["ndcg"] for tilt in TILTS]
+        fusions = Fusions(*lists)
+        fused = (fusions.best(judge.k, np.exp(tilt), request.ranking.rrf_k) for tilt in TILTS)
+        curves = [judge.score(rankings)["ndcg"] for rankings in fused]
         alone = [float(judge.score(ids)["ndcg"].mean()) for ids in lists]
         name = f"{folder.name}{kind}, {model.rpartition('/')[2]}"
         yield Trial(

@@ -32,8 +32,10 @@ MODULES = {
     "compact": "upkeep",
     "save": "upkeep",
     "reindex": "upkeep",
+    "questions": "questions",
     "eval": "evaluation",
     "tune": "evaluation",
+    "compare": "evaluation",
     "mcp": "mcp",
     "serve": "serve",
 }

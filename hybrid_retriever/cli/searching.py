@@ -152,6 +152,9 @@ def explain_command(
     id: Annotated[str, typer.Argument(metavar="ID", help="A document's, as hits show it.")],
     index: IndexOption,
     k: CountOption = 10,
+    passage: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Explain the passage that has these words.")
+    ] = None,
     *,
     options: dict[str, Any],
     json: JsonOption = False,
@@ -166,7 +169,7 @@ def explain_command(
 
     with open_retriever(index) as retriever:
         note_unknown_keys(retriever, options["filter"])
-        explanation = retriever.explain(_whole(query), id, k, **options)
+        explanation = retriever.explain(_whole(query), id, k, passage=passage, **options)
     if json:
         print_json(plain(explanation))
     else:

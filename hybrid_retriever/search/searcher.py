@@ -111,11 +111,15 @@ class Searcher(ABC):
         id: str,
         k: int = 10,
         *,
+        passage: str | tuple[int, int] | None = None,
         embedding: Vector | None = None,
         **options: Unpack[SearchOptions],
     ) -> Explanation:
-        """Why the document ranks where it does in that search, or why it is missing from it."""
-        return explain(*self._prepare(query, k, embedding, options), check_id(id))
+        """Why the document ranks where it does in that search, or why it is missing from it.
+
+        With `passage`, some of its text or its offsets, it is about the passage that holds that.
+        """
+        return explain(*self._prepare(query, k, embedding, options), check_id(id), passage)
 
     def present(self, ids: Iterable[str]) -> set[str]:
         """Those of `ids` that the index holds."""
