@@ -163,7 +163,7 @@ def open_for_sources(
     index: Path | None, sources: list[Path] | None, model: Any, **options: Any
 ) -> "HybridRetriever":
     """Like `open_retriever`, but a mistyped source or model leaves no new index behind."""
-    from hybrid_retriever.dense.encoders import describe
+    from hybrid_retriever.dense.encoders import tried_model
     from hybrid_retriever.readers.folders import INDEX_MARK, as_named
     from hybrid_retriever.settings import PROMPTS
 
@@ -171,10 +171,7 @@ def open_for_sources(
         if os.path.exists(as_named(source) / INDEX_MARK):
             raise InputError(f"{source} is an index, not a source; give it as --index {source}")
     if sources and recipe_options(model).get("model") and not (index and any(index.glob("*"))):
-        from hybrid_retriever.dense.transformer import TransformerEncoder
-
-        prompts = {name: options.get(name) for name in PROMPTS}
-        model = TransformerEncoder(describe(model)["model"], **prompts)
+        model = tried_model(model, **{name: options.get(name) for name in PROMPTS})
     return open_retriever(index, create=bool(sources), model=model, **options)
 
 
