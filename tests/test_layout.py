@@ -10,7 +10,7 @@ PACKAGE = Path(hybrid_retriever.__file__).parent
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py")}
 # Each imports only from the lines above its own.
 LAYERS = """
-    links
+    links cache
     errors documents parallel tiers jit
     limits
     fusion metadata text runtime

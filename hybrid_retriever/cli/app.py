@@ -15,6 +15,7 @@ import typer
 
 from hybrid_retriever.cli.common import NoteHandler, note
 from hybrid_retriever.errors import HybridRetrieverError
+from hybrid_retriever.parallel import limit_libraries
 
 PROGRAM = "hybrid-retriever"
 # The command `name` is the function `name_command` of its module.
@@ -37,6 +38,8 @@ MODULES = {
     "tune": "evaluation",
     "compare": "evaluation",
     "mcp": "mcp",
+    "prepare": "deployment",
+    "configure": "deployment",
     "serve": "serve",
 }
 HELP = """Search by keywords and by meaning at once: BM25 and FAISS, merged by rank.
@@ -59,6 +62,7 @@ INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports those signals
 def main() -> NoReturn:
     """Run the command in a process of its own."""
     gc.set_threshold(500_000)  # imports make many objects, and little garbage
+    limit_libraries()
     for name, value in QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
     for stream in (sys.stdin, sys.stdout):

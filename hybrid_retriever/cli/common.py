@@ -29,7 +29,7 @@ ModelOption = Annotated[
     typer.Option(
         "--model",
         metavar="NAME",
-        help="fast, english, multilingual, a sentence-transformers name or folder, "
+        help="fast, english, multilingual, a sentence-transformers name or folder, openai:NAME, "
         "or 'none' for keywords only. By default, a new index chooses by its documents.",
     ),
 ]
