@@ -10,6 +10,7 @@ import numpy as np
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.values import Value, bounds, equals
+from hybrid_retriever.metadata.keys import FILE_KEYS, OWN, folded
 
 RANGES = ("$gt", "$gte", "$lt", "$lte")
 OPERATORS = "$eq $ne $gt $gte $lt $lte $in $nin $exists $not; between filters, $and $or $not"
@@ -60,6 +61,17 @@ def keys_of(filter: Filter) -> set[str]:
     if isinstance(filter, Test):
         return {filter.key}
     return {key for member in filter.members for key in keys_of(member)}
+
+
+def denying_own_keys(filter: Filter, is_negated: bool = False) -> Filter:
+    """A record's own `source` can keep it out of a filter on `source`, but never let it in."""
+    if isinstance(filter, Group):
+        is_negated ^= filter.operator == "$not"
+        members = (denying_own_keys(member, is_negated) for member in filter.members)
+        return Group(filter.operator, tuple(members))
+    if is_negated and folded(filter.key) in FILE_KEYS:
+        return Group("$or", (filter, filter._replace(key=OWN + filter.key)))
+    return filter
 
 
 def _parse_condition(key: str, condition: Any, depth: int) -> Filter:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.filters.language import Filter, Group, Test, keys_of
+from hybrid_retriever.filters.language import Filter, Group, Test, denying_own_keys, keys_of
 from hybrid_retriever.filters.tabulating import array_name, column_arrays, comparable
 from hybrid_retriever.filters.values import Kind
 from hybrid_retriever.parallel import ThreadLock
@@ -87,6 +87,7 @@ class ColumnCache:
         self._loading = ThreadLock()
 
     def mask(self, filter: Filter, read_metadata: Callable[[], Iterable[Any]]) -> Array:
+        filter = denying_own_keys(filter)
         keys, loaded = keys_of(filter), self._loaded
         if not keys <= loaded.keys():
             with self._loading():

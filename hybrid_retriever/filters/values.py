@@ -10,10 +10,9 @@ from datetime import date, datetime, time, timedelta, timezone
 from enum import IntEnum, auto
 from typing import Any, TypeAlias
 
-from hybrid_retriever.metadata.keys import folded
+from hybrid_retriever.metadata.keys import FILE_KEYS, folded
 from hybrid_retriever.metadata.written import BOOLEANS, CodeCell, TextCell, TypedCell, bare
 
-FILE_KEYS = {"source", "format", "folder"}  # every row has them: they must not hide its `Source`
 DECIMAL = re.compile(r"-?[0-9]{1,30}(\.[0-9]+)?")
 MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 # Such dates are in no order as text: 01/02/2025 would be before 2024-01-01.

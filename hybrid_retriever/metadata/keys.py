@@ -2,6 +2,9 @@
 
 import functools
 
+FILE_KEYS = {"source", "format", "folder"}  # what a reader says of each document's file
+OWN = "own_"  # begins the name of a column, or a field of front matter, whose key was taken
+
 
 @functools.lru_cache(1024)
 def folded(key: str) -> str:
