@@ -1,4 +1,4 @@
-"""The share of answer characters (but for white space) in a context, beside glue over recursive chunks.
+"""The share of answer characters inside a context, beside glue over recursive chunks.
 
 The folder is in BEIR's layout, and each query lists its answer in `metadata.spans`.
 """

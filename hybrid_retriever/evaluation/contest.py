@@ -126,6 +126,11 @@ def compare_models(
     metric = labelled.ranking_metric(metric)
     size = limits.whole_number("sample_characters", sample_characters, 0, 10**15)
     options = _options_by_name(retriever, models)
+    if labelled.favours_keywords and "none" in list(options)[1:]:
+        raise InputError(
+            "model-labelled questions favour keywords, so they cannot show that an index needs "
+            "no model; compare models, or use real questions"
+        )
     relevant = {id: None for grades in labelled.judge.grades for id in grades}
     sample = sample_documents(retriever, relevant, size)
     documents = [dataclasses.replace(each, embedding=None) for each in sample]

@@ -88,6 +88,11 @@ class Labelled:
         )
         self.caveats = Caveats(self._missing(), self.answer_judge.misquotes, model_labelled)
 
+    @property
+    def favours_keywords(self) -> bool:
+        """Whether most queries are a model's, and so cannot say how the legs compare."""
+        return 2 * self.caveats.model_labelled > len(self.queries)
+
     def _missing(self) -> list[str]:
         """The relevant documents that the index lacks. If it lacks all, the ids must be wrong."""
         ids = list(dict.fromkeys(id for grades in self.judge.grades for id in grades))

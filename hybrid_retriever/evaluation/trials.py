@@ -91,7 +91,7 @@ class Trials:
         curve = pick(self.grid(), by_keywords)
         titles = (*TITLE_WEIGHTS, curve.title_weight)
         keywords = pick((curve._replace(title_weight=weight) for weight in titles), by_keywords)
-        if self.mode == "sparse":
+        if self.mode == "sparse" or self._labelled.favours_keywords:
             return keywords
         fusions = self.fusions(keywords)
         fixed = pick(fusions, fusions.__getitem__)

@@ -124,7 +124,7 @@ def tune(
 
     The arguments are those of `evaluate`. The gain is cross-validated: each fifth of the queries
     is searched with the settings that were best on the rest. `metric` is "answer_mrr" if most
-    queries have a `Quote`, and else "ndcg".
+    queries have a `Quote`, and else "ndcg". If most are model-labelled, fusion is left as it is.
     """
     labelled = Labelled(retriever, queries, qrels, k)
     metric = labelled.ranking_metric(metric)

@@ -7,7 +7,7 @@ from conftest import WordEncoder
 
 from hybrid_retriever import HybridRetriever, HybridRetrieverError
 from hybrid_retriever.cli import run
-from hybrid_retriever.evaluation import evaluate, tune
+from hybrid_retriever.evaluation import Quote, evaluate, tune
 from hybrid_retriever.evaluation.labels import Labelled
 from hybrid_retriever.evaluation.trials import Trials
 
@@ -82,6 +82,10 @@ def test_a_planted_gain_over_the_automatic_weights_is_found():
     assert result.settings["weights"]["dense"] > result.settings["weights"]["sparse"]
     tuned = evaluate(retriever, *labels, embeddings=axes[:30], **result.settings)
     assert tuned.means["hybrid"]["mrr"] == 1
+
+    by_model = [{id: Quote(model_labelled=True)} for id in labels[1]]
+    result = tune(retriever, labels[0], by_model, metric="mrr", embeddings=axes[:30])
+    assert result.best == result.current  # a model's questions cannot weigh the legs
 
 
 @pytest.mark.parametrize("seed", range(2))
