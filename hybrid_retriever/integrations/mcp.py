@@ -86,7 +86,13 @@ class Answer(BaseModel):
     )
 
 
-class Hits(Answer):
+class Searched(Answer):
+    fell_back: bool = Field(
+        False, exclude_if=not_, description="The model is down, and only keywords were matched."
+    )
+
+
+class Hits(Searched):
     hits: list[Found]
     omitted_hits: int = Field(description="How many more did not fit in this answer.")
     corrections: dict[str, str] = Field(exclude_if=not_, default={}, description="Of the query.")
@@ -103,7 +109,7 @@ class Citation(Place):
     end: int
 
 
-class Evidence(Answer):
+class Evidence(Searched):
     text: str
     tokens: int
     sources: list[Citation]
@@ -196,6 +202,7 @@ class _Tools:
         hits = reader.search(query, k, filter=filter, mode=mode)
         found = _as_many_as_fit(map(_found, hits), HITS_SIZE)
         corrections = hits[0].corrections if hits else {}
+        remarks["fell_back"] = any(hit.fell_back for hit in hits)
         return Hits(
             hits=found, omitted_hits=len(hits) - len(found), corrections=corrections, **remarks
         )
@@ -215,6 +222,7 @@ class _Tools:
             Citation(number=each.number, id=each.id, start=each.start, end=each.end, **_place(each))
             for each in packed.sources
         ]
+        remarks["fell_back"] = any(each.fell_back for each in packed.sources)
         return Evidence(text=packed.text, tokens=packed.tokens, sources=sources, **remarks)
 
     def get(
