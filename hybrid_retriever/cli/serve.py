@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from hybrid_retriever.cli.common import IndexOption, NoteHandler, open_retriever
+from hybrid_retriever.errors import InputError
 
 TOKENS_VARIABLE = "HYBRID_RETRIEVER_TOKENS"
 
@@ -60,7 +61,7 @@ def serve_command(
                 retriever,
                 host=host,
                 port=port,
-                tokens=tokens.read_text("utf-8-sig") if tokens else os.environ.get(TOKENS_VARIABLE),
+                tokens=_text_of(tokens),
                 allow_hosts=allow_host or (),
                 writable=writable,
                 rerank=rerank,
@@ -68,3 +69,12 @@ def serve_command(
             )
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def _text_of(tokens: Path | None) -> str | None:
+    if tokens is None:
+        return os.environ.get(TOKENS_VARIABLE)
+    try:
+        return tokens.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{tokens} is not UTF-8; save the tokens in that encoding") from None

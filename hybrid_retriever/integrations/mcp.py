@@ -78,7 +78,7 @@ class Found(Place, Excerpt):
 
 
 class Answer(BaseModel):
-    warning: str = Field("", exclude_if=not_)
+    warning: str = Field(default="", exclude_if=not_)
     pending: int = Field(
         0,
         exclude_if=not_,

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -21,7 +21,7 @@ from hybrid_retriever.integrations.mcp import ToolServer, unknown_keys
 from hybrid_retriever.plain import plain
 from hybrid_retriever.scope import Searchable
 from hybrid_retriever.service import schemas
-from hybrid_retriever.service.gate import PUBLIC, Gate, refusal
+from hybrid_retriever.service.gate import Gate, refusal
 from hybrid_retriever.service.metrics import ServiceMetrics
 from hybrid_retriever.service.tokens import Callers
 from hybrid_retriever.stages import stage
@@ -80,7 +80,9 @@ def service_app(
     schema = app.openapi()  # which the app keeps
     if callers.need_tokens:
         _declare_tokens(schema)
-    return Gate(app, callers, hosts, metrics, {*schema["paths"], *PUBLIC, "/metrics", "/mcp"})
+    return Gate(
+        app, callers, hosts, metrics, {*schema["paths"], "/openapi.json", "/metrics", "/mcp"}
+    )
 
 
 class _Routes:
@@ -90,6 +92,7 @@ class _Routes:
         self._whole = retriever
         self._reranker = reranker
         self._metrics = metrics
+        self._monitoring = ThreadPoolExecutor(2)  # its calls must not queue behind searches
 
     async def search(self, body: schemas.SearchBody, request: Request) -> Response:
         """The passages that best match a query, best first."""
@@ -124,15 +127,20 @@ class _Routes:
         """Remove documents by id, or by filter."""
         return await _answer(lambda: {"deleted": self._whole.delete(**body)})
 
-    def health(self) -> schemas.Health:
+    async def health(self) -> schemas.Health:
         """Whether the index can be read. It needs no token, and so tells nothing more."""
-        len(self._whole)  # in FastAPI's own threads, so not behind the queue of searches
+        await asyncio.wrap_future(self._monitoring.submit(len, self._whole))
         return schemas.Health(status="ok")
 
-    def metrics(self) -> Response:
-        self._metrics.documents.set(len(self._whole))
-        self._metrics.pending.set(self._whole.pending())
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    async def metrics(self) -> Response:
+        def text() -> bytes:
+            with suppress(StorageError):  # the other metrics are then needed most
+                self._metrics.documents.set(len(self._whole))
+                self._metrics.pending.set(self._whole.pending())
+            return generate_latest(self._metrics.registry)
+
+        content = await asyncio.wrap_future(self._monitoring.submit(text))
+        return Response(content, media_type=CONTENT_TYPE_LATEST)
 
     async def _ask(
         self, reader: Searchable, body: Mapping[str, Any], call: Callable[..., Any]

@@ -124,7 +124,7 @@ def _shape_of(kind: Any) -> Any:
             fields["label"] = str
         if kind is Document:
             fields["embedding"] = list[float] | None
-        return create_model(kind.__name__, __base__=Reply, **fields)  # type: ignore[union-attr]
+        return create_model(kind.__name__, __base__=Reply, **fields)
     arguments = tuple(map(_shape_of, get_args(kind)))
     if get_origin(kind) is UnionType:
         return functools.reduce(operator.or_, arguments)

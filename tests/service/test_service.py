@@ -17,6 +17,7 @@ from datetime import date
 import httpx2
 import jsonschema
 import pytest
+import spellchecker
 import uvicorn
 from conftest import WordEncoder
 from mcp import Client
@@ -27,6 +28,7 @@ from hybrid_retriever import HybridRetriever
 from hybrid_retriever.cli import run
 from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.plain import plain
+from hybrid_retriever.search import wording
 from hybrid_retriever.service import gate, serve
 from hybrid_retriever.service.app import service_app
 from hybrid_retriever.service.metrics import ServiceMetrics
@@ -287,6 +289,15 @@ def test_overload_is_refused_while_health_answers(monkeypatch):
         service.ok("/search", RESET)
 
 
+def test_typos_that_arrive_together_load_one_dictionary(local, monkeypatch):
+    loads, load = [], spellchecker.SpellChecker
+    monkeypatch.setattr(spellchecker, "SpellChecker", lambda name: loads.append(name) or load(name))
+    wording._dictionary.cache_clear()
+    with ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(local.ok, ["/search"] * 8, [{"query": "pasword"}] * 8))
+    assert loads == ["en"] and all(each["hits"][0]["corrections"] for each in replies)
+
+
 @pytest.mark.parametrize(("kind", "status"), [(ModelError, 502), (RuntimeError, 500)])
 def test_a_faults_details_go_to_the_log_alone(kind, status, caplog):
     def fail():
@@ -302,6 +313,7 @@ def test_a_faults_details_go_to_the_log_alone(kind, status, caplog):
         assert "private" not in reply["error"] + json.dumps(told)
         service.retriever.close()
         assert service.send("/health")[0] == 503
+        assert f'path="/search",status="{status}"' in service.ok("/metrics")
     assert len([each for each in caplog.messages if "/private/path" in each]) == 2
 
 
