@@ -69,10 +69,11 @@ def main():
     with tempfile.TemporaryDirectory() as path:
         for night, changes in nights.items():
             database.executescript(changes)
-            encoder.inputs, started = 0, time.perf_counter()
+            encoder.inputs, started, used = 0, time.perf_counter(), time.process_time()
             result = mirror(database, path, encoder)
-            seconds = time.perf_counter() - started
-            print(f"{night}: {seconds:.2f} s, {encoder.inputs:,} texts embedded, {result}")
+            seconds, used = time.perf_counter() - started, time.process_time() - used
+            print(f"{night}: {seconds:.2f} s, {used:.2f} s of CPU")
+            print(f"  {encoder.inputs:,} texts embedded, {result}")
 
 
 if __name__ == "__main__":

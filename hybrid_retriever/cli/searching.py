@@ -78,7 +78,7 @@ def search_command(
 
     columns = (id_column, title_column, text_column)
     with _searchable(index, sources, options["mode"], model, language, columns) as retriever:
-        note_unknown_keys(retriever, options["filter"])
+        _note_unknown_keys(retriever, options)
         for text in (line.strip() for line in _standard_input()) if query == "-" else [query]:
             hits = retriever.search(text, k, **options)
             if json:
@@ -129,7 +129,7 @@ def context_command(
 
     columns = (id_column, title_column, text_column)
     with _searchable(index, sources, options["mode"], model, language, columns) as retriever:
-        note_unknown_keys(retriever, options["filter"])
+        _note_unknown_keys(retriever, options)
         context = retriever.context(
             _whole(query), max_tokens, neighbours=neighbours, parent=parent, k=k, **options
         )
@@ -168,7 +168,7 @@ def explain_command(
     from hybrid_retriever.plain import plain
 
     with open_retriever(index) as retriever:
-        note_unknown_keys(retriever, options["filter"])
+        _note_unknown_keys(retriever, options)
         explanation = retriever.explain(_whole(query), id, k, passage=passage, **options)
     if json:
         print_json(plain(explanation))
@@ -204,6 +204,11 @@ def _searchable(
             raise typer.Exit(1)
         embed_pending(retriever, is_searchable=False)
         yield retriever
+
+
+def _note_unknown_keys(retriever: "HybridRetriever", options: dict[str, Any]) -> None:
+    note_unknown_keys(retriever, options["filter"])
+    note_unknown_keys(retriever, options["boost"])
 
 
 def _noted_corrections(hits: Sequence["Hit"]) -> list[str]:

@@ -272,8 +272,10 @@ class _StoreRetriever(VectorStoreRetriever):
         store = copy.copy(self.vectorstore)
         fixed = translate_filter(self.search_kwargs.get("filter"))
         store.retriever = chunks.within(store.retriever, fixed)
-        inside = super(_StoreRetriever, self.model_copy(update={"vectorstore": store}))
-        return inside._get_relevant_documents(query, run_manager=run_manager, **options)
+        inside = self.model_copy(update={"vectorstore": store})
+        return VectorStoreRetriever._get_relevant_documents(
+            inside, query, run_manager=run_manager, **options
+        )
 
     async def _aget_relevant_documents(
         self, query: str, *, run_manager: Any, **options: Any

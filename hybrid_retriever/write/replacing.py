@@ -50,12 +50,14 @@ class Replacement:
 
     def _check_inside(self, filter: Filter, records: Sequence[Record]) -> None:
         """A document outside the filter would stay for ever, after its source has dropped it."""
+        records = list({record.metadata: record for record in records}.values())  # often few
         metadata = json.loads(f"[{','.join(record.metadata for record in records)}]")
         columns = ColumnCache()
         inside = columns.mask(filter, lambda: metadata)
         if not inside.all():
+            outside = records[int(inside.argmin())]
             raise InputError(
-                f"document {records[inside.argmin()].id!r:.80} is outside the filter of replace; "
+                f"document {outside.id!r:.80} is outside the filter of replace; "
                 "give it that metadata, or check the filter's spelling; nothing was removed"
             )
         self._unknown_keys = [

@@ -254,6 +254,13 @@ def test_the_commands_take_the_options_that_python_does(run):
             assert json.loads(run(command, *line.split(), *extra)) == plain(expected)
 
 
+def test_a_mistyped_boost_is_noted(run, capsys):
+    assert cli.run(["search", "wool", "-i", "kb", "--boost", "yeer=1", "--boost", "year=1"]) == 0
+    assert capsys.readouterr().err.splitlines() == [
+        "warning: no document has the key 'yeer'; check its spelling"
+    ]
+
+
 def test_upkeep(run, tmp_path):
     largest = max((tmp_path / "kb").glob("*.seg*"), key=os.path.getsize)
     largest.write_bytes(largest.read_bytes()[:100])
