@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urljoin
 
 URL_SYNTAX = "%/:?#[]@!$&'*+,;=~"  # brackets are encoded: in Markdown they would end the link
 WEB_ADDRESS = re.compile(r"https?://", re.IGNORECASE)
@@ -13,7 +13,7 @@ SCRIPT = re.compile(r"(?:javascript|vbscript|data):", re.IGNORECASE)
 def link_to(
     metadata: Mapping[str, Any], lines: tuple[int, int] | None, page: int | None, anchor: str
 ) -> str | None:
-    if not (address := _address(metadata)):
+    if not (address := _address(metadata, is_text_file=lines is not None)):
         return None
     if metadata.get("format") in ("xlsx", "ods") and "sheet" in metadata:
         anchor = "'{}'!A1".format(str(metadata["sheet"]).replace("'", "''"))
@@ -28,13 +28,29 @@ def link_to(
     return f"{address.partition('#')[0]}#{fragment}"
 
 
-def _address(metadata: Mapping[str, Any]) -> str:
-    """A `url`, or else the file that a reader named, or a `source` that is on the web."""
-    url, source = metadata.get("url"), metadata.get("source")
-    if isinstance(url, str) and url.strip() and not SCRIPT.match(url.strip()):
-        return quote(url.strip(), safe=URL_SYNTAX)
-    if not isinstance(source, str):
-        return ""
+def whole_url(file_url: str, own_url: object) -> str:
+    """A document's own address, which may be relative to that of its file; or else the file's."""
+    if not isinstance(own_url, str) or SCRIPT.match(own_url.strip()):
+        return file_url
+    try:
+        return urljoin(file_url, str(own_url).strip())
+    except ValueError:
+        return file_url
+
+
+def _address(metadata: Mapping[str, Any], is_text_file: bool) -> str:
+    """A `url`, or else a `source` that is on the web, or the file that a reader named."""
+    url, source, own_source = (_text(metadata, key) for key in ("url", "source", "own_source"))
+    is_path_in_site = is_text_file and "://" not in url  # as front matter has it
+    if url and not SCRIPT.match(url) and not is_path_in_site:
+        return quote(url, safe=URL_SYNTAX)
+    if not is_text_file and WEB_ADDRESS.match(own_source):
+        source = own_source
     if WEB_ADDRESS.match(source):
         return quote(source, safe=URL_SYNTAX)
     return quote(source) if "format" in metadata else ""
+
+
+def _text(metadata: Mapping[str, Any], key: str) -> str:
+    value = metadata.get(key)
+    return value.strip() if isinstance(value, str) else ""

@@ -5,7 +5,8 @@ import math
 import os
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from json import loads
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -64,6 +65,18 @@ GitignoreOption = Annotated[
     bool | None,
     typer.Option("--gitignore/--no-gitignore", help="Honour .gitignore files, as by default."),
 ]
+MetadataOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY=VALUE",
+        help="For every document, in place of what the source had. Repeat it for more keys, or "
+        "with one key for a list. A JSON object does too, and 'none' clears it.",
+    ),
+]
+BaseUrlOption = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="Where the source is on the web, for links; or 'none'."),
+]
 
 
 def index_command(
@@ -86,6 +99,8 @@ def index_command(
     encoding: EncodingOption = None,
     exclude: ExcludeOption = None,
     gitignore: GitignoreOption = None,
+    metadata: MetadataOption = None,
+    base_url: BaseUrlOption = None,
     json: JsonOption = False,
 ) -> int:
     """Index files and folders, or bring their index up to date.
@@ -101,6 +116,7 @@ def index_command(
     Examples:
       hybrid-retriever index docs/ notes.md --index kb
       hybrid-retriever index faq.csv --index kb --title-column question --text-column answer
+      hybrid-retriever index hr/ --index kb --metadata access=hr --base-url https://example.com/hr
       hybrid-retriever index --index kb
     """
     reading = read_options(
@@ -113,6 +129,7 @@ def index_command(
         exclude=exclude,
         gitignore=gitignore,
     )
+    reading |= label_options(metadata, base_url)
     recipe = {"language": language, "passage_tokens": passage_tokens, "overlap": overlap}
     recipe |= {"query_prompt": query_prompt, "document_prompt": document_prompt}
     with open_for_sources(index, sources, model=model, **recipe) as retriever:
@@ -157,6 +174,37 @@ def read_options(id: str | None, title: str | None, text: list[str] | None, **ot
 
     given = recipe_options(id_column=id, title_column=title, text_columns=text, **others)
     return checked_options(given)
+
+
+def label_options(metadata: list[str] | None, base_url: str | None) -> dict[str, Any]:
+    from hybrid_retriever.sync.labels import checked_labels
+
+    labels: dict[str, Any] = {
+        "metadata": _parse_metadata(metadata) if metadata else None,
+        "base_url": "" if base_url == "none" else base_url,
+    }
+    checked_labels(**labels)  # before an index is made
+    return labels
+
+
+def _parse_metadata(items: list[str]) -> Any:
+    """A value is read as a table's cell is, so 12 equals both the number and the text."""
+    from hybrid_retriever.readers.cells import read_value
+
+    if items == ["none"]:
+        return {}
+    if len(items) == 1 and items[0].lstrip().startswith("{"):
+        try:
+            return loads(items[0])
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"--metadata is not valid JSON: {error}") from None
+    values = defaultdict(list)
+    for item in items:
+        key, _, value = map(str.strip, item.partition("="))
+        if not (key and value) or key.startswith("{"):  # as when a shell's variable is not set
+            raise InputError(f"--metadata takes KEY=VALUE or one JSON object, not {item!r:.80}")
+        values[key].append(read_value(value))
+    return {key: each if len(each) > 1 else each[0] for key, each in values.items()}
 
 
 def open_for_sources(

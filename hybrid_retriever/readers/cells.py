@@ -6,7 +6,15 @@ from datetime import date, datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from hybrid_retriever.metadata.written import BOOLEANS, TextCell, code_cell, typed_cell
+from hybrid_retriever.metadata.written import (
+    BOOLEANS,
+    FloatCell,
+    IntCell,
+    TextCell,
+    bare,
+    code_cell,
+    typed_cell,
+)
 
 CURRENCY = re.compile(r"\s?([$€£¥])\s?")
 NUMBER = re.compile(
@@ -43,6 +51,13 @@ def read_cell(cell: str, delimiter: str = ",", notation: str | None = None) -> M
         return Meaning(BOOLEANS[cell.lower()], "true or false")
     typed = _number(cell, delimiter, notation) or _date(cell, notation)
     return typed or Meaning(TextCell(cell), "text")
+
+
+def read_value(text: str) -> Any:
+    """Of a field that stands alone. A number that would be written otherwise stays text."""
+    value = read_cell(text).value
+    is_changed = isinstance(value, IntCell | FloatCell) and str(value) != text
+    return code_cell(text, bare(value)) if is_changed else value
 
 
 def _number(cell: str, delimiter: str, notation: str | None) -> Meaning | None:

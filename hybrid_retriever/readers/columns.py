@@ -66,7 +66,7 @@ class Columns(NamedTuple):
             self._text(record),
             _cell(record, self.id) or f"{file.name}#{number}",
             self._title(record),
-            file.metadata(file.path.suffix[1:].lower()) | metadata,
+            file.metadata(file.path.suffix[1:].lower(), metadata),
             markup=bool(self.prose),
         )
 

@@ -14,6 +14,8 @@ from typing import Any, Literal, NamedTuple, TextIO, TypeAlias, TypedDict, cast
 from hybrid_retriever import limits
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.links import whole_url
+from hybrid_retriever.metadata.keys import FILE_KEYS, OWN, folded
 
 DETECTED_BYTES = 100_000_000  # the whole of nearly any file: its first accent may come late
 UNICODE = ("utf-8", "utf-16", "utf-32")  # no other encoding can be told for certain
@@ -68,6 +70,9 @@ class File:
     options: ReadOptions
     status: os.stat_result | None = None  # as it was listed
     is_source: bool = False  # named by the user, not found in a folder
+    labels: dict[str, Any] = field(default_factory=dict)  # the metadata that its sync gives it
+    url: str = ""  # likewise
+    renamed: dict[str, str] = field(default_factory=dict)  # its own keys that had to give way
     guess: Note | None = field(default=None, init=False)  # from opening, if it had to guess
 
     def open(self, errors: str = "strict") -> TextIO:
@@ -110,14 +115,38 @@ class File:
             raise InputError(f"line {line}: {undecodable(bad[0])}")
         return text
 
-    def document(self, text: str, format: str, title: str = "", markup: bool = True) -> Items:
+    def document(
+        self,
+        text: str,
+        format: str,
+        title: str = "",
+        markup: bool = True,
+        own: Mapping[str, Any] | None = None,
+    ) -> Items:
         """The whole file as one document, unless it is blank."""
         if text.strip():
             title = title.strip()[: limits.TITLE_CHARACTERS] or self.name.split("/")[-1]
-            yield Document(text, self.name, title, self.metadata(format), markup=markup)
+            yield Document(text, self.name, title, self.metadata(format, own), markup=markup)
 
-    def metadata(self, format: str) -> dict[str, Any]:
-        return {"source": self.name, "format": format, "folder": folders_of(self.name)}
+    def metadata(self, format: str, own: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """With its `own` keys, of which none can pass for its place or for its labels."""
+        own = own or {}
+        metadata = {"source": self.name, "format": format, "folder": folders_of(self.name)}
+        taken = FILE_KEYS.union(map(stem, self.labels))
+        for key, value in own.items():
+            name = key
+            while stem(name) in taken or (name != key and name in own):
+                name = self.renamed[key] = OWN + name
+            metadata[name] = value
+        if self.url:
+            metadata["url"] = whole_url(self.url, metadata.get("url"))
+        return metadata | self.labels
+
+
+@functools.lru_cache(1024)
+def stem(key: str) -> str:
+    """Filters can take one key for another if this is the same: `Owner.id` and `owner`."""
+    return folded(key).partition(".")[0]
 
 
 def undecodable(bad_byte: str) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hybrid_retriever.errors import InputError, needs_extra
 from hybrid_retriever.readers.converted import read_converted, read_mailbox
-from hybrid_retriever.readers.files import File, Items
+from hybrid_retriever.readers.files import File, Items, Note
 from hybrid_retriever.readers.json_records import read_json, read_json_lines
 from hybrid_retriever.readers.prose import read_code, read_text
 from hybrid_retriever.readers.sheets import read_workbook
@@ -27,7 +27,7 @@ class Format(NamedTuple):
     read: Callable[[File, str], Items]  # is given the format's name too
     endings: str
     libraries: str = ""
-    revision: int = 4  # raise it when the reader's output changes
+    revision: int = 6  # raise it when the reader's output changes
 
 
 OFFICE, WEB, PDF = "firecrawl-anydoc", "html-to-markdown lxml", "pypdfium2"
@@ -42,7 +42,7 @@ FORMATS = {
     "pdf": Format(read_converted, "pdf", PDF),
     "docx": Format(read_converted, "docx docm dotx", OFFICE),
     "odt": Format(read_converted, "odt", OFFICE),
-    "rtf": Format(read_converted, "rtf", OFFICE, revision=5),
+    "rtf": Format(read_converted, "rtf", OFFICE),
     "pptx": Format(read_converted, "pptx pptm ppsx", OFFICE),
     "odp": Format(read_converted, "odp", OFFICE),
     "epub": Format(read_converted, "epub", WEB),
@@ -93,6 +93,8 @@ def read_file(file: File) -> Items:
             yield from FORMATS[name].read(file, name)
         if file.guess:
             yield file.guess
+        for key, name in file.renamed.items():
+            yield Note(f"the key {key!r:.80} is taken, so its own is stored as {name!r:.80}")
     except InputError as error:
         yield error
     except OSError as error:

@@ -28,7 +28,7 @@ def read_workbook(file: File, format: str) -> Items:
         file = replace(file, options={"id_column": None, **file.options})
     for name, cells in sheets.items():
         id, title = f"{file.name}#{name}", f"{file.name.split('/')[-1]}, {name}"
-        place = file.metadata(format) | {"sheet": name}
+        place = file.metadata(format, {"sheet": name})
         blocks = _blocks(cells)
         records = _take_records(blocks, file.options)
         for item in tables.read_sheet(file, records) if records else ():

@@ -7,7 +7,9 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hybrid_retriever.metadata.encoding import decode_metadata
 from hybrid_retriever.store.catalogue import AMONG, Catalogue
+from hybrid_retriever.sync.labels import SourceLabels
 
 SCHEMA = [
     # `home` is where the index was when it last saw the source. Paths are bytes, as on disk.
@@ -28,7 +30,23 @@ SCHEMA = [
        UPDATE source_files SET stamp = NULL
            WHERE name = (SELECT file FROM source_ids WHERE id = old.id) AND stamp IS NOT NULL;
        END""",
+    # What a sync is about to add. Any other write to a file's id is an edit.
+    "CREATE TABLE IF NOT EXISTS source_writes (id TEXT PRIMARY KEY, digest BLOB) WITHOUT ROWID",
+    "CREATE TABLE IF NOT EXISTS source_edits (id TEXT PRIMARY KEY, digest BLOB) WITHOUT ROWID",
+    """CREATE TRIGGER IF NOT EXISTS source_document_added AFTER INSERT ON documents BEGIN
+       SELECT RAISE(ABORT, 'a document was replaced while its file was being read; sync again')
+           FROM source_writes AS planned JOIN source_edits USING (id)
+           WHERE id = new.id AND planned.digest = new.digest;
+       REPLACE INTO source_edits SELECT id, new.digest FROM source_ids WHERE id = new.id
+           AND NOT EXISTS (SELECT * FROM source_writes WHERE id = new.id AND digest = new.digest);
+       DELETE FROM source_writes WHERE id = new.id AND digest = new.digest;
+       END""",
+    "DELETE FROM source_writes WHERE id IS NOT NULL",  # left by a sync that was interrupted
+    "DELETE FROM source_edits WHERE id NOT IN (SELECT id FROM documents)",
 ]
+# Before edits were recorded, all that one left behind was a file without a stamp.
+POSSIBLE_EDITS = """INSERT INTO source_edits SELECT id, NULL FROM source_files
+    JOIN source_ids ON file = name JOIN documents USING (id) WHERE stamp IS NULL"""
 
 
 class SyncedSource(NamedTuple):
@@ -36,11 +54,24 @@ class SyncedSource(NamedTuple):
     root: Path
     options: Any
     path: Path | None = None  # as it was named, perhaps through a link that will move
+    labels: SourceLabels = SourceLabels()
 
 
 class Claim(NamedTuple):
     file: str
     run: int  # the last reading of the file that found the id
+
+
+class Edit(NamedTuple):
+    """A file's document, as someone other than a sync has written it."""
+
+    id: str
+    digest: bytes | None
+    metadata: dict[str, Any]
+
+    @property
+    def is_certain(self) -> bool:
+        return self.digest is not None
 
 
 class Ledger:
@@ -50,7 +81,8 @@ class Ledger:
 
     def create(self) -> None:
         with self._catalogue.writer.transaction("IMMEDIATE") as connection:
-            for statement in SCHEMA:
+            knows_edits = connection.execute("PRAGMA table_info(source_edits)").fetchall()
+            for statement in SCHEMA if knows_edits else [*SCHEMA, POSSIBLE_EDITS]:
                 connection.execute(statement)
 
     def sources(self) -> list[SyncedSource]:
@@ -58,15 +90,18 @@ class Ledger:
         rows = self._read("SELECT * FROM sources ORDER BY name") if "sources" in tables else []
         paths = dict(self._read("SELECT * FROM source_paths") if "source_paths" in tables else [])
         sources = []
-        for name, root, home, options in rows:
+        for name, root, home, stored in rows:
             path = self._follow(paths[name], home) if name in paths else None
-            sources.append(SyncedSource(name, self._follow(root, home), json.loads(options), path))
+            options = json.loads(stored)
+            labels = SourceLabels(*options.pop("labels", ()))
+            sources.append(SyncedSource(name, self._follow(root, home), options, path, labels))
         return sources
 
     def remember(self, sources: Sequence[SyncedSource]) -> None:
+        home = os.fsencode(self._home)
         rows = [
-            (name, os.fsencode(root), os.fsencode(self._home), json.dumps(options))
-            for name, root, options, _ in sources
+            (name, os.fsencode(root), home, json.dumps(options | {"labels": labels}))
+            for name, root, options, _, labels in sources
         ]
         paths = [(source.name, os.fsencode(source.path)) for source in sources if source.path]
         # Unlike REPLACE, these leave an unchanged row alone, so nothing waits for the disk.
@@ -97,6 +132,24 @@ class Ledger:
             ("REPLACE INTO source_files VALUES (?, NULL)", files),
             ("REPLACE INTO source_ids VALUES (?, ?, ?)", [(id, *c) for id, c in claims.items()]),
         )
+
+    def plan(self, digests: dict[str, bytes]) -> None:
+        """Announce a sync's own documents. If an edit gets there first, adding them fails."""
+        self._write(("REPLACE INTO source_writes VALUES (?, ?)", digests.items()))
+
+    def edits(self) -> dict[str, list[Edit]]:
+        """By the name of the file."""
+        query = """SELECT file, id, edit.digest, metadata FROM source_edits AS edit
+            CROSS JOIN source_ids USING (id) CROSS JOIN documents USING (id)"""
+        by_file = defaultdict(list)
+        for file, id, digest, metadata in self._read(query):
+            by_file[file].append(Edit(id, digest, decode_metadata(metadata)))
+        return by_file
+
+    def adopt(self, edits: Iterable[Edit]) -> None:
+        """Let the sync replace these, unless they have been edited again."""
+        rows = [(edit.id, edit.digest) for edit in edits]
+        self._write(("DELETE FROM source_edits WHERE id = ? AND digest IS ?", rows))
 
     def ids(self, files: Sequence[str], except_run: int) -> dict[str, list[str]]:
         query = f"SELECT file, id FROM source_ids WHERE file {AMONG} AND run != ?"

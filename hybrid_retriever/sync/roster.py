@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from hybrid_retriever.readers.files import ReadOptions, folders_of
 from hybrid_retriever.readers.folders import locate, readable_name
+from hybrid_retriever.sync.labels import NO_METADATA, SourceLabels
 from hybrid_retriever.sync.ledger import SyncedSource
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,23 @@ class Roster:
         for name in names:
             source = self.sources[name]
             self.sources[name] = source._replace(options=source.options | options)
+
+    def add_labels(self, names: Iterable[str], given: dict[str, str]) -> None:
+        for name in names:
+            source = self.sources[name]
+            labels = source.labels._replace(**given)
+            if lost := source.labels.keys_lost_to(labels):
+                log.warning("The new metadata of %s no longer has %s", name, ", ".join(lost))
+            self.sources[name] = source._replace(labels=labels)
+
+    def layers(self, source: SyncedSource) -> list[tuple[Path, SourceLabels]]:
+        """The labels of the sources around it, outermost first, and its own."""
+        around = filter(None, map(self._at, reversed(source.root.parents)))
+        return [(each.root, each.labels) for each in (*around, source)]
+
+    def restricts_a_part(self, source: SyncedSource) -> bool:
+        """If it were forgotten, the source around it would read its files without its metadata."""
+        return source.labels.metadata != NO_METADATA and self.around(source.root) is not None
 
     def within(self, names: set[str]) -> list[SyncedSource]:
         """These sources, and those inside them."""

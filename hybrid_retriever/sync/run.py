@@ -5,19 +5,24 @@ import random
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import NamedTuple, TypeAlias
 
+from xxhash import xxh3_128_hexdigest
+
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers.files import BadRecord, BinaryFile, File, Note, ReadOptions
+from hybrid_retriever.metadata.encoding import encode_metadata
+from hybrid_retriever.readers.files import BadRecord, BinaryFile, File, Note
 from hybrid_retriever.readers.folders import Listing
 from hybrid_retriever.readers.formats import read_file, reader_version
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.records import to_record
 from hybrid_retriever.sync.evidence import FileReading, kept, missing_files, table_has_line_end
-from hybrid_retriever.sync.ledger import Claim, Ledger
+from hybrid_retriever.sync.guard import Guard
+from hybrid_retriever.sync.labels import Labeller, overlaid
+from hybrid_retriever.sync.ledger import Claim, Ledger, SyncedSource
 from hybrid_retriever.sync.roster import Stamps
 
 CLOCK_TICK = 2  # seconds, on the coarsest file system
@@ -54,6 +59,7 @@ class Run:
     def __init__(self, retriever: HybridRetriever, ledger: Ledger, progress: ByteProgress | None):
         self.result = SyncResult()
         self.gone: set[str] = set()
+        self._doubtful: set[str] = set()  # missing from a folder that is empty now
         self._retriever = retriever
         self._ledger = ledger
         self._progress = progress
@@ -64,24 +70,52 @@ class Run:
         self._has_released_ids = False
         self._bytes_unreported = self.bytes_in_all = 0
 
-    def compare(self, listing: Listing, options: ReadOptions, stamps: Stamps) -> None:
+    def compare(self, listing: Listing, labeller: Labeller, stamps: Stamps) -> None:
         """Note which files of one source have changed, and which are gone."""
         self.result.files += len(listing.files)
         self.result.skipped += listing.skipped
         self.result.failed |= listing.unreadable
-        settings = json.dumps(options, sort_keys=True)
         for file in listing.files:
-            stamp, size = _stamp(file, f"{reader_version(file.path)} {settings}", self._began)
+            try:
+                labeller.label(file)
+            except InputError as error:
+                self.result.failed[file.name] = str(error)
+                continue
+            stamp, size = _stamp(file, self._began)
             if stamp is None or stamp != stamps.get(file.name):
                 self._changed.append(FileReading(file, stamp, size))
         gone, doubtful = missing_files(listing, stamps)
         self.gone.update(gone)
         for folder, files in doubtful.items():
             if ids := self._ids_of(files):
+                self._doubtful.update(files)
                 cause = "it is empty now, as if its disk were not mounted"
                 self.result.failed[folder] = kept(cause, len(ids), listing.empty[folder])
             else:
                 self.gone.update(files)
+
+    def guard(self, lost_sources: Iterable[SyncedSource], stamps: dict[str, Stamps]) -> None:
+        """Leave alone the files whose documents would lose metadata."""
+        guard = Guard(self._retriever, self._ledger, [each.file for each in self._changed])
+        for source in lost_sources:
+            guard.watch(source, [*stamps[source.name]])
+        held = guard.held_files(missing=self.gone | self._doubtful)
+        self.result.failed |= held
+        self._changed = [each for each in self._changed if each.file.name not in held]
+        self.gone -= held.keys()
+
+    def relabel(self, files: Iterable[File]) -> None:
+        """What is kept of these files, which failed, still gets the metadata of today."""
+        labels = {file.name: file.labels for file in files if file.labels}
+        edited = {edit.id for edit in chain.from_iterable(self._ledger.edits().values())}
+        stale = {}
+        for name, ids in self._ledger.ids([*labels], except_run=self._number).items():
+            for old in filter(None, map(self._retriever.get, set(ids) - edited)):
+                if (metadata := overlaid(old.metadata, labels[name])) != old.metadata:
+                    stale[old.id] = replace(old, metadata=metadata)
+        if stale:
+            self._ledger.plan({id: to_record(each)[0].digest for id, each in stale.items()})
+            self.result.updated += self._retriever.add(stale.values(), wait=False).updated
 
     def execute(self) -> None:
         self.result.files_read = len(self._changed)
@@ -142,6 +176,7 @@ class Run:
         ids = [step.document.id for step in page if step.document]
         claims, digests = self._ledger.claims(ids), self._retriever.catalogue().digests(ids)
         won: dict[str, Claim] = {}
+        planned: dict[str, bytes] = {}
         is_new = []
         for reading, document, digest, _ in page:
             is_new.append(False)
@@ -157,8 +192,12 @@ class Run:
                 else:
                     claims[id] = won[id] = mine
                     is_new[-1] = differs
+                    if differs:
+                        planned[id] = digest
         if won:
             self._ledger.claim(won)
+        if planned:
+            self._ledger.plan(planned)
         for (reading, document, _, size), new in zip(page, is_new, strict=True):
             share = min(size, reading.bytes_left) if document else reading.bytes_left
             reading.bytes_left -= share
@@ -226,12 +265,15 @@ def _sample(readings: list[FileReading]) -> Iterator[Document]:
             return
 
 
-def _stamp(file: File, settings: str, began: float) -> tuple[str | None, int]:
+def _stamp(file: File, began: float) -> tuple[str | None, int]:
     """What changes when the file does, and its size. One this fresh may change unnoticed."""
     if (status := file.status) is None:
         return None, 0
     if abs(began - status.st_mtime) < CLOCK_TICK:
         return None, status.st_size
+    settings = f"{reader_version(file.path)} {json.dumps(file.options, sort_keys=True)}"
+    if file.labels or file.url:
+        settings += " " + xxh3_128_hexdigest(f"{encode_metadata(file.labels)} {file.url}".encode())
     # The inode tells apart the copies that a link may lead to in turn.
     marks = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, settings
     return " ".join(map(str, marks)), status.st_size

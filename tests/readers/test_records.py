@@ -37,10 +37,10 @@ def test_other_shapes_of_json(saved):
     assert (settings.id, '"name": "café"' in settings.text) == ("package.json", True)
 
 
-def test_a_record_knows_its_file_unless_it_has_those_keys_itself(tmp_path):
+def test_a_record_knows_its_file_whatever_keys_it_has_itself(tmp_path):
     tree(tmp_path / "d", {"e/a.CSV": "text\nx\n", "b.jsonl": '{"text": "x", "source": "web"}'})
     assert [document.metadata for document in read(tmp_path / "d")] == [
-        {"source": "web", "format": "jsonl", "folder": ["d"]},
+        {"source": "d/b.jsonl", "format": "jsonl", "folder": ["d"], "own_source": "web"},
         {"source": "d/e/a.CSV", "format": "csv", "folder": ["d", "d/e"]},
     ]
 

@@ -1,0 +1,344 @@
+"""A sync never drops metadata that may restrict a document. Where it cannot give it, it fails."""
+
+import json
+import os
+import random
+import shutil
+import sqlite3
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from conftest import WordEncoder
+from reading import tree
+
+from hybrid_retriever import HybridRetriever, cli
+from hybrid_retriever.errors import InputError, StorageError
+from hybrid_retriever.readers import formats
+from hybrid_retriever.sync import forget, run, sync
+
+HR, STAFF = {"access": "hr"}, {"access": "staff"}
+
+
+@pytest.fixture
+def encoder():
+    return WordEncoder()
+
+
+@pytest.fixture
+def retriever(tmp_path, encoder, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(run, "CLOCK_TICK", 0)  # so that files which were just written get stamps
+    write({"docs/open.md": "x open", "docs/hr/pay.md": "x pay"})
+    with HybridRetriever(tmp_path / "kb", model=encoder) as retriever:
+        yield retriever
+
+
+def write(files):
+    tree(Path(), files)
+
+
+def lines(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def by_folder(path):
+    return HR if "hr" in path.parts[-2:] else STAFF
+
+
+def visible(retriever):
+    """The texts that someone outside HR is shown."""
+    return {retriever.get(id).text for id in retriever.ids({"access": {"$ne": "hr"}})}
+
+
+def restrict(retriever, id):
+    document = retriever.get(id)
+    retriever.add(replace(document, metadata=document.metadata | HR))
+
+
+def test_a_mapping_is_remembered_until_it_is_changed_or_cleared(retriever, encoder, caplog):
+    sync(retriever, "docs", metadata=HR)
+    write({"docs/new.md": "x new"})
+    retriever.reindex(passage_tokens=100)
+    assert sync(retriever).files_read == 1
+    assert visible(retriever) == set()
+    encoder.documents.clear()
+    assert sync(retriever, "docs", metadata=STAFF).updated == 3
+    assert retriever.count(STAFF) == 3
+    sync(retriever, "docs", metadata={})
+    assert retriever.count({"access": {"$exists": True}}) == 0
+    assert "no longer has access" in caplog.text
+    assert encoder.documents == []
+
+
+def test_a_new_answer_of_the_function_is_stored_and_nothing_embedded(retriever, encoder):
+    sync(retriever, "docs", metadata=lambda path: STAFF)
+    encoder.documents.clear()
+    result = sync(retriever, metadata=by_folder)
+    assert (result.files_read, result.updated, encoder.documents) == (1, 1, [])
+    assert visible(retriever) == {"x open"}
+
+
+@pytest.mark.parametrize("sources", [None, "docs", "docs/hr", "docs/hr/pay.md"])
+def test_without_its_function_a_source_is_left_alone(retriever, sources):
+    sync(retriever, "docs", metadata=by_folder)
+    write({"docs/hr/pay.md": "x more pay", "docs/hr/new.md": "x new"})
+    assert "with metadata= again" in str(sync(retriever, sources).failed)
+    assert (visible(retriever), len(retriever)) == ({"x open"}, 2)
+    assert not sync(retriever, "docs", metadata=by_folder).failed
+    assert (visible(retriever), len(retriever)) == ({"x open"}, 3)
+
+
+@pytest.mark.parametrize("junk", [KeyError, None, "hr", {"access": {"hr"}}, {"Folder": "a"}])
+def test_a_file_for_which_the_function_fails_stays_as_it_was(retriever, junk):
+    def function(path):
+        if junk is KeyError:
+            return {"open.md": STAFF}[path.name]
+        return junk if "hr" in path.parts[-2:] else STAFF
+
+    sync(retriever, "docs", metadata=by_folder)
+    write({"docs/hr/pay.md": "x more pay", "docs/hr/new.md": "x new", "docs/open.md": "x again"})
+    assert sync(retriever, metadata=function).failed.keys() == {"docs/hr/pay.md", "docs/hr/new.md"}
+    assert (visible(retriever), len(retriever)) == ({"x again"}, 2)
+
+
+@pytest.mark.parametrize(
+    "options", [{"metadata": ["a"]}, {"metadata": {"source": "a"}}, {"base_url": "javascript:a"}]
+)
+def test_bad_labels_are_refused(retriever, options):
+    with pytest.raises(InputError):
+        sync(retriever, "docs", **options)
+    assert len(retriever) == 0
+
+
+def test_one_tenant_is_not_given_the_metadata_of_another(retriever):
+    write({"other/a.md": "x"})
+    sync(retriever, "docs", metadata=HR)
+    sync(retriever, "other", metadata=STAFF)
+    with pytest.raises(InputError, match="name those"):
+        sync(retriever, metadata=STAFF)
+
+
+@pytest.mark.parametrize(
+    ("own", "filter"),
+    [
+        ({"access": "all"}, {"access": "all"}),
+        ({"Access": "all"}, {"Access": "all"}),
+        ({"metadata": {"access": "all"}}, {"access": "all"}),
+        ({"acl.groups": "all"}, {"acl.groups": "all"}),
+        ({"folder": "public"}, {"folder": "public"}),
+        ({"Source": "public.md"}, {"source": "public.md"}),
+        ({"folder": "public"}, {"folder": {"$ne": "docs"}}),
+    ],
+)
+def test_a_file_cannot_widen_who_sees_it(retriever, own, filter):
+    front_matter = f"---\n{json.dumps(own)}\n---\nx"
+    write({"docs/a.md": front_matter, "docs/b.jsonl": lines(own | {"text": "x"})})
+    result = sync(retriever, "docs", metadata=HR | {"acl": {"groups": ["hr"]}})
+    assert (len(retriever), retriever.count(filter), visible(retriever)) == (4, 0, set())
+    assert "stored as 'own_" in result.notes["docs/b.jsonl"][0]
+
+
+def test_what_is_kept_of_a_broken_file_gets_the_new_metadata(retriever):
+    write(
+        {
+            "docs/a.jsonl": lines({"id": "1", "text": "x one"}),
+        }
+    )
+    sync(retriever, "docs", metadata=STAFF)
+    write({"docs/open.md": "---\ncut: off", "docs/a.jsonl": '{"id": "1", "te'})
+    os.remove("docs/hr/pay.md")
+    assert len(sync(retriever, metadata=HR).failed) == 3
+    assert (visible(retriever), len(retriever)) == (set(), 3)
+
+
+def test_front_matter_that_is_cut_off_or_broken_changes_nothing(retriever):
+    whole = "---\ntitle: Pay\naccess: hr\n---\nx pay"
+    write({"docs/hr/pay.md": whole})
+    sync(retriever, "docs")
+    cut = [whole[:end] for end in range(3, whole.rindex("---") + 3)]
+    for text in [*cut, whole.replace("hr", "[hr"), whole.replace("hr\n---", "hr\n")]:
+        write({"docs/hr/pay.md": text})
+        assert "front matter" in sync(retriever).failed["docs/hr/pay.md"], text
+        assert visible(retriever) == {"x open"}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_source_inside_another_has_the_metadata_of_both(retriever, order):
+    for source, metadata in [("docs", STAFF | {"tenant": 1}), ("docs/hr", HR)][::order]:
+        sync(retriever, source, metadata=metadata)
+    sync(retriever, "docs", metadata=STAFF | {"tenant": 2})
+    assert (visible(retriever), retriever.count({"tenant": 2})) == ({"x open"}, 2)
+
+
+@pytest.mark.parametrize("event", ["forgotten", "deleted and restored", "renamed"])
+def test_the_source_around_does_not_take_over_restricted_files(retriever, event):
+    sync(retriever, "docs")
+    sync(retriever, "docs/hr", metadata=HR)
+    if event == "forgotten":
+        assert forget(retriever, "docs/hr") == 1
+    elif event == "renamed":
+        os.rename("docs/hr", "docs/people")
+        write({"docs/people/pay.md": "x more pay"})
+        assert "forget" in sync(retriever).failed["docs/people/pay.md"]
+        assert visible(retriever) == {"x open"}
+        sync(retriever, "docs/people", metadata=HR)
+    else:
+        os.rename("docs/hr", "away")
+        assert sync(retriever).removed == 1
+        os.rename("away", "docs/hr")
+    assert not sync(retriever).failed
+    assert (visible(retriever), len(retriever)) == ({"x open"}, 2)
+
+
+@pytest.mark.parametrize("event", ["nothing", "edit", "new reader", "other value", "old index"])
+def test_metadata_that_add_gave_is_not_dropped(retriever, monkeypatch, event):
+    sync(retriever, "docs", metadata=STAFF if event == "other value" else None)
+    if event == "old index":
+        with closing(sqlite3.connect("kb/catalogue.sqlite")) as connection:
+            connection.executescript("DROP TRIGGER source_document_added; DROP TABLE source_edits")
+    restrict(retriever, "docs/hr/pay.md")
+    if event == "edit":
+        write({"docs/hr/pay.md": "x more pay"})
+    elif event == "new reader":
+        changed = formats.FORMATS["markdown"]._replace(revision=99)
+        monkeypatch.setitem(formats.FORMATS, "markdown", changed)
+    for _ in range(2):
+        assert "would drop its 'access'" in sync(retriever).failed["docs/hr/pay.md"]
+        assert visible(retriever) == {"x open"}
+    assert not sync(retriever, metadata=by_folder).failed
+    sync(retriever, metadata={})  # the sync's own now
+    assert len(visible(retriever)) == 2
+
+
+@pytest.mark.parametrize("text", ["x pay", "x more pay"])
+@pytest.mark.parametrize("name", ["docs/hr/wages.md", "docs/wages.md"])
+def test_metadata_that_add_gave_is_not_lost_by_renaming(retriever, name, text):
+    sync(retriever, "docs")
+    restrict(retriever, "docs/hr/pay.md")
+    os.remove("docs/hr/pay.md")
+    write({name: text})
+    assert "delete 'docs/hr/pay.md'" in sync(retriever).failed[name]
+    assert visible(retriever) == {"x open"}
+    retriever.delete("docs/hr/pay.md")
+    assert name not in sync(retriever).failed
+    assert visible(retriever) == {"x open", text}
+
+
+def test_an_edited_document_goes_with_its_file(retriever):
+    sync(retriever, "docs")
+    restrict(retriever, "docs/open.md")
+    os.remove("docs/open.md")
+    result = sync(retriever)
+    assert (result.removed, result.failed) == (1, {})
+
+
+def test_an_edit_during_a_sync_is_not_overwritten(retriever):
+    sync(retriever, "docs")
+    write({"docs/hr/pay.md": "x more pay"})
+    with pytest.raises(StorageError, match="sync again"):
+        sync(retriever, progress=lambda *_: restrict(retriever, "docs/hr/pay.md"))
+    assert list(sync(retriever).failed) == ["docs/hr/pay.md"]
+    assert visible(retriever) == {"x open"}
+
+
+@pytest.mark.parametrize(
+    ("base", "name", "content", "link"),
+    [
+        ("https://a.io/kb", "b c#.md", "# Fees\n\ny", "https://a.io/kb/b%20c%23.md#fees"),
+        ("https://a.io/?path=", "s/a.py", "y = 1", "https://a.io/?path=s/a.py#L1"),
+        ("https://a.io/kb/", "a.md", "---\nurl: /b/\n---\ny", "https://a.io/b/#L1-L4"),
+        ("https://a.io/", "a.csv", "text,url\ny,https://b.io/1\n", "https://b.io/1"),
+        ("https://a.io/", "a.csv", "text,url\ny,javascript:y\n", "https://a.io/a.csv"),
+        (None, "a.md", "---\nurl: /b/\n---\ny", "docs/a.md#L1-L4"),
+        (None, "a.csv", "text,source\ny,https://b.io/1\n", "https://b.io/1"),
+    ],
+)
+def test_a_link_is_a_whole_url(retriever, base, name, content, link):
+    sync(retriever, "docs", base_url=base)
+    write({f"docs/{name}": content})
+    sync(retriever)
+    assert retriever.search("y", mode="sparse")[0].link == link
+
+
+def test_the_command_gives_metadata_and_an_address(retriever, capsys):
+    def index(*arguments):
+        return cli.run(["index", "--index", "plain", "--model", "none", *arguments])
+
+    values = ["--metadata", "access=hr", "--metadata", "access=legal", "--metadata", "floor=3"]
+    assert index("docs", *values, "--base-url", "https://a.io") == 0
+    assert index("--metadata", "access=") == 1
+    with HybridRetriever("plain") as plain:
+        wanted = {"access": ["hr", "legal"], "floor": 3, "url": "https://a.io/open.md"}
+        assert plain.get("docs/open.md").metadata.items() >= wanted.items()
+        assert index("--metadata", "none", "--base-url", "none") == 0
+        assert plain.get("docs/open.md").metadata.keys() == {"source", "format", "folder"}
+        sync(plain, metadata=by_folder)
+        assert index() == 1
+        assert "a function gave the metadata" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_after_any_history_no_secret_is_shown(retriever, monkeypatch, seed):
+    """Secrets are restricted by a source, by front matter or through `add`, and move about."""
+    monkeypatch.setattr(run, "BATCH_SECONDS", 0)
+    monkeypatch.setattr(run, "PAGE_DOCUMENTS", 2)
+    chance = random.Random(seed)
+    retriever = HybridRetriever(model=None)
+    ways = ["docs/hr/pay", "docs/headed", "docs/added", "docs/open"]
+    paths = {way: Path(f"{way}.md") for way in ways}
+    rows = [{"text": "x"}, {"text": "secret row"}]
+
+    def edit(way, text):
+        head = "---\naccess: hr\n---\n" if way == "docs/headed" else ""
+        write({paths[way]: head + ("x" if way == "docs/open" else "secret") + f" {way} {text}"})
+
+    def interrupt(*_):
+        if chance.random() < 0.1:
+            raise KeyboardInterrupt
+
+    def function(path):
+        return HR if chance.random() < 0.8 else None
+
+    for way in ways:
+        edit(way, 0)
+    write({"docs/rows.jsonl": lines(*rows)})
+    inner = chance.choice([HR, function])
+    sync(retriever, "docs", metadata={"tenant": 0})
+    sync(retriever, "docs/hr", metadata=HR)
+    restrict(retriever, "docs/added.md")
+    restrict(retriever, "docs/rows.jsonl#2")
+    for step in range(1, 30):
+        way, event = chance.choice(ways), chance.randrange(7)
+        if event == 0:
+            edit(way, step)
+        elif event == 1:
+            paths[way] = paths[way].rename(paths[way].with_stem(str(step)))
+        elif event == 2:
+            paths[way].write_text(paths[way].read_text()[: chance.choice([0, 5])])
+        elif event == 3:
+            rows.insert(chance.randrange(3), {"text": f"x {step}"})
+            write({"docs/rows.jsonl": lines(*rows)})
+        elif event == 4:
+            forget(retriever, "docs/hr")
+        elif event == 5:
+            shutil.move("docs/hr", "away")
+            sync(retriever)
+            shutil.move("away", "docs/hr")
+        sources, metadata = chance.choice(
+            [(None, None), ("docs", {"tenant": step}), ("docs/hr", inner)]
+        )
+        with suppress(KeyboardInterrupt):
+            sync(retriever, sources, metadata=metadata, progress=interrupt)
+        assert not [text for text in visible(retriever) if "secret" in text]
+
+    retriever.delete(["docs/added.md", "docs/rows.jsonl#2"])
+    for way in ways:
+        edit(way, "last")
+    fresh = HybridRetriever(model=None)
+    for each in (retriever, fresh):
+        sync(each, "docs", metadata={"tenant": "last"})
+        sync(each, "docs/hr", metadata=HR)
+    assert not sync(retriever).failed
+    assert list(map(retriever.get, retriever.ids())) == list(map(fresh.get, fresh.ids()))
