@@ -160,9 +160,11 @@ def tune_command(
 
 
 def compare_command(
-    labels: LabelsArgument,
+    labels: Annotated[
+        Path, typer.Argument(metavar="LABELS", help="A CSV of labels, or (with --qrels) queries.")
+    ],
     models: Annotated[
-        list[str], typer.Argument(metavar="MODEL...", help="Each as for --model, such as fast.")
+        list[str], typer.Argument(metavar="MODEL", help="Each as for --model, such as fast.")
     ],
     index: IndexOption,
     qrels: QrelsOption = None,
