@@ -154,7 +154,9 @@ def counted(count: int, noun: str) -> str:
 
 def print_json(value: Any) -> None:
     """One line of JSON, in which control characters stay escaped."""
-    text = json.dumps(value, ensure_ascii=False)
+    from hybrid_retriever.plain import plain
+
+    text = json.dumps(plain(value), ensure_ascii=False)
     print(CONTROL.sub(lambda match: json.dumps(match[0])[1:-1], text), flush=True)
 
 

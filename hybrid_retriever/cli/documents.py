@@ -53,7 +53,7 @@ def list_command(
         if count:
             print(retriever.count(tests))
         elif keys and json:
-            print_json(plain(retriever.metadata_keys(tests)))
+            print_json(retriever.metadata_keys(tests))
         elif keys:
             rows = map(_key_row, retriever.metadata_keys(tests))
             print(text_table(["key", "documents", "kinds", "values"], rows))
@@ -77,14 +77,13 @@ def get_command(
     Example:
       hybrid-retriever get docs/setup.md --index kb
     """
-    from hybrid_retriever.plain import plain
 
     with open_retriever(index) as retriever:
         document = retriever.get(id)
     if document is None:
         raise InputError(f"no document has the id {id!r}; `list` shows the ids")
     if json:
-        print_json(plain(document))
+        print_json(document)
     else:
         print(printable(document.text).removesuffix("\n"))
 

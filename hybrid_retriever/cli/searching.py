@@ -74,7 +74,6 @@ def search_command(
       hybrid-retriever search - --index kb --json < questions.txt
     """
     from hybrid_retriever.cli.hits import HitPrinter
-    from hybrid_retriever.plain import plain
 
     columns = (id_column, title_column, text_column)
     with _searchable(index, sources, options["mode"], model, language, columns) as retriever:
@@ -82,7 +81,7 @@ def search_command(
         for text in (line.strip() for line in _standard_input()) if query == "-" else [query]:
             hits = retriever.search(text, k, **options)
             if json:
-                print_json(plain(hits))
+                print_json(hits)
             elif text or query != "-":
                 if query == "-":
                     print(printable(f"> {text}\n"), flush=True)
@@ -125,7 +124,6 @@ def context_command(
       hybrid-retriever context "how do I reset it?" --index kb --max-tokens 1500
     """
     from hybrid_retriever.cli.hits import citation
-    from hybrid_retriever.plain import plain
 
     columns = (id_column, title_column, text_column)
     with _searchable(index, sources, options["mode"], model, language, columns) as retriever:
@@ -134,7 +132,7 @@ def context_command(
             _whole(query), max_tokens, neighbours=neighbours, parent=parent, k=k, **options
         )
     if json:
-        print_json(plain(context))
+        print_json(context)
     elif context.text:
         _noted_corrections(context.sources)
         print(printable(context.text), flush=True)
@@ -165,13 +163,12 @@ def explain_command(
     Example:
       hybrid-retriever explain "how do I reset it?" docs/setup.md --index kb
     """
-    from hybrid_retriever.plain import plain
 
     with open_retriever(index) as retriever:
         _note_unknown_keys(retriever, options)
         explanation = retriever.explain(_whole(query), id, k, passage=passage, **options)
     if json:
-        print_json(plain(explanation))
+        print_json(explanation)
     else:
         print(explanation)
 

@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -310,7 +311,7 @@ def test_bad_input_gets_one_line_and_leaves_no_folder(run, line, status, cause):
 @pytest.mark.parametrize("name", ["", *app.MODULES])
 def test_every_help_has_an_example(capsys, name):
     assert cli.run([*name.split(), "--help"]) == 0
-    assert f"\n    hybrid-retriever {name}" in capsys.readouterr().out
+    assert re.search(rf"\n    (\w+=\S+ )?hybrid-retriever {name}", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(
