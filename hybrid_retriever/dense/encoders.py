@@ -134,8 +134,8 @@ class Embedder:
     @property
     def is_hosted(self) -> bool:
         source = self.recipe.model if self.source is None else self.source
-        is_named = isinstance(source, str) and not self.recipe.custom_model
-        return is_named and source.startswith(PREFIX)
+        is_prefixed = isinstance(source, str) and source.startswith(PREFIX)
+        return is_prefixed and not self.recipe.custom_model
 
     def _load(self) -> Any:
         source = self.recipe.model if self.source is None else self.source
@@ -150,7 +150,7 @@ class Embedder:
                 'pass it as model=, or search with mode="sparse"'
             )
         if self.is_hosted:
-            return HostedEncoder(source, *(overrides.get(name, "") for name in PROMPTS))
+            return HostedEncoder(str(source), *(overrides.get(name, "") for name in PROMPTS))
         from hybrid_retriever.dense.transformer import TransformerEncoder
 
         return TransformerEncoder(source, **overrides)

@@ -1,6 +1,7 @@
 """The OpenAI-compatible server that the environment names: its client, and its errors as ours."""
 
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -35,13 +36,16 @@ def connect(timeout: float, retries: int, *, is_urgent: bool = False) -> "OpenAI
     if not (_key().isascii() and _key().isprintable()):  # the HTTP library's error would quote it
         raise ModelError(f"{KEY} holds a character that no key has; set it again")
     hooks = {"response": [_refuse_long_wait] if is_urgent else []}
-    return openai.OpenAI(
+    connections = openai.DefaultHttpxClient(event_hooks=hooks)
+    client = openai.OpenAI(
         base_url=os.environ[ADDRESS].strip(),
         api_key=_key(),
         timeout=openai.Timeout(timeout, connect=min(timeout, CONNECT_SECONDS)),
         max_retries=retries,
-        http_client=openai.DefaultHttpxClient(event_hooks=hooks),
+        http_client=connections,
     )
+    weakref.finalize(client, connections.close)
+    return client
 
 
 @contextmanager

@@ -1,0 +1,397 @@
+import json
+import logging
+import sqlite3
+import subprocess
+import sys
+import threading
+import traceback
+from collections import Counter
+from contextlib import closing
+
+import numpy as np
+import pytest
+from conftest import WordEncoder
+from embeddings_server import EmbeddingsServer, error
+from mcp import Client
+
+from hybrid_retriever import Document, HybridRetriever
+from hybrid_retriever.cli.app import run
+from hybrid_retriever.dense import encoders, hosted
+from hybrid_retriever.errors import EndpointDown, InputError, ModelError
+from hybrid_retriever.integrations.mcp import mcp_server
+from hybrid_retriever.runtime.signature import PROBE
+
+MODEL = "openai:words"
+KEY = "sk-test-0123456789abcdef"
+TEXTS = [f"note {number} about topic{number % 7} and item{number}" for number in range(600)]
+
+
+@pytest.fixture(autouse=True)
+def server(monkeypatch):
+    server = EmbeddingsServer()
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    yield server
+    server.stop()
+
+
+def built(path=None, texts=TEXTS[:20], **options):
+    retriever = HybridRetriever(path, **{"model": MODEL, "language": "english"} | options)
+    retriever.add(texts)
+    return retriever
+
+
+def assert_equals_local(retriever, texts, encoder=None):
+    """The oracle: the same vectors, with no server in between."""
+    local = built(None, texts, model=encoder or WordEncoder())
+    for query in ("topic3 note", texts[0], texts[-1]):
+        found, expected = (
+            {hit.id: hit.score for hit in each.search(query, len(texts), mode="dense")}
+            for each in (retriever, local)
+        )
+        assert found == pytest.approx(expected, abs=1e-5)
+
+
+def refuse(server, text):
+    server.fault = lambda inputs: text in inputs and error(400, "no")
+
+
+def kept(folder):
+    with closing(sqlite3.connect(folder / "paid.sqlite")) as database:
+        return database.execute("SELECT count(*) FROM vectors").fetchone()[0]
+
+
+@pytest.mark.parametrize("has_base64", [True, False])
+def test_shuffled_replies_in_either_encoding_give_each_text_its_vector(server, has_base64):
+    server.has_base64 = has_base64
+    retriever = built(None, TEXTS[:100])
+    assert_equals_local(retriever, TEXTS[:100])
+    assert max(map(len, server.requests)) == 32
+    many = retriever.search_many(TEXTS[:70], 1, mode="dense")
+    assert [hits[0].text for hits in many] == TEXTS[:70]
+
+
+def test_requests_run_side_by_side(server):
+    together = threading.Barrier(hosted.REQUESTS_AT_ONCE, timeout=20)
+    server.fault = lambda inputs: len(inputs) == 32 and together.wait() is None
+    built(None, TEXTS[: 31 * hosted.REQUESTS_AT_ONCE])
+    assert not together.broken
+
+
+def test_an_index_opens_by_its_path_and_stores_neither_address_nor_key(server, tmp_path):
+    built(tmp_path, query_prompt="ask: ", document_prompt="text: ").close()
+    assert server.billed[0] == f"text: {TEXTS[0]}"
+    assert server.keys == {f"Bearer {KEY}"}
+    stored = b"".join(file.read_bytes() for file in tmp_path.iterdir())
+    assert KEY.encode() not in stored
+    assert b"127.0.0.1" not in stored
+    server.requests.clear()
+    retriever = HybridRetriever(tmp_path)
+    assert retriever.info()["model"] == MODEL
+    assert retriever.search("item3", mode="sparse")
+    assert server.requests == []
+    assert retriever.search("item3")[0].legs.keys() == {"sparse", "dense"}
+    assert server.requests == [["ask: item3", f"text: {PROBE}"]]
+
+
+@pytest.mark.parametrize("address", [None, "", "localhost:11434", "http://[", "http://a:b"])
+def test_a_key_alone_sends_nothing_anywhere(address, tmp_path, monkeypatch):
+    built(tmp_path).close()
+    monkeypatch.setattr("openai.OpenAI", lambda **_: pytest.fail("a client was made"))
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    if address is not None:
+        monkeypatch.setenv("OPENAI_BASE_URL", address)
+    with pytest.raises(ModelError, match="address in OPENAI_BASE_URL"):
+        HybridRetriever(tmp_path, keyword_fallback=True).search("item3")
+
+
+def test_a_server_may_need_no_key(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    assert built().search("item3")[0].text == TEXTS[3]
+
+
+@pytest.mark.parametrize("status", [400, 401, 500])
+def test_a_server_that_quotes_the_key_does_not_get_it_shown(server, status, caplog):
+    retriever = built()
+    server.fault = lambda inputs: error(status, f"bad key {KEY}\x1b[2J")
+    with caplog.at_level(logging.DEBUG), pytest.raises(ModelError) as raised:
+        retriever.search("item3")
+    shown = "".join(traceback.format_exception(raised.value)) + caplog.text
+    assert f"status {status}" in shown
+    assert KEY not in shown
+    assert "\x1b" not in shown
+
+
+@pytest.mark.parametrize("key", [f"{KEY}\nmore", f"{KEY}é"])
+def test_a_key_that_no_header_can_hold_is_not_quoted(key, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    with pytest.raises(ModelError, match="OPENAI_API_KEY holds") as raised:
+        built()
+    assert KEY not in "".join(traceback.format_exception(raised.value))
+
+
+def test_blank_and_long_texts_stay_within_the_limits(server):
+    retriever = built(None, [Document("", id="empty"), " ".join(TEXTS), "港" * 3000])
+    assert retriever.search(" ".join(TEXTS[:200]), mode="dense")
+    assert retriever.embed(["", " "]).shape == (2, 32)
+    with pytest.raises(InputError, match="name the hosted model"):
+        HybridRetriever(model="openai:")
+
+
+def test_an_ingest_outlasts_rate_limits_errors_and_a_time_out(server, monkeypatch):
+    monkeypatch.setattr(hosted, "PATIENT", (1.0, 6))
+    faults, is_over = (
+        [error(429, headers={"Retry-After": "1"}), error(500), None],
+        threading.Event(),
+    )
+
+    def fault(inputs):
+        if TEXTS[40] in inputs and faults:
+            return faults.pop(0) or (is_over.wait(20) and error(504))
+        return None
+
+    server.fault = fault
+    retriever = built(None, TEXTS[:100])
+    is_over.set()
+    assert sum(TEXTS[40] in inputs for inputs in server.requests) == 4
+    assert sorted(server.billed) == sorted(TEXTS[:100])
+    assert_equals_local(retriever, TEXTS[:100])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"<html>Sign in</html>",
+        {},
+        {"data": [{"index": 0, "embedding": [1.0] * 32}]},
+        {"data": [{"index": 0, "embedding": [1.0] * 32}] * 2},
+        {"data": [{"embedding": [1.0] * 32}] * 2},
+        {"data": [{"index": n, "embedding": [0.0] * 32} for n in (0, 1)]},
+        {"data": [{"index": n, "embedding": "not base64"} for n in (0, 1)]},
+        {"data": [{"index": n, "embedding": [1.0] * (n + 1)} for n in (0, 1)]},
+    ],
+)
+def test_a_reply_that_makes_no_sense_is_refused(server, body):
+    retriever = built()
+    server.fail_next((200, {}, body))
+    with pytest.raises(ModelError, match=MODEL):
+        retriever.search("item3")
+
+
+@pytest.mark.parametrize("call", ["add", "add in memory", "reindex", "catch_up"])
+def test_a_failed_write_pays_for_no_text_twice(server, call, tmp_path):
+    path = None if "memory" in call else tmp_path
+    retriever = HybridRetriever(path, model=None if call == "reindex" else MODEL)
+    if "add" not in call:
+        retriever.add(TEXTS, wait=False)
+    write = {
+        "reindex": lambda: retriever.reindex(model=MODEL),
+        "catch_up": lambda: retriever.catch_up(),
+    }.get(call, lambda: retriever.add(TEXTS))
+    refuse(server, TEXTS[300])
+    with pytest.raises(ModelError, match="status 400"):
+        write()
+    assert 0 < len(server.billed) < len(TEXTS)
+    assert len(retriever) == (0 if "add" in call else len(TEXTS))
+    server.fail_next()
+    retriever = HybridRetriever(path) if path else retriever
+    write()
+    assert Counter(server.billed) == Counter(TEXTS)
+    assert_equals_local(retriever, TEXTS)
+    assert not path or kept(path) == 0
+
+
+def test_requests_that_finish_after_another_has_failed_are_kept(server, tmp_path):
+    together, has_failed = threading.Barrier(3, timeout=20), threading.Event()
+
+    def fault(inputs):
+        if len(inputs) == 32:
+            together.wait()
+            if TEXTS[0] in inputs:
+                threading.Timer(0.2, has_failed.set).start()
+                return error(400)
+            has_failed.wait(20)
+        return None
+
+    server.fault = fault
+    with pytest.raises(ModelError):
+        built(tmp_path, TEXTS[:93])
+    assert kept(tmp_path) == len(server.billed) == 62
+
+
+def test_a_killed_process_leaves_what_it_paid_for(server, tmp_path):
+    program = (
+        "import os, sys; from hybrid_retriever import HybridRetriever\n"
+        "retriever = HybridRetriever(sys.argv[1], model=sys.argv[2], language='english')\n"
+        "retriever.add(sys.argv[3:], progress=lambda count: os._exit(9))"
+    )
+    child = subprocess.run([sys.executable, "-c", program, tmp_path, MODEL, *TEXTS[:300]])
+    assert (child.returncode, len(server.billed)) == (9, 256)
+    built(tmp_path, TEXTS[:300])
+    assert Counter(server.billed) == Counter(TEXTS[:300])
+
+
+@pytest.fixture
+def abandoned(server, tmp_path):
+    """An index whose first add failed at its end."""
+    retriever = HybridRetriever(tmp_path, model=MODEL, language="english")
+    with pytest.raises(ZeroDivisionError):
+        retriever.add(TEXTS[:40], progress=lambda count: 1 / 0)
+    assert kept(tmp_path) == 40
+    return retriever
+
+
+def change(folder, statement):
+    with closing(sqlite3.connect(folder / "paid.sqlite")) as database, database:
+        database.execute(statement)
+
+
+def test_what_no_retry_claims_is_not_copied_and_goes_in_time(abandoned, tmp_path):
+    abandoned.save(tmp_path / "copy")
+    assert not (tmp_path / "copy" / "paid.sqlite").exists()
+    change(tmp_path, "UPDATE vectors SET paid_at = paid_at - 8 * 24 * 3600 WHERE rowid <= 30")
+    abandoned.add("something else")
+    assert kept(tmp_path) == 10
+    with closing(sqlite3.connect(tmp_path / "paid.sqlite")) as database:
+        vectors = [vector for (vector,) in database.execute("SELECT vector FROM vectors")]
+    abandoned.compact()
+    left = b"".join(file.read_bytes() for file in tmp_path.iterdir() if file.is_file())
+    assert not any(vector in left for vector in vectors)
+
+
+def test_a_damaged_kept_vector_is_bought_again(abandoned, server, tmp_path):
+    change(tmp_path, "UPDATE vectors SET vector = zeroblob(128) WHERE rowid = 1")
+    abandoned.add(TEXTS[:40])
+    assert len(server.billed) == 41
+    assert_equals_local(abandoned, TEXTS[:40])
+
+
+def test_kept_vectors_do_not_serve_another_model_of_that_name(abandoned, server):
+    server.model = WordEncoder("other")
+    abandoned.add(TEXTS[:40])
+    assert_equals_local(abandoned, TEXTS[:40], server.model)
+
+
+@pytest.mark.parametrize("other", [WordEncoder("other"), WordEncoder(dimension=16)])
+def test_another_model_behind_the_name_is_refused_at_once(server, other, tmp_path):
+    retriever = built(tmp_path, keyword_fallback=True)
+    bystander = HybridRetriever(tmp_path)
+    assert bystander.search("item3")
+    server.model = other
+    for call in (retriever.search, retriever.add, HybridRetriever(tmp_path).search):
+        with pytest.raises(ModelError, match="has changed since"):
+            call("item3")
+    retriever.reindex(model=MODEL)
+    assert_equals_local(bystander, TEXTS[:20], other)
+
+
+def test_a_change_of_model_within_a_first_add_fails_it(server):
+    retriever = HybridRetriever(model=MODEL, language="english")
+    with pytest.raises(ModelError, match="has changed since"):
+        retriever.add(TEXTS, progress=lambda _: setattr(server, "model", WordEncoder("other")))
+    assert len(retriever) == 0
+
+
+def test_the_same_model_may_vary_a_little_and_have_another_name(server, tmp_path):
+    server.noise = 0.03
+    built(tmp_path).add(TEXTS[20:60])
+    renamed = HybridRetriever(tmp_path, model="openai:renamed")
+    assert not np.array_equal(*renamed.embed(["item3", "item3"]))
+    assert renamed.search(TEXTS[3], mode="dense")[0].text == TEXTS[3]
+    server.model = WordEncoder("other")
+    with pytest.raises(ModelError, match="is not 'openai:third'"):
+        HybridRetriever(tmp_path, model="openai:third")
+
+
+def test_own_vectors_of_another_size_are_refused_before_any_text_is_sent(server):
+    retriever = built(None, [Document("mine", embedding=[1.0, 2.0])])
+    with pytest.raises(ModelError, match="gives 32 dimensions; the index has 2"):
+        retriever.add("theirs")
+    assert server.billed == []
+
+
+def test_a_search_tries_twice_and_waits_for_no_long_rate_limit(server, monkeypatch):
+    monkeypatch.setattr(hosted, "URGENT", (0.5, 1))
+    retriever, is_over = built(), threading.Event()
+    server.fail_next(error(500))
+    assert retriever.search("item3")
+    for fault, message, tries in [
+        (lambda inputs: error(429, headers={"Retry-After": "100"}), "status 429", 1),
+        (lambda inputs: is_over.wait(20) and error(504), "did not answer in time", 2),
+    ]:
+        server.fault, server.requests = fault, []
+        with pytest.raises(EndpointDown, match=message):
+            retriever.search("item3")
+        assert len(server.requests) == tries
+    is_over.set()
+    server.stop()
+    with pytest.raises(EndpointDown, match=r"at 127\.0\.0\.1:\d+ cannot be reached"):
+        retriever.search("item3")
+
+
+def test_a_search_may_fall_back_to_keywords_and_says_so(server, monkeypatch, caplog):
+    retriever = built(keyword_fallback=True)
+    assert not retriever.search("item3")[0].fell_back
+    server.fault, server.requests = lambda inputs: error(503), []
+    hits = retriever.search("topic3 note")
+    expected = retriever.search("topic3 note", mode="sparse")
+    assert [hit.id for hit in hits] == [hit.id for hit in expected]
+    assert all(hit.fell_back for hit in hits)
+    assert not expected[0].fell_back
+    assert "Searching by keywords alone" in caplog.text
+    assert retriever.context("item3").sources[0].fell_back
+    assert retriever.search_many(["item3", "item4"], diversity=0.5)[1][0].fell_back
+    assert "keywords alone" in str(retriever.explain("item3", hits[0].id))
+    assert len(server.requests) == 2  # only the first search waited
+    for needs_vector in [
+        {"mode": "dense"},
+        {"min_similarity": 0.5},
+        {"weights": {"sparse": 0}},
+        {"keyword_fallback": False},
+    ]:
+        with pytest.raises(EndpointDown):
+            retriever.search("item3", **needs_vector)
+    server.fail_next()
+    later = encoders.time.monotonic() + encoders.REST_SECONDS
+    monkeypatch.setattr(encoders.time, "monotonic", lambda: later)
+    assert not retriever.search("item3")[0].fell_back
+
+
+def test_a_wrong_key_is_no_reason_to_fall_back(server):
+    retriever = built(keyword_fallback=True)
+    server.fail_next(error(401))
+    with pytest.raises(ModelError, match="check OPENAI_API_KEY"):
+        retriever.search("item3")
+
+
+def test_the_command_indexes_searches_and_falls_back(server, tmp_path, capsys):
+    (tmp_path / "note.txt").write_text(TEXTS[3])
+    index = ["--index", str(tmp_path / "kb")]
+
+    def search():
+        capsys.readouterr()
+        status = run(["search", "item3", "--json", *index])
+        output = capsys.readouterr()
+        return output.err if status else json.loads(output.out)[0]
+
+    assert run(["index", str(tmp_path / "note.txt"), "--model", MODEL, *index]) == 0
+    assert search()["legs"].keys() == {"sparse", "dense"}
+    server.fault = lambda inputs: error(503)
+    assert "status 503" in search()
+    assert run(["configure", "--keyword-fallback", *index]) == 0
+    assert search()["fell_back"] is True
+
+
+async def test_mcp_says_that_the_server_is_down_or_that_it_fell_back(server):
+    retriever = built()
+    async with Client(mcp_server(retriever)) as client:
+
+        async def call(tool):
+            return await client.call_tool(tool, {"query": "item3"})
+
+        assert "fell_back" not in (await call("search")).structured_content
+        server.fault = lambda inputs: error(503)
+        assert "status 503" in (await call("search")).content[0].text
+        retriever.configure(keyword_fallback=True)
+        for tool in ("search", "context"):
+            assert (await call(tool)).structured_content["fell_back"]
