@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
 from typing import Any
 
+import anyio.to_thread
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -18,6 +19,7 @@ from starlette.types import ASGIApp
 from hybrid_retriever.base import Retriever
 from hybrid_retriever.errors import InputError, ModelError, StorageError
 from hybrid_retriever.integrations.mcp import ToolServer, unknown_keys
+from hybrid_retriever.parallel import cores
 from hybrid_retriever.plain import plain
 from hybrid_retriever.scope import Searchable
 from hybrid_retriever.service import schemas
@@ -28,7 +30,7 @@ from hybrid_retriever.stages import stage
 
 log = logging.getLogger(__name__)
 
-THREADS = 32  # more than the cores, as a query may wait on a hosted model, and a write on a lock
+WAITING_THREADS = 32  # for queries that may wait on a network
 SEE_LOG = "see the service's log"
 REFUSALS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": schemas.Refusal, "description": "The request is refused."},
@@ -47,9 +49,12 @@ def service_app(
     # With no sessions, each call stands on its own token. No `host` leaves that check to the gate.
     mcp = tools.streamable_http_app(stateless_http=True, json_response=True, host="")
 
+    threads = _threads_for(retriever)
+
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads))
+        anyio.to_thread.current_default_thread_limiter().total_tokens = threads  # MCP's
         async with tools.session_manager.run():
             yield
 
@@ -93,6 +98,7 @@ class _Routes:
         self._reranker = reranker
         self._metrics = metrics
         self._monitoring = ThreadPoolExecutor(2)  # its calls must not queue behind searches
+        self._writing = ThreadPoolExecutor(4)  # nor searches behind writes that wait for a lock
 
     async def search(self, body: schemas.SearchBody, request: Request) -> Response:
         """The passages that best match a query, best first."""
@@ -121,11 +127,11 @@ class _Routes:
 
     async def add(self, body: schemas.AddBody) -> Response:
         """Upsert by id: all or nothing, and durable once it is answered."""
-        return await _answer(lambda: self._whole.add(body["documents"]))
+        return await _answer(lambda: self._whole.add(body["documents"]), self._writing)
 
     async def delete(self, body: schemas.DeleteBody) -> Response:
         """Remove documents by id, or by filter."""
-        return await _answer(lambda: {"deleted": self._whole.delete(**body)})
+        return await _answer(lambda: {"deleted": self._whole.delete(**body)}, self._writing)
 
     async def health(self) -> schemas.Health:
         """Whether the index can be read. It needs no token, and so tells nothing more."""
@@ -159,13 +165,20 @@ class _Routes:
         return await asyncio.to_thread(work)
 
 
+def _threads_for(retriever: Retriever) -> int:
+    """More threads than can compute add nothing, and starve a sync of its turns at the GIL."""
+    runtime = retriever.info().get("runtime", "a cluster")
+    computes_here = runtime is None or runtime.lower().startswith(("onnx", "sentence-transformers"))
+    return cores() + 1 if computes_here else WAITING_THREADS
+
+
 def _reader(request: Any) -> Searchable:
     reader: Searchable = request.state.caller.reader
     return reader
 
 
-async def _answer(work: Callable[[], Any]) -> Response:
-    return await asyncio.to_thread(lambda: _json(work()))
+async def _answer(work: Callable[[], Any], pool: ThreadPoolExecutor | None = None) -> Response:
+    return await asyncio.get_running_loop().run_in_executor(pool, lambda: _json(work()))
 
 
 @stage("json")

@@ -83,7 +83,6 @@ def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
 
 def _warm_up(retriever: Retriever, rerank: Any) -> None:
     """Load the models, the kernels and the dictionary, with words that are sure to have hits."""
-    retriever.info()
     documents = filter(None, map(retriever.get, islice(retriever.ids(), 10)))
     text = max((each.text[:200] for each in documents), key=len, default="")
     for _ in range(SCANS_UNSKETCHED):
