@@ -1,6 +1,6 @@
 """Runs notebooks, and stores their outputs in them.
 
-BEIR_FOLDER=path/to/cranfield python notebooks/render.py notebooks/*.ipynb
+DOCUMENTS=path/to/python-tutorial python notebooks/render.py notebooks/*.ipynb
 """
 
 import os

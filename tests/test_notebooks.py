@@ -1,4 +1,3 @@
-import json
 import re
 import runpy
 from pathlib import Path
@@ -27,9 +26,12 @@ CLAIMS = {
         r"search's score(?:\n.* (0\.\d{4})  \1){6}",
     ),
     "3-evaluate-and-tune.ipynb": (
-        2,
-        r"nDCG@10.*\nsparse .*\ndense .*\nhybrid ",
-        r"held-out queries",
+        1,
+        r"Model-labelled questions written to questions.csv: [1-9]",
+        r"answer in top 5.*\nsparse .*\ndense .*\nhybrid ",
+        r"Model-labelled queries: ",
+        r"all-MiniLM-L6-v2 \(current\) .* ms\nfast .* ms",
+        r"(Keep|Switch to) \S+: (?s:.*)The index now uses ",
         r"(Keep the current|Use the best) settings",
     ),
 }
@@ -46,25 +48,22 @@ def check(name, notebook):
 
 
 @pytest.fixture
-def tiny_collection(tmp_path, monkeypatch):
-    things = ["router", "kettle", "bicycle", "piano", "ladder", "camera", "tent", "printer"]
-    tasks = {"clean": "wash", "repair": "mend", "buy": "purchase", "store": "put away"}
-    topics = [(thing, task) for thing in things for task in tasks]
-    files = {
-        "corpus.jsonl": [f"How to {task} a {thing}." for thing, task in topics],
-        "queries.jsonl": [f"{tasks[task]} my {thing}" for thing, task in topics],
+def tiny_folder(tmp_path, monkeypatch):
+    texts = {
+        "kettle": "Descale the kettle with white vinegar once a month, and rinse it twice after.",
+        "bicycle": "A bicycle chain lasts longer if it is wiped dry and oiled after a wet ride.",
+        "piano": "A piano should be tuned twice a year, and kept away from radiators and windows.",
+        "tent": "Dry the tent fully before packing it away, or mould will grow on its seams.",
     }
-    for name, texts in files.items():
-        records = (json.dumps({"_id": id, "text": text}) for id, text in enumerate(texts))
-        (tmp_path / name).write_text("\n".join(records))
-    (tmp_path / "qrels").mkdir()
-    (tmp_path / "qrels/test.tsv").write_text("".join(f"{n}\t{n}\t1\n" for n in range(len(topics))))
-    monkeypatch.setenv("BEIR_FOLDER", str(tmp_path))
-    monkeypatch.delenv("INDEX_FOLDER", raising=False)
+    for name, text in texts.items():
+        (tmp_path / f"{name}.txt").write_text(text)
+    monkeypatch.setenv("DOCUMENTS", str(tmp_path))
+    monkeypatch.setenv("QUESTIONS", "2")
+    monkeypatch.setenv("LLM", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in FOLDER.glob("*.ipynb")))
-def test_it_runs_and_shows_what_its_prose_says(name, tiny_collection):
+def test_it_runs_and_shows_what_its_prose_says(name, tiny_folder):
     notebook = nbformat.read(FOLDER / name, as_version=4)
     execute(notebook)
     check(name, notebook)
