@@ -145,9 +145,10 @@ class Embedder:
         if isinstance(source, Encoder):
             return source
         if self.recipe.custom_model:
-            raise ModelError(
-                f"this index was built with the Encoder {self.recipe.model!r}; "
-                'pass it as model=, or search with mode="sparse"'
+            raise ModelError.with_cure(
+                f"this index was built with the Encoder {self.recipe.model!r}; ",
+                'pass it as model=, or search with mode="sparse"',
+                "only a Python program can supply that; the command can search with --mode sparse",
             )
         if self.is_hosted:
             return HostedEncoder(str(source), *(overrides.get(name, "") for name in PROMPTS))
@@ -184,12 +185,14 @@ class Embedder:
         self.check(space)
         return self._encode(texts, space.dimension, queries)
 
-    def embed_unless_down(self, queries: Sequence[str], space: Space) -> Array | None:
+    def embed_unless_down(
+        self, texts: Sequence[str], space: Space, *, queries: bool = True
+    ) -> Array | None:
         """None while a hosted model is down. Not every search waits to find that out."""
         if time.monotonic() < self._is_down_until:
             return None
         try:
-            return self.embed(queries, space, queries=True)
+            return self.embed(texts, space, queries=queries)
         except EndpointDown as error:
             self._is_down_until = time.monotonic() + REST_SECONDS
             log.warning("Searching by keywords alone: %s", error)

@@ -382,6 +382,14 @@ def test_the_command_indexes_searches_and_falls_back(server, tmp_path, capsys):
     assert search()["fell_back"] is True
 
 
+def test_the_command_does_not_ask_for_an_encoder_that_it_cannot_take(tmp_path, capsys):
+    built(tmp_path, model=WordEncoder())
+    search = ["search", "item3", "--index", str(tmp_path)]
+    assert run(search) == 1
+    assert "--mode sparse" in capsys.readouterr().err
+    assert run([*search, "--mode", "sparse"]) == 0
+
+
 async def test_mcp_says_that_the_server_is_down_or_that_it_fell_back(server):
     retriever = built()
     async with Client(mcp_server(retriever)) as client:
