@@ -65,7 +65,10 @@ def vectors_of(corpus: Corpus, request: Request, passages: Sequence[Candidate], 
         )
         for hit in corpus.read([passages[row] for row in rows])
     ]
-    made = request.embedder.embed(texts, corpus.settings.space, queries=False)
+    embed = request.embedder.embed_unless_down if request.may_fall_back else request.embedder.embed
+    made = embed(texts, corpus.settings.space, queries=False)
+    if made is None:  # they stay zeros, which are like no other passage
+        return vectors
     if not vectors.size:  # the index has no vector yet, and so no dimension
         vectors = np.zeros((len(passages), made.shape[1]), np.float32)
     vectors[rows] = made

@@ -357,6 +357,19 @@ def test_a_search_may_fall_back_to_keywords_and_says_so(server, monkeypatch, cap
     assert not retriever.search("item3")[0].fell_back
 
 
+@pytest.mark.parametrize("embedded", [0, 10])
+def test_diversity_does_without_pending_vectors_while_the_server_is_down(server, embedded):
+    retriever = built(texts=TEXTS[:embedded], keyword_fallback=True)
+    retriever.add(TEXTS[:20], wait=False)
+    server.fault, server.requests = lambda inputs: error(503), []
+    for _ in range(2):
+        hits = retriever.search("item13", k=5, diversity=0.5)
+        assert (hits[0].text, len(hits)) == (TEXTS[13], 5)
+    assert len(server.requests) == 2  # only the first search waited
+    with pytest.raises(EndpointDown):
+        retriever.search("item13", diversity=0.5, keyword_fallback=False)
+
+
 def test_a_wrong_key_is_no_reason_to_fall_back(server):
     retriever = built(keyword_fallback=True)
     server.fail_next(error(401))
