@@ -23,6 +23,7 @@ from hybrid_retriever.dense.encoders import SHORT_NAMES
 from hybrid_retriever.documents import Array
 from hybrid_retriever.evaluation import evaluate, read_labels, tune, write_questions
 from hybrid_retriever.evaluation.asking import prompt_for
+from hybrid_retriever.evaluation.contest import CONTEXT_TOKENS
 from hybrid_retriever.evaluation.label_files import Labels
 from hybrid_retriever.evaluation.questions import TRIES
 from hybrid_retriever.evaluation.sampling import sample_passages
@@ -30,6 +31,7 @@ from hybrid_retriever.evaluation.significance import Comparison, compare
 from hybrid_retriever.sparse.query import parse_query
 
 LLM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MODELS = ("english", "fast", "multilingual")
 BATCH, REPLY_TOKENS = 16, 48
 SIGNIFICANT = 0.05
 
@@ -97,9 +99,9 @@ def scores_of(indexes: dict[str, HybridRetriever], labels: Labels) -> dict[str, 
     """By metric. The keyword leg is that of the first model's index."""
     scores: dict[str, Scores] = {}
     for model, index in indexes.items():
-        for mode, metrics in evaluate(index, *labels).scores.items():
+        for mode, metrics in evaluate(index, *labels, max_tokens=CONTEXT_TOKENS).scores.items():
             system = mode if mode == "sparse" else f"{mode}, {model}"
-            for metric in {"ndcg", "answer_mrr"} & metrics.keys():
+            for metric in {"ndcg", "answer_mrr", "answer_in_context"} & metrics.keys():
                 scores.setdefault(metric, {}).setdefault(system, metrics[metric])
     return scores
 
@@ -154,6 +156,7 @@ def report(folder: Path, models: Sequence[str], llm: str, count: int) -> None:
         "real, nDCG@10": scores_of(indexes, data.labels)["ndcg"],
         "model-labelled, nDCG@10": by_model["ndcg"],
         "model-labelled, answer MRR@10": by_model["answer_mrr"],
+        f"model-labelled, answer in {CONTEXT_TOKENS} tokens": by_model["answer_in_context"],
     }
     means = [
         [system, *(f"{scores[system].mean():.3f}" for scores in columns.values())]
@@ -174,7 +177,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("folders", type=Path, nargs="+")
     add("--llm", default=LLM, help="writes the questions (default: %(default)s)")
     add("--count", type=int, default=150, help="for each collection (default: %(default)s)")
-    add("--models", nargs="+", default=["english", "fast"], help="(default: english fast)")
+    add("--models", nargs="+", default=list(MODELS), help="(default: %(default)s)")
     given = parser.parse_args(arguments)
     for folder in given.folders:
         report(folder, given.models, given.llm, given.count)

@@ -48,13 +48,16 @@ SplitOption = Annotated[
 CutoffOption = Annotated[
     int, typer.Option("-k", min=1, metavar="N", help="How many hits count for each query.")
 ]
+BudgetOption = Annotated[
+    int, typer.Option(min=1, metavar="N", help="Of the context in which answers are sought.")
+]
 MetricOption = Annotated[
     str | None,
     typer.Option(
         "--metric",
         metavar="NAME",
-        help="ndcg, mrr, recall, precision, map, answer_mrr or answer_recall.  "
-        "[default: answer_mrr if most labels give the answer, else ndcg]",
+        help="Such as ndcg, recall or answer_recall.  "
+        "[default: one of the answers if most labels give them, else ndcg]",
     ),
 ]
 
@@ -66,9 +69,7 @@ def eval_command(
     split: SplitOption = None,
     k: CutoffOption = 10,
     filter: FilterOption = None,
-    max_tokens: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Of the context in which answers are sought.")
-    ] = 2000,
+    max_tokens: BudgetOption = 2000,
     rerank: Annotated[bool, typer.Option("--rerank", help="Rerank with a cross-encoder.")] = False,
     runs: Annotated[
         Path | None, typer.Option("--runs", metavar="DIR", help="Write TREC runs and qrels here.")
@@ -170,6 +171,7 @@ def compare_command(
     qrels: QrelsOption = None,
     k: CutoffOption = 10,
     metric: MetricOption = None,
+    max_tokens: BudgetOption = 500,
     filter: FilterOption = None,
     sample_characters: Annotated[
         int, typer.Option(min=0, metavar="N", help="Of documents beside the relevant ones.")
@@ -198,6 +200,7 @@ def compare_command(
             [recipe_options(model)["model"] for model in models],
             k,
             metric=measure,
+            max_tokens=max_tokens,
             filter=tests,
             sample_characters=sample_characters,
             progress=advance,

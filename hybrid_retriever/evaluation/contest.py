@@ -15,7 +15,7 @@ from hybrid_retriever.dense.encoders import SHORT_NAMES, ModelLike, describe
 from hybrid_retriever.documents import Array, Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation.labels import Caveats, Labelled, Qrels, Queries, within
-from hybrid_retriever.evaluation.metrics import TITLES, Metric
+from hybrid_retriever.evaluation.metrics import TITLES, Metric, choose_metric
 from hybrid_retriever.evaluation.printing import Report, Table, p_text
 from hybrid_retriever.evaluation.sampling import sample_documents
 from hybrid_retriever.evaluation.significance import Comparison, compare
@@ -23,6 +23,7 @@ from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.scope import Searchable
 
 SAMPLE_CHARACTERS = 3_000_000  # a few minutes for a small model on two cores
+CONTEXT_TOKENS = 500  # tight, as in a roomy context every model finds nearly all
 SIGNIFICANT = 0.05  # shared out among the rivals, as each is one more chance of luck
 TIMED_QUERIES = 50
 WARM_UP = "A first text loads the model and the kernels."
@@ -112,6 +113,7 @@ def compare_models(
     k: int = 10,
     *,
     metric: Metric | None = None,
+    max_tokens: int = CONTEXT_TOKENS,
     filter: Mapping[str, Any] | None = None,
     sample_characters: int = SAMPLE_CHARACTERS,
     progress: Callable[[float], object] | None = None,
@@ -119,11 +121,13 @@ def compare_models(
     """Score the index's own model and each of `models`, and time them. The index is not changed.
 
     Each gets an index in memory, with this one's settings. It holds the relevant documents, and a
-    seeded sample of the others that has about `sample_characters`. The rest is as for `tune`.
+    seeded sample of the others that has about `sample_characters`. If most queries have a `Quote`,
+    `metric` is the share of it in a context of `max_tokens`, and else nDCG.
     """
     retriever = within(retriever, filter)
     labelled = Labelled(retriever, queries, qrels, k)
-    metric = labelled.ranking_metric(metric)
+    metric = choose_metric(metric, labelled.answer_judge.is_answered, same_passages=False)
+    limits.whole_number("max_tokens", max_tokens)
     size = limits.whole_number("sample_characters", sample_characters, 0, 10**15)
     options = _options_by_name(retriever, models)
     if labelled.favours_keywords and "none" in list(options)[1:]:
@@ -139,6 +143,11 @@ def compare_models(
         if progress:
             progress(count / len(documents) / len(options))
 
+    def scores(tried: Labelled, mode: str) -> Array:
+        if metric == "answer_in_context":
+            return tried.score("answer_recall", tried.contexts(max_tokens=max_tokens, mode=mode))
+        return tried.score(metric, tried.rankings(metric, k, None, mode=mode))
+
     entrants: list[Entrant] = []
     hybrid: list[Array] = []
     with ExitStack() as stack:
@@ -148,14 +157,15 @@ def compare_models(
             seconds = _seconds(trial.add, documents, progress=advance)
             tried = Labelled(trial, labelled.queries, labelled.labels, k)
             tried.embed(None)
-            hybrid.append(tried.scores(metric))
-            dense = _mean(tried.scores(metric, mode="dense")) if trial.has_model else None
+            hybrid.append(scores(tried, "hybrid"))
+            dense = _mean(scores(tried, "dense")) if trial.has_model else None
             texts = list(labelled.queries.values())[:TIMED_QUERIES]
             query_ms = 1000 * float(np.median([_seconds(trial.search, text, k) for text in texts]))
             test = compare(hybrid[-1], hybrid[0])
             entrants.append(Entrant(name, _mean(hybrid[-1]), dense, test, seconds, query_ms))
             trial.close()
-    measure, scored = TITLES[metric].format(k=k), int(np.sum(~np.isnan(hybrid[0])))
+    measure = TITLES[metric].format(k=k, max_tokens=max_tokens)
+    scored = int(np.sum(~np.isnan(hybrid[0])))
     return Contest(measure, scored, len(documents), len(retriever), entrants, labelled.caveats)
 
 

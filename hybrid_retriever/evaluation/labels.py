@@ -8,7 +8,7 @@ from hybrid_retriever import limits
 from hybrid_retriever.documents import Array, Hit, Vector
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation.answers import AnswerJudge, Extent, Misquote, Quote
-from hybrid_retriever.evaluation.metrics import Judge, Metric, choose_metric, is_of_answers
+from hybrid_retriever.evaluation.metrics import Judge, Metric, is_of_answers
 from hybrid_retriever.scope import Searchable
 from hybrid_retriever.search.pending import CURES
 from hybrid_retriever.store.records import check_id
@@ -137,13 +137,6 @@ class Labelled:
         """As `run`, for passages."""
         return [list(map(Extent.of, hits)) for hits in self._search(k, rows, **options)]
 
-    def ranking_metric(self, name: str | None) -> Metric:
-        """One that a ranking is enough for."""
-        metric = choose_metric(name, self.answer_judge.is_answered)
-        if metric == "answer_in_context":
-            raise InputError("only evaluate packs contexts; use answer_recall, with a k to match")
-        return metric
-
     def rankings(self, metric: Metric, k: int, rows: Array | None, **options: Any) -> Rankings:
         """Of what `metric` scores: documents or passages."""
         return (self.passages if is_of_answers(metric) else self.run)(k, rows, **options)
@@ -151,10 +144,6 @@ class Labelled:
     def score(self, metric: Metric, rankings: Rankings) -> Array:
         judge = self.answer_judge if is_of_answers(metric) else self.judge
         return judge.score(rankings)[metric]
-
-    def scores(self, metric: Metric, **options: Any) -> Array:
-        """Search for each query, and score the result."""
-        return self.score(metric, self.rankings(metric, self.judge.k, None, **options))
 
     def contexts(self, **options: Any) -> list[list[Extent]]:
         """The sources of each query's context. A query with no answer to find needs none."""

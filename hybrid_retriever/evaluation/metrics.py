@@ -20,7 +20,7 @@ TITLES: dict[Metric, str] = {
     "map": "MAP@{k}",
     "answer_recall": "answer in top {k}",
     "answer_mrr": "answer MRR@{k}",
-    "answer_in_context": "answer in context",
+    "answer_in_context": "answer in {max_tokens:,} tokens",
 }
 
 
@@ -35,10 +35,14 @@ def is_of_answers(metric: Metric) -> bool:
     return metric.startswith("answer_")
 
 
-def choose_metric(name: str | None, is_answered: Array) -> Metric:
-    """By default, where most labels give the answer, finding its document is not enough."""
+def choose_metric(name: str | None, is_answered: Array, *, same_passages: bool = True) -> Metric:
+    """By default, where most labels give the answer, finding its document is not enough.
+
+    Longer passages hold more at each rank, so two indexes must be given the same tokens instead.
+    """
     if name is None:
-        return "answer_mrr" if is_answered.mean() > 0.5 else "ndcg"
+        of_answers: Metric = "answer_mrr" if same_passages else "answer_in_context"
+        return of_answers if is_answered.mean() > 0.5 else "ndcg"
     if is_of_answers(metric := check_metric(name)) and not is_answered.any():
         raise InputError(f"{metric} needs labels with an answer that is in its document")
     return metric

@@ -69,7 +69,7 @@ class Evaluation(Report):
 
     def compare(self, baseline: "str | Evaluation", metric: Metric | None = None) -> Comparison:
         """A paired test against one leg, or against another evaluation of the same labels."""
-        metric = choose_metric(metric, self._is_answered)
+        metric = choose_metric(metric, self._is_answered, same_passages=isinstance(baseline, str))
         scores = self.scores[self.mode][metric]
         if not isinstance(baseline, Evaluation):
             if baseline not in self.runs:
@@ -127,9 +127,7 @@ class Evaluation(Report):
         return np.zeros(len(self.queries), bool) if scores is None else ~np.isnan(scores)
 
     def _title(self, metric: Metric) -> str:
-        if metric == "answer_in_context":
-            return f"in a context of {self.max_tokens:,} tokens"
-        return TITLES[metric].format(k=self.k)
+        return TITLES[metric].format(k=self.k, max_tokens=self.max_tokens)
 
     def _table(self, corner: str, of_answers: bool) -> Table:
         metrics = [metric for metric in TITLES if is_of_answers(metric) == of_answers]

@@ -8,7 +8,7 @@ import numpy as np
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation.labels import Caveats, Embeddings, Labelled, Qrels, Queries
-from hybrid_retriever.evaluation.metrics import TITLES, Metric
+from hybrid_retriever.evaluation.metrics import TITLES, Metric, choose_metric
 from hybrid_retriever.evaluation.printing import Report, Table, p_text
 from hybrid_retriever.evaluation.significance import Comparison, compare
 from hybrid_retriever.evaluation.surface import Surface
@@ -127,7 +127,9 @@ def tune(
     queries have a `Quote`, and else "ndcg". If most are model-labelled, fusion is left as it is.
     """
     labelled = Labelled(retriever, queries, qrels, k)
-    metric = labelled.ranking_metric(metric)
+    metric = choose_metric(metric, labelled.answer_judge.is_answered)
+    if metric == "answer_in_context":
+        raise InputError("tune packs no contexts; use answer_recall, with a k that fills yours")
     labelled.embed(embeddings, filter=filter)
     trials = Trials(labelled, metric, filter)
     advance = progress or (lambda share: None)

@@ -56,8 +56,26 @@ def test_the_sample_keeps_the_answers_and_stays_inside_the_filter():
     result = compare_models(build(), QUERIES, qrels, [rival], filter=inside, sample_characters=35)
     embedded = {int(text[5:]) for text in rival.documents if text.startswith("topic")}
     assert set(range(12)) < embedded < set(range(40))
-    assert (len(embedded), result.measure, result.entrants[1].score) == (17, "answer MRR@10", 1)
+    assert (len(embedded), result.measure, result.entrants[1].score) == (
+        17,
+        "answer in 500 tokens",
+        1,
+    )
     assert "a sample of 17 of the 40 documents" in str(result)
+
+
+def test_a_model_gains_nothing_by_its_longer_passages():
+    narrow, wide = WordEncoder(), WordEncoder("wide")
+    narrow.max_tokens = 16
+    retriever = HybridRetriever(model=narrow)
+    for n, id in enumerate(QRELS):
+        retriever.add(Document(" ".join(f"topic{n} has part {n}{part}." for part in range(5)), id))
+    labels = [f"topic{n}" for n in range(12)], [{id: Quote(retriever.get(id).text)} for id in QRELS]
+    assert compare_models(retriever, *labels, [wide], metric="answer_mrr").best == "wide"
+    assert compare_models(retriever, *labels, [wide]).best == "words"
+    before = evaluate(retriever, *labels)
+    retriever.reindex(model=wide)
+    assert evaluate(retriever, *labels).compare(before).gain == 0
 
 
 def test_ready_vectors_are_not_given_to_another_model():
