@@ -111,7 +111,7 @@ class Connection:
 
     def _connect_to(self, uri: str, alone: bool = False) -> sqlite3.Connection:
         connection = sqlite3.connect(
-            uri, self._timeout, isolation_level=None, check_same_thread=False, uri=True
+            uri, timeout=self._timeout, isolation_level=None, check_same_thread=False, uri=True
         )
         try:
             if alone:  # keeps the log's index in this process

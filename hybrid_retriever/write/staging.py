@@ -73,7 +73,11 @@ class Staging(ExitStack):
 
     def _spool(self) -> IO[bytes]:
         limit = SPOOL_BYTES if self._folder else 0  # zero never goes to disk
-        spool = tempfile.SpooledTemporaryFile(limit, dir=str(self._folder or ""))  # noqa: SIM115
+        spool = tempfile.SpooledTemporaryFile(  # noqa: SIM115
+            limit,
+            buffering=8192,  # each part stays open, and Python 3.14 would give it 128 KB
+            dir=str(self._folder or ""),
+        )
         self.callback(_discard, spool)
         return spool
 
