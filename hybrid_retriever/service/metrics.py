@@ -28,7 +28,7 @@ class ServiceMetrics:
         self.documents = gauge("documents", "Documents in the index.")
         self.pending = gauge("pending_passages", "Passages that wait for their vectors.")
         self.last_sync = gauge("last_sync_timestamp_seconds", "When a sync last ran to its end.")
-        self.sync_failures = gauge("sync_failures", "Files that failed in the last sync, or 1.")
+        self.sync_failures = gauge("sync_failures", "Failures of the last sync and embedding.")
 
     def record(self, path: str, status: int, seconds: float, stages: Mapping[str, float]) -> None:
         self._requests.labels(path, status).inc()

@@ -2,8 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.service.metrics import ServiceMetrics
@@ -22,51 +22,78 @@ class _Stopped(BaseException):
 def kept_in_sync(
     retriever: HybridRetriever, seconds: float, metrics: ServiceMetrics
 ) -> Iterator[None]:
-    """Sync at once, and again `seconds` after each, in a thread."""
-    refresher = _Refresher(retriever, metrics)
-    thread = threading.Thread(target=refresher.run, args=[seconds], name="sync", daemon=True)
-    thread.start()
+    """Sync at once, and again `seconds` after each.
+
+    Embedding has a thread of its own, so that no deletion or change of access waits for a model.
+    """
+    refresher = _Refresher(retriever, seconds, metrics)
+    threads = [
+        threading.Thread(target=job, name=job.__name__, daemon=True)
+        for job in (refresher.keep_syncing, refresher.keep_embedding)
+    ]
+    for thread in threads:
+        thread.start()
     try:
         yield
     finally:
-        refresher.stopping.set()
-        thread.join(PATIENCE)
+        refresher.stop()
+        for thread in threads:
+            thread.join(PATIENCE)
 
 
 class _Refresher:
-    def __init__(self, retriever: HybridRetriever, metrics: ServiceMetrics) -> None:
-        self.stopping = threading.Event()
+    def __init__(self, retriever: HybridRetriever, seconds: float, metrics: ServiceMetrics) -> None:
         self._retriever = retriever
+        self._seconds = seconds
         self._metrics = metrics
+        self._stopping = threading.Event()
+        self._embedding_is_due = threading.Event()
+        self._failures: dict[str, set[str]] = {"Sync": set(), "Embedding": set()}
+        metrics.sync_failures.set_function(lambda: sum(map(len, self._failures.values())))
 
-    def run(self, seconds: float) -> None:
-        told: list[str] = []
-        with suppress(_Stopped):
-            while not self.stopping.is_set():
-                failures = self._sync()
-                self._metrics.sync_failures.set(len(failures))
-                for failure in sorted(set(failures).difference(told)):  # once, while it lasts
-                    log.error("Sync failed: %s", failure)
-                told = failures
-                self.stopping.wait(seconds)
+    def keep_syncing(self) -> None:
+        while not self._stopping.is_set():
+            self._attempt("Sync", self._sync)
+            self._embedding_is_due.set()
+            self._stopping.wait(self._seconds)
 
-    def _sync(self) -> list[str]:
-        """Returns what failed."""
-        failures = []
+    def keep_embedding(self) -> None:
+        while not self._stopping.is_set():
+            self._embedding_is_due.wait()
+            self._embedding_is_due.clear()
+            self._attempt("Embedding", self._embed)
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._embedding_is_due.set()
+
+    def _attempt(self, name: str, job: Callable[[], set[str]]) -> None:
+        """`job` returns what failed. Each failure is logged once, while it lasts."""
         try:
-            result = sync(self._retriever, wait=False, progress=self._stop_if_asked)
-            failures += [f"{name}: {cause}" for name, cause in result.failed.items()]
-            if result.added or result.updated or result.removed:
-                counts = result.added, result.updated, result.removed
-                log.info("Synced: %d added, %d updated, %d removed", *counts)
-            elif not (result.files or failures):
-                failures.append("the index has no files to sync; name some to the index command")
-            self._retriever.catch_up(progress=self._stop_if_asked)
-            self._metrics.last_sync.set_to_current_time()
+            self._stop_if_asked()
+            failures = job()
+        except _Stopped:
+            return
         except Exception as error:  # searches go on, and the next round tries again
-            failures.append(f"{type(error).__name__}: {error}")
-        return failures
+            failures = {f"{type(error).__name__}: {error}"}
+        for failure in sorted(failures - self._failures[name]):
+            log.error("%s failed: %s", name, failure)
+        self._failures[name] = failures
+
+    def _sync(self) -> set[str]:
+        result = sync(self._retriever, wait=False, progress=self._stop_if_asked)
+        self._metrics.last_sync.set_to_current_time()
+        counts = result.added, result.updated, result.removed
+        if any(counts):
+            log.info("Synced: %d added, %d updated, %d removed", *counts)
+        elif not (result.files or result.failed):
+            return {"the index has no files to sync; name some to the index command"}
+        return {f"{name}: {cause}" for name, cause in result.failed.items()}
+
+    def _embed(self) -> set[str]:
+        self._retriever.catch_up(progress=self._stop_if_asked)
+        return set()
 
     def _stop_if_asked(self, *progress: int) -> None:
-        if self.stopping.is_set():
+        if self._stopping.is_set():
             raise _Stopped
