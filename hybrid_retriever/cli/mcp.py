@@ -1,12 +1,6 @@
 """The `mcp` command."""
 
-from hybrid_retriever.cli.common import (
-    FilterOption,
-    IndexOption,
-    note_unknown_keys,
-    open_retriever,
-    parse_filters,
-)
+from hybrid_retriever.cli.common import FilterOption, IndexOption, open_retriever, parse_filters
 
 
 def mcp_command(index: IndexOption, filter: FilterOption = None) -> None:
@@ -23,5 +17,4 @@ def mcp_command(index: IndexOption, filter: FilterOption = None) -> None:
 
     tests = parse_filters(filter)
     with open_retriever(index) as retriever:
-        note_unknown_keys(retriever, tests)
         mcp_server(retriever, tests).run("stdio")

@@ -63,6 +63,14 @@ def keys_of(filter: Filter) -> set[str]:
     return {key for member in filter.members for key in keys_of(member)}
 
 
+def negated_keys(filter: Filter, is_negated: bool = False) -> set[str]:
+    """The keys of tests that keep documents out. A document without the key passes those."""
+    if isinstance(filter, Test):
+        return {filter.key} if is_negated else set()
+    is_negated ^= filter.operator == "$not"
+    return {key for member in filter.members for key in negated_keys(member, is_negated)}
+
+
 def denying_own_keys(filter: Filter, is_negated: bool = False) -> Filter:
     """A record's own `source` can keep it out of a filter on `source`, but never let it in."""
     if isinstance(filter, Group):

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 
 from hybrid_retriever.documents import Document, Hit
 from hybrid_retriever.errors import HybridRetrieverError, InputError, needs_extra
-from hybrid_retriever.filters.language import OPERATORS, Filter, Group, parse_filter
+from hybrid_retriever.filters.language import OPERATORS, Filter, Group, negated_keys, parse_filter
 from hybrid_retriever.filters.survey import MetadataKey
 from hybrid_retriever.metadata.notes import unpack
 from hybrid_retriever.scope import Searchable
@@ -35,6 +35,7 @@ PAGE_SIZE = 20_000
 PASSAGE_SIZE = 4_000
 METADATA_SIZE = 2_000
 TITLE_SIZE = 500
+ERROR_SIZE = 2_000
 KEYS_SIZE, VALUES_SIZE = 10_000, 1_000
 EXAMPLES, EXAMPLE_SIZE = 10, 100
 
@@ -131,12 +132,28 @@ class Contents(Answer):
 
 def mcp_server(retriever: Searchable, filter: Mapping[str, Any] | None = None) -> MCPServer:
     """A server that shows only the documents within `filter`. `run()` serves it over stdio."""
-    reader = retriever if filter is None else retriever.scoped(filter)
-    return ToolServer(lambda call: reader, told=HybridRetrieverError, lifespan=_guard_stdout)
+    reader = retriever if filter is None else checked_scope(retriever, filter)
+    return ToolServer(
+        lambda call: reader, public_errors=HybridRetrieverError, lifespan=_guard_stdout
+    )
+
+
+def checked_scope(retriever: Searchable, filter: Mapping[str, Any]) -> Searchable:
+    """A scope to serve. A key that no document has is refused where a misspelling would leak."""
+    scope = retriever.scoped(filter)
+    for key in sorted(negated_keys(parse_filter(filter))):
+        if not retriever.count({key: {"$exists": True}}):  # in an empty index too, which may fill
+            raise InputError(
+                f"no document has the key {key!r}, so the filter would hide nothing by it; check "
+                "its spelling, or first index a document that has it"
+            )
+    for key in retriever.unknown_keys(filter):
+        log.warning("No document has the key %r yet, so a scope shows none by it", key)
+    return scope
 
 
 def unknown_keys(reader: Searchable, filter: Mapping[str, Any] | None) -> list[str]:
-    """Those of a stranger's filter, which is refused if it is too long."""
+    """The keys of a caller's filter that no document has. Too long a filter is refused."""
     if not filter:
         return []
     if _tests_in(parse_filter(filter)) > MOST_TESTS:
@@ -145,22 +162,22 @@ def unknown_keys(reader: Searchable, filter: Mapping[str, Any] | None) -> list[s
 
 
 class ToolServer(MCPServer):
-    """`reader_for` says what a call may see. Only errors of the kind `told` reach the caller."""
+    """`reader_for` says what a call may see. Only `public_errors` are quoted to the caller."""
 
     def __init__(
         self,
         reader_for: Callable[[Context], Searchable],
-        told: type[HybridRetrieverError],
+        public_errors: type[HybridRetrieverError],
         lifespan: Any = None,
     ) -> None:
         super().__init__(
             "hybrid-retriever",
             instructions=INSTRUCTIONS,
-            log_level="WARNING",
+            log_level=None,  # or the SDK gives the host program a log handler
             lifespan=lifespan,
             subscriptions=False,  # nothing is ever announced, and a listener would wait for ever
         )
-        self._told = told
+        self._public_errors = public_errors
         tools = _Tools(reader_for)
         hints = ToolAnnotations(read_only_hint=True, idempotent_hint=True, open_world_hint=False)
         for tool in (tools.search, tools.context, tools.get, tools.describe):
@@ -176,8 +193,8 @@ class ToolServer(MCPServer):
         try:
             return await super().call_tool(name, arguments, context)
         except UnexpectedToolError as error:
-            if isinstance(error.__cause__, self._told):
-                raise ToolError(str(error.__cause__)[:METADATA_SIZE]) from None
+            if isinstance(error.__cause__, self._public_errors):
+                raise ToolError(str(error.__cause__)[:ERROR_SIZE]) from None
             log.error("%s failed: %r", name, error.__cause__)
             raise
 
@@ -244,7 +261,8 @@ class _Tools:
         reader = self._reader_for(call)
         count, keys = reader.count(), reader.metadata_keys()
         step = max(1, count // EXAMPLES)
-        documents = filter(None, map(reader.get, islice(reader.ids(), 0, step * EXAMPLES, step)))
+        spread_ids = islice(reader.ids(), 0, step * EXAMPLES, step)
+        documents = filter(None, map(reader.get, spread_ids))
         shown = _as_many_as_fit(map(_filter_key, keys), KEYS_SIZE)
         return Contents(
             documents=count,
@@ -269,7 +287,7 @@ def _tests_in(filter: Filter) -> int:
 def _remarks(reader: Searchable, filter: Mapping[str, Any] | None) -> dict[str, Any]:
     """Take them before a search, which may see fewer passages pending."""
     keys = ", ".join(f"{key!r:.60}" for key in unknown_keys(reader, filter))
-    warning = keys and f"no document has the metadata key {keys}; `describe` lists the keys"
+    warning = f"no document has the metadata key {keys}; `describe` lists the keys" if keys else ""
     return {"warning": warning, "pending": reader.pending(filter)}
 
 
@@ -285,7 +303,8 @@ def _as_many_as_fit(items: Iterable[Part], room: int) -> list[Part]:
 
 def _filter_key(found: MetadataKey) -> FilterKey:
     fits = len(to_json(found.values)) <= VALUES_SIZE
-    return FilterKey(**found._replace(values=found.values if fits else [])._asdict())
+    values = found.values if fits else []
+    return FilterKey(key=found.key, documents=found.documents, kinds=found.kinds, values=values)
 
 
 def _found(hit: Hit) -> Found:

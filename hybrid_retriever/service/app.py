@@ -45,7 +45,7 @@ def service_app(
     reranker: Any,
     metrics: ServiceMetrics,
 ) -> ASGIApp:
-    tools = ToolServer(lambda call: _reader(call.request_context.request), told=InputError)
+    tools = ToolServer(lambda call: _reader(call.request_context.request), public_errors=InputError)
     # With no sessions, each call stands on its own token. No `host` leaves that check to the gate.
     mcp = tools.streamable_http_app(stateless_http=True, json_response=True, host="")
 
@@ -85,9 +85,8 @@ def service_app(
     schema = app.openapi()  # which the app keeps
     if callers.need_tokens:
         _declare_tokens(schema)
-    return Gate(
-        app, callers, hosts, metrics, {*schema["paths"], "/openapi.json", "/metrics", "/mcp"}
-    )
+    paths = {*schema["paths"], "/openapi.json", "/metrics", "/mcp"}
+    return Gate(app, callers, hosts, metrics, paths)
 
 
 class _Routes:
@@ -158,8 +157,11 @@ class _Routes:
 
         def work() -> Response:
             filter = body.get("filter")
-            remarks: dict[str, Any] = {"unknown_keys": unknown_keys(reader, filter)}
-            remarks["pending"] = reader.pending(filter)  # first, as the search may see fewer
+            # Before the search, which may see fewer passages pending.
+            remarks = {
+                "unknown_keys": unknown_keys(reader, filter),
+                "pending": reader.pending(filter),
+            }
             return _json(call(**body), **{name: each for name, each in remarks.items() if each})
 
         return await asyncio.to_thread(work)
@@ -204,7 +206,8 @@ def _mistake(error: Mapping[str, Any]) -> str:
     if error["type"] == "json_invalid":
         return f"the body is not valid JSON: {error['ctx']['error']}"
     field = ".".join(map(str, error["loc"][1:])) or "the body"
-    return f"{field}: {'unknown field' if error['type'] == 'extra_forbidden' else error['msg']}"
+    problem = "unknown field" if error["type"] == "extra_forbidden" else error["msg"]
+    return f"{field}: {problem}"
 
 
 def _declare_tokens(schema: dict[str, Any]) -> None:

@@ -77,7 +77,8 @@ class Gate:
         if path in PUBLIC or scope["method"] != "POST":  # it answers even under overload
             return await self._app(scope, receive, send)
         # A page of another site can post a form or plain text, but no JSON without our consent.
-        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        media_type = headers.get("content-type", "").partition(";")[0]
+        if media_type.strip().lower() != "application/json":
             raise HTTPException(415, "send JSON, with Content-Type: application/json")
         if self._open >= MOST_REQUESTS:
             raise HTTPException(503, "too many requests are waiting", {"Retry-After": "1"})
@@ -117,7 +118,7 @@ def refusal(status: int, message: str, headers: Mapping[str, str] | None = None)
 
 def _name_in(authority: str) -> str:
     match = AUTHORITY.fullmatch(authority.lower())
-    return match[1] or match[2] if match else ""
+    return (match[1] or match[2]) if match else ""
 
 
 async def _with_whole_body(receive: Receive, headers: Headers, most: int) -> Receive:

@@ -46,7 +46,8 @@ def serve(
     if (allow_hosts or not is_local) and not callers.need_tokens:
         raise InputError("other machines could read this index, so it needs tokens; see --tokens")
     # With tokens a page gains nothing by a false name, and a container does not know its own.
-    hosts = [host, *limits.texts("allow_hosts", allow_hosts)] if allow_hosts or is_local else None
+    checks_host = is_local or bool(allow_hosts)
+    hosts = [host, *limits.texts("allow_hosts", allow_hosts)] if checks_host else None
     metrics = ServiceMetrics()
     config = uvicorn.Config(
         service_app(retriever, callers, hosts, rerank, metrics),

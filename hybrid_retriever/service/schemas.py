@@ -6,7 +6,7 @@ import operator
 from types import UnionType
 from typing import Annotated, Any, NotRequired, Required, get_args, get_origin, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, create_model, with_config
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, with_config
 from typing_extensions import TypedDict  # pydantic refuses that of Python 3.11
 
 from hybrid_retriever.context.sources import Context, Source
@@ -18,7 +18,13 @@ from hybrid_retriever.search.request import Mode, Unit
 MOST_HITS = 100
 MOST_LISTS = 8  # of phrases, phrasings or boosts
 
-Id = Annotated[str, Field(min_length=1)]
+
+def _number_as_text(id: Any) -> Any:
+    return str(id) if type(id) is int else id
+
+
+IdText = Annotated[str, Field(min_length=1)]
+Id = Annotated[IdText, BeforeValidator(_number_as_text, json_schema_input_type=IdText | int)]
 HitCount = Annotated[int, Field(ge=1, le=MOST_HITS)]
 Texts = Annotated[list[QueryText], Field(max_length=MOST_LISTS)]
 Weight = Annotated[float, Field(ge=0, le=1e6)]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from hybrid_retriever.base import Retriever
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.integrations.mcp import checked_scope
 from hybrid_retriever.scope import Searchable
 
 SHORTEST_TOKEN = 16
@@ -17,15 +18,15 @@ KEYS = ("token", "scope", "write")
 
 class Caller(NamedTuple):
     reader: Searchable
-    is_scoped: bool
-    may_write: bool
+    is_scoped: bool = False
+    may_write: bool = False
 
 
 class Callers:
     """`tokens` is the JSON of a tokens file. With None, anyone is a caller who sees everything."""
 
     def __init__(self, retriever: Retriever, tokens: str | None, writable: bool) -> None:
-        self._anyone = Caller(retriever, False, writable) if tokens is None else None
+        self._anyone = Caller(retriever, may_write=writable) if tokens is None else None
         self._by_digest: dict[bytes, Caller] = {}
         for number, entry in enumerate([] if tokens is None else _entries(tokens), 1):
             try:
@@ -51,7 +52,8 @@ class Callers:
         return found[0] if found and scheme.lower() == "bearer" else None
 
     def _enrol(self, retriever: Retriever, entry: dict[str, Any], writable: bool) -> None:
-        for key in entry.keys() - KEYS:
+        if unknown := entry.keys() - KEYS:
+            key = min(unknown)
             shown = f" {key!r}" if len(key) < SHORTEST_TOKEN else ""  # it may be a misplaced token
             raise InputError(f"unknown key{shown}; use {', '.join(KEYS)}")
         token, writes = entry.get("token"), entry.get("write", False)
@@ -61,13 +63,11 @@ class Callers:
             raise InputError("it is listed twice")
         if not isinstance(writes, bool):
             raise InputError('"write" must be true or false')
-        caller = Caller(retriever, False, writable and writes)
+        caller = Caller(retriever, may_write=writable and writes)
         if "scope" in entry:  # even if it is null or empty, which is refused
             if writes:
                 raise InputError("a token with a scope cannot write, as all scopes share the ids")
-            caller = Caller(retriever.scoped(entry["scope"]), True, False)
-            if unknown := retriever.unknown_keys(entry["scope"]):  # with $ne, it would hide nothing
-                raise InputError(f"no document has its scope's key {unknown[0]!r}; is it misspelt?")
+            caller = Caller(checked_scope(retriever, entry["scope"]), is_scoped=True)
         self._by_digest[_digest(token)] = caller
 
 

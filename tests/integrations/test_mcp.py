@@ -1,4 +1,5 @@
 import json
+import logging
 import subprocess
 import sys
 from datetime import date
@@ -65,7 +66,6 @@ def test_what_a_library_prints_stays_off_the_wire():
     program = """
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.integrations.mcp import mcp_server
-from hybrid_retriever.readers import read
 class Noisy(HybridRetriever):
     def get(self, id):
         print("noise")
@@ -168,6 +168,46 @@ async def test_the_adapters_notes_are_not_shown(retriever):
 def test_a_bad_fixed_filter_is_refused_before_serving(retriever, filter):
     with pytest.raises(HybridRetrieverError, match="filter"):
         mcp_server(retriever, filter)
+
+
+@pytest.mark.parametrize("notes", [NOTES, []])
+@pytest.mark.parametrize(
+    "filter",
+    [
+        {"tennant": {"$ne": "bolt"}},
+        {"tennant": {"$nin": ["bolt"]}},
+        {"tennant": {"$exists": False}},
+        {"tennant": {"$not": {"$gt": "b"}}},
+        {"$or": [ACME, {"$not": {"tennant": "bolt"}}]},
+    ],
+)
+def test_a_fixed_filter_may_not_deny_by_an_unknown_key(notes, filter):
+    retriever = HybridRetriever(model=None)
+    retriever.add(notes)
+    with pytest.raises(HybridRetrieverError, match="'tennant'"):
+        mcp_server(retriever, filter)
+
+
+@pytest.mark.parametrize("filter", [{"team": "ops"}, {"$not": {"team": {"$ne": "ops"}}}])
+async def test_a_fixed_filter_may_allow_by_a_key_that_is_yet_to_come(retriever, filter, caplog):
+    async with Client(mcp_server(retriever, filter)) as client:
+        assert "'team'" in caplog.text
+        assert (await call(client, "describe"))["examples"] == []
+        retriever.add({"id": "o1", "text": "On call.", "metadata": {"team": "ops"}})
+        assert (await call(client, "describe"))["examples"] == ["o1"]
+
+
+def test_the_command_refuses_a_filter_that_would_hide_nothing(tmp_path, capsys):
+    HybridRetriever(tmp_path, model=None).add(NOTES)
+    assert run(["mcp", "--index", str(tmp_path), "--filter", "tennant!=bolt"]) == 1
+    assert "would hide nothing" in capsys.readouterr().err
+
+
+def test_the_programs_logging_is_left_alone(retriever, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(logging.root, "handlers", [])
+        mcp_server(retriever)
+        assert logging.root.handlers == []
 
 
 def test_a_mistyped_path_makes_no_folder(tmp_path, capsys):

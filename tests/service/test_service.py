@@ -20,6 +20,7 @@ import pytest
 import spellchecker
 import uvicorn
 from conftest import WordEncoder
+from embeddings_server import EmbeddingsServer, error
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from prometheus_client.parser import text_string_to_metric_families
@@ -168,6 +169,8 @@ def test_answers_are_the_librarys_and_fit_the_schema(local, call, body):
         ("/search", "[" * 100_000, 400, "body"),
         ("/search", None, 405, "Not Allowed"),
         ("/get", {"id": "missing"}, 404, "no document"),
+        ("/get", {"id": True}, 422, "id: "),
+        ("/get", {"id": 1.5}, 422, "id: "),
         ("/add", {"documents": []}, 403, "--writable"),
         ("/delete", {"ids": ["a1"]}, 403, "--writable"),
         ("/docs", None, 404, "Not Found"),
@@ -238,6 +241,22 @@ def test_only_a_writer_writes(guarded):
     assert guarded.ok("/delete", {"ids": ["c1"]}, WRITER) == {"deleted": 1}
     assert len(guarded.retriever) == len(NOTES)
     assert not Callers(guarded.retriever, TOKENS, False).identify(f"Bearer {WRITER}").may_write
+
+
+def test_a_whole_number_is_an_id(guarded):
+    guarded.ok("/add", {"documents": [{"id": 17, "text": "Kiln"}]}, WRITER)
+    assert guarded.ok("/get", {"id": 17}, READER)["id"] == "17"
+    assert guarded.ok("/delete", {"ids": [17]}, WRITER) == {"deleted": 1}
+    jsonschema.validate({"id": 17}, guarded.ok("/openapi.json")["components"]["schemas"]["GetBody"])
+
+
+def test_a_tenant_may_have_a_token_before_it_has_documents():
+    retriever = HybridRetriever(model=None)
+    retriever.add("A note of no tenant.")
+    acme = Callers(retriever, TOKENS, writable=False).identify(f"Bearer {ACME}").reader
+    assert list(acme.ids()) == []
+    retriever.add(NOTES)
+    assert list(acme.ids()) == ["a1", "a2"]
 
 
 def test_metrics_time_each_stage_and_need_an_unscoped_token(guarded):
@@ -342,9 +361,9 @@ def test_a_faults_details_go_to_the_log_alone(kind, status, caplog):
     ],
 )
 def test_bad_tokens_refuse_to_start_and_are_not_shown(local, tokens):
-    with pytest.raises(InputError, match="token") as error:
+    with pytest.raises(InputError, match="token") as raised:
         Callers(local.retriever, tokens, writable=True)
-    assert ACME not in str(error.value)
+    assert ACME not in str(raised.value)
 
 
 @pytest.mark.parametrize("options", [{"host": "0.0.0.0"}, {"allow_hosts": ["kb.test"]}])
@@ -352,6 +371,40 @@ def test_other_machines_are_never_served_without_tokens(local, options, monkeypa
     monkeypatch.delattr(socket, "create_server")
     with pytest.raises(InputError, match="needs tokens"):
         serve(local.retriever, **options)
+
+
+def test_files_are_synced_while_the_model_hangs(tmp_path, monkeypatch, request, caplog):
+    server, asked, answer = EmbeddingsServer(), threading.Event(), threading.Event()
+    request.addfinalizer(server.stop)
+    request.addfinalizer(answer.set)
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    (tmp_path / "gone.md").write_text("Otters.")
+    (tmp_path / "moved.md").write_text("---\ntenant: acme\n---\nVoles.")
+    retriever, metrics = HybridRetriever(model="openai:words", language="english"), ServiceMetrics()
+    sync(retriever, tmp_path)
+
+    def hang_and_fail(inputs):
+        asked.set()
+        answer.wait()
+        return error(400, "no")
+
+    def texts():
+        return {hit.text for hit in retriever.search("otters voles mink", mode="sparse")}
+
+    server.fault = hang_and_fail
+    (tmp_path / "first.md").write_text("Beavers.")
+    with kept_in_sync(retriever, 0.01, metrics):
+        eventually(asked.is_set)
+        (tmp_path / "gone.md").unlink()
+        (tmp_path / "moved.md").write_text("---\ntenant: bolt\n---\nVoles.")
+        (tmp_path / "second.md").write_text("Mink.")
+        eventually(lambda: retriever.count({"tenant": "bolt"}))
+        eventually(lambda: "Mink." in texts() and "Otters." not in texts())
+        answer.set()
+        eventually(lambda: metrics.registry.get_sample_value("hybrid_retriever_sync_failures"))
+        server.fault = lambda inputs: None
+        eventually(lambda: not retriever.pending())
+    assert len([each for each in caplog.messages if each.startswith("Embedding failed")]) == 1
 
 
 def test_a_failed_sync_is_logged_once_and_tried_again(tmp_path, caplog):
@@ -371,7 +424,7 @@ def test_a_failed_sync_is_logged_once_and_tried_again(tmp_path, caplog):
         (tmp_path / "away" / "b.txt").write_text("Beavers.")
         (tmp_path / "away").rename(folder)
         eventually(lambda: len(retriever) == 2 and not metric("sync_failures"))
-    assert not retriever.pending()
+        eventually(lambda: not retriever.pending())
     assert len([each for each in caplog.messages if "cannot be found" in each]) == 1
 
 
