@@ -40,12 +40,10 @@ def whole_url(file_url: str, own_url: object) -> str:
 
 def _address(metadata: Mapping[str, Any], is_text_file: bool) -> str:
     """A `url`, or else a `source` that is on the web, or the file that a reader named."""
-    url, source, own_source = (_text(metadata, key) for key in ("url", "source", "own_source"))
+    url, source = _text(metadata, "url"), _text(metadata, "source")
     is_path_in_site = is_text_file and "://" not in url  # as front matter has it
     if url and not SCRIPT.match(url) and not is_path_in_site:
         return quote(url, safe=URL_SYNTAX)
-    if not is_text_file and WEB_ADDRESS.match(own_source):
-        source = own_source
     if WEB_ADDRESS.match(source):
         return quote(source, safe=URL_SYNTAX)
     return quote(source) if "format" in metadata else ""

@@ -72,7 +72,7 @@ def negated_keys(filter: Filter, is_negated: bool = False) -> set[str]:
 
 
 def denying_own_keys(filter: Filter, is_negated: bool = False) -> Filter:
-    """A record's own `source` can keep it out of a filter on `source`, but never let it in."""
+    """A record's own `folder` can keep it out of a filter on `folder`, but never let it in."""
     if isinstance(filter, Group):
         is_negated ^= filter.operator == "$not"
         members = (denying_own_keys(member, is_negated) for member in filter.members)

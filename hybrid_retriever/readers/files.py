@@ -5,7 +5,7 @@ import functools
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
@@ -126,13 +126,15 @@ class File:
         """The whole file as one document, unless it is blank."""
         if text.strip():
             title = title.strip()[: limits.TITLE_CHARACTERS] or self.name.split("/")[-1]
-            yield Document(text, self.name, title, self.metadata(format, own), markup=markup)
+            metadata = self.metadata(format, own or {}, fixed=FILE_KEYS)
+            yield Document(text, self.name, title, metadata, markup=markup)
 
-    def metadata(self, format: str, own: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """With its `own` keys, of which none can pass for its place or for its labels."""
-        own = own or {}
+    def metadata(
+        self, format: str, own: Mapping[str, Any], fixed: Collection[str] = ("folder",)
+    ) -> dict[str, Any]:
+        """With its `own` keys, of which none can pass for a `fixed` one or for a label."""
         metadata = {"source": self.name, "format": format, "folder": folders_of(self.name)}
-        taken = FILE_KEYS.union(map(stem, self.labels))
+        taken = {*fixed, *map(stem, self.labels)}
         for key, value in own.items():
             name = key
             while stem(name) in taken or (name != key and name in own):

@@ -14,7 +14,7 @@ PROSE = re.compile(r"^\w", re.MULTILINE)  # unlike a badge, a comment or a direc
 
 def read_text(file: File, format: str) -> Items:
     text = without_pictures(file.text())
-    syntax = syntax_of(Document(text, metadata=file.metadata(format)))
+    syntax = syntax_of(Document(text, metadata=file.metadata(format, {})))
     fields, end = front_matter(text)
     title = fields.pop("title") if isinstance(fields.get("title"), str) else ""
     return file.document(text, format, title or opening_title(text[end:], syntax), own=fields)

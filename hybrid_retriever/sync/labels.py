@@ -27,10 +27,13 @@ class SourceLabels(NamedTuple):
     metadata: str = NO_METADATA  # encoded, or BY_FUNCTION
     base_url: str = ""
 
-    def keys_lost_to(self, new: "SourceLabels") -> list[str]:
-        if BY_FUNCTION in (self.metadata, new.metadata):
-            return []
-        return sorted(decode_metadata(self.metadata).keys() - decode_metadata(new.metadata).keys())
+    def updated(self, given: dict[str, str]) -> "SourceLabels":
+        """A mapping adds to the last one: a key that it leaves out may be an access list."""
+        new = self._replace(**given)
+        if BY_FUNCTION in (self.metadata, new.metadata) or new.metadata == NO_METADATA:
+            return new
+        both = overlaid(decode_metadata(self.metadata), decode_metadata(new.metadata))
+        return new._replace(metadata=encode_metadata(both))
 
 
 def checked_labels(metadata: Metadata | None, base_url: str | None) -> dict[str, str]:
@@ -48,7 +51,7 @@ def checked_labels(metadata: Metadata | None, base_url: str | None) -> dict[str,
 
 
 class Labeller:
-    """SourceLabels the files of one source. `layers` are those around it, then its own, by root."""
+    """Labels the files of one source. `layers` are those around it, then its own, by root."""
 
     def __init__(
         self,

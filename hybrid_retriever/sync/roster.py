@@ -48,10 +48,7 @@ class Roster:
     def add_labels(self, names: Iterable[str], given: dict[str, str]) -> None:
         for name in names:
             source = self.sources[name]
-            labels = source.labels._replace(**given)
-            if lost := source.labels.keys_lost_to(labels):
-                log.warning("The new metadata of %s no longer has %s", name, ", ".join(lost))
-            self.sources[name] = source._replace(labels=labels)
+            self.sources[name] = source._replace(labels=source.labels.updated(given))
 
     def layers(self, source: SyncedSource) -> list[tuple[Path, SourceLabels]]:
         """The labels of the sources around it, outermost first, and its own."""

@@ -57,7 +57,7 @@ def restrict(retriever, id):
     retriever.add(replace(document, metadata=document.metadata | HR))
 
 
-def test_a_mapping_is_remembered_until_it_is_changed_or_cleared(retriever, encoder, caplog):
+def test_a_mapping_is_remembered_until_it_is_changed_or_cleared(retriever, encoder):
     sync(retriever, "docs", metadata=HR)
     write({"docs/new.md": "x new"})
     retriever.reindex(passage_tokens=100)
@@ -65,10 +65,10 @@ def test_a_mapping_is_remembered_until_it_is_changed_or_cleared(retriever, encod
     assert visible(retriever) == set()
     encoder.documents.clear()
     assert sync(retriever, "docs", metadata=STAFF).updated == 3
-    assert retriever.count(STAFF) == 3
+    sync(retriever, "docs", metadata={"language": "en"})
+    assert retriever.count({**STAFF, "language": "en"}) == 3
     sync(retriever, "docs", metadata={})
     assert retriever.count({"access": {"$exists": True}}) == 0
-    assert "no longer has access" in caplog.text
     assert encoder.documents == []
 
 
@@ -128,7 +128,6 @@ def test_one_tenant_is_not_given_the_metadata_of_another(retriever):
         ({"metadata": {"access": "all"}}, {"access": "all"}),
         ({"acl.groups": "all"}, {"acl.groups": "all"}),
         ({"folder": "public"}, {"folder": "public"}),
-        ({"Source": "public.md"}, {"source": "public.md"}),
         ({"folder": "public"}, {"folder": {"$ne": "docs"}}),
     ],
 )
@@ -138,6 +137,13 @@ def test_a_file_cannot_widen_who_sees_it(retriever, own, filter):
     result = sync(retriever, "docs", metadata=HR | {"acl": {"groups": ["hr"]}})
     assert (len(retriever), retriever.count(filter), visible(retriever)) == (4, 0, set())
     assert "stored as 'own_" in result.notes["docs/b.jsonl"][0]
+
+
+def test_front_matter_cannot_pass_for_another_file(retriever):
+    write({"docs/a.md": "---\nSource: public.md\n---\nx"})
+    sync(retriever, "docs")
+    assert retriever.count({"source": "public.md"}) == 0
+    assert retriever.get("docs/a.md").metadata["own_Source"] == "public.md"
 
 
 def test_what_is_kept_of_a_broken_file_gets_the_new_metadata(retriever):
