@@ -29,7 +29,9 @@ INTERFACES = {
     "llama-index": (interfaces.llama_index, "llama_index", 3),
     "haystack": (interfaces.haystack, "haystack", 3),
     "mcp": (interfaces.mcp, "mcp", 3),
+    "service": (interfaces.service, "fastapi", 3),
 }
+LONG = 3  # seconds; such a job needs no warming up, and is run once
 LEAST_DOCUMENTS = 10
 MOST_QUESTIONS = 100
 
@@ -59,7 +61,9 @@ def measure(space: Workspace, interface: str, skipped: Sequence[str]) -> dict[st
     with start(space) as jobs:
         for name, job in jobs.items():
             if name not in skipped:
-                timed = in_turns({name: job}, range(1, rounds + 1), warm_up=[0])[name]
+                timed = in_turns({name: job}, [0])[name]
+                if timed.seconds[0] < LONG:
+                    timed = in_turns({name: job}, range(1, rounds + 1))[name]
                 if not all(timed.results):
                     raise RuntimeError(f"{name} through {interface} gave no result")
                 costs[name] = timed.median_ms
@@ -71,7 +75,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.features", description=__doc__)
     add = parser.add_argument
     add("folder", type=Path, help="a BEIR folder, for its documents")
-    add("--sizes", nargs="+", type=int, default=[20, 2000], metavar="N", help="default: 20 2000")
+    add("--sizes", nargs="+", type=int, default=[1000], metavar="N", help="default: 1000")
     add("--only", nargs="+", choices=installed, default=installed, help="interfaces to time")
     add("--no-rerank", action="store_true", help="it needs a second model")
     add("--model", default=MINILM, help="default: %(default)s")

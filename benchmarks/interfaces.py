@@ -1,14 +1,16 @@
 """Each interface's way to do each feature. A job takes its round's number, and gives a result."""
 
+import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
-from benchmarks.processes import COMMAND, run
+from benchmarks.processes import COMMAND, run, serving
 from hybrid_retriever import Document, HybridRetriever, evaluate, tune
 from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.readers import read
@@ -22,6 +24,7 @@ Jobs = dict[str, Callable[[int], object]]
 # With no model, or the encoder's time would hide the interface's.
 INDEX_ALL = "index all, keywords only"
 K = 10
+SCOPE = {"source": {"$lt": "files/5"}}  # about half
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,12 @@ def python(space: Workspace) -> Iterator[Jobs]:
         "delete one": lambda n: retriever.delete(f"new-{n}"),
         "sync, no change": lambda _: sync(retriever).files,
         "sync, one file changed": sync_edit,
+        "list all": lambda _: list(retriever.ids()),
+        "get": lambda n: retriever.get(answers[n]),
+        "metadata keys": lambda _: retriever.metadata_keys(),
         "search": lambda n: retriever.search(questions[n], K),
+        "search with typos": lambda n: retriever.search(questions[n].replace("e", "ee"), K),
+        "search in a scope": lambda n: retriever.scoped(SCOPE).search(questions[n], K),
         "rerank": lambda n: retriever.search(questions[n], K, rerank=True),
         "context": lambda n: retriever.context(questions[n]).text,
         "explain": lambda n: str(retriever.explain(questions[n], answers[n])),
@@ -91,6 +99,9 @@ def command(space: Workspace) -> Iterator[Jobs]:
         INDEX_ALL: lambda n: call("index", root / "files", "--model", "none", index=f"command-{n}"),
         "sync, no change": lambda _: call("index"),
         "sync, one file changed": sync_edit,
+        "list all": lambda _: call("list"),
+        "get": lambda n: call("get", space.documents[n].id),
+        "metadata keys": lambda _: call("list", "--keys"),
         "search": lambda n: call("search", "--", questions[n]),
         "rerank": lambda n: call("search", "--rerank", "--", questions[n]),
         "context": lambda n: call("context", "--", questions[n]),
@@ -166,8 +177,38 @@ def mcp(space: Workspace) -> Iterator[Jobs]:
             return not result.is_error and result.structured_content[field]
 
         yield {
+            "get": lambda n: call("get", "text", id=space.documents[n].id),
+            "metadata keys": lambda _: call("describe", "keys"),
             "search": lambda n: call("search", "hits", query=space.questions[n], k=K),
             "context": lambda n: call("context", "text", query=space.questions[n]),
+        }
+
+
+@contextmanager
+def service(space: Workspace) -> Iterator[Jobs]:
+    """Round trips on loopback to the `serve` command, over one connection."""
+    questions, words = space.questions, ["--index", str(space.root / "index"), "--writable"]
+    with serving(*words) as port, closing(HTTPConnection("127.0.0.1", port)) as connection:
+
+        def call(route: str, field: str, **body: object) -> object:
+            connection.request(
+                "POST", route, json.dumps(body), {"Content-Type": "application/json"}
+            )
+            return json.load(connection.getresponse()).get(field)
+
+        def upsert(round: int) -> object:
+            document = {"id": f"served-{round}", "text": space.fresh("service", round)}
+            return call("/add", "added", documents=[document])
+
+        yield {
+            "upsert one": upsert,
+            "delete one": lambda n: call("/delete", "deleted", ids=[f"served-{n}"]),
+            "get": lambda n: call("/get", "text", id=space.documents[n].id),
+            "search": lambda n: call("/search", "hits", query=questions[n], k=K),
+            "context": lambda n: call("/context", "text", query=questions[n]),
+            "explain": lambda n: call(
+                "/explain", "summary", query=questions[n], id=space.documents[n].id
+            ),
         }
 
 

@@ -2,11 +2,14 @@
 
 import functools
 import os
+import re
 import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks import worker
@@ -25,6 +28,24 @@ def run(*command: object, **environment: str) -> subprocess.CompletedProcess[str
     if done.returncode:
         raise RuntimeError(f"{' '.join(words)} failed:\n{done.stderr}")
     return done
+
+
+@contextmanager
+def serving(*options: str) -> Iterator[int]:
+    """The `serve` command, on a free port. It fails if the service did, or logged a failure."""
+    with tempfile.NamedTemporaryFile("w") as output:
+        log = Path(output.name)
+        with subprocess.Popen([COMMAND, "serve", "--port=0", *options], stderr=output) as process:
+            try:
+                while not (ready := re.search(r"Ready at .*:(\d+)\n", log.read_text())):
+                    if process.poll() is not None:
+                        raise RuntimeError(log.read_text())
+                    time.sleep(0.1)
+                yield int(ready[1])
+            finally:
+                process.terminate()
+        if process.returncode or "failed" in log.read_text():
+            raise RuntimeError(log.read_text())
 
 
 def start(data: Collection) -> Iterator[Row]:

@@ -9,9 +9,7 @@ import argparse
 import asyncio
 import itertools
 import json
-import re
 import secrets
-import subprocess
 import sys
 import tempfile
 import threading
@@ -26,6 +24,7 @@ import numpy as np
 from pydantic_core import from_json
 
 from benchmarks.collection import Collection
+from benchmarks.processes import serving
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.service.metrics import ServiceMetrics
 from hybrid_retriever.service.refreshing import kept_in_sync
@@ -50,7 +49,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         files = build(work, collection.texts[: given.documents], given.model)
-        with serving(work) as (port, tokens), editing(files, f"{EDITED}a"):
+        tokens = {tenant: secrets.token_urlsafe() for tenant in TENANTS}
+        entries = [{"token": tokens[tenant], "scope": {"tenant": tenant}} for tenant in TENANTS]
+        (work / "tokens.json").write_text(json.dumps(entries))
+        words = ["--index", f"{work}/kb", "--tokens", f"{work}/tokens.json"]
+        with serving(*words, f"--sync-every={SYNC_EVERY}") as port, editing(files, f"{EDITED}a"):
             load = Load(port, queries, given.seconds)
             served = asyncio.run(load.run(tokens, given.clients))
             served_edits = edits_seen(work, f"{EDITED}a")
@@ -98,27 +101,6 @@ def edits_seen(work: Path, word: str) -> int:
     """A rate that was won by starving the sync would show here."""
     with HybridRetriever(work / "kb") as retriever:
         return len(retriever.search(word, 10_000, mode="sparse", unit="document", typos=False))
-
-
-@contextmanager
-def serving(work: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    tokens = {tenant: secrets.token_urlsafe() for tenant in TENANTS}
-    entries = [{"token": token, "scope": {"tenant": tenant}} for tenant, token in tokens.items()]
-    (work / "tokens.json").write_text(json.dumps(entries))
-    command = [sys.executable, "-m", "hybrid_retriever", "serve", "--index", f"{work}/kb"]
-    command += ["--port", "0", "--tokens", f"{work}/tokens.json", "--sync-every", str(SYNC_EVERY)]
-    log = work / "log.txt"
-    with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
-        try:
-            while not (ready := re.search(r"Ready at .*:(\d+)\n", log.read_text())):
-                if process.poll() is not None:
-                    sys.exit(log.read_text())
-                time.sleep(0.1)
-            yield int(ready[1]), tokens
-        finally:
-            process.terminate()
-    if process.returncode or "failed" in log.read_text():
-        sys.exit(log.read_text())
 
 
 class Load:
