@@ -27,6 +27,8 @@ from hybrid_retriever.cluster import ClusterRetriever
 from hybrid_retriever.cluster.layout import shard_of
 from hybrid_retriever.cluster.link import Call
 from hybrid_retriever.errors import InputError, ModelError, StorageError
+from hybrid_retriever.evaluation import Quote, compare_models
+from hybrid_retriever.evaluation.sampling import sample_documents
 
 WORDS = [f"w{number}" for number in range(150)]
 QUERIES = ["w0 w1", "w3 w40 w7", "w149", "absent", "", "w2 tieed"]
@@ -265,8 +267,12 @@ def test_the_other_calls_answer_as_a_single_index(three, single):
         assert three.context("w3 w40", 400, **options) == single.context("w3 w40", 400, **options)
     for id in (single.search("w3 w40")[0].id, "d2", "absent"):
         assert three.explain("w3 w40", id) == single.explain("w3 w40", id)
-    labelled = {"q": "w3 d7"}, {"q": {"d7": 1, "d8": 1}}
+    assert three.explain("w3", "d7", passage="d7") == single.explain("w3", "d7", passage="d7")
+    labelled = {"q": "w3 d7"}, {"q": {"d7": Quote("d7"), "d8": 1}}
     assert str(evaluate(three, *labelled)) == str(evaluate(single, *labelled))
+    contests = [compare_models(each, *labelled, [None]) for each in (three, single)]
+    assert contests[0].entrants[0][:4] == contests[1].entrants[0][:4]
+    assert sample_documents(three, ["d7"], 900) == sample_documents(single, ["d7"], 900)
 
 
 def test_a_plain_search_takes_four_round_trips(three, monkeypatch):
