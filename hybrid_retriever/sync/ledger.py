@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hybrid_retriever.errors import InputError
 from hybrid_retriever.metadata.encoding import decode_metadata
 from hybrid_retriever.store.catalogue import AMONG, Catalogue
 from hybrid_retriever.sync.labels import SourceLabels
@@ -125,6 +126,16 @@ class Ledger:
     def claims(self, ids: Sequence[str]) -> dict[str, Claim]:
         rows = self._read(f"SELECT * FROM source_ids WHERE id {AMONG}", json.dumps(ids))
         return {id: Claim(file, run) for id, file, run in rows}
+
+    def refuse_synced(self, ids: Iterable[str]) -> None:
+        """For a write that a sync would undo."""
+        if self.sources() and (claims := self.claims(list(ids))):
+            id = min(claims)
+            raise InputError(
+                f"{id!r} comes from the file {claims[id].file}, and the next sync would bring it "
+                "back as it is there; change, remove or --exclude the file and run `index`, or "
+                "`forget` its source; nothing was changed"
+            )
 
     def claim(self, claims: dict[str, Claim]) -> None:
         files = {(claim.file,) for claim in claims.values()}
