@@ -103,12 +103,14 @@ def delete_command(
       hybrid-retriever delete ticket-17 ticket-18 --index kb
       hybrid-retriever delete --filter tenant=acme --index kb
     """
+    from hybrid_retriever.sync.ledger import Ledger
+
     tests = parse_filters(filter)
     if bool(ids) == bool(tests):
         raise _refusal("give either ids or --filter")
     with open_retriever(index) as retriever:
         chosen = _matching(retriever, tests) if tests else _existing(retriever, ids or [])
-        _refuse_synced(retriever, chosen)
+        Ledger(retriever.catalogue()).refuse_synced(chosen)
         if tests and chosen and not yes:
             _confirm(chosen, len(retriever))
             # The answer may have taken hours. Only what was offered, and still matches, may go.
@@ -127,18 +129,6 @@ def _existing(retriever: "HybridRetriever", ids: list[str]) -> list[str]:
     if missing := set(ids) - retriever.present(ids):
         raise _refusal(f"no document has the id {min(missing)!r}")
     return ids
-
-
-def _refuse_synced(retriever: "HybridRetriever", ids: list[str]) -> None:
-    from hybrid_retriever.sync.ledger import Ledger
-
-    ledger = Ledger(retriever.catalogue())
-    if claims := ledger.sources() and ledger.claims(ids):
-        id = min(claims)
-        raise _refusal(
-            f"{id!r} comes from the file {claims[id].file}, and the next `index` would bring it "
-            "back; change, remove or --exclude the file and run `index`, or `forget` its source"
-        )
 
 
 def _confirm(ids: list[str], total: int) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
@@ -21,12 +21,14 @@ from hybrid_retriever.errors import InputError, ModelError, StorageError
 from hybrid_retriever.integrations.mcp import ToolServer, unknown_keys
 from hybrid_retriever.parallel import cores
 from hybrid_retriever.plain import plain
+from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.scope import Searchable
 from hybrid_retriever.service import schemas
 from hybrid_retriever.service.gate import Gate, refusal
 from hybrid_retriever.service.metrics import ServiceMetrics
 from hybrid_retriever.service.tokens import Callers
 from hybrid_retriever.stages import stage
+from hybrid_retriever.sync.ledger import Ledger
 
 log = logging.getLogger(__name__)
 
@@ -126,11 +128,22 @@ class _Routes:
 
     async def add(self, body: schemas.AddBody) -> Response:
         """Upsert by id: all or nothing, and durable once it is answered."""
-        return await _answer(lambda: self._whole.add(body["documents"]), self._writing)
+
+        def work() -> Any:
+            self._refuse_synced(each["id"] for each in body["documents"] if "id" in each)
+            return self._whole.add(body["documents"])
+
+        return await _answer(work, self._writing)
 
     async def delete(self, body: schemas.DeleteBody) -> Response:
         """Remove documents by id, or by filter."""
-        return await _answer(lambda: {"deleted": self._whole.delete(**body)}, self._writing)
+
+        def work() -> Any:
+            filter = body.get("filter")
+            self._refuse_synced(self._whole.ids(filter) if filter else body.get("ids", []))
+            return {"deleted": self._whole.delete(**body)}
+
+        return await _answer(work, self._writing)
 
     async def health(self) -> schemas.Health:
         """Whether the index can be read. It needs no token, and so tells nothing more."""
@@ -146,6 +159,10 @@ class _Routes:
 
         content = await asyncio.wrap_future(self._monitoring.submit(text))
         return Response(content, media_type=CONTENT_TYPE_LATEST)
+
+    def _refuse_synced(self, ids: Iterable[str]) -> None:
+        if isinstance(self._whole, HybridRetriever):  # a cluster has no sources
+            Ledger(self._whole.catalogue()).refuse_synced(ids)
 
     async def _ask(
         self, reader: Searchable, body: Mapping[str, Any], call: Callable[..., Any]

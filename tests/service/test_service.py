@@ -243,6 +243,21 @@ def test_only_a_writer_writes(guarded):
     assert not Callers(guarded.retriever, TOKENS, False).identify(f"Bearer {WRITER}").may_write
 
 
+def test_a_write_that_a_sync_would_undo_is_refused(tmp_path):
+    (tmp_path / "a.md").write_text("Otters.")
+    with running(writable=True) as service:
+        sync(service.retriever, tmp_path / "a.md", metadata={"tenant": "acme"})
+        for path, body in [
+            ("/delete", {"ids": ["a1", "a.md"]}),
+            ("/delete", {"filter": {"tenant": "acme"}}),
+            ("/add", {"documents": [{"text": "Kiln"}, {"id": "a.md", "text": "Voles."}]}),
+        ]:
+            status, reply = service.send(path, body)
+            assert status == 422 and "comes from the file a.md" in reply["error"]
+        assert (len(service.retriever), service.retriever.get("a.md").text) == (4, "Otters.")
+        assert service.ok("/delete", {"filter": {"tenant": "bolt"}}) == {"deleted": 1}
+
+
 def test_a_whole_number_is_an_id(guarded):
     guarded.ok("/add", {"documents": [{"id": 17, "text": "Kiln"}]}, WRITER)
     assert guarded.ok("/get", {"id": 17}, READER)["id"] == "17"
