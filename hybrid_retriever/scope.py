@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 from hybrid_retriever import limits
+from hybrid_retriever.context import topic
 from hybrid_retriever.context.packing import Packer
 from hybrid_retriever.context.sources import Context
 from hybrid_retriever.dense.encoders import Embedder
@@ -16,6 +17,7 @@ from hybrid_retriever.filters.language import Filter, Group, keys_of, optional_f
 from hybrid_retriever.filters.masks import matches
 from hybrid_retriever.filters.survey import MetadataKey
 from hybrid_retriever.options import RecipeOptions
+from hybrid_retriever.search import pipeline
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.request import Request, SearchOptions
 from hybrid_retriever.search.searcher import Searcher
@@ -84,23 +86,30 @@ class Searchable(Searcher):
         neighbours: int = 0,
         parent: bool = False,
         k: int | None = None,
+        min_on_topic: float | None = None,
         embedding: Vector | None = None,
         **options: Unpack[SearchOptions],
     ) -> Context:
         """The best passages as numbered sources, in at most `max_tokens` by `count_tokens`.
 
         Each hit brings `neighbours` passages on either side, or with `parent` its whole document,
-        where there is room. With no `k`, it takes as many hits as fill the budget.
+        where there is room. With no `k`, it takes as many hits as fill the budget. The context is
+        empty if its `on_topic` is below `min_on_topic`.
         """
         corpus, phrasings, request = self._prepare(query, 0 if k is None else k, embedding, options)
+        if min_on_topic is not None:
+            topic.check_floor(min_on_topic, corpus.settings.recipe, request)
         packer = Packer(corpus, phrasings[0].text, max_tokens, count_tokens, neighbours, parent)
         wanted = max(10, max_tokens // 100) if k is None else k
         while True:
             request = dataclasses.replace(request, k=min(wanted, limits.HITS))
-            hits = self._hits(corpus, phrasings, request)
+            fused = self._rank(corpus, phrasings, request)
+            on_topic = topic.on_topic(corpus, phrasings[0], request, fused)
+            is_stray = on_topic is not None and on_topic < (min_on_topic or 0)
+            hits = [] if is_stray else pipeline.choose(corpus, phrasings[0], request, fused)
             context, is_full = packer.pack(hits)
             if is_full or k is not None or len(hits) < wanted:
-                return context
+                return dataclasses.replace(context, on_topic=on_topic)
             wanted *= 4
 
     def unknown_keys(self, filter: Mapping[str, Any]) -> list[str]:

@@ -108,6 +108,10 @@ def context_command(
     parent: Annotated[
         bool, typer.Option("--parent", help="Give whole documents, where they fit.")
     ] = False,
+    min_on_topic: Annotated[
+        float | None,
+        typer.Option(metavar="P", help="Print nothing for a question on another subject; try 0.5."),
+    ] = None,
     *,
     options: dict[str, Any],
     json: JsonOption = False,
@@ -124,16 +128,19 @@ def context_command(
       hybrid-retriever context "how do I reset it?" --index kb --max-tokens 1500
     """
     from hybrid_retriever.cli.hits import citation
+    from hybrid_retriever.context.topic import LINE
 
     columns = (id_column, title_column, text_column)
     with _searchable(index, sources, options["mode"], model, language, columns) as retriever:
         _note_unknown_keys(retriever, options)
-        context = retriever.context(
-            _whole(query), max_tokens, neighbours=neighbours, parent=parent, k=k, **options
-        )
+        options |= {"neighbours": neighbours, "parent": parent, "min_on_topic": min_on_topic}
+        context = retriever.context(_whole(query), max_tokens, k=k, **options)
     if json:
         print_json(context)
-    elif context.text:
+        return
+    if context.on_topic is not None and context.on_topic < max(LINE, min_on_topic or 0):
+        note(f"The index does not seem to cover this subject (on_topic {context.on_topic:.2f}).")
+    if context.text:
         _noted_corrections(context.sources)
         print(printable(context.text), flush=True)
         if sys.stdout.isatty():  # a prompt has no use for ids, but its reader has

@@ -6,12 +6,11 @@ from typing import Any, TypeVar, cast
 
 from hybrid_retriever.cluster.corpus import ShardedCorpus
 from hybrid_retriever.cluster.shard import ViewLost
-from hybrid_retriever.documents import Hit
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.scope import Scope, Searchable
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.legs import reach_of
-from hybrid_retriever.search.pipeline import leg_depth
+from hybrid_retriever.search.pipeline import Fused, leg_depth
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.search.wording import Query
 
@@ -51,13 +50,13 @@ class ShardedSearchable(Searchable):
         return ShardedScope(self, filter)
 
     @staticmethod
-    def _hits(corpus: Corpus, phrasings: list[Query], request: Request) -> list[Hit]:
+    def _rank(corpus: Corpus, phrasings: list[Query], request: Request) -> Fused:
         """Saves the usual search a round trip. The hits are the same without it."""
         vector = phrasings[0].vector
         if request.mode == "hybrid" and vector is not None:
             reach = reach_of(request, leg_depth(request, True))
             corpus = cast(ShardedCorpus, corpus).expecting(vector, reach)
-        return Searchable._hits(corpus, phrasings, request)
+        return Searchable._rank(corpus, phrasings, request)
 
 
 class ShardedScope(ShardedSearchable, Scope):

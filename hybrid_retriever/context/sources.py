@@ -52,6 +52,7 @@ class Context:
     text: str
     sources: list[Source]
     tokens: int
+    on_topic: float | None = None  # how likely it is that the index covers the question's subject
 
     def __str__(self) -> str:
         return self.text

@@ -114,6 +114,12 @@ class Evidence(Searched):
     text: str
     tokens: int
     sources: list[Citation]
+    on_topic: float | None = Field(
+        None,
+        exclude_if=lambda value: value is None,
+        description="From 0 to 1. Below 0.5, the documents are probably on another subject. Above "
+        "it, they may still lack the answer.",
+    )
 
 
 class FilterKey(BaseModel):
@@ -230,16 +236,20 @@ class _Tools:
         query: QueryText,
         max_tokens: Annotated[int, Field(ge=1, le=MOST_TOKENS)] = 2000,
         filter: CallFilter = None,
+        min_on_topic: Annotated[
+            float | None, Field(ge=0, le=1, description="Below this `on_topic`, give no text.")
+        ] = None,
     ) -> Evidence:
         """Gather the best evidence for a question, as numbered sources to cite: [1], [2]..."""
         reader = self._reader_for(call)
         remarks = _remarks(reader, filter)
-        packed = reader.context(query, max_tokens, filter=filter)
+        packed = reader.context(query, max_tokens, filter=filter, min_on_topic=min_on_topic)
         sources = [
             Citation(number=each.number, id=each.id, start=each.start, end=each.end, **_place(each))
             for each in packed.sources
         ]
         remarks["fell_back"] = any(each.fell_back for each in packed.sources)
+        remarks["on_topic"] = packed.on_topic and round(packed.on_topic, 3)
         return Evidence(text=packed.text, tokens=packed.tokens, sources=sources, **remarks)
 
     def get(

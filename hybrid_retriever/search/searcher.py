@@ -194,10 +194,13 @@ class Searcher(ABC):
             for query, vector in zip(queries, vectors, strict=True)
         ]
 
-    @staticmethod
-    def _hits(corpus: Corpus, phrasings: list[Query], request: Request) -> list[Hit]:
-        fused = pipeline.rank(corpus, phrasings, request)
+    def _hits(self, corpus: Corpus, phrasings: list[Query], request: Request) -> list[Hit]:
+        fused = self._rank(corpus, phrasings, request)
         return pipeline.choose(corpus, phrasings[0], request, fused)
+
+    @staticmethod
+    def _rank(corpus: Corpus, phrasings: list[Query], request: Request) -> pipeline.Fused:
+        return pipeline.rank(corpus, phrasings, request)
 
 
 def _needs_model(corpus: Corpus, request: Request) -> bool:

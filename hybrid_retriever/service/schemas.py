@@ -54,6 +54,7 @@ class ContextBody(SearchBody, total=False):
     max_tokens: Annotated[int, Field(ge=1, le=MOST_TOKENS)]
     neighbours: Annotated[int, Field(ge=0, le=10)]
     parent: bool
+    min_on_topic: Annotated[float, Field(ge=0, le=1)]
 
 
 @exact

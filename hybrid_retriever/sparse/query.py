@@ -35,11 +35,11 @@ class KeywordQuery:
     """Its distinct terms are numbered in order of appearance."""
 
     def __init__(self, chunks: list[_Chunk]) -> None:
-        only_stop_words = all(chunk.is_stop_word or not chunk.terms for chunk in chunks)
+        self.has_only_stop_words = all(chunk.is_stop_word or not chunk.terms for chunk in chunks)
         counts: dict[int, float] = {}
         self._codes: list[int] = []
         for chunk in chunks:
-            counted = only_stop_words or not chunk.is_stop_word
+            counted = self.has_only_stop_words or not chunk.is_stop_word
             self._codes += chunk.codes
             for term, weight in chunk.weighted:
                 counts[term] = counts.get(term, 0.0) + weight * counted

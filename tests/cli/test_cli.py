@@ -349,3 +349,12 @@ def test_ctrl_c_and_a_closed_pipe_end_quietly(run, status):
 def test_long_lines_of_code_are_not_joined(run, tmp_path):
     (tmp_path / "a.py").write_text(f"first = {'1' * 60}\nend = 2\n")
     assert "1\n   end = 2\n" in run("search", "first", "a.py", "--model", "none")
+
+
+def test_context_says_when_a_question_is_on_another_subject(run, capsys):
+    run("reindex", "-i", "kb", "--model", "english")
+    assert json.loads(run("context", "puppies", "-i", "kb", "--json"))["on_topic"] > 0.5
+    for floor, prints in [([], True), (["--min-on-topic", "0.5"], False)]:
+        assert cli.run(["context", "who won the battle of Hastings?", "-i", "kb", *floor]) == 0
+        out, err = capsys.readouterr()
+        assert bool(out) == prints and "does not seem to cover this subject" in err

@@ -467,3 +467,15 @@ def test_the_command_serves_syncs_and_ends_cleanly(tmp_path, capsys):
             process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 0
         assert process.stderr.read() == "Synced: 1 added, 0 updated, 0 removed\n"
+
+
+async def test_a_context_tells_programs_and_agents_whether_it_is_on_topic():
+    async def through_mcp(service, body):
+        async with Client(f"http://127.0.0.1:{service.port}/mcp") as client:
+            return (await client.call_tool("context", body)).structured_content
+
+    with running("english") as service:
+        for query, is_covered in [("how do I reset my router?", True), ("best pizza", False)]:
+            body = {"query": query, "min_on_topic": 0.5}
+            for reply in (service.ok("/context", body), await through_mcp(service, body)):
+                assert (reply["on_topic"] > 0.5) == bool(reply["text"]) == is_covered

@@ -1,0 +1,70 @@
+"""Whether an index covers a question's subject, from the best hit of each leg."""
+
+import math
+
+import numpy as np
+
+from hybrid_retriever import limits
+from hybrid_retriever.dense.encoders import SHORT_NAMES
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.pipeline import Fused
+from hybrid_retriever.search.request import LEGS, Request
+from hybrid_retriever.search.weights import readable_share
+from hybrid_retriever.search.wording import Query
+from hybrid_retriever.settings import Recipe
+
+LINE = 0.5
+# Fitted by `python -m benchmarks.topic`: what each of `evidence` adds to the log odds.
+COEFFICIENTS = {
+    SHORT_NAMES["fast"]: (-19.82, 32.59, 5.77, 0.76, -0.85),
+    SHORT_NAMES["english"]: (-45.48, 57.84, 7.62, 0.98, -0.98),
+    SHORT_NAMES["multilingual"]: (0, 0, 0, 0, 0),
+}
+
+
+def on_topic(corpus: Corpus, query: Query, request: Request, fused: Fused) -> float | None:
+    """From 0 to 1, or None where the coefficients do not hold."""
+    coefficients = _coefficients(corpus.settings.recipe)
+    if not (coefficients and all(map(request.runs, LEGS))):
+        return None
+    if not fused.order:
+        return 0.0
+    found = {leg.name: list(leg.candidates.values()) for leg in fused.legs if leg.name in LEGS}
+    if corpus.pending or not found.get("dense") or readable_share(corpus, found["dense"]) < 0.5:
+        return None
+    match, cosine = (-found[leg][0].loss if found[leg] else 0.0 for leg in LEGS)
+    odds = np.dot(coefficients, evidence(query, request, match, cosine))
+    return (1 + math.tanh(odds / 2)) / 2  # the logistic function, which cannot overflow so
+
+
+def evidence(query: Query, request: Request, match: float, cosine: float) -> list[float]:
+    """`match` is the best BM25 score, and `cosine` that of the nearest passage."""
+    keywords = query.keywords
+    asked = float(keywords.weights(request.ranking, query.statistics).sum())
+    # About the share of the query that one passage holds. Stop words are on no subject.
+    share = min(match / asked, 1) if asked and not keywords.has_only_stop_words else 0
+    return [
+        1,
+        cosine,
+        share,
+        math.log(max(1, int(np.count_nonzero(keywords.counts)))),
+        math.log(query.statistics.totals.passages),  # among more, some are near by chance
+    ]
+
+
+def check_floor(floor: float, recipe: Recipe, request: Request) -> None:
+    """A floor that could never apply must not pass every question in silence."""
+    limits.number("min_on_topic", floor, most=1)
+    if not _coefficients(recipe):
+        raise InputError(
+            f"min_on_topic needs one of the models {', '.join(SHORT_NAMES)}, as it comes; with "
+            "another, use min_similarity or min_rerank_score"
+        )
+    if not all(map(request.runs, LEGS)):
+        raise InputError("min_on_topic needs both legs; search in hybrid mode")
+
+
+def _coefficients(recipe: Recipe) -> tuple[float, ...] | None:
+    is_changed = recipe.query_prompt or recipe.document_prompt or recipe.truncate_dim
+    return None if is_changed or recipe.custom_model else COEFFICIENTS.get(recipe.model or "")
