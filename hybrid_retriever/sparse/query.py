@@ -1,6 +1,7 @@
 """A query as weighted terms. It is text, never syntax."""
 
 import functools
+import re
 from collections.abc import Mapping
 from itertools import chain, compress, starmap
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from hybrid_retriever.text.analyzers import COUNTED, POSITIONAL, VARIANT, Analyz
 
 PART_WEIGHT = 0.5  # of an identifier's part, a variant or a compound, beside the word itself
 CODE_BONUS = 2.0  # shared by the passages that hold a code: a rare one says which is meant
+QUANTITY = re.compile(r"\d+\.?\d*[^\W\d_]{0,3}")  # perhaps with a unit: 2.5, 16gb, 2nd, 3.x
 LONGEST_CACHED_CHUNK = 64
 
 
@@ -133,8 +135,9 @@ def _read(analyzer: Analyzer, chunk: str, starts_sentence: bool) -> _Chunk:
 
 def _is_code(label: str, role: int) -> bool:
     """What the analyzer took apart, and is neither a word nor a quantity: E1042, or ERR_RESET."""
-    is_quantity = label.replace(".", "", 1).isdigit()
-    return role == COUNTED and not is_quantity and ("_" in label or any(map(str.isdigit, label)))
+    if role != COUNTED or QUANTITY.fullmatch(label):
+        return False
+    return "_" in label or any(map(str.isdigit, label))
 
 
 _read_cached = functools.lru_cache(maxsize=1 << 15)(_read)

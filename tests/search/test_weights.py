@@ -85,6 +85,8 @@ def test_a_code_wins_among_many_other_words(minilm, code):
 @pytest.mark.parametrize(
     ("query", "meant", "echo"),
     [
+        ("salary increase 2nd year", "Pay rises by 4% annually.", "The picnic is on 2nd June."),
+        ("upgrading to 3.x", "How to move to the new release.", "The 3.x logo is blue."),
         ("salary increase 2024", "Pay rises by 4% this year.", "The 2024 picnic is in June."),
         ("iPhone is dead", "If your phone will not turn on, charge it.", "iPhone cases are blue."),
         ("loans above 50000 dollars", "Large credit needs approval.", "We had 50000 visitors."),
