@@ -88,13 +88,9 @@ class File:
 
     @functools.cached_property
     def _decoding(self) -> Decoding:
-        import chardet
-
         with self.path.open("rb") as stream:
             data = stream.read(min(os.fstat(stream.fileno()).st_size, DETECTED_BYTES))
-        found = chardet.detect(
-            data, max_bytes=DETECTED_BYTES, prefer_superset=True, compat_names=False
-        )["encoding"]
+        found = encoding_of(data)
         if not found and b"\0" in data:  # a coloured log has control codes too, but not this one
             raise BinaryFile("it seems to be a binary file")
         encoding = self.options.get("encoding") or found or "utf-8"
@@ -149,6 +145,18 @@ class File:
 def stem(key: str) -> str:
     """Filters can take one key for another if this is the same: `Owner.id` and `owner`."""
     return folded(key).partition(".")[0]
+
+
+def encoding_of(data: bytes) -> str | None:
+    import chardet
+
+    return chardet.detect(
+        data,
+        max_bytes=DETECTED_BYTES,
+        prefer_superset=True,
+        compat_names=False,
+        exclude_encodings=["utf-7"],  # plain text such as "C+DMA" would pass for it
+    )["encoding"]
 
 
 def undecodable(bad_byte: str) -> str:

@@ -85,3 +85,9 @@ def test_records_may_be_in_a_code_page_or_have_a_stray_byte(tmp_path, saved, cap
 def test_a_coloured_log_is_text(saved):
     log = "\x1b[32mINFO\x1b[0m started\n" * 20
     assert saved("run.txt", log)[0].text == log
+
+
+def test_a_plus_in_plain_text_starts_no_escape(saved, caplog):
+    text = "Pinning pages solves the old gup+DMA problem. Think of the flags as steps."
+    assert saved("a.txt", text)[0].text == text
+    assert not caplog.text

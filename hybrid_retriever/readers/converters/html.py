@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile, zip_longest
 
-import chardet
 from html_to_markdown import ConversionOptions, PreprocessingOptions, convert
 from lxml import etree
 from lxml.html import HtmlElement, HTMLParser, document_fromstring, tostring
@@ -20,6 +19,7 @@ from hybrid_retriever.readers.converters.navigation import (
     names,
     remove_navigation,
 )
+from hybrid_retriever.readers.files import encoding_of
 
 NOT_TEXT = ["script", "style", "template", "title", "svg", "iframe", "video", "audio", "ix:header"]
 # Their Markdown would only cost tokens.
@@ -95,7 +95,7 @@ def decoded(data: bytes, charset: str | None = None) -> str:
     """The text of a chapter, or of a part of a message. Mail often names a wrong charset."""
     with suppress(LookupError, UnicodeError):
         return data.decode(AS_BROWSERS_READ.get(charset or "", charset) or "utf-8-sig")
-    return data.decode(chardet.detect(data, compat_names=False)["encoding"] or "utf-8", "replace")
+    return data.decode(encoding_of(data) or "utf-8", "replace")
 
 
 def _parse(html: str) -> HtmlElement:
