@@ -18,7 +18,8 @@ from starlette.types import ASGIApp
 
 from hybrid_retriever.base import Retriever
 from hybrid_retriever.errors import InputError, ModelError, StorageError
-from hybrid_retriever.integrations.mcp import ToolServer, unknown_keys
+from hybrid_retriever.integrations.mcp import ToolServer
+from hybrid_retriever.integrations.serving import unknown_keys
 from hybrid_retriever.parallel import cores
 from hybrid_retriever.plain import plain
 from hybrid_retriever.retriever import HybridRetriever

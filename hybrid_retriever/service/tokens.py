@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from hybrid_retriever.base import Retriever
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.integrations.mcp import checked_scope
+from hybrid_retriever.integrations.serving import checked_scope
 from hybrid_retriever.scope import Searchable
 
 SHORTEST_TOKEN = 16
