@@ -19,7 +19,7 @@ LINE = 0.5
 COEFFICIENTS = {
     SHORT_NAMES["fast"]: (-19.82, 32.59, 5.77, 0.76, -0.85),
     SHORT_NAMES["english"]: (-45.48, 57.84, 7.62, 0.98, -0.98),
-    SHORT_NAMES["multilingual"]: (0, 0, 0, 0, 0),
+    SHORT_NAMES["multilingual"]: (-51.29, 65.92, 6.37, 0.64, -0.99),
 }
 
 
