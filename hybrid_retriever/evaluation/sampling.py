@@ -18,6 +18,7 @@ from hybrid_retriever.text.tokens import estimate_tokens
 # win any comparison: only they would return each answer in one piece.
 PASSAGE_TOKENS, FEWEST_TOKENS, WINDOW = 150, 12, 512
 LETTER = regex.compile(r"[\p{L}\p{M}]")
+ONLY_HEADINGS = regex.compile(r"(?:\s*+#+ .*+)+\s*")
 LEAST_LETTERS = 0.5  # as a share; the rest are tables of numbers, rules and dumps
 
 
@@ -64,8 +65,11 @@ def _passages(document: Document, seed: int, seen: set[str]) -> list[Sampled]:
     random.Random(f"{seed} {document.id}").shuffle(passages)
     chosen: list[Sampled] = []
     for passage in passages:
-        text = " ".join(document.text[passage.start : passage.end].split())
-        if not passage.is_contents and text not in seen and _says_something(text):
+        written = document.text[passage.start : passage.end]
+        if passage.is_contents or (document.markup and ONLY_HEADINGS.fullmatch(written)):
+            continue
+        text = " ".join(written.split())
+        if text not in seen and _says_something(text):
             seen.add(text)
             chosen.append(Sampled(document.id, caption(document.title, passage.headings), text))
     return chosen

@@ -60,6 +60,14 @@ def test_the_sample_skips_what_cannot_be_asked_about():
     assert [each.text for each in sample_passages(retriever, 9, 0)] == [paragraph(2).strip()]
 
 
+def test_a_heading_alone_is_no_answer():
+    heading = "## `shed.create_lubrication_schedule(options[, callback])`"
+    retriever = HybridRetriever(model=None)
+    retriever.add(f"{heading}\n\n# Parts\n\n" + "\n\n".join(map(paragraph, range(9))))
+    sample = sample_passages(retriever, 99, 0)
+    assert sample and all("oiled" in each.text for each in sample)
+
+
 def test_the_file_feeds_evaluate_and_tune_which_say_who_labelled_it(tmp_path):
     shares = []
     written = write_questions(shed(), tmp_path / "q.csv", writer, 12, progress=shares.append)
