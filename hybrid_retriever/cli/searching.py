@@ -138,7 +138,8 @@ def context_command(
     if json:
         print_json(context)
         return
-    if context.on_topic is not None and context.on_topic < max(LINE, min_on_topic or 0):
+    is_stray = context.on_topic is not None and context.on_topic < max(LINE, min_on_topic or 0)
+    if is_stray:
         note(f"The index does not seem to cover this subject (on_topic {context.on_topic:.2f}).")
     if context.text:
         _noted_corrections(context.sources)
@@ -147,7 +148,7 @@ def context_command(
             note("")
             for source in context.sources:
                 note(f"[{source.number}] is {'  '.join(citation(source))}".rstrip())
-    else:
+    elif not is_stray:
         note("No hits, or none that fit.")
 
 

@@ -36,13 +36,15 @@ def info_command(index: IndexOption, json: JsonOption = False) -> None:
     from hybrid_retriever.sync.ledger import Ledger
 
     with open_retriever(index) as retriever:
-        facts = retriever.info()
+        facts, has_weights = retriever.info(), bool(retriever.ranking.weights)
         sources = Ledger(retriever.catalogue()).sources()
     facts["bytes"] = _size(index)
     if json:
         print_json(facts | {"sources": {source.name: str(source.root) for source in sources}})
         return
     facts["passage_tokens"] = facts["passage_tokens"] or "automatic"
+    facts["weights"] = facts["weights"] if has_weights else "automatic"
+    facts["passages_in_other_languages"] = facts.pop("unreadable_passages")
     for name in PROMPTS:  # quoted, since a space at the end counts
         if (prompt := facts.pop(name)) is not None:
             facts[name] = repr(prompt)

@@ -140,7 +140,7 @@ class _Tools:
         max_tokens: Annotated[int, Field(ge=1, le=MOST_TOKENS)] = 2000,
         filter: CallFilter = None,
         min_on_topic: Annotated[
-            float | None, Field(ge=0, le=1, description="Below this `on_topic`, give no text.")
+            float | None, Field(ge=0, le=1, description="Give no text below this; 0.5 is the line.")
         ] = None,
     ) -> Evidence:
         """Gather the best evidence for a question, as numbered sources to cite: [1], [2]..."""

@@ -17,6 +17,8 @@ from hybrid_retriever.text.display import printable, text_table
 from hybrid_retriever.text.pieces import Span
 from hybrid_retriever.text.quotes import Quotable
 
+OPENING = 70  # characters that show which passage is meant
+
 
 class TermScore(NamedTuple):
     term: str
@@ -57,6 +59,9 @@ class Explanation:
 
     def __str__(self) -> str:
         blocks = [printable(f"{self.id}: {self.summary}")]
+        if self.passage:
+            opening = " ".join(self.passage.text[:OPENING].split())
+            blocks.append(printable(f"passage {self.passage.start}-{self.passage.end}: {opening}"))
         if self.pending:
             among = ", some of this document's among them" if self.is_pending else ""
             blocks.append(f"{self.pending:,} passages are not embedded yet{among}.")

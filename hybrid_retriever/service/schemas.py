@@ -60,6 +60,7 @@ class ContextBody(SearchBody, total=False):
 @exact
 class ExplainBody(SearchBody):
     id: Id
+    passage: NotRequired[QueryText]
 
 
 @exact

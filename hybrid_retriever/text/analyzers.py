@@ -149,7 +149,8 @@ class StandardAnalyzer(Analyzer):
     def is_stop_word(self, chunk: str, starts_sentence: bool) -> bool:
         """Capitals mark a name: the "IT" budget, vitamin "A", "The Who"."""
         word = _normalize(chunk).strip("\"'.,;:!?()¿¡«»“”„").removesuffix("'s")
-        is_name = word[1:].isupper() or (word[:1].isupper() and not starts_sentence)
+        is_capital_anyway = starts_sentence or word == "I"
+        is_name = word[1:].isupper() or (word[:1].isupper() and not is_capital_anyway)
         return not is_name and fold(word) in self._stop_words
 
     def _without_clitics(self, word: str) -> str:

@@ -139,6 +139,7 @@ def eventually(condition):
         ("search", {"query": "pasword", "filter": {"tenant": "acme"}, "diversity": 0.3}),
         ("context", {**RESET, "max_tokens": 50, "neighbours": 1}),
         ("explain", {**RESET, "id": "a1"}),
+        ("explain", {**RESET, "id": "a1", "passage": "the router"}),
         ("explain", {**RESET, "id": "missing"}),
         ("get", {"id": "a1"}),
     ],

@@ -64,6 +64,8 @@ def test_the_shared_keyword_cases():
         ("הספרייה", "ובספרייה", "ובמסעדה"),
         ("ids", "List the IDs.", "List the names."),
         ("vitamin a", "Take vitamin A daily.", "Take vitamin D daily."),
+        ("how do I zip?", "Zip it up before you send the files to us.", "I think I can, I said."),
+        ("type I diabetes", "On type I diabetes.", "On type II diabetes."),
         ("The Who", "The Who played.", "The band played."),
         ("US exports", "US exports rose.", "UK exports rose."),
         ("what is a gasket?", "A gasket seals.", "What is it? What is a what?"),
