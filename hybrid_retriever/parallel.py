@@ -1,5 +1,6 @@
 """Threads, and what they share, in forms that survive a fork."""
 
+import contextvars
 import functools
 import math
 import os
@@ -85,7 +86,7 @@ def _visible_cores() -> int:
 
 
 def map_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`function` over `items`, in order. No thread outlives the call, so forking stays safe."""
+    """`function` over `items`, in order. Its threads end with the call."""
     workers = min(cores(), len(items)) if len(items) > 1 else 1
     if workers == 1:
         return [function(item) for item in items]
@@ -99,6 +100,27 @@ def map_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
             lambda first, end: [function(item) for item in items[first:end]], edges, edges[1:]
         )
         return [result for results in runs for result in results]
+
+
+def meanwhile(task: Callable[[], R]) -> Callable[[], R]:
+    """Offer a short task to a spare thread. The function returned gives its result.
+
+    If no thread has begun it by then, the caller does it, and so never waits for a busy pool.
+    """
+    once = functools.cache(task)
+    if cores() == 1:
+        return once
+    try:
+        offered = _spare_threads(os.getpid()).submit(contextvars.copy_context().run, task)
+    except RuntimeError:  # the main thread has ended, and pools take no more work
+        return once
+    return lambda: once() if offered.cancel() else offered.result()
+
+
+@functools.cache
+def _spare_threads(process: int) -> ThreadPoolExecutor:
+    """They stay, as starting one would cost what it saves. A forked child gets its own."""
+    return ThreadPoolExecutor(cores() - 1, "hybrid-retriever")
 
 
 async def in_thread(function: Callable[P, R], *arguments: P.args, **options: P.kwargs) -> R:

@@ -37,6 +37,8 @@ def _starting_again(search: F) -> F:
 
 
 class ShardedSearchable(Searchable):
+    _overlaps_legs = False  # one round trip fetches both
+
     search = _starting_again(Searchable.search)
     search_many = _starting_again(Searchable.search_many)
     context = _starting_again(Searchable.context)

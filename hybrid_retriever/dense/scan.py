@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import faiss
@@ -9,7 +10,7 @@ import numpy as np
 
 from hybrid_retriever.dense.sketch import Sketch
 from hybrid_retriever.documents import Array, RankedList
-from hybrid_retriever.parallel import cached_property, map_threads
+from hybrid_retriever.parallel import cached_property, meanwhile
 
 COMPRESS_FROM = 8_192  # vectors; an exact scan of more would push the encoder out of the cache
 LEAST_DIMENSION = 128  # two bits a dimension cannot tell shorter vectors apart
@@ -17,7 +18,7 @@ TRAINING_VECTORS = 4_096
 EXACT_UP_TO = 2_000  # allowed rows; scoring these costs about as much as a compressed scan
 SKETCH_FROM = 1_000  # rows
 SCANS_UNSKETCHED = 10
-THREADS_FROM = 100_000  # compressed vectors, whose scan takes longer than starting threads
+THREADS_FROM = 50_000  # compressed vectors, whose scan takes longer than waking a thread
 MISPLACED = 0.2  # of a shortlist's best, beyond which it is made longer; 0.04 is usual
 NO_CODES = np.empty(0, np.uint8)
 
@@ -145,8 +146,8 @@ def _shortlist(
             return scanners[number].shortlist(_even(query[None]), masks[number], size)
 
     is_long = sum(scanners[number].size for number in compressed) >= THREADS_FROM
-    found = map_threads(scan, compressed) if is_long else map(scan, compressed)
-    approximate = dict(zip(compressed, found, strict=True))
+    others = {n: meanwhile(partial(scan, n)) for n in compressed[:0:-1] if is_long}
+    approximate = {n: others[n]() if n in others else scan(n) for n in compressed}
     distances = np.concatenate([distances for distances, _ in approximate.values()])
     # Each scanner has its own codebook and error, so the common cut is a generous one.
     cut = min(2 * size, len(distances)) - 1

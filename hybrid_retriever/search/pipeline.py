@@ -8,12 +8,13 @@ import numpy as np
 
 from hybrid_retriever.documents import Hit, LegRank
 from hybrid_retriever.fusion import fuse
+from hybrid_retriever.parallel import meanwhile
 from hybrid_retriever.search import legs, pending
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.diversity import diversify
 from hybrid_retriever.search.legs import WHOLE, Key, Leg
 from hybrid_retriever.search.names import DEFINITION_WEIGHT, definitions_of
-from hybrid_retriever.search.request import DEFINITION, RERANK, Request
+from hybrid_retriever.search.request import DEFINITION, LEGS, RERANK, Request
 from hybrid_retriever.search.view import Candidate, per_document
 from hybrid_retriever.search.weights import leg_weights
 from hybrid_retriever.search.wording import Query
@@ -45,6 +46,15 @@ class Fused(NamedTuple):
             for leg in self.legs
             if key in leg.ranks
         }
+
+
+def with_head_start(corpus: Corpus, query: Query, request: Request) -> Query:
+    """Begin the keyword leg of a hybrid search, so that it runs while the query is embedded."""
+    if not all(map(request.runs, LEGS)):
+        return query
+    depth = leg_depth(request, is_fused=True)
+    matches = meanwhile(lambda: _matches(corpus, query, request, depth))
+    return query._replace(head_start=(depth, matches))
 
 
 def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
@@ -105,7 +115,7 @@ def choose(corpus: Corpus, query: Query, request: Request, fused: Fused) -> list
 def _legs(corpus: Corpus, query: Query, request: Request, depth: int, suffix: str) -> list[Leg]:
     found: dict[str, list[Candidate]] = {}
     if request.runs("sparse"):
-        found["sparse"] = legs.sparse_leg(corpus, query.keywords, query.statistics, request, depth)
+        found["sparse"] = _matches(corpus, query, request, depth)
     if request.runs("dense") and query.vector is not None:
         found["dense"] = legs.dense_leg(corpus, query.vector, request, depth)
     weights = dict.fromkeys(found, 1.0)
@@ -115,6 +125,12 @@ def _legs(corpus: Corpus, query: Query, request: Request, depth: int, suffix: st
         weights |= request.ranking.weights
     lists = [Leg.of(name + suffix, weights[name], found[name], request) for name in found]
     return pending.evened_out(corpus, *lists) if corpus.pending and len(lists) == 2 else lists
+
+
+def _matches(corpus: Corpus, query: Query, request: Request, depth: int) -> list[Candidate]:
+    if query.head_start and query.head_start[0] == depth:
+        return query.head_start[1]()
+    return legs.sparse_leg(corpus, query.keywords, query.statistics, request, depth)
 
 
 def _shortlist(

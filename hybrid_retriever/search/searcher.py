@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 class Searcher(ABC):
     _overrides: dict[str, Any]  # ranking settings given to this object, above the stored ones
     _last_notice = ""
+    _overlaps_legs = True  # whether keywords are searched while a single query is embedded
 
     @abstractmethod
     def _corpus(self, filter: Filter | None = None, phrases: Sequence[str] = ()) -> Corpus:
@@ -146,7 +147,9 @@ class Searcher(ABC):
         query = limits.text("the query", query, limits.QUERY_CHARACTERS)
         corpus, request = self._begin(k, options)
         given = [embedding, *(None for _ in request.phrasings)]
-        return corpus, self._queries(corpus, request, [query, *request.phrasings], given), request
+        texts = [query, *request.phrasings]
+        queries = self._queries(corpus, request, texts, given, self._overlaps_legs)
+        return corpus, queries, request
 
     def _begin(self, k: int, options: Mapping[str, Any]) -> tuple[Corpus, Request]:
         filter = optional_filter(options.get("filter"))
@@ -169,7 +172,12 @@ class Searcher(ABC):
             log.warning("%s", notice)
 
     def _queries(
-        self, corpus: Corpus, request: Request, texts: list[str], given: Sequence[Vector | None]
+        self,
+        corpus: Corpus,
+        request: Request,
+        texts: list[str],
+        given: Sequence[Vector | None],
+        overlaps_legs: bool = False,
     ) -> list[Query]:
         """Read texts, and give them vectors where the search needs them. A blank text has none."""
         recipe, space = corpus.settings.recipe, corpus.settings.space
@@ -180,6 +188,8 @@ class Searcher(ABC):
         ]
         missing = [i for i, text in enumerate(texts) if vectors[i] is None and text.strip()]
         if missing and _needs_model(corpus, request):
+            if overlaps_legs:
+                queries = [pipeline.with_head_start(corpus, each, request) for each in queries]
             embedder, wanted = self._embedder_for(recipe), [queries[i].text for i in missing]
             if request.may_fall_back:
                 made = embedder.embed_unless_down(wanted, space)

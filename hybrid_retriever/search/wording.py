@@ -1,7 +1,7 @@
 """Reads a query in the index's own words: typos mended, identifiers completed, compounds found."""
 
 import functools
-from collections.abc import Container
+from collections.abc import Callable, Container
 from itertools import compress, islice
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import regex
 from hybrid_retriever.documents import Array
 from hybrid_retriever.parallel import ThreadLock
 from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.view import Candidate
 from hybrid_retriever.sparse.formula import Statistics
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
 from hybrid_retriever.sparse.vocabulary import Likeness
@@ -59,6 +60,7 @@ class Query(NamedTuple):
     corrections: dict[str, str]
     vector: Array | None = None
     fell_back: bool = False  # it has no vector, as the hosted model is down
+    head_start: tuple[int, Callable[[], list[Candidate]]] | None = None  # a depth, and its matches
 
 
 @stage("wording")

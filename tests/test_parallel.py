@@ -1,0 +1,75 @@
+"""Work that a search hands to a spare thread."""
+
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+from conftest import WordEncoder
+
+from hybrid_retriever import DenseIndex, HybridRetriever, parallel
+from hybrid_retriever.dense import scan
+from hybrid_retriever.search import legs
+
+LATE_SEARCH = """
+import threading
+from hybrid_retriever.parallel import meanwhile
+
+def late():
+    threading.main_thread().join()
+    print(meanwhile(lambda: "done")())
+
+threading.Thread(target=late).start()
+"""
+
+
+@pytest.fixture(autouse=True)
+def one_spare_thread(monkeypatch):
+    monkeypatch.setattr(parallel, "cores", lambda: 2)
+    parallel._spare_threads.cache_clear()
+    yield
+    parallel._spare_threads.cache_clear()
+
+
+def test_keywords_are_searched_while_the_query_is_embedded(monkeypatch):
+    searched, sparse_leg, encoder = threading.Event(), legs.sparse_leg, WordEncoder()
+    retriever = HybridRetriever(model=encoder)
+    retriever.add(["pear jam", "plum jam", "oak desk"])
+    expected, vectors = retriever.search_many(["plum"])[0], encoder.encode_queries(["plum"])
+    monkeypatch.setattr(legs, "sparse_leg", lambda *given: (sparse_leg(*given), searched.set())[0])
+    encoder.encode_queries = lambda texts: vectors if searched.wait(60) else None
+    assert retriever.search("plum") == expected
+
+
+def test_the_caller_does_a_task_once_if_no_thread_is_free():
+    is_over, threads = threading.Event(), []
+    parallel.meanwhile(is_over.wait)
+    result = parallel.meanwhile(lambda: threads.append(threading.current_thread()))
+    result(), result()
+    is_over.set()
+    assert threads == [threading.current_thread()]
+
+
+def test_an_error_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError):
+        parallel.meanwhile(lambda: 1 / 0)()
+
+
+def test_it_works_after_the_main_thread_has_ended():
+    assert subprocess.check_output([sys.executable, "-c", LATE_SEARCH], text=True) == "done\n"
+
+
+def test_segments_scanned_side_by_side_give_the_same_neighbours(monkeypatch):
+    vectors = np.random.default_rng(0).standard_normal((3 * scan.COMPRESS_FROM, 128), np.float32)
+    index = DenseIndex(128)
+    index.add(vectors[scan.COMPRESS_FROM :])
+    index.add(vectors[: scan.COMPRESS_FROM])
+    expected = [index.search(vector).ids.tolist() for vector in vectors[::3000]]
+    offered = []
+    monkeypatch.setattr(scan, "THREADS_FROM", 0)
+    monkeypatch.setattr(
+        scan, "meanwhile", lambda task: offered.append(1) or parallel.meanwhile(task)
+    )
+    assert [index.search(vector).ids.tolist() for vector in vectors[::3000]] == expected
+    assert offered
