@@ -6,10 +6,6 @@ import types
 from pathlib import Path
 
 import pytest
-from conftest import MINILM
-
-from hybrid_retriever.dense import transformer
-from hybrid_retriever.settings import DEFAULT_MODEL
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -19,15 +15,7 @@ WITH_EXAMPLES = [name for name, page in PAGES.items() if EXAMPLE.search(page.rea
 
 
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
-def test_examples_run(name, minilm, tmp_path, monkeypatch):
-    load = transformer.TransformerEncoder
-    monkeypatch.setattr(
-        transformer,
-        "TransformerEncoder",
-        lambda source, **given: (
-            minilm if source in (DEFAULT_MODEL, MINILM) else load(source, **given)
-        ),
-    )
+def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", module)

@@ -63,4 +63,4 @@ def _marked(data: bytes) -> bytes:
 
 def _character(mark: str) -> bytes:
     units = [unit for (unit,) in struct.iter_unpack("<h", mark.encode("utf-16-le"))]
-    return rb"{\uc0%s}" % b"".join(rb"\u%d " % unit for (unit,) in units) if mark else b""
+    return rb"{\uc0%s}" % b"".join(rb"\u%d " % unit for unit in units) if mark else b""
