@@ -16,6 +16,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 
+_last_to_offer = threading.get_ident()  # the thread that last called `meanwhile`
+
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     from functools import cached_property as cached_property
 else:
@@ -107,8 +109,11 @@ def meanwhile(task: Callable[[], R]) -> Callable[[], R]:
 
     If no thread has begun it by then, the caller does it, and so never waits for a busy pool.
     """
+    global _last_to_offer
     once = functools.cache(task)
-    if cores() == 1:
+    last, _last_to_offer = _last_to_offer, threading.get_ident()
+    # Where threads take turns, they keep the cores busy, and a hand-over would only cost time.
+    if last != _last_to_offer or cores() == 1:
         return once
     try:
         offered = _spare_threads(os.getpid()).submit(contextvars.copy_context().run, task)

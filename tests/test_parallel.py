@@ -18,7 +18,7 @@ from hybrid_retriever.parallel import meanwhile
 
 def late():
     threading.main_thread().join()
-    print(meanwhile(lambda: "done")())
+    print(*(meanwhile(lambda: "done")() for _ in range(2)))
 
 threading.Thread(target=late).start()
 """
@@ -27,6 +27,7 @@ threading.Thread(target=late).start()
 @pytest.fixture(autouse=True)
 def one_spare_thread(monkeypatch):
     monkeypatch.setattr(parallel, "cores", lambda: 2)
+    monkeypatch.setattr(parallel, "_last_to_offer", threading.get_ident())
     parallel._spare_threads.cache_clear()
     yield
     parallel._spare_threads.cache_clear()
@@ -57,7 +58,7 @@ def test_an_error_reaches_the_caller():
 
 
 def test_it_works_after_the_main_thread_has_ended():
-    assert subprocess.check_output([sys.executable, "-c", LATE_SEARCH], text=True) == "done\n"
+    assert subprocess.check_output([sys.executable, "-c", LATE_SEARCH], text=True) == "done done\n"
 
 
 def test_segments_scanned_side_by_side_give_the_same_neighbours(monkeypatch):

@@ -17,6 +17,7 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.service.app import service_app
 from hybrid_retriever.service.metrics import ServiceMetrics
+from hybrid_retriever.service.parsing import LimitedHeaders
 from hybrid_retriever.service.refreshing import kept_in_sync
 from hybrid_retriever.service.tokens import Callers
 
@@ -51,7 +52,7 @@ def serve(
     metrics = ServiceMetrics()
     config = uvicorn.Config(
         service_app(retriever, callers, hosts, rerank, metrics),
-        http="h11",  # httptools takes headers of any size, before any token is asked for
+        http=LimitedHeaders,
         ws="none",
         lifespan="on",
         log_config=None,

@@ -33,6 +33,7 @@ from hybrid_retriever.search import wording
 from hybrid_retriever.service import gate, serve
 from hybrid_retriever.service.app import service_app
 from hybrid_retriever.service.metrics import ServiceMetrics
+from hybrid_retriever.service.parsing import LimitedHeaders
 from hybrid_retriever.service.refreshing import kept_in_sync
 from hybrid_retriever.service.tokens import Callers
 from hybrid_retriever.sync import sync
@@ -98,7 +99,9 @@ def running(model=None, tokens=None, writable=False, hosts=(), rerank=False):
         retriever.add(NOTES)
         callers = Callers(retriever, tokens, writable)
         app = service_app(retriever, callers, hosts, rerank, ServiceMetrics())
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+        server = uvicorn.Server(
+            uvicorn.Config(app, http=LimitedHeaders, log_config=None, ws="none")
+        )
         thread = threading.Thread(target=server.run, args=[[port]])
         service = Running(port.getsockname()[1], retriever)
         thread.start()
@@ -203,6 +206,17 @@ def test_bodies_are_limited(local, path, monkeypatch):
     monkeypatch.undo()
     assert local.send(path, iter([b" " * 100_000] * 11))[0] == 413
     local.ok("/search", iter([b" " * 100_000] * 9 + [json.dumps(RESET).encode()]))
+
+
+@pytest.mark.parametrize("trailer", [b"", b"Transfer-Encoding: chunked\r\n\r\n0\r\n"])
+def test_endless_headers_are_cut_off(local, trailer):
+    with socket.create_connection(("127.0.0.1", local.port), timeout=60) as connection:
+        head = b"POST /search HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+        connection.sendall(head + trailer + b"Filler: ")
+        with pytest.raises(ConnectionError):
+            for _ in range(1000):
+                connection.sendall(b"x" * 65_536)
+    assert local.ok("/search", RESET)["hits"]
 
 
 def test_all_but_health_and_the_schema_need_a_token(guarded):
