@@ -39,7 +39,7 @@ EDITED = "editedduringtherun"
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--model", default="fast", help="or none")
+    parser.add_argument("--model", default="english", help="or none")
     parser.add_argument("--documents", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=60, help="for each of the two")

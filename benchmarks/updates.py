@@ -21,7 +21,7 @@ import numpy as np
 from hybrid_retriever import HybridRetriever
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-Row = tuple[str, float, float, float]  # a figure, its milliseconds, its baseline's, and the goal
+Row = tuple[str, float, float]  # a figure, its milliseconds, and its baseline's
 
 
 def main() -> None:
@@ -40,9 +40,9 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 bench = Bench(Path(scratch), model, texts, queries)
                 print(f"{name}: {bench.slowest_upsert(options.adds)}", flush=True)
-                for what, ms, baseline, goal in () if options.slowest else bench.run(options.adds):
+                for what, ms, baseline in () if options.slowest else bench.run(options.adds):
                     figures = f"{ms:.3g} ms against {baseline:.3g} ms = {ms / baseline:.2f}x"
-                    print(f"{name}: {what}: {figures} (goal: {goal}x)", flush=True)
+                    print(f"{name}: {what}: {figures}", flush=True)
 
 
 class Bench:
@@ -98,7 +98,7 @@ class Bench:
         ]
         segments = f"{grown.info()['segments']} segments against {fresh.info()['segments']}"
         after, baseline = map(median, zip(*searches, strict=True))
-        return f"search in {size:,} after {adds:,} single adds ({segments})", after, baseline, 1.5
+        return f"search in {size:,} after {adds:,} single adds ({segments})", after, baseline
 
     def upserts(self, small: HybridRetriever, large: HybridRetriever) -> Iterator[Row]:
         self.warm(small, large)
@@ -111,9 +111,9 @@ class Bench:
                 times.append(milliseconds(partial(retriever.add, {"id": id, "text": text})))
             first.append(milliseconds(partial(large.search, query)))
         sizes = f"{len(large):,} against {len(small):,}"
-        yield f"upsert into {sizes}, median", median(into_large), median(into_small), 2
-        yield f"upsert into {sizes}, mean with merges", mean(into_large), mean(into_small), 2
-        yield "first search after it against a usual one, median", median(first), median(usual), 3
+        yield f"upsert into {sizes}, median", median(into_large), median(into_small)
+        yield f"upsert into {sizes}, mean with merges", mean(into_large), mean(into_small)
+        yield "first search after it against a usual one, median", median(first), median(usual)
 
     def warm(self, *retrievers: HybridRetriever) -> None:
         for retriever in retrievers:
