@@ -29,7 +29,7 @@ SHARD_PASSAGES = 10_000_000
 
 
 class RandomEncoder:
-    """Costs next to nothing, so that all else shows. A scan takes as long on any vectors."""
+    """Costs next to nothing, so that all else shows. These are the hardest vectors to scan."""
 
     name = "random"
 
