@@ -10,7 +10,7 @@ class LimitedHeaders(HttpToolsProtocol):
 
     _bytes_held = 0  # since the parser last handed anything on
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._bytes_held += len(data)
         super().data_received(data)
         if self._bytes_held > HEADER_BYTES:
