@@ -74,7 +74,7 @@ def ctrl_c(frame, event, function):
     """Python raises it as a function starts, or as a C function returns."""
     # No Python code can guard the instant between a lock and its `try`, or the start of a clean-up.
     unguardable = frame.f_code.co_name in ("__exit__", "close") or (
-        event == "c_return" and function.__name__ == "acquire"
+        event == "c_return" and function.__name__ in ("acquire", "__enter__")
     )
     return KeyboardInterrupt() if event in ("call", "c_return") and not unguardable else None
 
