@@ -69,7 +69,7 @@ MetadataOption = Annotated[
     list[str] | None,
     typer.Option(
         metavar="KEY=VALUE",
-        help="For every document, in place of what the source had. Repeat it for more keys, or "
+        help="For every document, beside the keys that the source had. Repeat it for more keys, or "
         "with one key for a list. A JSON object does too, and 'none' clears it.",
     ),
 ]
