@@ -114,11 +114,8 @@ class Searchable(Searcher):
 
     def unknown_keys(self, filter: Mapping[str, Any]) -> list[str]:
         """The filter's keys that no document has. In an empty index, none counts as unknown."""
-        holders = {
-            key: self._corpus(parse_filter({key: {"$exists": True}})).documents
-            for key in sorted(keys_of(parse_filter(filter)))
-        }
-        return [key for key, count in holders.items() if not count and self._corpus().documents]
+        keys = sorted(keys_of(parse_filter(filter)))
+        return [key for key in keys if not self.count({key: {"$exists": True}}) and self.count()]
 
     def __len__(self) -> int:
         return self.count()
@@ -176,3 +173,18 @@ class Scope(Searchable):
 
     def _note_given_vectors(self) -> None:
         self._outer._note_given_vectors()
+
+
+def checked(retriever: Searchable) -> Searchable:
+    if not isinstance(retriever, Searchable):
+        raise InputError(f"retriever must be a HybridRetriever, not {type(retriever).__name__}")
+    return retriever
+
+
+def within(retriever: Searchable, *filters: Mapping[str, Any] | None) -> Searchable:
+    """Behind each filter that was given, so that a call can only narrow them."""
+    retriever = checked(retriever)
+    for filter in filters:
+        if filter is not None and filter != {}:
+            retriever = retriever.scoped(filter)
+    return retriever

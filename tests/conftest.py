@@ -47,6 +47,11 @@ class WordEncoder:
         return np.random.default_rng(seed).standard_normal(self.dimension)
 
 
+@pytest.fixture
+def encoder():
+    return WordEncoder()
+
+
 @pytest.fixture(scope="session")
 def minilm():
     """The real model, loaded once. Pass it as `model=`."""

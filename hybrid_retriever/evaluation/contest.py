@@ -14,13 +14,13 @@ from hybrid_retriever import limits
 from hybrid_retriever.dense.encoders import SHORT_NAMES, ModelLike, describe
 from hybrid_retriever.documents import Array, Document
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.evaluation.labels import Caveats, Labelled, Qrels, Queries, within
+from hybrid_retriever.evaluation.labels import Caveats, Labelled, Qrels, Queries
 from hybrid_retriever.evaluation.metrics import TITLES, Metric, choose_metric
 from hybrid_retriever.evaluation.printing import Report, Table, p_text
 from hybrid_retriever.evaluation.sampling import sample_documents
 from hybrid_retriever.evaluation.significance import Comparison, compare
 from hybrid_retriever.retriever import HybridRetriever
-from hybrid_retriever.scope import Searchable
+from hybrid_retriever.scope import Searchable, within
 
 SAMPLE_CHARACTERS = 3_000_000  # a few minutes for a small model on two cores
 CONTEXT_TOKENS = 500  # tight, as in a roomy context every model finds nearly all

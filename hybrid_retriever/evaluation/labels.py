@@ -9,7 +9,7 @@ from hybrid_retriever.documents import Array, Hit, Vector
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation.answers import AnswerJudge, Extent, Misquote, Quote
 from hybrid_retriever.evaluation.metrics import Judge, Metric, is_of_answers
-from hybrid_retriever.scope import Searchable
+from hybrid_retriever.scope import Searchable, checked
 from hybrid_retriever.search.pending import CURES
 from hybrid_retriever.store.records import check_id
 
@@ -61,7 +61,7 @@ class Labelled:
 
     def __init__(self, retriever: Searchable, queries: Queries, qrels: Qrels, k: int) -> None:
         texts, labels = _by_id(queries, qrels)
-        self.retriever = within(retriever, None)
+        self.retriever = checked(retriever)
         self._rows = [row for row, id in enumerate(texts) if labels.get(id)]
         self.queries = {id: text for id, text in texts.items() if labels.get(id)}
         self.labels = {id: labels[id] for id in self.queries}
@@ -168,12 +168,6 @@ class Labelled:
             yield from self.retriever.search_many(
                 [texts[row] for row in batch], k, embeddings=vectors, **options
             )
-
-
-def within(retriever: Searchable, filter: Mapping[str, Any] | None) -> Searchable:
-    if not isinstance(retriever, Searchable):
-        raise InputError(f"retriever must be a HybridRetriever, not {type(retriever).__name__}")
-    return retriever if filter is None or filter == {} else retriever.scoped(filter)
 
 
 def _by_id(queries: Any, qrels: Any) -> tuple[dict[str, str], dict[str, dict[str, Checked]]]:

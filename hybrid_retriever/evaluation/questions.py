@@ -12,11 +12,10 @@ from hybrid_retriever import limits
 from hybrid_retriever.errors import HybridRetrieverError, InputError
 from hybrid_retriever.evaluation import asking
 from hybrid_retriever.evaluation.label_files import MODEL_LABELLED
-from hybrid_retriever.evaluation.labels import within
 from hybrid_retriever.evaluation.printing import Report, Table
 from hybrid_retriever.evaluation.rows import PathLike, guarded, unguarded
 from hybrid_retriever.evaluation.sampling import Sampled, sample_passages
-from hybrid_retriever.scope import Searchable
+from hybrid_retriever.scope import Searchable, within
 
 COLUMNS = ["question", "document_id", "answer", "origin"]
 MOST_QUESTIONS = 100_000

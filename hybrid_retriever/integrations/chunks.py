@@ -22,23 +22,9 @@ ATTEMPTS = 3  # at a search whose winners are rewritten before they can be read
 Trail = list[str | int]  # the keys and positions that lead to a value in metadata
 
 
-def checked(retriever: Searchable) -> Searchable:
-    if not isinstance(retriever, Searchable):
-        raise InputError(f"retriever must be a HybridRetriever, not {type(retriever).__name__}")
-    return retriever
-
-
 def writable(retriever: Searchable) -> Retriever:
     if not isinstance(retriever, Retriever):
         raise InputError("a scope is read-only; write through an adapter of the whole index")
-    return retriever
-
-
-def within(retriever: Searchable, *filters: Mapping[str, Any] | None) -> Searchable:
-    """Behind each filter that was given, so that a call can only narrow them."""
-    for filter in filters:
-        if filter is not None and filter != {}:
-            retriever = retriever.scoped(filter)
     return retriever
 
 

@@ -29,7 +29,7 @@ from hybrid_retriever.integrations.conditions import (
 from hybrid_retriever.metadata.notes import CHUNK, unpack
 from hybrid_retriever.parallel import in_thread
 from hybrid_retriever.retriever import HybridRetriever
-from hybrid_retriever.scope import Searchable
+from hybrid_retriever.scope import Searchable, checked, within
 from hybrid_retriever.settings import RankingOptions
 
 # Haystack reads this once, as it is first imported. If that happens here, it must not report.
@@ -82,7 +82,7 @@ class HaystackRetriever:
             _parsed(filters)  # the policy takes a malformed filter for none
             given = [apply_filter_policy(self.filter_policy, self.filters, filters)]
         options = dict(self.search_kwargs)
-        scope = chunks.within(self.retriever, options.pop("filter", None), *map(_parsed, given))
+        scope = within(self.retriever, options.pop("filter", None), *map(_parsed, given))
         hits = chunks.find(scope, query, self.top_k if top_k is None else top_k, **options)
         return {"documents": list(map(_document, hits))}
 
@@ -153,7 +153,7 @@ class HaystackWriter:
 def _opened(retriever: Searchable | str | os.PathLike[str]) -> Searchable:
     if isinstance(retriever, str | os.PathLike):
         return HybridRetriever(retriever, create=False)
-    return chunks.checked(retriever)
+    return checked(retriever)
 
 
 def _location(retriever: Searchable) -> tuple[str, dict[str, Any]]:

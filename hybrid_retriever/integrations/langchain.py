@@ -21,7 +21,7 @@ from hybrid_retriever.integrations.langchain_models import LangChainEncoder as L
 from hybrid_retriever.integrations.langchain_models import name_of
 from hybrid_retriever.metadata.notes import unpack
 from hybrid_retriever.parallel import in_thread
-from hybrid_retriever.scope import Searchable
+from hybrid_retriever.scope import Searchable, checked, within
 from hybrid_retriever.store.records import to_record
 
 with needs_extra("langchain"):
@@ -155,7 +155,7 @@ class LangChainRetriever(_Writable, BaseRetriever):
     ) -> list[Document]:
         fixed = map(translate_filter, (self.filter, self.search_kwargs.get("filter")))
         options = translate_options({"k": self.k, **self.search_kwargs, **options})
-        hits = chunks.find(chunks.within(self.retriever, *fixed), query, **options)
+        hits = chunks.find(within(self.retriever, *fixed), query, **options)
         return list(map(_document, hits))
 
     async def _aget_relevant_documents(
@@ -183,7 +183,7 @@ class LangChainVectorStore(_Writable, VectorStore):
         limits.refuse_unknown([distance_strategy], STRATEGIES, "distance_strategy")
         self._strategy = distance_strategy
         options = _with_retriever(embedding, options if path is None else {"path": path, **options})
-        self.retriever = chunks.checked(options.pop("retriever"))
+        self.retriever = checked(options.pop("retriever"))
         if options:
             raise InputError(f"unknown option {min(options)!r}")
         self._embeddings = (
@@ -271,7 +271,7 @@ class _StoreRetriever(VectorStoreRetriever):
     ) -> list[Document]:
         store = copy.copy(self.vectorstore)
         fixed = translate_filter(self.search_kwargs.get("filter"))
-        store.retriever = chunks.within(store.retriever, fixed)
+        store.retriever = within(store.retriever, fixed)
         inside = self.model_copy(update={"vectorstore": store})
         return VectorStoreRetriever._get_relevant_documents(
             inside, query, run_manager=run_manager, **options

@@ -25,7 +25,7 @@ from hybrid_retriever.integrations.conditions import (
 )
 from hybrid_retriever.metadata.notes import CHUNK, unpack
 from hybrid_retriever.parallel import in_thread
-from hybrid_retriever.scope import Searchable
+from hybrid_retriever.scope import Searchable, checked, within
 from hybrid_retriever.store.records import check_id
 
 with needs_extra("llama-index"):
@@ -60,7 +60,7 @@ class LlamaIndexRetriever(BaseRetriever):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.retriever = chunks.checked(retriever)
+        self.retriever = checked(retriever)
         self.similarity_top_k = similarity_top_k
         self.filters = filters
         self.search_kwargs = dict(search_kwargs or {})
@@ -102,7 +102,7 @@ class LlamaIndexRetriever(BaseRetriever):
                 limits.texts("phrasings", options.get("phrasings", ())) + rewrites
             )
         self._refuse_substrings(query, options)
-        scope = chunks.within(self.retriever, options.pop("filter", None), _translate(self.filters))
+        scope = within(self.retriever, options.pop("filter", None), _translate(self.filters))
         hits = chunks.find(scope, query, self.similarity_top_k, **options)
         return [NodeWithScore(node=_node(hit), score=hit.score) for hit in hits]
 

@@ -11,17 +11,11 @@ from contextlib import closing
 from itertools import islice
 
 import pytest
-from conftest import WordEncoder
 
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers import formats, read
 from hybrid_retriever.sync import forget, run, sync
-
-
-@pytest.fixture
-def encoder():
-    return WordEncoder()
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from conftest import WordEncoder
 from reading import tree
 
 from hybrid_retriever import HybridRetriever, cli
@@ -19,11 +18,6 @@ from hybrid_retriever.readers import formats
 from hybrid_retriever.sync import forget, run, sync
 
 HR, STAFF = {"access": "hr"}, {"access": "staff"}
-
-
-@pytest.fixture
-def encoder():
-    return WordEncoder()
 
 
 @pytest.fixture
