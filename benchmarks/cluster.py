@@ -16,9 +16,9 @@ import numpy as np
 from benchmarks.results import figure, hardware, table
 from benchmarks.timing import in_turns
 from hybrid_retriever import Document, HybridRetriever
-from hybrid_retriever.dense.transformer import TransformerEncoder
 from hybrid_retriever.documents import Array
 from hybrid_retriever.evaluation.label_files import read_beir
+from hybrid_retriever.models.transformer import TransformerEncoder
 from hybrid_retriever.settings import DEFAULT_MODEL
 from hybrid_retriever.store.records import BATCH_DOCUMENTS
 from hybrid_retriever.write.intake import checked_records

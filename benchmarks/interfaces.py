@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.processes import COMMAND, run, serving
 from hybrid_retriever import Document, HybridRetriever, evaluate, tune
-from hybrid_retriever.dense.encoders import Embedder
+from hybrid_retriever.models.encoders import Embedder
 from hybrid_retriever.readers import read
 from hybrid_retriever.settings import Recipe
 from hybrid_retriever.sync import sync

@@ -13,7 +13,7 @@ import zlib
 import numpy as np
 
 from hybrid_retriever import HybridRetriever
-from hybrid_retriever.dense.transformer import TransformerEncoder
+from hybrid_retriever.models.transformer import TransformerEncoder
 
 WORDS = [f"word{number}" for number in range(20_000)]
 

@@ -18,8 +18,8 @@ from benchmarks.results import table
 from benchmarks.timing import in_turns
 from benchmarks.vectors import CachedEncoder, ExactEncoder
 from hybrid_retriever import Encoder, HybridRetriever
-from hybrid_retriever.dense.encoders import SHORT_NAMES, Embedder
 from hybrid_retriever.dense.vectors import unit_vectors
+from hybrid_retriever.models.encoders import SHORT_NAMES, Embedder
 from hybrid_retriever.settings import DEFAULT_MODEL, Recipe
 
 DEFAULTS = "hybrid"

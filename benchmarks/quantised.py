@@ -14,10 +14,10 @@ from tokenizers import Tokenizer
 
 from benchmarks.vectors import MINILM, cache_folder, cached
 from hybrid_retriever.documents import Array
+from hybrid_retriever.models.loading import load
+from hybrid_retriever.models.local import LONGEST_INPUT
+from hybrid_retriever.models.session import MOST_THREADS_PER_TEXT, SLOWER_FUSIONS
 from hybrid_retriever.parallel import cores
-from hybrid_retriever.runtime.loading import load
-from hybrid_retriever.runtime.models import LONGEST_INPUT
-from hybrid_retriever.runtime.session import MOST_THREADS_PER_TEXT, SLOWER_FUSIONS
 
 PUBLISHED_MINILM = "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"
 MINILM_WINDOW = 256  # as in sentence-transformers; the tokenizer's own file says 128

@@ -19,7 +19,6 @@ from benchmarks.collection import Collection
 from benchmarks.results import table
 from benchmarks.vectors import CachedEncoder, cache_folder
 from hybrid_retriever import HybridRetriever
-from hybrid_retriever.dense.encoders import SHORT_NAMES
 from hybrid_retriever.documents import Array
 from hybrid_retriever.evaluation import evaluate, read_labels, tune, write_questions
 from hybrid_retriever.evaluation.asking import prompt_for
@@ -28,6 +27,7 @@ from hybrid_retriever.evaluation.label_files import Labels
 from hybrid_retriever.evaluation.questions import TRIES
 from hybrid_retriever.evaluation.sampling import sample_passages
 from hybrid_retriever.evaluation.significance import Comparison, compare
+from hybrid_retriever.models.encoders import SHORT_NAMES
 from hybrid_retriever.sparse.query import parse_query
 
 LLM = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -17,9 +17,9 @@ from benchmarks.results import table
 from benchmarks.vectors import CachedEncoder
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.context import topic
-from hybrid_retriever.dense.encoders import SHORT_NAMES
 from hybrid_retriever.documents import Array
 from hybrid_retriever.evaluation.label_files import read_queries
+from hybrid_retriever.models.encoders import SHORT_NAMES
 from hybrid_retriever.scope import Searchable
 
 OWN, FROM_EACH_OTHER = 150, 25  # questions

@@ -12,9 +12,9 @@ import numpy as np
 import platformdirs
 from xxhash import xxh3_128_digest
 
-from hybrid_retriever.dense.transformer import TransformerEncoder
 from hybrid_retriever.documents import Array
-from hybrid_retriever.runtime.models import LONGEST_INPUT
+from hybrid_retriever.models.local import LONGEST_INPUT
+from hybrid_retriever.models.transformer import TransformerEncoder
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 EDITION = 3  # of our cached vectors; raise it when they move by more than the noise of int8

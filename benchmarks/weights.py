@@ -17,11 +17,11 @@ from benchmarks.collection import Collection
 from benchmarks.results import table
 from benchmarks.vectors import CachedEncoder
 from hybrid_retriever import HybridRetriever
-from hybrid_retriever.dense.encoders import SHORT_NAMES
 from hybrid_retriever.documents import Array
 from hybrid_retriever.evaluation.label_files import Labels
 from hybrid_retriever.evaluation.metrics import Judge
 from hybrid_retriever.evaluation.trials import Fusions
+from hybrid_retriever.models.encoders import SHORT_NAMES
 from hybrid_retriever.search import legs, weights
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.search.wording import read_query

@@ -12,9 +12,9 @@ from benchmarks.results import OURS, Row
 from benchmarks.timing import Systems, in_turns
 from benchmarks.vectors import encode
 from hybrid_retriever import Document, HybridRetriever
-from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.dense.scan import COMPRESS_FROM
 from hybrid_retriever.documents import Array
+from hybrid_retriever.models.encoders import Embedder
 from hybrid_retriever.settings import Recipe
 
 K = 10  # hits, of every system

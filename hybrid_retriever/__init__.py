@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hybrid_retriever.context.sources import Context as Context
-    from hybrid_retriever.dense.encoders import Encoder as Encoder
     from hybrid_retriever.dense.index import DenseIndex as DenseIndex
     from hybrid_retriever.documents import Document as Document
     from hybrid_retriever.documents import Hit as Hit
@@ -14,6 +13,7 @@ if TYPE_CHECKING:
     from hybrid_retriever.evaluation.evaluator import evaluate as evaluate
     from hybrid_retriever.evaluation.tuning import tune as tune
     from hybrid_retriever.fusion import reciprocal_rank_fusion as reciprocal_rank_fusion
+    from hybrid_retriever.models.encoders import Encoder as Encoder
     from hybrid_retriever.retriever import HybridRetriever as HybridRetriever
     from hybrid_retriever.scope import Scope as Scope
     from hybrid_retriever.sparse.index import BM25Index as BM25Index
@@ -24,7 +24,7 @@ _HOMES = {
     "Context": "context.sources",
     "DenseIndex": "dense.index",
     "Document": "documents",
-    "Encoder": "dense.encoders",
+    "Encoder": "models.encoders",
     "Hit": "documents",
     "HybridRetriever": "retriever",
     "HybridRetrieverError": "errors",

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, Unpack
 
-from hybrid_retriever.dense.provenance import are_by_model
 from hybrid_retriever.documents import AddResult, DocumentLike, Vector
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.language import Filter, parse_filter
+from hybrid_retriever.models.encoders import are_by_model
 from hybrid_retriever.options import RecipeOptions
 from hybrid_retriever.parallel import in_thread
 from hybrid_retriever.scope import Searchable

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from hybrid_retriever import limits
-from hybrid_retriever.dense.encoders import Embedder, ModelLike, describe, other_model
 from hybrid_retriever.errors import InputError, StorageError
+from hybrid_retriever.models.encoders import Embedder, ModelLike, describe, other_model
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.settings import (
     CUSTOM,

@@ -16,7 +16,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 
-_last_to_offer = threading.get_ident()  # the thread that last called `meanwhile`
+_last_to_offer = threading.get_ident()  # the thread that last called `run_in_background`
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     from functools import cached_property as cached_property
@@ -104,7 +104,7 @@ def map_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return [result for results in runs for result in results]
 
 
-def meanwhile(task: Callable[[], R]) -> Callable[[], R]:
+def run_in_background(task: Callable[[], R]) -> Callable[[], R]:
     """Offer a short task to a spare thread. The function returned gives its result.
 
     If no thread has begun it by then, the caller does it, and so never waits for a busy pool.

@@ -11,10 +11,10 @@ import numpy as np
 
 from hybrid_retriever import limits
 from hybrid_retriever.base import Retriever
-from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.documents import AddResult, Array, Document, DocumentLike
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.filters.language import Filter
+from hybrid_retriever.models.encoders import Embedder
 from hybrid_retriever.options import (
     TIMEOUT,
     IndexOptions,

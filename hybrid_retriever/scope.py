@@ -10,12 +10,12 @@ from hybrid_retriever import limits
 from hybrid_retriever.context import topic
 from hybrid_retriever.context.packing import Packer
 from hybrid_retriever.context.sources import Context
-from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.documents import Array, Document, Vector
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.language import Filter, Group, keys_of, optional_filter, parse_filter
 from hybrid_retriever.filters.masks import matches
 from hybrid_retriever.filters.survey import MetadataKey
+from hybrid_retriever.models.encoders import Embedder
 from hybrid_retriever.options import RecipeOptions
 from hybrid_retriever.search import pipeline
 from hybrid_retriever.search.corpus import Corpus

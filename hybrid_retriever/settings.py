@@ -7,7 +7,6 @@ from typing import Any, Self, TypedDict
 
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.runtime.signature import Signature
 from hybrid_retriever.sparse.formula import Formula
 
 DEFAULT_MODEL = "ibm-granite/granite-embedding-small-english-r2"
@@ -89,6 +88,14 @@ class Recipe:
             size = limits.whole_number("passage_tokens", self.passage_tokens, least=8)
             object.__setattr__(self, "passage_tokens", size)
         object.__setattr__(self, "overlap", limits.whole_number("overlap", self.overlap, least=0))
+
+
+class Signature(TypedDict):
+    """A model's vectors for a fixed text. Taken before quantising, so that a small change shows."""
+
+    vectors: dict[str, list[float]]  # by role
+    noise: float
+    settings: dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def encoder():
 @pytest.fixture(scope="session")
 def minilm():
     """The real model, loaded once. Pass it as `model=`."""
-    from hybrid_retriever.dense.transformer import TransformerEncoder
+    from hybrid_retriever.models.transformer import TransformerEncoder
 
     return TransformerEncoder(MINILM)
 

@@ -13,10 +13,11 @@ LAYERS = """
     links cache
     errors documents parallel tiers jit stages
     limits
-    fusion metadata text runtime
+    fusion metadata text
     filters sparse readers
     settings
     dense
+    models
     store
     write search
     context options

@@ -14,11 +14,11 @@ from hybrid_retriever.search import legs
 
 LATE_SEARCH = """
 import threading
-from hybrid_retriever.parallel import meanwhile
+from hybrid_retriever.parallel import run_in_background
 
 def late():
     threading.main_thread().join()
-    print(*(meanwhile(lambda: "done")() for _ in range(2)))
+    print(*(run_in_background(lambda: "done")() for _ in range(2)))
 
 threading.Thread(target=late).start()
 """
@@ -45,8 +45,8 @@ def test_keywords_are_searched_while_the_query_is_embedded(monkeypatch):
 
 def test_the_caller_does_a_task_once_if_no_thread_is_free():
     is_over, threads = threading.Event(), []
-    parallel.meanwhile(is_over.wait)
-    result = parallel.meanwhile(lambda: threads.append(threading.current_thread()))
+    parallel.run_in_background(is_over.wait)
+    result = parallel.run_in_background(lambda: threads.append(threading.current_thread()))
     result(), result()
     is_over.set()
     assert threads == [threading.current_thread()]
@@ -54,7 +54,7 @@ def test_the_caller_does_a_task_once_if_no_thread_is_free():
 
 def test_an_error_reaches_the_caller():
     with pytest.raises(ZeroDivisionError):
-        parallel.meanwhile(lambda: 1 / 0)()
+        parallel.run_in_background(lambda: 1 / 0)()
 
 
 def test_it_works_after_the_main_thread_has_ended():
@@ -70,7 +70,9 @@ def test_segments_scanned_side_by_side_give_the_same_neighbours(monkeypatch):
     offered = []
     monkeypatch.setattr(scan, "THREADS_FROM", 0)
     monkeypatch.setattr(
-        scan, "meanwhile", lambda task: offered.append(1) or parallel.meanwhile(task)
+        scan,
+        "run_in_background",
+        lambda task: offered.append(1) or parallel.run_in_background(task),
     )
     assert [index.search(vector).ids.tolist() for vector in vectors[::3000]] == expected
     assert offered

@@ -42,7 +42,7 @@ def prepare_command(
         raise InputError("this index has yet to choose its model; add documents first")
     runtimes = {facts["model"]: facts["runtime"]} if facts["model"] else {}
     if rerank:
-        from hybrid_retriever.search.rerank import DEFAULT_RERANKER, CrossEncoderReranker
+        from hybrid_retriever.models.rerank import DEFAULT_RERANKER, CrossEncoderReranker
 
         runtimes[DEFAULT_RERANKER] = CrossEncoderReranker(DEFAULT_RERANKER).runtime
     note("Compiling the search, for this processor and for any")
@@ -59,8 +59,8 @@ def _compile_kernels() -> None:
     """numba compiles for one processor in a process."""
     from hybrid_retriever.cli.rehearsal import prepare_kernels
     from hybrid_retriever.jit import ANY_PROCESSOR
+    from hybrid_retriever.models.child_process import call_in_child
     from hybrid_retriever.parallel import map_threads
-    from hybrid_retriever.runtime.child import call_in_child
 
     portable = {"NUMBA_CPU_NAME": ANY_PROCESSOR, "NUMBA_CPU_FEATURES": ""}
     is_own = os.environ.get("NUMBA_CPU_NAME") == ANY_PROCESSOR

@@ -211,7 +211,7 @@ def open_for_sources(
     index: Path | None, sources: list[Path] | None, model: Any, **options: Any
 ) -> "HybridRetriever":
     """Like `open_retriever`, but a mistyped source or model leaves no new index behind."""
-    from hybrid_retriever.dense.encoders import tried_model
+    from hybrid_retriever.models.encoders import tried_model
     from hybrid_retriever.readers.folders import INDEX_MARK, as_named
     from hybrid_retriever.settings import PROMPTS
 

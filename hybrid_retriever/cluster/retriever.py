@@ -24,10 +24,10 @@ from hybrid_retriever.cluster.layout import (
 from hybrid_retriever.cluster.link import Link, check_connected, results
 from hybrid_retriever.cluster.owner import placement
 from hybrid_retriever.cluster.reading import ShardedSearchable
-from hybrid_retriever.dense.encoders import Embedder, describe
 from hybrid_retriever.documents import AddResult, Document, DocumentLike
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.filters.language import Filter
+from hybrid_retriever.models.encoders import Embedder, describe
 from hybrid_retriever.options import (
     TIMEOUT,
     IndexOptions,

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import ray
 
 from hybrid_retriever.cluster.layout import ShardStore
-from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.documents import AddResult, Array
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.filters.language import Filter
+from hybrid_retriever.models.encoders import Embedder
+from hybrid_retriever.models.signature import PROBE
 from hybrid_retriever.retriever import HybridRetriever
-from hybrid_retriever.runtime.signature import PROBE
 from hybrid_retriever.search.view import View
 from hybrid_retriever.settings import Recipe, Settings, Space
 from hybrid_retriever.store.records import Record

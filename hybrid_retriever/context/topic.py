@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from hybrid_retriever import limits
-from hybrid_retriever.dense.encoders import SHORT_NAMES
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.models.encoders import SHORT_NAMES
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.pipeline import Fused
 from hybrid_retriever.search.request import LEGS, Request

@@ -1,1 +1,1 @@
-"""The dense leg: encoders and FAISS."""
+"""The dense leg: cosine search in FAISS."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from hybrid_retriever.dense.sketch import Sketch
 from hybrid_retriever.documents import Array, RankedList
-from hybrid_retriever.parallel import cached_property, meanwhile
+from hybrid_retriever.parallel import cached_property, run_in_background
 
 COMPRESS_FROM = 8_192  # vectors; an exact scan of more would push the encoder out of the cache
 LEAST_DIMENSION = 128  # two bits a dimension cannot tell shorter vectors apart
@@ -146,7 +146,7 @@ def _shortlist(
             return scanners[number].shortlist(_even(query[None]), masks[number], size)
 
     is_long = sum(scanners[number].size for number in compressed) >= THREADS_FROM
-    others = {n: meanwhile(partial(scan, n)) for n in compressed[:0:-1] if is_long}
+    others = {n: run_in_background(partial(scan, n)) for n in compressed[:0:-1] if is_long}
     approximate = {n: others[n]() if n in others else scan(n) for n in compressed}
     distances = np.concatenate([distances for distances, _ in approximate.values()])
     # Each scanner has its own codebook and error, so the common cut is a generous one.

@@ -9,7 +9,7 @@ import regex
 
 from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.evaluation.sampling import Sampled
-from hybrid_retriever.runtime import endpoint
+from hybrid_retriever.models import endpoint
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.display import CONTROL
 

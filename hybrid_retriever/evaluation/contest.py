@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_retriever import limits
-from hybrid_retriever.dense.encoders import SHORT_NAMES, ModelLike, describe
 from hybrid_retriever.documents import Array, Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation.labels import Caveats, Labelled, Qrels, Queries
@@ -19,6 +18,7 @@ from hybrid_retriever.evaluation.metrics import TITLES, Metric, choose_metric
 from hybrid_retriever.evaluation.printing import Report, Table, p_text
 from hybrid_retriever.evaluation.sampling import sample_documents
 from hybrid_retriever.evaluation.significance import Comparison, compare
+from hybrid_retriever.models.encoders import SHORT_NAMES, ModelLike, describe
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.scope import Searchable, within
 

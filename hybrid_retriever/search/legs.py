@@ -100,7 +100,7 @@ def rerank_leg(
     corpus: Corpus, text: str, request: Request, found: dict[Key, Candidate], weight: float
 ) -> Leg:
     """The best of what the legs found, in the order of a model that reads each beside the query."""
-    from hybrid_retriever.search.rerank import rerank
+    from hybrid_retriever.models.rerank import rerank
 
     scores = rerank(request.rerank, text, corpus.read(list(found.values()))) if found else []
     scored = [

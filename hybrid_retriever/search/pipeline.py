@@ -8,7 +8,7 @@ import numpy as np
 
 from hybrid_retriever.documents import Hit, LegRank
 from hybrid_retriever.fusion import fuse
-from hybrid_retriever.parallel import meanwhile
+from hybrid_retriever.parallel import run_in_background
 from hybrid_retriever.search import legs, pending
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.diversity import diversify
@@ -53,7 +53,7 @@ def with_head_start(corpus: Corpus, query: Query, request: Request) -> Query:
     if not all(map(request.runs, LEGS)):
         return query
     depth = leg_depth(request, is_fused=True)
-    matches = meanwhile(lambda: _matches(corpus, query, request, depth))
+    matches = run_in_background(lambda: _matches(corpus, query, request, depth))
     return query._replace(head_start=(depth, matches))
 
 

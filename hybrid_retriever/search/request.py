@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from hybrid_retriever import limits
-from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.models.encoders import Embedder
 from hybrid_retriever.settings import Ranking, RankingOptions
 from hybrid_retriever.store.records import check_id
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 from hybrid_retriever import limits
-from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.dense.vectors import unit_vector
 from hybrid_retriever.documents import Array, Hit, Vector
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.language import Filter, optional_filter
 from hybrid_retriever.metadata.copies import unshare_metadata
+from hybrid_retriever.models.encoders import Embedder
 from hybrid_retriever.parallel import in_thread, map_threads
 from hybrid_retriever.search import pending, pipeline
 from hybrid_retriever.search.corpus import Corpus

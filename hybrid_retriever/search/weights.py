@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from hybrid_retriever.dense.encoders import SHORT_NAMES
+from hybrid_retriever.models.encoders import SHORT_NAMES
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.view import Candidate
 from hybrid_retriever.search.wording import Query

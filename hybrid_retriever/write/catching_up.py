@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.documents import Array
+from hybrid_retriever.models.encoders import Embedder
 from hybrid_retriever.settings import Recipe
 from hybrid_retriever.store.late import late_type
 from hybrid_retriever.store.segment import Embedded, Segment

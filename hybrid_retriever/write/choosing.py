@@ -8,10 +8,10 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
-from hybrid_retriever.dense.encoders import SHORT_NAMES, Embedder
 from hybrid_retriever.dense.vectors import unit_vector
 from hybrid_retriever.documents import AddResult
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.models.encoders import SHORT_NAMES, Embedder
 from hybrid_retriever.settings import DEFAULT_MODEL, Choice, Recipe, Settings
 from hybrid_retriever.store.records import Record, to_record
 from hybrid_retriever.text.census import language_shares, spread

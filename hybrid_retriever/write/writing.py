@@ -6,10 +6,10 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from hybrid_retriever.dense.encoders import Embedder
 from hybrid_retriever.documents import AddResult
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.filters.language import Filter
+from hybrid_retriever.models.encoders import Embedder
 from hybrid_retriever.settings import Choice, Recipe, Settings, Space
 from hybrid_retriever.store.arrays import damaged
 from hybrid_retriever.store.catalogue import Changes

@@ -6,9 +6,9 @@ import pytest
 from conftest import WordEncoder
 
 from hybrid_retriever import Document, HybridRetriever
-from hybrid_retriever.dense.encoders import SHORT_NAMES
-from hybrid_retriever.dense.transformer import TransformerEncoder
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.models.encoders import SHORT_NAMES
+from hybrid_retriever.models.transformer import TransformerEncoder
 
 BIKES = [
     "Oil the bicycle's chain every 300 km, and wipe off what is left over.",

@@ -4,8 +4,8 @@ from conftest import WordEncoder
 
 from hybrid_retriever import Document, HybridRetriever, reciprocal_rank_fusion
 from hybrid_retriever.errors import InputError, ModelError
+from hybrid_retriever.models.rerank import DEFAULT_RERANKER, CrossEncoderReranker
 from hybrid_retriever.search.diversity import diversify
-from hybrid_retriever.search.rerank import DEFAULT_RERANKER, CrossEncoderReranker
 
 NOTES = {
     "population": "Berlin has about 3.7 million inhabitants, more than any other German city.",

@@ -13,9 +13,9 @@ from sample_languages import ENGLISH, FRENCH, GERMAN, RUSSIAN, notes
 
 from hybrid_retriever import HybridRetriever, cli
 from hybrid_retriever.cli.common import NoteHandler
-from hybrid_retriever.dense import transformer
-from hybrid_retriever.dense.encoders import SHORT_NAMES
 from hybrid_retriever.errors import InputError, ModelError
+from hybrid_retriever.models import transformer
+from hybrid_retriever.models.encoders import SHORT_NAMES
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.store.store import Store
 from hybrid_retriever.sync import sync

@@ -8,20 +8,19 @@ from typing import Any
 import numpy as np
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.runtime.export import export
-from hybrid_retriever.runtime.failures import is_shortage
-from hybrid_retriever.runtime.graph import Feed, Graph
-from hybrid_retriever.runtime.projections import (
+from hybrid_retriever.models.compiler.export import export
+from hybrid_retriever.models.compiler.graph import Feed, Graph
+from hybrid_retriever.models.compiler.quantization import quantize, smooth
+from hybrid_retriever.models.compiler.rewriting import (
     connect_attention,
+    drop_unread_rows,
     find_linear_layers,
+    freeze_shapes,
     split_linear_layers,
 )
-from hybrid_retriever.runtime.pruning import drop_unread_rows
-from hybrid_retriever.runtime.quantize import quantize
-from hybrid_retriever.runtime.session import Input, Runner, feed, open_session
-from hybrid_retriever.runtime.shapes import freeze_shapes
-from hybrid_retriever.runtime.smoothing import smooth
-from hybrid_retriever.runtime.windows import band, take_reaches
+from hybrid_retriever.models.compiler.sliding_window import band, take_reaches
+from hybrid_retriever.models.failures import is_shortage
+from hybrid_retriever.models.session import Input, Runner, feed, open_session
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from hybrid_retriever.runtime.compiler import simplify
-from hybrid_retriever.runtime.export import export
-from hybrid_retriever.runtime.quantize import integer_weights, quantize
-from hybrid_retriever.runtime.session import open_session
+from hybrid_retriever.models.compiler.export import export
+from hybrid_retriever.models.compiler.pipeline import simplify
+from hybrid_retriever.models.compiler.quantization import integer_weights, quantize
+from hybrid_retriever.models.session import open_session
 
 WIDTH, LAYERS, REACH, MOST_TOKENS = 32, 4, 4, 48
 SHAPE = {"hidden_size": WIDTH, "num_hidden_layers": LAYERS, "num_attention_heads": 4}

@@ -9,7 +9,7 @@ import onnx
 import torch
 from transformers import AttentionInterface
 
-from hybrid_retriever.runtime.graph import Graph
+from hybrid_retriever.models.compiler.graph import Graph
 
 OWN_DOMAIN = "hybrid_retriever"  # for ONNX's Attention, which is newer than the tracer
 FUSED_ATTENTION = "hybrid_retriever_fused"

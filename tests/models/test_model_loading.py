@@ -25,11 +25,12 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
 
 from hybrid_retriever import HybridRetriever, cli
-from hybrid_retriever.dense.encoders import Embedder, describe
-from hybrid_retriever.dense.transformer import TransformerEncoder
 from hybrid_retriever.errors import InputError, ModelError
-from hybrid_retriever.runtime import compiler, loading, models
-from hybrid_retriever.runtime.signature import distance
+from hybrid_retriever.models import loading, local
+from hybrid_retriever.models.compiler import pipeline as compiler
+from hybrid_retriever.models.encoders import Embedder, describe
+from hybrid_retriever.models.signature import distance
+from hybrid_retriever.models.transformer import TransformerEncoder
 from hybrid_retriever.settings import DEFAULT_MODEL, Recipe, Space
 
 TEXTS = ["tides and the moon", "a kiln must cool", "bees carry pollen", "rye bread"]
@@ -303,7 +304,7 @@ def test_a_model_too_large_to_compile_is_not_copied(tiny, monkeypatch):
             pytest.fail("copied")
         return original(value, *memo)
 
-    monkeypatch.setattr(models, "MOST_PARAMETERS", 1000)
+    monkeypatch.setattr(local, "MOST_PARAMETERS", 1000)
     monkeypatch.setattr(copy, "deepcopy", deepcopy)
     for model in (tiny, loaded(tiny)):
         assert TransformerEncoder(model).runtime == "sentence-transformers on cpu"

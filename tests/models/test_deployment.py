@@ -9,9 +9,9 @@ from conftest import MINILM
 
 from hybrid_retriever import HybridRetriever, parallel
 from hybrid_retriever.cli import deployment, run
-from hybrid_retriever.dense.transformer import TransformerEncoder
 from hybrid_retriever.errors import ModelError
-from hybrid_retriever.runtime import models
+from hybrid_retriever.models import local
+from hybrid_retriever.models.transformer import TransformerEncoder
 
 ROOT = Path(__file__).parents[2]
 KERNEL = """
@@ -107,7 +107,7 @@ def test_prepare_names_the_runtime_and_refuses_what_it_cannot_finish(
 
 
 def test_without_the_library_only_a_compiled_model_loads(minilm, tmp_path, monkeypatch):
-    monkeypatch.setattr(models, "find_spec", lambda name: None)
+    monkeypatch.setattr(local, "find_spec", lambda name: None)
     assert TransformerEncoder(MINILM).is_compiled
     monkeypatch.setenv("HYBRID_RETRIEVER_CACHE", str(tmp_path))
     with pytest.raises(ModelError, match="run `hybrid-retriever prepare`"):

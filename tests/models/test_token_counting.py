@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, trainers
 from tokenizers import pre_tokenizers as split
 
-from hybrid_retriever.dense import counting
+from hybrid_retriever.models import token_counting as counting
 
 PARTS = [*"aest_;.(=`-'/9 \n\t\r\f\x1c\x85\xa0\u0301中", "  ", "the", "self", "[MASK]"]
 JOINS_LINE_ENDS = Regex(r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s+(?!\S)|\s+")

@@ -10,9 +10,9 @@ import numpy as np
 
 from hybrid_retriever.documents import Array, Hit
 from hybrid_retriever.errors import InputError, ModelError
-from hybrid_retriever.runtime import samples
-from hybrid_retriever.runtime.loading import is_saved_classifier
-from hybrid_retriever.runtime.models import Model
+from hybrid_retriever.models import samples
+from hybrid_retriever.models.loading import is_saved_classifier
+from hybrid_retriever.models.local import Model
 from hybrid_retriever.text.chunking import caption
 
 DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -61,7 +61,7 @@ class CrossEncoderReranker(Model):
         return np.asarray(logits, np.float32)
 
     def _write_graph(self, model: Any, file: Path) -> str | None:
-        from hybrid_retriever.runtime.compiler import compile_model
+        from hybrid_retriever.models.compiler.pipeline import compile_model
 
         checks = [(query, text) for query in samples.CHECKS[:2] for text in samples.CHECKS]
         expected = self._run_original(model, checks)

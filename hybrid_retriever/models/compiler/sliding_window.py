@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from onnx.parser import parse_graph
 
-from hybrid_retriever.runtime.graph import Graph, Node
+from hybrid_retriever.models.compiler.graph import Graph, Node
 
 BLOCKS = 4  # more would waste fewer scores, but copy each key more often
 # Added to scores outside the window. It leaves them a share far below float32's rounding, yet does

@@ -16,10 +16,10 @@ from mcp import Client
 
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.cli.app import run
-from hybrid_retriever.dense import encoders, hosted
 from hybrid_retriever.errors import EndpointDown, InputError, ModelError
 from hybrid_retriever.integrations.mcp import mcp_server
-from hybrid_retriever.runtime.signature import PROBE
+from hybrid_retriever.models import encoders, hosted
+from hybrid_retriever.models.signature import PROBE
 
 MODEL = "openai:words"
 KEY = "sk-test-0123456789abcdef"

@@ -1,8 +1,10 @@
 """What a model makes of a fixed text, by which an index knows its model again."""
 
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
+
+from hybrid_retriever.settings import Signature
 
 PROBE = "Invoice 4471 was paid late, so the library closed its harbour branch in March."
 ROLES = ("query", "document")
@@ -11,14 +13,6 @@ ROLES = ("query", "document")
 FLOAT32_NOISE = 1e-4
 FLOAT16_NOISE = 2e-3
 INT8_NOISE = 0.02
-
-
-class Signature(TypedDict):
-    """Taken before a model is quantised, so that even a small change to it shows."""
-
-    vectors: dict[str, list[float]]  # by role
-    noise: float
-    settings: dict[str, Any]
 
 
 def distance(one: Any, other: Any) -> float:

@@ -15,8 +15,9 @@ import numpy as np
 from hybrid_retriever.dense.vectors import unit_vectors
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import InputError, ModelError
-from hybrid_retriever.runtime import endpoint
-from hybrid_retriever.runtime.signature import INT8_NOISE, PROBE, Signature
+from hybrid_retriever.models import endpoint
+from hybrid_retriever.models.signature import INT8_NOISE, PROBE
+from hybrid_retriever.settings import Signature
 from hybrid_retriever.text.tokens import cautious_tokens
 
 # OpenAI takes 2,048 inputs of 8,192 tokens, and 300,000 tokens in all. Others take far fewer.

@@ -20,11 +20,11 @@ from tokenizers import Tokenizer
 from hybrid_retriever.cache import cache_folder, writable
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import ModelError
+from hybrid_retriever.models.child_process import call_in_child, can_start_child
+from hybrid_retriever.models.failures import is_lasting, summary
+from hybrid_retriever.models.loading import load, name_of, quietly
+from hybrid_retriever.models.session import Input, Runner
 from hybrid_retriever.parallel import ThreadLock
-from hybrid_retriever.runtime.child import call_in_child, can_start_child
-from hybrid_retriever.runtime.failures import is_lasting, summary
-from hybrid_retriever.runtime.loading import load, name_of, quietly
-from hybrid_retriever.runtime.session import Input, Runner
 
 log = logging.getLogger(__name__)
 

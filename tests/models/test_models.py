@@ -8,7 +8,7 @@ from conftest import MINILM, WordEncoder
 from sentence_transformers import SentenceTransformer
 
 from hybrid_retriever import HybridRetriever, HybridRetrieverError
-from hybrid_retriever.dense.transformer import TransformerEncoder
+from hybrid_retriever.models.transformer import TransformerEncoder
 from hybrid_retriever.settings import DEFAULT_MODEL
 
 TEXTS = [

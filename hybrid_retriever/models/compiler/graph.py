@@ -12,7 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.runtime.session import open_session
+from hybrid_retriever.models.session import open_session
 
 Feed = dict[str, Array]
 OPSETS = {"": 23, "com.microsoft": 1}

@@ -9,14 +9,15 @@ from typing import Any, cast
 import numpy as np
 from tokenizers import Tokenizer
 
-from hybrid_retriever.dense.counting import token_counter
 from hybrid_retriever.documents import Array
+from hybrid_retriever.models import samples
+from hybrid_retriever.models.loading import is_saved_classifier, name_of
+from hybrid_retriever.models.local import Model
+from hybrid_retriever.models.session import Input
+from hybrid_retriever.models.signature import FLOAT16_NOISE, FLOAT32_NOISE, PROBE, ROLES
+from hybrid_retriever.models.token_counting import token_counter
 from hybrid_retriever.parallel import cached_property
-from hybrid_retriever.runtime import samples
-from hybrid_retriever.runtime.loading import is_saved_classifier, name_of
-from hybrid_retriever.runtime.models import Model
-from hybrid_retriever.runtime.session import Input
-from hybrid_retriever.runtime.signature import FLOAT16_NOISE, FLOAT32_NOISE, PROBE, ROLES, Signature
+from hybrid_retriever.settings import Signature
 from hybrid_retriever.text.languages import languages_known
 from hybrid_retriever.text.tokens import cautious_tokens
 
@@ -146,7 +147,7 @@ class TransformerEncoder(Model):
         return np.asarray(vectors, np.float32)
 
     def _write_graph(self, model: Any, file: Path) -> str | None:
-        from hybrid_retriever.runtime.compiler import compile_model
+        from hybrid_retriever.models.compiler.pipeline import compile_model
 
         expected = np.vstack([self._run_original(model, samples.CHECKS, role=r) for r in ROLES])
         checks = [text for role in ROLES for text in self._inputs(samples.CHECKS, role=role)]

@@ -10,28 +10,28 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard, runtime_c
 import numpy as np
 
 from hybrid_retriever import limits
-from hybrid_retriever.dense.hosted import HostedEncoder, Keep
-from hybrid_retriever.dense.vectors import unit_vectors
+from hybrid_retriever.dense.vectors import unit_vector, unit_vectors
 from hybrid_retriever.documents import Array, Vector
 from hybrid_retriever.errors import EndpointDown, InputError, ModelError
-from hybrid_retriever.parallel import ThreadLock
-from hybrid_retriever.runtime.endpoint import PREFIX
-from hybrid_retriever.runtime.signature import (
+from hybrid_retriever.models.endpoint import PREFIX
+from hybrid_retriever.models.hosted import HostedEncoder, Keep
+from hybrid_retriever.models.signature import (
     FLOAT16_NOISE,
     INT8_NOISE,
     PROBE,
-    Signature,
     difference,
     distance,
 )
-from hybrid_retriever.settings import DEFAULT_MODEL, PROMPTS, Recipe, Space
+from hybrid_retriever.parallel import ThreadLock
+from hybrid_retriever.settings import DEFAULT_MODEL, PROMPTS, Recipe, Signature, Space
 from hybrid_retriever.stages import stage
+from hybrid_retriever.text.census import spread
 from hybrid_retriever.text.chunking import Chunker
 from hybrid_retriever.text.languages import stop_words
 from hybrid_retriever.text.tokens import cautious_tokens, estimate_tokens
 
 if TYPE_CHECKING:
-    from hybrid_retriever.dense.transformer import TransformerEncoder
+    from hybrid_retriever.models.transformer import TransformerEncoder
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +74,8 @@ def describe(model: ModelLike) -> dict[str, Any]:
     if isinstance(model, Encoder) and not isinstance(model, type):
         return {"model": str(model.name), "custom_model": True}
     if hasattr(model, "encode_document") and hasattr(model, "truncate_dim"):
-        from hybrid_retriever.dense.transformer import settings_of
-        from hybrid_retriever.runtime.loading import name_of
+        from hybrid_retriever.models.loading import name_of
+        from hybrid_retriever.models.transformer import settings_of
 
         name = name_of(model)
         name = os.path.abspath(name) if os.path.isdir(name) else name
@@ -152,7 +152,7 @@ class Embedder:
             )
         if self.is_hosted:
             return HostedEncoder(str(source), *(overrides.get(name, "") for name in PROMPTS))
-        from hybrid_retriever.dense.transformer import TransformerEncoder
+        from hybrid_retriever.models.transformer import TransformerEncoder
 
         return TransformerEncoder(source, **overrides)
 
@@ -282,3 +282,24 @@ def other_model(stored: str | None, given: str | None, reason: str = "") -> Mode
         how += f" ({reason})"
     cause = f"the model of this index, {stored!r}, {how}, and vectors of two models cannot mix"
     return ModelError.needing_reindex(f"{cause}; open it with its own model", "model")
+
+
+SAMPLE = 3
+LEAST_COSINE = 0.95  # quantising, or another runtime, costs a model far less
+
+
+def are_by_model(
+    embedder: Embedder, space: Space, texts: Sequence[str], vectors: Sequence[Vector]
+) -> bool:
+    rows = [row for row, text in enumerate(texts) if text.strip()]
+    if not rows:
+        return True
+    # A long text may be past the model's window, and who made its vector may have cut it anywhere.
+    shorter = sorted(rows, key=lambda row: len(texts[row]))[: len(rows) // 2 + 1]
+    sample = spread(sorted(shorter), SAMPLE)
+    made = embedder.embed([texts[row] for row in sample], space, queries=False)
+    given = [unit_vector("an embedding", vectors[row], None) for row in sample]
+    return all(
+        len(ours) == len(theirs) and ours @ theirs >= LEAST_COSINE
+        for ours, theirs in zip(made, given, strict=True)
+    )

@@ -1,0 +1,1 @@
+"""Encoders, hosted models and rerankers, and the compiler that makes local ones fast."""

@@ -1,0 +1,1 @@
+"""Turns a sentence-transformers model into a quantised graph for ONNX Runtime."""

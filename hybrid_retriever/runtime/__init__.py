@@ -1,1 +1,0 @@
-"""Models compiled for ONNX Runtime, for encoders and rerankers alike."""
