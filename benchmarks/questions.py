@@ -21,12 +21,11 @@ from benchmarks.vectors import CachedEncoder, cache_folder
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.documents import Array
 from hybrid_retriever.evaluation import evaluate, read_labels, tune, write_questions
-from hybrid_retriever.evaluation.asking import prompt_for
-from hybrid_retriever.evaluation.contest import CONTEXT_TOKENS
 from hybrid_retriever.evaluation.label_files import Labels
-from hybrid_retriever.evaluation.questions import TRIES
+from hybrid_retriever.evaluation.metrics import Comparison, compare
+from hybrid_retriever.evaluation.model_comparison import CONTEXT_TOKENS
+from hybrid_retriever.evaluation.questions import TRIES, prompt_for
 from hybrid_retriever.evaluation.sampling import sample_passages
-from hybrid_retriever.evaluation.significance import Comparison, compare
 from hybrid_retriever.models.encoders import SHORT_NAMES
 from hybrid_retriever.sparse.query import parse_query
 

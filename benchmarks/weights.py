@@ -20,7 +20,7 @@ from hybrid_retriever import HybridRetriever
 from hybrid_retriever.documents import Array
 from hybrid_retriever.evaluation.label_files import Labels
 from hybrid_retriever.evaluation.metrics import Judge
-from hybrid_retriever.evaluation.trials import Fusions
+from hybrid_retriever.evaluation.tuning import Fusions
 from hybrid_retriever.models.encoders import SHORT_NAMES
 from hybrid_retriever.search import legs, weights
 from hybrid_retriever.search.request import Request

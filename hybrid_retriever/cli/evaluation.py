@@ -137,7 +137,7 @@ def tune_command(
     """
     from hybrid_retriever.evaluation import tune
     from hybrid_retriever.evaluation.metrics import check_metric
-    from hybrid_retriever.evaluation.surface import new_figure
+    from hybrid_retriever.evaluation.tuning import new_figure
 
     # Refuse what can be refused before the long work begins.
     tests, measure = parse_filters(filter), check_metric(metric) if metric else None

@@ -1,15 +1,175 @@
-"""Runs labelled queries in each mode of search."""
+"""What `evaluate` returns."""
 
-from collections.abc import Callable
-from typing import Any, Unpack
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Unpack
 
+import numpy as np
+
+from hybrid_retriever import limits
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.evaluation.labels import Embeddings, Labelled, Qrels, Queries
-from hybrid_retriever.evaluation.metrics import Metric
-from hybrid_retriever.evaluation.report import Evaluation
+from hybrid_retriever.evaluation.answers import Misquote
+from hybrid_retriever.evaluation.label_files import PathLike, write_trec
+from hybrid_retriever.evaluation.labels import Caveats, Embeddings, Labelled, Qrels, Queries
+from hybrid_retriever.evaluation.metrics import (
+    ROUNDING,
+    TITLES,
+    Comparison,
+    Judge,
+    Metric,
+    choose_metric,
+    compare,
+    is_of_answers,
+)
+from hybrid_retriever.evaluation.report import Report, Table, p_text
 from hybrid_retriever.scope import Searchable
 from hybrid_retriever.search.request import Mode, SearchOptions
+
+QUERY_WIDTH = 48
+
+
+class Loss(NamedTuple):
+    """A query that scored below the best mode for it, or else found nothing relevant."""
+
+    id: str
+    query: str
+    scores: dict[str, float]  # by mode
+
+
+@dataclass(repr=False)
+class Evaluation(Report):
+    """The rankings of each mode, and their scores. It prints as a table."""
+
+    k: int
+    queries: dict[str, str]
+    qrels: dict[str, dict[str, int]]
+    runs: dict[str, dict[str, list[str]]]  # mode, then query id, to document ids, best first
+    missing: Sequence[str]  # relevant documents that the index lacks
+    unlabelled: int  # queries left out
+    misquotes: Sequence[Misquote] = ()  # answers that are not in their documents
+    model_labelled: int = 0  # queries
+    answer_scores: dict[str, dict[Metric, Array]] = field(default_factory=dict)  # by mode
+    max_tokens: int = 0  # of the contexts
+
+    @cached_property
+    def scores(self) -> dict[str, dict[Metric, Array]]:
+        """By mode and metric, an array in the order of `queries`. With no answer to find: NaN."""
+        judge = Judge(list(self.qrels.values()), self.k)
+        return {
+            mode: judge.score(run.values()) | self.answer_scores.get(mode, {})
+            for mode, run in self.runs.items()
+        }
+
+    @property
+    def means(self) -> dict[str, dict[Metric, float]]:
+        """By mode and metric, as in `means["hybrid"]["ndcg"]`."""
+        return {
+            mode: {metric: float(np.nanmean(values)) for metric, values in scores.items()}
+            for mode, scores in self.scores.items()
+        }
+
+    @property
+    def mode(self) -> str:
+        """The mode that is compared with others: hybrid, or else the only one."""
+        return list(self.runs)[-1]
+
+    def compare(self, baseline: "str | Evaluation", metric: Metric | None = None) -> Comparison:
+        """A paired test against one leg, or against another evaluation of the same labels."""
+        metric = choose_metric(metric, self._is_answered, same_passages=isinstance(baseline, str))
+        scores = self.scores[self.mode][metric]
+        if not isinstance(baseline, Evaluation):
+            if baseline not in self.runs:
+                raise InputError(f"the modes here are {', '.join(self.runs)}, not {baseline!r}")
+            return compare(scores, self.scores[baseline][metric])
+        is_scored = metric in baseline.scores[baseline.mode]
+        if (baseline.k, baseline.qrels) != (self.k, self.qrels) or not is_scored:
+            raise InputError("a paired test needs the same queries, labels and k on both sides")
+        theirs = dict(zip(baseline.queries, baseline.scores[baseline.mode][metric], strict=True))
+        return compare(scores, np.array([theirs[id] for id in self.queries]))
+
+    def losses(self, count: int = 5, metric: Metric | None = None) -> list[Loss]:
+        """The queries where hybrid fell furthest below its better leg, then those at zero."""
+        metric = choose_metric(metric, self._is_answered)
+        scores = {mode: each[metric] for mode, each in self.scores.items()}
+        lost = np.max(list(scores.values()), axis=0) - scores[self.mode]
+        rows = np.flatnonzero((lost > ROUNDING) | (scores[self.mode] == 0))
+        worst = rows[(-lost[rows]).argsort(kind="stable")][: limits.whole_number("count", count)]
+        ids = list(self.queries)
+        return [
+            Loss(
+                ids[row],
+                self.queries[ids[row]],
+                {mode: float(each[row]) for mode, each in scores.items()},
+            )
+            for row in worst
+        ]
+
+    def write_runs(self, folder: PathLike) -> list[Path]:
+        """Write MODE.run for each mode, and qrels.txt, in the formats that trec_eval reads."""
+        return write_trec(folder, self.runs, self.qrels)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What the table shows, ready for JSON."""
+        return {
+            "k": self.k,
+            "queries": len(self.queries),
+            "unlabelled": self.unlabelled,
+            **self._caveats.to_dict(),
+            "answered": int(self._is_answered.sum()),
+            "max_tokens": self.max_tokens,
+            "metric": choose_metric(None, self._is_answered),
+            "means": self.means,
+            "hybrid_against": {leg: each._asdict() for leg, each in self._against_legs().items()},
+            "losses": [loss._asdict() for loss in self.losses()],
+        }
+
+    @property
+    def _caveats(self) -> Caveats:
+        return Caveats(self.missing, self.misquotes, self.model_labelled)
+
+    @property
+    def _is_answered(self) -> Array:
+        scores = self.scores[self.mode].get("answer_recall")
+        return np.zeros(len(self.queries), bool) if scores is None else ~np.isnan(scores)
+
+    def _title(self, metric: Metric) -> str:
+        return TITLES[metric].format(k=self.k, max_tokens=self.max_tokens)
+
+    def _table(self, corner: str, of_answers: bool) -> Table:
+        metrics = [metric for metric in TITLES if is_of_answers(metric) == of_answers]
+        rows = [[mode, *(f"{means[m]:.4f}" for m in metrics)] for mode, means in self.means.items()]
+        return Table([corner, *map(self._title, metrics)], rows)
+
+    def _against_legs(self) -> dict[str, Comparison]:
+        return {leg: self.compare(leg) for leg in self.runs if leg != self.mode}
+
+    def _blocks(self) -> list[str | Table]:
+        measure = self._title(choose_metric(None, self._is_answered))
+        blocks: list[str | Table] = [self._table(f"queries: {len(self.queries):,}", False)]
+        if answered := self._is_answered.sum():
+            blocks.append(self._table(f"with an answer: {answered:,}", True))
+        if tests := self._against_legs():
+            header = ["hybrid against", measure, "p", "wins", "losses", "ties"]
+            rows = [[leg, f"{t.gain:+.4f}", p_text(t.p_value), *t[2:]] for leg, t in tests.items()]
+            blocks.append(Table(header, rows))
+        if losses := self.losses():
+            rows = [[_named(loss), *_fixed(loss.scores)] for loss in losses]
+            blocks.append(Table([f"queries that lost most {measure}", *self.runs], rows))
+        if self.unlabelled:
+            blocks.append(f"Queries left out for lack of labels: {self.unlabelled:,}.")
+        return [*blocks, *self._caveats.notes()]
+
+
+def _fixed(scores: dict[Any, float]) -> list[str]:
+    return [f"{score:.4f}" for score in scores.values()]
+
+
+def _named(loss: Loss) -> str:
+    name = loss.query if loss.id == loss.query else f"{loss.id}: {loss.query}"
+    return name if len(name) <= QUERY_WIDTH else name[: QUERY_WIDTH - 3] + "..."
 
 
 def evaluate(

@@ -1,7 +1,9 @@
 """Labelled collections on disk: BEIR folders, TREC files, and a table of questions."""
 
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -10,12 +12,11 @@ from urllib.parse import quote
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.evaluation import rows
 from hybrid_retriever.evaluation.answers import Quote
-from hybrid_retriever.evaluation.rows import PathLike, Rows, reading
 from hybrid_retriever.readers.delimited import DELIMITERS, split_rows
 from hybrid_retriever.readers.files import File
-from hybrid_retriever.readers.headers import Header
+from hybrid_retriever.readers.headers import Header, find_header
+from hybrid_retriever.readers.json_records import parse_line
 
 Grades: TypeAlias = dict[str, dict[str, int]]  # query id, then document id, to grade
 
@@ -41,6 +42,13 @@ MODEL_LABELLED = "model-labelled"  # an origin
 WHOLE_NUMBER = re.compile(r"([-+]?\d{1,9})([.,]0+)?")
 VERDICTS = {"yes": 1, "true": 1, "no": 0, "false": 0}
 
+PathLike: TypeAlias = str | os.PathLike[str]
+Roles: TypeAlias = Mapping[str, str]  # each role's usual names, folded, the likeliest first
+Rows: TypeAlias = Iterator[tuple[int, dict[str, Any]]]  # with their line numbers
+
+# What a spreadsheet would run as a formula, or rewrite as a number or date, like 007 or 3.10.
+UNSAFE_CELL = re.compile(r"'*(?:[-=+@－＝＋＠\s]|(?![1-9]\d{0,10}\Z|0\Z)\d[\d.,:/eE-]*\Z)")
+
 
 class Labels(NamedTuple):
     queries: dict[str, str]
@@ -55,12 +63,12 @@ class CorpusFile:
 
     def __iter__(self) -> Iterator[Document]:
         with reading(self.path) as file:
-            for id, row in _identified(rows.json_rows(file, CORPUS_ROLES)):
+            for id, row in _identified(json_rows(file, CORPUS_ROLES)):
                 yield Document(row["text"], id, row.get("title") or "", row.get("metadata") or {})
 
     def __len__(self) -> int:
         with reading(self.path) as file:
-            return sum(1 for _ in rows.lines(file))
+            return sum(1 for _ in lines(file))
 
 
 class Collection(NamedTuple):
@@ -91,10 +99,10 @@ def read_beir(folder: PathLike, split: str = "test") -> Collection:
 def read_queries(path: PathLike) -> dict[str, str]:
     """Texts by id, from JSON Lines, a table with a header, or lines of id, tab and text."""
     with reading(path) as file:
-        if next(rows.lines(file), (0, ""))[1].startswith(("{", "[")):
-            found = rows.json_rows(file, QUERY_ROLES)
+        if next(lines(file), (0, ""))[1].startswith(("{", "[")):
+            found = json_rows(file, QUERY_ROLES)
         else:
-            found = rows.table_rows(file, QUERY_ROLES, 2) or _topic_rows(file)
+            found = table_rows(file, QUERY_ROLES, 2) or _topic_rows(file)
         if not (queries := {id: row["text"] for id, row in _identified(found)}):
             raise InputError("it has no queries")
         return queries
@@ -103,7 +111,7 @@ def read_queries(path: PathLike) -> dict[str, str]:
 def read_qrels(path: PathLike) -> Grades:
     """Grades by query id and document id, from TREC qrels or a table with a header, as BEIR's."""
     with reading(path) as file:
-        qrels = _grades(rows.table_rows(file, QRELS_ROLES, 3) or _trec_rows(file))
+        qrels = _grades(table_rows(file, QRELS_ROLES, 3) or _trec_rows(file))
     return {query: grades for query, grades in qrels.items() if grades}
 
 
@@ -111,8 +119,8 @@ def read_labels(path: PathLike) -> Labels:
     """A table with a row for each question and relevant document, and perhaps grade and answer."""
     with reading(path) as file:
         found = [
-            (line, {role: rows.unguarded(cell) for role, cell in row.items()})
-            for line, row in rows.table_rows(file, LABEL_ROLES, 2) or _bare_rows(file)
+            (line, {role: unguarded(cell) for role, cell in row.items()})
+            for line, row in table_rows(file, LABEL_ROLES, 2) or _bare_rows(file)
         ]
         qrels: dict[str, dict[str, Any]] = _grades(iter(found))
         for (query, document), answers in _answers(iter(found), qrels).items():
@@ -146,7 +154,7 @@ def _one_word(value: object) -> str:
 
 
 def _topic_rows(file: File) -> Rows:
-    for line, row in rows.rows_under(file, Header("\t"), {"id": 0, "text": 1}):
+    for line, row in rows_under(file, Header("\t"), {"id": 0, "text": 1}):
         if not row["text"]:
             raise InputError(
                 f"line {line}: expected an id, a tab and the query, or a header id,text"
@@ -157,7 +165,7 @@ def _topic_rows(file: File) -> Rows:
 def _trec_rows(file: File) -> Rows:
     """Query, an unused column that may be absent, document and grade."""
     widths = {3, 4}
-    for number, line in rows.lines(file):
+    for number, line in lines(file):
         if line.startswith("#"):
             continue
         if len(fields := re.split(r"\s*\t\s*", line)) not in widths:  # tabs let ids hold spaces
@@ -177,7 +185,7 @@ def _bare_rows(file: File) -> Rows:
         for row in islice(split_rows(file, delimiter), 1):
             cells = row.used
             if len(cells) == 2 and (cells[0].endswith(("?", "？")) or len(cells[0].split()) > 3):
-                return rows.rows_under(file, Header(delimiter), {"query": 0, "document": 1})
+                return rows_under(file, Header(delimiter), {"query": 0, "document": 1})
     raise InputError("it needs a header that names its columns, as in question,document_id")
 
 
@@ -245,3 +253,81 @@ def _grade(line: int, cell: str) -> int:
     if cell.lower() not in VERDICTS:
         raise InputError(f"line {line}: a grade must be a whole number, yes or no, not {cell!r}")
     return VERDICTS[cell.lower()]
+
+
+def guarded(cell: str) -> str:
+    """`cell`, as text that a spreadsheet leaves alone."""
+    return "'" + cell if UNSAFE_CELL.match(cell) else cell
+
+
+def unguarded(cell: str) -> str:
+    return cell.removeprefix("'") if UNSAFE_CELL.match(cell) else cell
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[File]:
+    """Whatever goes wrong inside becomes an error that names the file."""
+    path = Path(path).expanduser()
+    try:
+        yield File(path, path.name, {})
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeError:
+        raise InputError(f"{path}: its encoding is mixed; save it as UTF-8") from None
+
+
+def lines(file: File) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers."""
+    with file.open() as stream:
+        for number, line in enumerate(stream, 1):
+            if line := line.lstrip("\ufeff").strip():  # joined files keep their byte-order marks
+                yield number, line
+
+
+def json_rows(file: File, roles: Roles) -> Rows:
+    for number, line in lines(file):
+        if not isinstance(record := parse_line(line), dict):
+            cause = record if isinstance(record, InputError) else "not a JSON object"
+            raise InputError(f"line {number}: {cause}; write one object on each line")
+        values = list(record.values())
+        yield number, {role: values[place] for role, place in _places(record, roles).items()}
+
+
+def table_rows(file: File, roles: Roles, required: int) -> Rows | None:
+    """The rows under a header that names the first `required` roles, or None if there is none."""
+    needed = set(islice(roles, required))
+
+    def recognise(cells: Iterable[str]) -> int:
+        return required if needed <= _places(cells, roles).keys() else 0
+
+    if (header := find_header(file, recognise)) and recognise(header.names):
+        return rows_under(file, header, _places(header.names, roles))
+    return None
+
+
+def rows_under(file: File, header: Header, places: Mapping[str, int]) -> Rows:
+    width = len(header.names) or len(places)
+    for row in header.rows(file):
+        line, cells = row.line, row.used
+        if row.fault:
+            raise InputError(f"line {line}: {row.fault}")
+        if len(cells) > width:
+            raise InputError(
+                f"line {line}: {len(cells)} cells, not {width}; write one value in each column, "
+                f"with quotes around any that holds {header.delimiter!r}"
+            )
+        yield line, {role: cells[at] if at < len(cells) else "" for role, at in places.items()}
+
+
+def _places(names: Iterable[str], roles: Roles) -> dict[str, int]:
+    folded = [re.sub(r"[\W_]", "", name).casefold() for name in names]
+    if folded[:1] == ["id"] and "id" not in roles:
+        folded[0] = ""  # it numbers the rows, and names no document
+    places: dict[str, int] = {}
+    for role, usual in roles.items():
+        found = (folded.index(name) for name in usual.split() if name in folded)
+        if free := [place for place in found if place not in places.values()]:
+            places[role] = free[0]
+    return places

@@ -12,7 +12,7 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation import Quote, evaluate, read_beir, read_labels, tune
 from hybrid_retriever.evaluation.answers import AnswerJudge, Extent
 from hybrid_retriever.evaluation.labels import Labelled
-from hybrid_retriever.evaluation.trials import Trials
+from hybrid_retriever.evaluation.tuning import Trials
 
 KETTLE = "Descale the kettle with vinegar\nevery month."
 FUSE = "A blown fuse is behind the left panel."

@@ -21,8 +21,7 @@ from hybrid_retriever.evaluation import (
     read_queries,
     tune,
 )
-from hybrid_retriever.evaluation.metrics import Judge
-from hybrid_retriever.evaluation.significance import compare
+from hybrid_retriever.evaluation.metrics import Judge, compare
 
 NOTES = {
     "net-7": "ERR_CONN_RESET means that the server dropped the connection",

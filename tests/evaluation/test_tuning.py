@@ -9,7 +9,7 @@ from hybrid_retriever import HybridRetriever, HybridRetrieverError
 from hybrid_retriever.cli import run
 from hybrid_retriever.evaluation import Quote, evaluate, tune
 from hybrid_retriever.evaluation.labels import Labelled
-from hybrid_retriever.evaluation.trials import Trials
+from hybrid_retriever.evaluation.tuning import Trials
 
 
 class CountingEncoder(WordEncoder):

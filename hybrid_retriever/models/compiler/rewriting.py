@@ -11,6 +11,9 @@ from hybrid_retriever.models.failures import is_shortage
 
 ROTATION = "com.microsoft:RotaryEmbedding"
 
+# A row of their result depends only on the same row of their inputs.
+ROW_WISE = {"Linear", "LayerNormalization", ROTATION, "Cast"}
+
 
 def find_linear_layers(graph: Graph) -> None:
     """A product with a weight, and the bias that follows it, become one node."""
@@ -117,8 +120,6 @@ def freeze_shapes(graph: Graph, short: Feed, full: Feed) -> None:
             graph.replace(name, graph.constant(one), slices)
 
 
-# A row of their result depends only on the same row of their inputs.
-ROW_WISE = {"Linear", "LayerNormalization", ROTATION, "Cast"}
 ROW_WISE |= {"Add", "Sub", "Mul", "Div", "Pow", "Gelu", "Relu", "Sigmoid", "Tanh", "Erf"}
 
 

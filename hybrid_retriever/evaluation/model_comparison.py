@@ -14,10 +14,9 @@ from hybrid_retriever import limits
 from hybrid_retriever.documents import Array, Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation.labels import Caveats, Labelled, Qrels, Queries
-from hybrid_retriever.evaluation.metrics import TITLES, Metric, choose_metric
-from hybrid_retriever.evaluation.printing import Report, Table, p_text
+from hybrid_retriever.evaluation.metrics import TITLES, Comparison, Metric, choose_metric, compare
+from hybrid_retriever.evaluation.report import Report, Table, p_text
 from hybrid_retriever.evaluation.sampling import sample_documents
-from hybrid_retriever.evaluation.significance import Comparison, compare
 from hybrid_retriever.models.encoders import SHORT_NAMES, ModelLike, describe
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.scope import Searchable, within
@@ -30,7 +29,7 @@ WARM_UP = "A first text loads the model and the kernels."
 SHORT_NAME_OF = {full: short for short, full in SHORT_NAMES.items()}
 
 
-class Entrant(NamedTuple):
+class ModelResult(NamedTuple):
     """One model's results. With no model, there is no dense score."""
 
     model: str
@@ -42,14 +41,14 @@ class Entrant(NamedTuple):
 
 
 @dataclass(repr=False)
-class Contest(Report):
+class ModelComparison(Report):
     """What `compare_models` found. It prints as a table."""
 
     measure: str  # such as "nDCG@10"
     queries: int
     sampled: int  # documents
     documents: int  # in the index, or inside the filter
-    entrants: list[Entrant]  # the index's own model first
+    entrants: list[ModelResult]  # the index's own model first
     _caveats: Caveats
 
     @property
@@ -117,7 +116,7 @@ def compare_models(
     filter: Mapping[str, Any] | None = None,
     sample_characters: int = SAMPLE_CHARACTERS,
     progress: Callable[[float], object] | None = None,
-) -> Contest:
+) -> ModelComparison:
     """Score the index's own model and each of `models`, and time them. The index is not changed.
 
     Each gets an index in memory, with this one's settings. It holds the relevant documents, and a
@@ -148,7 +147,7 @@ def compare_models(
             return tried.score("answer_recall", tried.contexts(max_tokens=max_tokens, mode=mode))
         return tried.score(metric, tried.rankings(metric, k, None, mode=mode))
 
-    entrants: list[Entrant] = []
+    entrants: list[ModelResult] = []
     hybrid: list[Array] = []
     with ExitStack() as stack:
         # Every model loads first, so that a mistyped name fails before the long work.
@@ -162,11 +161,13 @@ def compare_models(
             texts = list(labelled.queries.values())[:TIMED_QUERIES]
             query_ms = 1000 * float(np.median([_seconds(trial.search, text, k) for text in texts]))
             test = compare(hybrid[-1], hybrid[0])
-            entrants.append(Entrant(name, _mean(hybrid[-1]), dense, test, seconds, query_ms))
+            entrants.append(ModelResult(name, _mean(hybrid[-1]), dense, test, seconds, query_ms))
             trial.close()
     measure = TITLES[metric].format(k=k, max_tokens=max_tokens)
     scored = int(np.sum(~np.isnan(hybrid[0])))
-    return Contest(measure, scored, len(documents), len(retriever), entrants, labelled.caveats)
+    return ModelComparison(
+        measure, scored, len(documents), len(retriever), entrants, labelled.caveats
+    )
 
 
 def _options_by_name(retriever: Searchable, models: Any) -> dict[str, dict[str, Any]]:
@@ -206,7 +207,7 @@ def _mean(scores: Array) -> float:
     return float(np.nanmean(scores))
 
 
-def _row(entrant: Entrant, name: str, *test: str) -> list[str]:
+def _row(entrant: ModelResult, name: str, *test: str) -> list[str]:
     dense = "" if entrant.dense is None else f"{entrant.dense:.4f}"
     times = f"{entrant.index_seconds:.1f} s", f"{entrant.query_ms:.1f} ms"
     return [name, f"{entrant.score:.4f}", *test, dense, *times]
