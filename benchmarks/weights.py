@@ -23,8 +23,8 @@ from hybrid_retriever.evaluation.metrics import Judge
 from hybrid_retriever.evaluation.tuning import Fusions
 from hybrid_retriever.models.encoders import SHORT_NAMES
 from hybrid_retriever.search import legs, weights
+from hybrid_retriever.search.query_rewriting import rewrite_query
 from hybrid_retriever.search.request import Request
-from hybrid_retriever.search.wording import read_query
 
 MOST_QUERIES, FEWEST_QUERIES = 600, 75  # a set with fewer counts for less
 TILTS = np.linspace(1, -1, 33) * np.log(weights.LEAST_RATIO)  # ln(dense / sparse); 0 is among them
@@ -77,7 +77,7 @@ def trials(folder: Path, model: str) -> Iterator[Trial]:
             continue
         evidence, readable, lists = [], [], ([], [])
         for text, vector in zip(queries.values(), retriever.embed(queries.values()), strict=True):
-            query = read_query(corpus, text, typos=True)
+            query = rewrite_query(corpus, text, typos=True)
             sparse = legs.sparse_leg(corpus, query.keywords, query.statistics, request, 100)
             dense = legs.dense_leg(corpus, vector, request, 100)
             evidence.append(weights.evidence(query, request.ranking, sparse, dense))

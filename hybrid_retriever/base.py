@@ -15,7 +15,7 @@ from hybrid_retriever.options import RecipeOptions
 from hybrid_retriever.parallel import in_thread
 from hybrid_retriever.scope import Searchable
 from hybrid_retriever.search.corpus import Corpus
-from hybrid_retriever.search.weights import weights_in
+from hybrid_retriever.search.weights import weights_with_ratio
 from hybrid_retriever.settings import RankingOptions
 from hybrid_retriever.store.records import Record, check_id
 from hybrid_retriever.store.store import housekeeping
@@ -153,5 +153,5 @@ class Retriever(Searchable):
             "model_languages": list(space.languages),
             "unreadable_passages": corpus.foreign,
             **dataclasses.asdict(ranking),
-            "weights": {**weights_in(readable), **ranking.weights},
+            "weights": {**weights_with_ratio(readable), **ranking.weights},
         }

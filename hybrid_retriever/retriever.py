@@ -33,7 +33,7 @@ from hybrid_retriever.store import backup, checking
 from hybrid_retriever.store.catalogue import Catalogue
 from hybrid_retriever.store.records import Record, check_id
 from hybrid_retriever.store.store import Store
-from hybrid_retriever.text.census import spread
+from hybrid_retriever.text.language_detection import spread
 from hybrid_retriever.write import catching_up, merging, writing
 from hybrid_retriever.write.choosing import Chooser
 from hybrid_retriever.write.replacing import Replace

@@ -11,7 +11,7 @@ TREES = {path.relative_to(PACKAGE): ast.parse(path.read_bytes()) for path in PAC
 # Each imports only from the lines above its own.
 LAYERS = """
     links cache
-    errors documents parallel tiers jit stages
+    errors documents parallel merge_policy jit timing
     limits
     fusion metadata text
     filters sparse readers

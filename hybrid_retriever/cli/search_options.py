@@ -28,7 +28,10 @@ def search_options(
         Mode, typer.Option(help="Both legs, keywords alone, or vectors alone.")
     ] = Mode.hybrid,
     unit: Annotated[Unit, typer.Option(help="With 'document', each appears once.")] = Unit.passage,
-    typos: Annotated[bool, typer.Option(help="Correct words that the index lacks.")] = True,
+    typos: Annotated[
+        bool | None,
+        typer.Option("--typos/--no-typos", help="Correct misspelled words. Off in sparse mode."),
+    ] = None,
     phrasing: Annotated[Repeated, _option("TEXT", "Also search for this other wording.")] = None,
     boost: Annotated[
         Repeated, _option("KEY=WEIGHT", "Favour the largest or latest, as in published=0.3.")

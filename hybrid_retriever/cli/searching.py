@@ -128,7 +128,7 @@ def context_command(
       hybrid-retriever context "how do I reset it?" --index kb --max-tokens 1500
     """
     from hybrid_retriever.cli.hits import citation
-    from hybrid_retriever.context.topic import LINE
+    from hybrid_retriever.context.topic import THRESHOLD
 
     columns = (id_column, title_column, text_column)
     with _searchable(index, sources, options["mode"], model, language, columns) as retriever:
@@ -138,7 +138,7 @@ def context_command(
     if json:
         print_json(context)
         return
-    is_stray = context.on_topic is not None and context.on_topic < max(LINE, min_on_topic or 0)
+    is_stray = context.on_topic is not None and context.on_topic < max(THRESHOLD, min_on_topic or 0)
     if is_stray:
         note(f"The index does not seem to cover this subject (on_topic {context.on_topic:.2f}).")
     if context.text:

@@ -17,12 +17,12 @@ from hybrid_retriever.documents import Array, Hit
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.filters.survey import Survey
 from hybrid_retriever.search.legs import PROXIMITY_DEPTH
-from hybrid_retriever.search.view import Candidate, Reach, View
+from hybrid_retriever.search.view import Candidate, Cutoff, View
 from hybrid_retriever.settings import Recipe, Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery
 from hybrid_retriever.sparse.scoring import sum_totals
-from hybrid_retriever.sparse.vocabulary import Likeness
+from hybrid_retriever.sparse.vocabulary import WordPattern
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.text.analyzers import Analyzer
 
@@ -59,14 +59,14 @@ class ShardedCorpus:
         self.foreign: int = sum(shard.foreign for shard in self.shards)
         self.pending: int = sum(shard.pending for shard in self.shards)
         # Answers that came early, with another call's, to save a round trip each.
-        self._expected: tuple[Array, Reach] | None = None
-        self._dense: dict[tuple[bytes, Reach], list[Candidate]] = {}
-        self._closeness: tuple[KeywordQuery | None, dict[Candidate, float]] = None, {}
+        self._expected: tuple[Array, Cutoff] | None = None
+        self._dense: dict[tuple[bytes, Cutoff], list[Candidate]] = {}
+        self._proximity: tuple[KeywordQuery | None, dict[Candidate, float]] = None, {}
 
-    def expecting(self, vector: Array, reach: Reach) -> Self:
+    def expecting(self, vector: Array, cutoff: Cutoff) -> Self:
         """The same corpus, which fetches this dense list along with the sparse one."""
         informed = copy.copy(self)
-        informed._expected = vector, reach
+        informed._expected = vector, cutoff
         return informed
 
     def ids(self) -> list[Array]:
@@ -79,32 +79,32 @@ class ShardedCorpus:
         totals, frequencies = zip(*self._ask_all(View.statistics, terms), strict=True)
         return Statistics(sum_totals(totals), np.sum(frequencies, axis=0))
 
-    def words(self, likenesses: Sequence[Likeness]) -> list[Counter[str]]:
-        answers = self._ask_all(View.words, likenesses)
+    def words(self, patterns: Sequence[WordPattern]) -> list[Counter[str]]:
+        answers = self._ask_all(View.words, patterns)
         return [sum(counts, Counter()) for counts in zip(*answers, strict=True)]
 
     def sparse(
-        self, query: KeywordQuery, statistics: Statistics, formula: Formula, reach: Reach
+        self, query: KeywordQuery, statistics: Statistics, formula: Formula, cutoff: Cutoff
     ) -> list[Candidate]:
-        answers = self._ask_all(_both_legs, query, statistics, formula, reach, self._expected)
-        sparse, closeness, dense = zip(*answers, strict=True)
-        self._closeness = query, {each: value for known in closeness for each, value in known}
+        answers = self._ask_all(_both_legs, query, statistics, formula, cutoff, self._expected)
+        sparse, proximity, dense = zip(*answers, strict=True)
+        self._proximity = query, {each: value for known in proximity for each, value in known}
         if self._expected:
             vector, dense_reach = self._expected
             self._dense = {(vector.tobytes(), dense_reach): _merge(dense)}
         return _merge(sparse)
 
-    def closeness(
+    def proximity(
         self, query: KeywordQuery, weights: Array, candidates: Sequence[Candidate]
     ) -> list[float]:
-        asked, known = self._closeness
+        asked, known = self._proximity
         if asked is query and all(map(known.__contains__, candidates)):
             return [known[candidate] for candidate in candidates]
-        return self._ask_owners(View.closeness, candidates, query, weights)
+        return self._ask_owners(View.proximity, candidates, query, weights)
 
-    def dense(self, vector: Array, reach: Reach) -> list[Candidate]:
-        known = self._dense.get((vector.tobytes(), reach))
-        return known or _merge(self._ask_all(View.dense, vector, reach))
+    def dense(self, vector: Array, cutoff: Cutoff) -> list[Candidate]:
+        known = self._dense.get((vector.tobytes(), cutoff))
+        return known or _merge(self._ask_all(View.dense, vector, cutoff))
 
     def passages_of(self, ids: Sequence[str]) -> list[Candidate]:
         groups = by_shard(ids, len(self._links), str)
@@ -165,18 +165,18 @@ def _both_legs(
     query: KeywordQuery,
     statistics: Statistics,
     formula: Formula,
-    reach: Reach,
-    expected: tuple[Array, Reach] | None,
+    cutoff: Cutoff,
+    expected: tuple[Array, Cutoff] | None,
 ) -> tuple[list[Candidate], list[tuple[Candidate, float]], list[Candidate]]:
-    """The cluster's leaders, whose closeness is asked for next, are among the shards' own."""
-    found, closeness = view.sparse(query, statistics, formula, reach), []
+    """The cluster's leaders, whose proximity is asked for next, are among the shards' own."""
+    found, proximity = view.sparse(query, statistics, formula, cutoff), []
     if found and formula.proximity and len(query.sequence) > 1:
-        closeness = view.closeness(
+        proximity = view.proximity(
             query, query.weights(formula, statistics), found[:PROXIMITY_DEPTH]
         )
     return (
         found,
-        list(zip(found, closeness, strict=False)),
+        list(zip(found, proximity, strict=False)),
         view.dense(*expected) if expected else [],
     )
 

@@ -9,10 +9,10 @@ from hybrid_retriever.cluster.shard import ViewLost
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.scope import Scope, Searchable
 from hybrid_retriever.search.corpus import Corpus
-from hybrid_retriever.search.legs import reach_of
+from hybrid_retriever.search.legs import cutoff_of
 from hybrid_retriever.search.pipeline import Fused, leg_depth
+from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import Request
-from hybrid_retriever.search.wording import Query
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -56,8 +56,8 @@ class ShardedSearchable(Searchable):
         """Saves the usual search a round trip. The hits are the same without it."""
         vector = phrasings[0].vector
         if request.mode == "hybrid" and vector is not None:
-            reach = reach_of(request, leg_depth(request, True))
-            corpus = cast(ShardedCorpus, corpus).expecting(vector, reach)
+            cutoff = cutoff_of(request, leg_depth(request, True))
+            corpus = cast(ShardedCorpus, corpus).expecting(vector, cutoff)
         return Searchable._rank(corpus, phrasings, request)
 
 

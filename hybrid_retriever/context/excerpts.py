@@ -6,7 +6,7 @@ from collections.abc import Callable
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.sparse.query import parse_query
-from hybrid_retriever.text.pieces import LINE, SENTENCE, WORD, Span
+from hybrid_retriever.text.boundaries import LINE, SENTENCE, WORD, Span
 
 
 class Excerpts:

@@ -13,18 +13,17 @@ from operator import attrgetter
 from typing import cast
 
 from hybrid_retriever import limits
+from hybrid_retriever.context.deduplication import Repeats
 from hybrid_retriever.context.excerpts import Excerpts
-from hybrid_retriever.context.repeats import Repeats
 from hybrid_retriever.context.sources import SEPARATOR, Context, Source, header, quote, source_of
 from hybrid_retriever.documents import Hit, Passage
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.metadata.copies import unshare_metadata
 from hybrid_retriever.search.corpus import Corpus
-from hybrid_retriever.stages import stage
 from hybrid_retriever.store.segment import Entry
-from hybrid_retriever.text.pages import sentence_over
-from hybrid_retriever.text.pieces import Span
+from hybrid_retriever.text.boundaries import Span, sentence_over
 from hybrid_retriever.text.tokens import cautious_tokens
+from hybrid_retriever.timing import stage
 
 MOST_TOKENS = 100_000_000
 WIDEST_GAP = 200  # characters of white space between passages that still count as adjacent

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import regex
 
 from hybrid_retriever.documents import Hit, Passage
+from hybrid_retriever.text.boundaries import Span
 from hybrid_retriever.text.chunking import caption
 from hybrid_retriever.text.display import printable
+from hybrid_retriever.text.locations import lines_of
 from hybrid_retriever.text.outline import without_anchors
-from hybrid_retriever.text.pieces import Span
-from hybrid_retriever.text.places import lines_of
 from hybrid_retriever.text.table_headers import find_tables, header_at
 
 SEPARATOR = "\n\n"

@@ -9,12 +9,12 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.models.encoders import SHORT_NAMES
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.pipeline import Fused
+from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import LEGS, Request
 from hybrid_retriever.search.weights import readable_share
-from hybrid_retriever.search.wording import Query
 from hybrid_retriever.settings import Recipe
 
-LINE = 0.5
+THRESHOLD = 0.5
 # Fitted by `python -m benchmarks.topic`: what each of `evidence` adds to the log odds.
 COEFFICIENTS = {
     SHORT_NAMES["fast"]: (-19.82, 32.59, 5.77, 0.76, -0.85),
@@ -33,7 +33,7 @@ def on_topic(corpus: Corpus, query: Query, request: Request, fused: Fused) -> fl
     found = {leg.name: list(leg.candidates.values()) for leg in fused.legs if leg.name in LEGS}
     if corpus.pending or not found.get("dense") or readable_share(corpus, found["dense"]) < 0.5:
         return None
-    match, cosine = (-found[leg][0].loss if found[leg] else 0.0 for leg in LEGS)
+    match, cosine = (found[leg][0].score if found[leg] else 0.0 for leg in LEGS)
     odds = np.dot(coefficients, evidence(query, request, match, cosine))
     return (1 + math.tanh(odds / 2)) / 2  # the logistic function, which cannot overflow so
 

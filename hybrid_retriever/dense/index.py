@@ -8,8 +8,8 @@ from hybrid_retriever import limits
 from hybrid_retriever.dense.scan import Scanner, Vectors, nearest
 from hybrid_retriever.dense.vectors import unit_vector, unit_vectors
 from hybrid_retriever.documents import Array, RankedList, Vector
+from hybrid_retriever.merge_policy import parts_to_merge
 from hybrid_retriever.parallel import map_threads
-from hybrid_retriever.tiers import parts_to_merge
 
 
 class DenseIndex:

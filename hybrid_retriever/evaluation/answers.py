@@ -11,8 +11,8 @@ from hybrid_retriever import limits
 from hybrid_retriever.documents import Array, Document, Hit
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation.metrics import Metric
-from hybrid_retriever.text.pieces import Span
-from hybrid_retriever.text.quotes import Quotable, first_ranks
+from hybrid_retriever.text.boundaries import Span
+from hybrid_retriever.text.quotes import QuoteFinder, first_ranks
 
 
 @dataclass(frozen=True)
@@ -85,11 +85,11 @@ class AnswerJudge:
         self._wanted: list[list[tuple[str, list[Array]]]] = [[] for _ in answers]
         for id, labels in by_document.items():
             document = get(id) if labels else None
-            quotable = Quotable(document.text) if document else None
+            finder = QuoteFinder(document.text) if document else None
             for row, query, answer in labels:
-                if quotable is None:  # no hit has this id, so it counts as not found
+                if finder is None:  # no hit has this id, so it counts as not found
                     self._wanted[row].append((id, [np.arange(_size(answer))]))
-                elif places := quotable.places(answer.text, answer.span):
+                elif places := finder.places(answer.text, answer.span):
                     self._wanted[row].append((id, places))
                 else:
                     shown = answer.text or f"{answer.start}:{answer.end}"

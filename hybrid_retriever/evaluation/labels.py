@@ -10,7 +10,7 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation.answers import AnswerJudge, Extent, Misquote, Quote
 from hybrid_retriever.evaluation.metrics import Judge, Metric, is_of_answers
 from hybrid_retriever.scope import Searchable, checked
-from hybrid_retriever.search.pending import CURES
+from hybrid_retriever.search.pending import REMEDIES
 from hybrid_retriever.store.records import check_id
 
 Queries: TypeAlias = Mapping[Any, str] | Iterable[str]
@@ -112,7 +112,7 @@ class Labelled:
         """Take the user's vectors, or else make them, if the index has a model."""
         if pending := self.retriever.pending(options.get("filter")):
             cause = f"{pending:,} passages are not embedded yet, so scores would mislead; "
-            raise InputError.with_cure(cause, *CURES)
+            raise InputError.with_cure(cause, *REMEDIES)
         if given is not None:
             if len(given) != (count := len(self.queries) + self.unlabelled):
                 raise InputError(f"got {len(given)} embeddings for {count} queries")

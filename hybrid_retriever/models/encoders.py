@@ -24,11 +24,11 @@ from hybrid_retriever.models.signature import (
 )
 from hybrid_retriever.parallel import ThreadLock
 from hybrid_retriever.settings import DEFAULT_MODEL, PROMPTS, Recipe, Signature, Space
-from hybrid_retriever.stages import stage
-from hybrid_retriever.text.census import spread
 from hybrid_retriever.text.chunking import Chunker
+from hybrid_retriever.text.language_detection import spread
 from hybrid_retriever.text.languages import stop_words
 from hybrid_retriever.text.tokens import cautious_tokens, estimate_tokens
+from hybrid_retriever.timing import stage
 
 if TYPE_CHECKING:
     from hybrid_retriever.models.transformer import TransformerEncoder

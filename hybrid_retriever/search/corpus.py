@@ -6,11 +6,11 @@ from typing import Protocol
 
 from hybrid_retriever.documents import Array, Hit
 from hybrid_retriever.filters.survey import Survey
-from hybrid_retriever.search.view import Candidate, Reach
+from hybrid_retriever.search.view import Candidate, Cutoff
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery
-from hybrid_retriever.sparse.vocabulary import Likeness
+from hybrid_retriever.sparse.vocabulary import WordPattern
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.text.analyzers import Analyzer
 
@@ -39,17 +39,17 @@ class Corpus(Protocol):
 
     def statistics(self, terms: Array) -> Statistics: ...
 
-    def words(self, likenesses: Sequence[Likeness]) -> list[Counter[str]]: ...
+    def words(self, patterns: Sequence[WordPattern]) -> list[Counter[str]]: ...
 
     def sparse(
-        self, query: KeywordQuery, statistics: Statistics, formula: Formula, reach: Reach
+        self, query: KeywordQuery, statistics: Statistics, formula: Formula, cutoff: Cutoff
     ) -> list[Candidate]: ...
 
-    def closeness(
+    def proximity(
         self, query: KeywordQuery, weights: Array, candidates: Sequence[Candidate]
     ) -> list[float]: ...
 
-    def dense(self, vector: Array, reach: Reach) -> list[Candidate]: ...
+    def dense(self, vector: Array, cutoff: Cutoff) -> list[Candidate]: ...
 
     def passages_of(self, ids: Sequence[str]) -> list[Candidate]: ...
 

@@ -10,12 +10,12 @@ from hybrid_retriever.fusion import share
 from hybrid_retriever.search import legs, pipeline
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.pipeline import Fused
+from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.search.view import Candidate
-from hybrid_retriever.search.wording import Query
+from hybrid_retriever.text.boundaries import Span
 from hybrid_retriever.text.display import printable, text_table
-from hybrid_retriever.text.pieces import Span
-from hybrid_retriever.text.quotes import Quotable
+from hybrid_retriever.text.quotes import QuoteFinder
 
 OPENING = 70  # characters that show which passage is meant
 
@@ -111,8 +111,8 @@ def explain(
     result.fell_back = phrasings[0].fell_back
     result.pending, result.is_pending = corpus.pending, is_pending
     bm25 = sum(term.contribution for term in terms)
-    if key in sparse and -sparse[key].loss > bm25 * (1 + 1e-5):  # beyond float32 rounding
-        result.proximity = -sparse[key].loss - bm25
+    if key in sparse and sparse[key].score > bm25 * (1 + 1e-5):  # beyond float32 rounding
+        result.proximity = sparse[key].score - bm25
     result.lists = [_share(fused, leg, key, request, matches=bm25 > 0) for leg in fused.legs]
     if key is None:
         reasons = "; ".join(f"{each.name}: {each.why_absent}" for each in result.lists)
@@ -148,9 +148,9 @@ def _places(id: str, text: str, quote: Any) -> list[Array]:
     most = limits.DOCUMENT_CHARACTERS
     if isinstance(quote, tuple | list) and len(quote) == 2:
         start, end = (limits.whole_number("a passage's offset", at, 0, most) for at in quote)
-        places = Quotable(text).places(span=(start, end))
+        places = QuoteFinder(text).places(span=(start, end))
     elif isinstance(quote, str):
-        places = Quotable(text).places(quote)
+        places = QuoteFinder(text).places(quote)
     else:
         raise InputError(f"passage must be its text, or (start, end), not {quote!r:.60}")
     if not places:

@@ -1,5 +1,6 @@
 """The ranked lists that go into fusion. No leg sees another's results."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import count
@@ -9,12 +10,19 @@ from hybrid_retriever.documents import Array
 from hybrid_retriever.filters.values import magnitudes, values_at
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.request import DEFINITION, LEGS, RERANK, Request
-from hybrid_retriever.search.view import Candidate, Reach, per_document
+from hybrid_retriever.search.view import Candidate, Cutoff, per_document
 from hybrid_retriever.sparse.formula import Statistics
-from hybrid_retriever.sparse.query import KeywordQuery
-from hybrid_retriever.stages import stage
+from hybrid_retriever.sparse.query import KeywordQuery, parse_query
+from hybrid_retriever.text.definitions import definition_mark
+from hybrid_retriever.timing import stage
 
 PROXIMITY_DEPTH = 50  # fixed, so that k changes no score
+NAME = re.compile(
+    r"[\s`]*(?:(?:def|class|fn|func|function|struct|interface|enum|trait|type) +)?"
+    r"(?P<name>[\w$]+(?:(?:\.|::)[\w$]+)?)(?:\(\))?[\s`]*"
+)
+MOST_DEFINITIONS = 5  # a name that many classes have leaves room for other hits
+DEFINITION_WEIGHT = 2  # times the legs' together, so that its last passes their first
 
 # What a list ranks: a document's id, and where the passage starts or, for all of them, WHOLE.
 Key: TypeAlias = tuple[bytes, int]
@@ -45,33 +53,48 @@ def sparse_leg(
     ranking = request.ranking
     rescored = PROXIMITY_DEPTH if ranking.proximity and len(query.sequence) > 1 else 0
 
-    reach = reach_of(request, depth, rescored)
-    found = corpus.sparse(query, statistics, ranking, reach)
+    cutoff = cutoff_of(request, depth, rescored)
+    found = corpus.sparse(query, statistics, ranking, cutoff)
     if top := found[:rescored]:
         # A bonus only raises the leaders, so they stay ahead of the rest.
-        bonuses = corpus.closeness(query, query.weights(ranking, statistics), top)
+        bonuses = corpus.proximity(query, query.weights(ranking, statistics), top)
         found[:rescored] = sorted(
-            Candidate(loss - ranking.proximity * bonus, id, start, part, row)
-            for (loss, id, start, part, row), bonus in zip(top, bonuses, strict=True)
+            Candidate(negated_score - ranking.proximity * bonus, id, start, part, row)
+            for (negated_score, id, start, part, row), bonus in zip(top, bonuses, strict=True)
         )
-    return list(per_document(found, reach.most)[:depth])
+    return list(per_document(found, cutoff.most)[:depth])
 
 
 @stage("dense")
 def dense_leg(corpus: Corpus, vector: Array, request: Request, depth: int) -> list[Candidate]:
-    return corpus.dense(vector, reach_of(request, depth))[:depth]
+    return corpus.dense(vector, cutoff_of(request, depth))[:depth]
 
 
-def reach_of(request: Request, depth: int, head: int = 0) -> Reach:
+def definition_leg(corpus: Corpus, query: str, request: Request) -> list[Candidate]:
+    """A query that is only a name in source code asks for that name's definition."""
+    if not (request.runs("sparse") and (match := NAME.fullmatch(query))):
+        return []
+    mark = parse_query(corpus.analyzer, definition_mark(match["name"]))
+    statistics = corpus.statistics(mark.terms)
+    # A custom analyzer may cut the mark into pieces, which any number could match.
+    if len(mark.terms) != 1 or not statistics.frequencies[0]:
+        return []
+    found = corpus.sparse(mark, statistics, request.ranking, Cutoff(MOST_DEFINITIONS))[
+        :MOST_DEFINITIONS
+    ]
+    return list(per_document(found, 1 if request.unit == "document" else None))
+
+
+def cutoff_of(request: Request, depth: int, head: int = 0) -> Cutoff:
     """One long document must not crowd out the rest."""
-    return Reach(depth, 1 if request.unit == "document" else request.max_per_document, head)
+    return Cutoff(depth, 1 if request.unit == "document" else request.max_per_document, head)
 
 
 def brought_leg(corpus: Corpus, name: str, request: Request, best: dict[bytes, Candidate]) -> Leg:
     """The user's list of documents, each as its `best` passage so far, or else its first."""
     ids = [*dict.fromkeys(request.rankings[name])]
     passages = {each.id: each for each in reversed(corpus.passages_of(ids))} | best
-    found = [passages[id]._replace(loss=-0.0) for id in map(str.encode, ids) if id in passages]
+    found = [passages[id].with_score(0.0) for id in map(str.encode, ids) if id in passages]
     return Leg.of(name, request.ranking.weights.get(name, 1.0), found, request)
 
 
@@ -90,7 +113,7 @@ def boost_legs(corpus: Corpus, request: Request, found: dict[Key, Candidate]) ->
             key: len(by_document) - bisect_right(by_document, value) + 1
             for key, value in values.items()
         }
-        candidates = {key: found[key]._replace(loss=-value) for key, value in values.items()}
+        candidates = {key: found[key].with_score(value) for key, value in values.items()}
         legs.append(Leg(field, weight, candidates, ranks))
     return legs
 
@@ -103,8 +126,6 @@ def rerank_leg(
     from hybrid_retriever.models.rerank import rerank
 
     scores = rerank(request.rerank, text, corpus.read(list(found.values()))) if found else []
-    scored = [
-        each._replace(loss=-score) for each, score in zip(found.values(), scores, strict=True)
-    ]
-    scored.sort(key=lambda each: each.loss)  # ties keep the fused order
+    scored = [each.with_score(score) for each, score in zip(found.values(), scores, strict=True)]
+    scored.sort(key=lambda each: each.negated_score)  # ties keep the fused order
     return Leg.of(RERANK, request.ranking.weights.get(RERANK, weight), scored, request)

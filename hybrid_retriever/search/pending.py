@@ -12,7 +12,7 @@ from hybrid_retriever.search.legs import Leg
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.search.view import Candidate
 
-CURES = "call catch_up()", "run `hybrid-retriever index` on the index"
+REMEDIES = "call catch_up()", "run `hybrid-retriever index` on the index"
 
 
 def notice(corpus: Corpus, request: Request) -> str:
@@ -23,11 +23,11 @@ def notice(corpus: Corpus, request: Request) -> str:
     if request.mode != "dense":
         return f"{cause}, and only keywords find them."
     if corpus.pending == corpus.passages or not corpus.settings.space.dimension:
-        raise InputError.with_cure(f"{cause}, so a dense search can find nothing; ", *CURES)
+        raise InputError.with_cure(f"{cause}, so a dense search can find nothing; ", *REMEDIES)
     return f"{cause}, and a dense search leaves them out."
 
 
-def evened_out(corpus: Corpus, sparse: Leg, dense: Leg) -> list[Leg]:
+def adjust_for_pending(corpus: Corpus, sparse: Leg, dense: Leg) -> list[Leg]:
     """The lists to fuse. As they are, any passage with a vector would beat those without one."""
     if not dense.ranks:
         return [sparse, dense]

@@ -6,19 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hybrid_retriever.documents import Hit, LegRank
+from hybrid_retriever.documents import Array, Hit, LegRank
 from hybrid_retriever.fusion import fuse
 from hybrid_retriever.parallel import run_in_background
 from hybrid_retriever.search import legs, pending
 from hybrid_retriever.search.corpus import Corpus
-from hybrid_retriever.search.diversity import diversify
 from hybrid_retriever.search.legs import WHOLE, Key, Leg
-from hybrid_retriever.search.names import DEFINITION_WEIGHT, definitions_of
+from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import DEFINITION, LEGS, RERANK, Request
 from hybrid_retriever.search.view import Candidate, per_document
 from hybrid_retriever.search.weights import leg_weights
-from hybrid_retriever.search.wording import Query
-from hybrid_retriever.stages import stage
+from hybrid_retriever.timing import stage
 
 # The fewest hits that a reranker reads, and that diversity chooses from.
 RERANKED, DIVERSIFIED = 16, 30
@@ -42,24 +40,24 @@ class Fused(NamedTuple):
 
     def ranks(self, key: Key) -> dict[str, LegRank]:
         return {
-            leg.name: LegRank(leg.ranks[key], -leg.candidates[key].loss)
+            leg.name: LegRank(leg.ranks[key], leg.candidates[key].score)
             for leg in self.legs
             if key in leg.ranks
         }
 
 
-def with_head_start(corpus: Corpus, query: Query, request: Request) -> Query:
+def start_sparse_leg(corpus: Corpus, query: Query, request: Request) -> Query:
     """Begin the keyword leg of a hybrid search, so that it runs while the query is embedded."""
     if not all(map(request.runs, LEGS)):
         return query
     depth = leg_depth(request, is_fused=True)
     matches = run_in_background(lambda: _matches(corpus, query, request, depth))
-    return query._replace(head_start=(depth, matches))
+    return query._replace(running_sparse=(depth, matches))
 
 
 def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
     """Run the legs for each phrasing of one query, and fuse all lists."""
-    definitions = definitions_of(corpus, phrasings[0].text, request)
+    definitions = legs.definition_leg(corpus, phrasings[0].text, request)
     more_lists = phrasings[1:] or definitions or request.boost or request.rankings or request.rerank
     is_fused = request.mode == "hybrid" or bool(more_lists)
     depth = leg_depth(request, is_fused)
@@ -69,10 +67,10 @@ def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
         for leg in _legs(corpus, query, request, depth, f":{number}" if number > 1 else "")
     ]
     if definitions:
-        weight = DEFINITION_WEIGHT * sum(leg.weight for leg in lists)
+        weight = legs.DEFINITION_WEIGHT * sum(leg.weight for leg in lists)
         lists.append(Leg.of(DEFINITION, weight, definitions, request))
     if not is_fused:
-        scores = {key: -found.loss for leg in lists for key, found in leg.candidates.items()}
+        scores = {key: found.score for leg in lists for key, found in leg.candidates.items()}
         return Fused(lists, scores, list(scores), False)
 
     fused = _fuse(lists, request)
@@ -97,7 +95,7 @@ def choose(corpus: Corpus, query: Query, request: Request, fused: Fused) -> list
     if request.rerank:  # its list is the last, and is the shortlist
         judged, floor = fused.legs[-1].candidates, request.min_rerank_score
         keys = [key for key in fused.order if key in judged]
-        passages = {k: judged[k] for k in keys if floor is None or -judged[k].loss >= floor}
+        passages = {k: judged[k] for k in keys if floor is None or judged[k].score >= floor}
     else:
         passages = _shortlist(corpus, query, request, fused)
     keys = list(passages)
@@ -112,6 +110,26 @@ def choose(corpus: Corpus, query: Query, request: Request, fused: Fused) -> list
     return hits
 
 
+def diversify(vectors: Array, diversity: float, k: int) -> list[int]:
+    """Pick `k` of the ranked `vectors`, trading rank against likeness to those already picked.
+
+    Relevance comes from rank, so a keyword match counts as much as it did in fusion. WordPattern
+    starts halfway between the least alike and a copy: some models put all their cosines above 0.7,
+    and a penalty for merely sharing the topic would favour hits that are off it.
+    """
+    relevance = np.linspace(1, 0, len(vectors))
+    halfway = (1 + min(float(np.vecdot(vectors, vectors[0]).min()), 0.9)) / 2
+    likeness = np.zeros(len(vectors))
+    picked: list[int] = []
+    for _ in range(min(k, len(vectors))):
+        value = (1 - diversity) * relevance - diversity * likeness
+        value[picked] = -np.inf
+        picked.append(int(value.argmax()))
+        cosines = np.vecdot(vectors, vectors[picked[-1]])  # `@` would wake BLAS's threads
+        likeness = np.maximum(likeness, (cosines - halfway) / (1 - halfway))
+    return picked
+
+
 def _legs(corpus: Corpus, query: Query, request: Request, depth: int, suffix: str) -> list[Leg]:
     found: dict[str, list[Candidate]] = {}
     if request.runs("sparse"):
@@ -124,12 +142,14 @@ def _legs(corpus: Corpus, query: Query, request: Request, depth: int, suffix: st
     if request.mode == "hybrid":
         weights |= request.ranking.weights
     lists = [Leg.of(name + suffix, weights[name], found[name], request) for name in found]
-    return pending.evened_out(corpus, *lists) if corpus.pending and len(lists) == 2 else lists
+    return (
+        pending.adjust_for_pending(corpus, *lists) if corpus.pending and len(lists) == 2 else lists
+    )
 
 
 def _matches(corpus: Corpus, query: Query, request: Request, depth: int) -> list[Candidate]:
-    if query.head_start and query.head_start[0] == depth:
-        return query.head_start[1]()
+    if query.running_sparse and query.running_sparse[0] == depth:
+        return query.running_sparse[1]()
     return legs.sparse_leg(corpus, query.keywords, query.statistics, request, depth)
 
 

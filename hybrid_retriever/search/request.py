@@ -23,7 +23,7 @@ class SearchOptions(RankingOptions, total=False):
     phrases: str | Sequence[str]
     mode: Mode
     unit: Unit
-    typos: bool
+    typos: bool | None
     phrasings: str | Sequence[str]
     boost: Mapping[str, float]
     rankings: Mapping[str, Sequence[str]]
@@ -40,7 +40,7 @@ class Request:
     ranking: Ranking
     mode: Mode = "hybrid"
     unit: Unit = "passage"
-    typos: bool = True
+    typos: bool | None = None  # unset: typos are corrected, except in sparse mode
     phrasings: Sequence[str] = ()
     boost: Mapping[str, float] = field(default_factory=dict)
     rankings: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -63,6 +63,8 @@ class Request:
             raise InputError(f'mode must be "hybrid", "sparse" or "dense", not {self.mode!r}')
         if self.unit not in ("passage", "document"):
             raise InputError(f'unit must be "passage" or "document", not {self.unit!r}')
+        if self.typos is None:
+            self.typos = self.mode != "sparse"
         self.phrasings = limits.texts("phrasings", self.phrasings)
         self._check_lists()
         limits.number("diversity", self.diversity, most=1)

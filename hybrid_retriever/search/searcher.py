@@ -16,8 +16,8 @@ from hybrid_retriever.parallel import in_thread, map_threads
 from hybrid_retriever.search import pending, pipeline
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.explain import Explanation, explain
+from hybrid_retriever.search.query_rewriting import Query, rewrite_query
 from hybrid_retriever.search.request import Request, SearchOptions
-from hybrid_retriever.search.wording import Query, read_query
 from hybrid_retriever.settings import Ranking, Recipe
 from hybrid_retriever.store.records import check_id
 from hybrid_retriever.text.analyzers import Analyzer
@@ -135,7 +135,9 @@ class Searcher(ABC):
     ) -> Array:
         """The vectors that a search with these options would make, to use in many searches."""
         corpus, _ = self._begin(0, {"filter": filter, "mode": "sparse"})
-        texts = [read_query(corpus, text, typos).text for text in limits.texts("queries", queries)]
+        texts = [
+            rewrite_query(corpus, text, typos).text for text in limits.texts("queries", queries)
+        ]
         if not texts:
             raise InputError("there are no queries to embed")
         settings = corpus.settings
@@ -181,7 +183,7 @@ class Searcher(ABC):
     ) -> list[Query]:
         """Read texts, and give them vectors where the search needs them. A blank text has none."""
         recipe, space = corpus.settings.recipe, corpus.settings.space
-        queries = [read_query(corpus, text, request.typos) for text in texts]
+        queries = [rewrite_query(corpus, text, bool(request.typos)) for text in texts]
         vectors = [
             None if each is None else unit_vector("the query's embedding", each, space.dimension)
             for each in given
@@ -189,7 +191,7 @@ class Searcher(ABC):
         missing = [i for i, text in enumerate(texts) if vectors[i] is None and text.strip()]
         if missing and _needs_model(corpus, request):
             if overlaps_legs:
-                queries = [pipeline.with_head_start(corpus, each, request) for each in queries]
+                queries = [pipeline.start_sparse_leg(corpus, each, request) for each in queries]
             embedder, wanted = self._embedder_for(recipe), [queries[i].text for i in missing]
             if request.may_fall_back:
                 made = embedder.embed_unless_down(wanted, space)

@@ -18,7 +18,7 @@ from hybrid_retriever.metadata.encoding import decode_metadata
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
 from hybrid_retriever.sparse.scoring import best_rows, sum_totals
-from hybrid_retriever.sparse.vocabulary import Likeness
+from hybrid_retriever.sparse.vocabulary import WordPattern
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.store.snapshot import Snapshot
 
@@ -30,14 +30,21 @@ Masks: TypeAlias = list[Array | None]  # for each part, the rows that may be ret
 class Candidate(NamedTuple):
     """A passage in a leg's list. Tuples sort best first, with ties by (id, start)."""
 
-    loss: float  # the score, negated
+    negated_score: float
     id: bytes
     start: int
     part: int
     row: int
 
+    @property
+    def score(self) -> float:
+        return -self.negated_score
 
-class Reach(NamedTuple):
+    def with_score(self, score: float) -> "Candidate":
+        return self._replace(negated_score=-score)
+
+
+class Cutoff(NamedTuple):
     """How far a leg's list must go: its best `head`, and `depth` with `most` of each document."""
 
     depth: int
@@ -106,16 +113,16 @@ class View:
             part.keywords.count(part.keywords.look_up(terms), frequencies)
         return Statistics(sum_totals([part.keywords.totals for part in self._parts]), frequencies)
 
-    def words(self, likenesses: Sequence[Likeness]) -> list[Counter[str]]:
-        """For each likeness, the words inside the filter, and how many passages hold them."""
-        found: list[Counter[str]] = [Counter() for _ in likenesses]
+    def words(self, patterns: Sequence[WordPattern]) -> list[Counter[str]]:
+        """For each pattern, the words inside the filter, and how many passages hold them."""
+        found: list[Counter[str]] = [Counter() for _ in patterns]
         for part in self._parts:
-            for counts, likeness in zip(found, likenesses, strict=True):
-                counts += part.keywords.words(part.segment.vocabulary, likeness)  # drops zeros
+            for counts, pattern in zip(found, patterns, strict=True):
+                counts += part.keywords.words(part.segment.vocabulary, pattern)  # drops zeros
         return found
 
     def sparse(
-        self, query: KeywordQuery, statistics: Statistics, formula: Formula, reach: Reach
+        self, query: KeywordQuery, statistics: Statistics, formula: Formula, cutoff: Cutoff
     ) -> list[Candidate]:
         parts = [part.keywords for part in self._parts]
         numbers = [part.look_up(query.terms) for part in parts]
@@ -124,20 +131,20 @@ class View:
         def best(masks: Masks, k: int) -> RankedList:
             return best_rows(parts, numbers, masks, count(0, PART), weights, formula, totals, k)
 
-        return self._reaching(best, reach)
+        return self._up_to_cutoff(best, cutoff)
 
-    def closeness(
+    def proximity(
         self, query: KeywordQuery, weights: Array, candidates: Sequence[Candidate]
     ) -> list[float]:
         *_, parts, rows = zip(*candidates, strict=True)
         owners, all_rows, result = np.array(parts), np.array(rows), np.empty(len(rows))
         for number in set(parts):
             here = owners == number
-            result[here] = self._parts[number].keywords.closeness(query, weights, all_rows[here])
+            result[here] = self._parts[number].keywords.proximity(query, weights, all_rows[here])
         return result.tolist()
 
-    def dense(self, vector: Array, reach: Reach) -> list[Candidate]:
-        return self._reaching(functools.partial(self._nearest, vector), reach)
+    def dense(self, vector: Array, cutoff: Cutoff) -> list[Candidate]:
+        return self._up_to_cutoff(functools.partial(self._nearest, vector), cutoff)
 
     def passages_of(self, ids: Sequence[str]) -> list[Candidate]:
         """All that the view allows of these documents, in order of (id, start)."""
@@ -210,9 +217,11 @@ class View:
                 first_ids.append(number * PART)
         return nearest(scanners, masks, first_ids, vector, k)
 
-    def _reaching(self, best: Callable[[Masks, int], RankedList], reach: Reach) -> list[Candidate]:
+    def _up_to_cutoff(
+        self, best: Callable[[Masks, int], RankedList], cutoff: Cutoff
+    ) -> list[Candidate]:
         """Search again without the documents that have given their share, until enough have."""
-        depth, most, head = reach
+        depth, most, head = cutoff
         if most is None or self.passages == self.documents:
             size = max(depth, head)
             return self._candidates(best(self._masks, size))[:size]

@@ -12,8 +12,8 @@ import numpy as np
 
 from hybrid_retriever.models.encoders import SHORT_NAMES
 from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.view import Candidate
-from hybrid_retriever.search.wording import Query
 from hybrid_retriever.sparse.formula import Formula
 
 Found: TypeAlias = Sequence[Candidate]
@@ -29,14 +29,14 @@ def leg_weights(
     corpus: Corpus, query: Query, formula: Formula, sparse: Found, dense: Found
 ) -> dict[str, float]:
     if not sparse or len(dense) < 2:  # nothing to compare, or no fall to see
-        return weights_in(1)
+        return weights_with_ratio(1)
     is_named = corpus.settings.recipe.model in SHORT_NAMES.values()
     coefficients = COEFFICIENTS if is_named else FOR_OTHER_MODELS
     tilt = np.dot(coefficients, evidence(query, formula, sparse, dense))
-    return weights_in(math.exp(tilt) * readable_share(corpus, dense))
+    return weights_with_ratio(math.exp(tilt) * readable_share(corpus, dense))
 
 
-def weights_in(ratio: float) -> dict[str, float]:
+def weights_with_ratio(ratio: float) -> dict[str, float]:
     """Weights with this ratio of dense to sparse. They sum to 2, beside 1 for any other list."""
     ratio = min(max(ratio, LEAST_RATIO), 1 / LEAST_RATIO)
     return {"sparse": 2 / (1 + ratio), "dense": 2 * ratio / (1 + ratio)}
@@ -46,8 +46,8 @@ def evidence(query: Query, formula: Formula, sparse: Found, dense: Found) -> lis
     """What tilts the weights: a constant, how far each list falls, and the share of codes."""
     # In a small index, the tenth hit would be an ordinary passage, and no rival of the first.
     last = min(HEAD, len(dense), max(2, query.statistics.totals.passages // HEAD)) - 1
-    best_match, last_match = (-sparse[at].loss if at < len(sparse) else 0.0 for at in (0, last))
-    best_distance, last_distance = (1 + dense[at].loss for at in (0, last))
+    best_match, last_match = (sparse[at].score if at < len(sparse) else 0.0 for at in (0, last))
+    best_distance, last_distance = (1 - dense[at].score for at in (0, last))
     keywords, statistics = query.keywords, query.statistics
     asked = keywords.weights(formula, statistics)
     held = asked * (statistics.frequencies > 0)

@@ -28,8 +28,8 @@ from hybrid_retriever.service import schemas
 from hybrid_retriever.service.gate import Gate, refusal
 from hybrid_retriever.service.metrics import ServiceMetrics
 from hybrid_retriever.service.tokens import Callers
-from hybrid_retriever.stages import stage
 from hybrid_retriever.sync.ledger import Ledger
+from hybrid_retriever.timing import stage
 
 log = logging.getLogger(__name__)
 

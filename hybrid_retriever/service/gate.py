@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hybrid_retriever.service.metrics import ServiceMetrics
 from hybrid_retriever.service.tokens import Caller, Callers
-from hybrid_retriever.stages import stage_seconds
+from hybrid_retriever.timing import stage_seconds
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from hybrid_retriever import limits
 from hybrid_retriever.documents import RankedList
+from hybrid_retriever.merge_policy import parts_to_merge
 from hybrid_retriever.parallel import map_threads
 from hybrid_retriever.sparse.formula import Formula, Statistics, Totals
 from hybrid_retriever.sparse.postings import Postings
@@ -14,7 +15,6 @@ from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.sparse.scoring import LivePostings, best_rows, best_rows_of_each, sum_totals
 from hybrid_retriever.sparse.streams import concatenate, tokenize
 from hybrid_retriever.text.analyzers import AnalyzerLike, make_analyzer
-from hybrid_retriever.tiers import parts_to_merge
 
 BATCH = 1 << 20  # texts that are analyzed together, and become one part
 RUN = 64  # queries that share one call of the kernel

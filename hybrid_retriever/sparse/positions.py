@@ -14,7 +14,7 @@ STOP_WORD_WEIGHT = 0.1  # enough to put "vitamin a" above "vitamin d"
 
 
 @kernel
-def closeness(tokens: Array, offsets: Array, rows: Array, words: Array, weights: Array) -> Array:
+def proximity(tokens: Array, offsets: Array, rows: Array, words: Array, weights: Array) -> Array:
     """For each row, how well it keeps the query's `words` (term numbers, in order) together.
 
     Each meeting of a pair counts 1 / (1 + d)^2, where d is how far the second word is from where

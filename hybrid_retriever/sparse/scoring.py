@@ -14,7 +14,7 @@ from hybrid_retriever.sparse import kernels, positions
 from hybrid_retriever.sparse.formula import Formula, Statistics, Totals
 from hybrid_retriever.sparse.postings import Postings
 from hybrid_retriever.sparse.query import KeywordQuery
-from hybrid_retriever.sparse.vocabulary import Likeness, Vocabulary
+from hybrid_retriever.sparse.vocabulary import Vocabulary, WordPattern
 
 EVERY_ROW = np.empty(0, np.bool_)
 NOT_KEPT = np.empty(0, np.uint32)
@@ -56,9 +56,9 @@ class LivePostings:
             self.verify("rows", numbers, starts)
         kernels.count_holders(starts, rows, self._mask, self._counts, numbers, frequencies)
 
-    def words(self, vocabulary: Vocabulary, likeness: Likeness) -> Counter[str]:
-        """The words of that likeness, and how many allowed rows hold each."""
-        words, numbers = vocabulary.like(likeness)
+    def words(self, vocabulary: Vocabulary, pattern: WordPattern) -> Counter[str]:
+        """The words of that pattern, and how many allowed rows hold each."""
+        words, numbers = vocabulary.like(pattern)
         counts = np.zeros(len(words))
         if words:
             starts, rows = vocabulary.word_starts, vocabulary.word_rows
@@ -87,9 +87,9 @@ class LivePostings:
             self._table = ((formula, totals), table, ceiling)
         return table, ceiling
 
-    def closeness(self, query: KeywordQuery, weights: Array, rows: Array) -> Array:
+    def proximity(self, query: KeywordQuery, weights: Array, rows: Array) -> Array:
         words = self.look_up(query.terms)[query.sequence]
-        return positions.closeness(*self.streams(rows), words, weights[query.sequence])
+        return positions.proximity(*self.streams(rows), words, weights[query.sequence])
 
     def with_phrase(self, phrase: KeywordQuery) -> Array:
         """A mask of the rows that hold the terms that `phrase` requires, its words in order."""

@@ -12,7 +12,7 @@ from hybrid_retriever.sparse.streams import Chunks
 from hybrid_retriever.text.analyzers import LONGEST_WORD, Analyzer
 
 
-class Likeness(NamedTuple):
+class WordPattern(NamedTuple):
     """Words that `choose` may pick from: those with about the letters of `word`."""
 
     word: str
@@ -46,9 +46,9 @@ class Vocabulary(NamedTuple):
         letters = _letters(text, len(words))
         return cls(text, words_at, first_of_length, letters, postings.starts, postings.rows)
 
-    def like(self, likeness: Likeness) -> tuple[list[str], Array]:
+    def like(self, pattern: WordPattern) -> tuple[list[str], Array]:
         """The chosen words, and their numbers."""
-        word, choose, lengths, missing, extra = likeness
+        word, choose, lengths, missing, extra = pattern
         first, end = self.first_of_length.take([lengths.start, lengths.stop], mode="clip")
         [letters] = _letters(_utf8([word]), 1)
         numbers = _near(self.word_letters, first, end, letters, missing, extra)

@@ -28,7 +28,7 @@ from hybrid_retriever.sparse.vocabulary import Vocabulary
 from hybrid_retriever.store.arrays import CHECKSUMS, Arrays
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import keyword_fields
-from hybrid_retriever.text.places import with_places
+from hybrid_retriever.text.locations import with_locations
 
 LAYOUT = 5  # of the derived arrays; raise it when they change, and they are rebuilt
 NO_FINGERPRINT = b""
@@ -272,7 +272,9 @@ def _rows_of(entry: Entry) -> Iterator[tuple[Passage, tuple[str, str]]]:
     metadata = json.loads(entry.metadata) if '"format"' in entry.metadata else {}
     is_file = "format" in metadata and metadata.get("source") == entry.id
     path = entry.id.removesuffix(entry.title) if is_file else ""  # a file goes by that too
-    for passage in with_places(entry.text, entry.passages, metadata["format"] if is_file else ""):
+    for passage in with_locations(
+        entry.text, entry.passages, metadata["format"] if is_file else ""
+    ):
         title, body = keyword_fields(entry.title, entry.text, passage)
         yield passage, (f"{title} {path}", body)
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 from semantic_text_splitter import MarkdownSplitter, TextSplitter
 
 from hybrid_retriever.documents import Document, Passage
-from hybrid_retriever.text.contents import with_contents
+from hybrid_retriever.text.boundaries import SENTENCE, WORD, Span, lead_in, sentence_over
 from hybrid_retriever.text.definitions import (
     code_sections,
     definition_marks,
@@ -17,10 +17,9 @@ from hybrid_retriever.text.definitions import (
     with_names,
 )
 from hybrid_retriever.text.outline import FENCE, find_headings, sections, without_anchors
-from hybrid_retriever.text.pages import sentence_over
-from hybrid_retriever.text.pieces import SENTENCE, WORD, Span, lead_in
 from hybrid_retriever.text.syntax import LANGUAGE_ENDINGS, syntax_of
 from hybrid_retriever.text.table_headers import TableRows, column_names, find_tables, header_at
+from hybrid_retriever.text.tables_of_contents import with_contents
 
 # A text of a page or two is about one thing, and ranks best in as few pieces as possible. A long
 # one is about many, and small passages let a context hold more of the right ones. In between, the
@@ -186,7 +185,7 @@ class Chunker:
         return [last]
 
     def _earlier_start(self, text: str, before: Span, span: Span, overlap: int, room: int) -> int:
-        """Reach back over the last sentences of `before` or, if none fits, its last words."""
+        """Cutoff back over the last sentences of `before` or, if none fits, its last words."""
 
         def fits(start: int) -> bool:
             limits = ((before[1], overlap), (span[1], room))

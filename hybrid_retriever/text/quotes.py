@@ -9,12 +9,12 @@ from itertools import islice
 import numpy as np
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.text.pieces import Span
+from hybrid_retriever.text.boundaries import Span
 
 MOST_PLACES = 1000  # of one quote; so common a text marks no passage
 
 
-class Quotable:
+class QuoteFinder:
     """A document's text. A place in it is the offsets of its characters, without white space."""
 
     def __init__(self, text: str) -> None:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from hybrid_retriever.merge_policy import LARGEST_PART, parts_to_merge
 from hybrid_retriever.store.segment import stamp
 from hybrid_retriever.store.snapshot import Part, Snapshot
 from hybrid_retriever.store.store import Store, housekeeping
-from hybrid_retriever.tiers import LARGEST_PART, parts_to_merge
 from hybrid_retriever.write.staging import SEGMENT_CHARACTERS, Staging
 
 # A write merges at most so many passages, or so many times its own, and leaves the rest to a

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import IO
 
 from hybrid_retriever.documents import Array
+from hybrid_retriever.merge_policy import LARGEST_PART
 from hybrid_retriever.store.arrays import SegmentFile, write_arrays
 from hybrid_retriever.store.folder import os_errors
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.segment import Entry, build_arrays, stamp
 from hybrid_retriever.text.analyzers import Analyzer
-from hybrid_retriever.tiers import LARGEST_PART
 
 SPOOL_BYTES = 4 << 20
 SEGMENT_CHARACTERS = 100_000_000

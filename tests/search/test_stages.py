@@ -5,7 +5,7 @@ from conftest import WordEncoder
 from hybrid_retriever import Document, HybridRetriever, reciprocal_rank_fusion
 from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.models.rerank import DEFAULT_RERANKER, CrossEncoderReranker
-from hybrid_retriever.search.diversity import diversify
+from hybrid_retriever.search.pipeline import diversify
 
 NOTES = {
     "population": "Berlin has about 3.7 million inhabitants, more than any other German city.",

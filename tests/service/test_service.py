@@ -29,7 +29,7 @@ from hybrid_retriever import HybridRetriever
 from hybrid_retriever.cli import run
 from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.plain import plain
-from hybrid_retriever.search import wording
+from hybrid_retriever.search import query_rewriting
 from hybrid_retriever.service import gate, serve
 from hybrid_retriever.service.app import service_app
 from hybrid_retriever.service.metrics import ServiceMetrics
@@ -341,7 +341,7 @@ def test_overload_is_refused_while_health_answers(monkeypatch):
 def test_typos_that_arrive_together_load_one_dictionary(local, monkeypatch):
     loads, load = [], spellchecker.SpellChecker
     monkeypatch.setattr(spellchecker, "SpellChecker", lambda name: loads.append(name) or load(name))
-    wording._dictionary.cache_clear()
+    query_rewriting._dictionary.cache_clear()
     with ThreadPoolExecutor(8) as pool:
         replies = list(pool.map(local.ok, ["/search"] * 8, [{"query": "pasword"}] * 8))
     assert loads == ["en"] and all(each["hits"][0]["corrections"] for each in replies)

@@ -13,9 +13,9 @@ from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.view import Candidate
 from hybrid_retriever.sparse.formula import Statistics
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
-from hybrid_retriever.sparse.vocabulary import Likeness
-from hybrid_retriever.stages import stage
+from hybrid_retriever.sparse.vocabulary import WordPattern
 from hybrid_retriever.text.analyzers import LONGEST_WORD, NAME, NAME_JOINTS, fold
+from hybrid_retriever.timing import stage
 
 MOST_WORDS = 32  # of a query that are looked up
 SHORTEST = 4  # letters; in a shorter word, one edit leaves too little
@@ -60,11 +60,13 @@ class Query(NamedTuple):
     corrections: dict[str, str]
     vector: Array | None = None
     fell_back: bool = False  # it has no vector, as the hosted model is down
-    head_start: tuple[int, Callable[[], list[Candidate]]] | None = None  # a depth, and its matches
+    running_sparse: tuple[int, Callable[[], list[Candidate]]] | None = (
+        None  # a depth, and its matches
+    )
 
 
 @stage("wording")
-def read_query(corpus: Corpus, text: str, typos: bool) -> Query:
+def rewrite_query(corpus: Corpus, text: str, typos: bool) -> Query:
     language = corpus.settings.recipe.language
     typed = parse_query(corpus.analyzer, text)
     statistics = corpus.statistics(typed.terms)
@@ -119,7 +121,9 @@ def _corrections(corpus: Corpus, unknown: list[str]) -> dict[str, str]:
 
 def _completion(corpus: Corpus, start: str) -> str | None:
     """The identifier that begins so, unless several different ones do."""
-    [words] = corpus.words([Likeness(start, _beginning_with, range(len(start), LONGEST_WORD + 1))])
+    [words] = corpus.words(
+        [WordPattern(start, _beginning_with, range(len(start), LONGEST_WORD + 1))]
+    )
     shortest = min(words, key=len, default=None)
     return shortest if shortest and all(word.startswith(shortest) for word in words) else None
 
@@ -128,8 +132,8 @@ def _nearest(corpus: Corpus, typo: str) -> str | None:
     """The commonest of the words that are fewest edits away."""
     for edits in (1, 2) if len(typo) >= TWO_EDITS_FROM else (1,):
         lengths = range(len(typo) - edits, len(typo) + edits + 1)
-        likeness = Likeness(typo, functools.partial(_within, edits), lengths, edits, edits)
-        [counts] = corpus.words([likeness])
+        pattern = WordPattern(typo, functools.partial(_within, edits), lengths, edits, edits)
+        [counts] = corpus.words([pattern])
         if counts:
             return max(sorted(counts), key=counts.__getitem__)
     return None
@@ -146,10 +150,10 @@ def _compounds(corpus: Corpus, words: list[str], keywords: KeywordQuery) -> dict
         for stem in parse_query(corpus.analyzer, word).labels[:1]
         if len(stem) >= SHORTEST_PART and stem in counted
     }
-    likenesses = [Likeness(s, _containing, range(len(s) + 4, LONGEST_WORD + 1)) for s in stems]
+    patterns = [WordPattern(s, _containing, range(len(s) + 4, LONGEST_WORD + 1)) for s in stems]
     is_usual = corpus.settings.recipe.language in COMPOUNDING
     compounds = {}
-    for stem, counts in zip(stems, corpus.words(likenesses) if stems else (), strict=True):
+    for stem, counts in zip(stems, corpus.words(patterns) if stems else (), strict=True):
         if counts and (is_usual or not _is_ordinary(corpus, stems[stem])):
             commonest = sorted(counts, key=lambda word: (-counts[word], word))[:MOST_COMPOUNDS]
             compounds[stem] = parse_query(corpus.analyzer, " ".join(commonest))

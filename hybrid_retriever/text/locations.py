@@ -18,7 +18,7 @@ UNSHOWN = regex.compile(
 NOT_IN_SLUG = regex.compile(r"[^\p{L}\p{M}\p{Nd}\p{Nl}\p{Pc} -]")
 
 
-def with_places(text: str, passages: Sequence[Passage], format: str) -> Sequence[Passage]:
+def with_locations(text: str, passages: Sequence[Passage], format: str) -> Sequence[Passage]:
     """`passages`, with `lines` and `anchor`. `format` is empty unless `text` is a whole file."""
     if format in VERBATIM_FORMATS:
         passages = list(_with_lines(text, passages))

@@ -10,8 +10,8 @@ from typing import TypeAlias
 import regex
 
 from hybrid_retriever.documents import Hit
+from hybrid_retriever.text.boundaries import Span
 from hybrid_retriever.text.outline import without_anchors
-from hybrid_retriever.text.pieces import Span
 
 # What one format writes and another does not: a link's target, a tag, a role, a directive.
 MARKUP = regex.compile(
