@@ -1,9 +1,7 @@
 """Spreadsheets. A plain table is read row by row, as CSV is; the rest of a sheet is one text."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
@@ -15,22 +13,19 @@ from hybrid_retriever.readers.converters.markdown import Converted
 from hybrid_retriever.readers.delimited import Row
 from hybrid_retriever.readers.files import File, Items, Note, ReadOptions
 
-if TYPE_CHECKING:
-    from hybrid_retriever.readers.converters.workbooks import Workbook
-
-MOSTLY = 0.7  # of a sheet's cells are in its table, or the sheet is free-form
+TABLE_SHARE = 0.7  # a sheet with fewer of its cells in one table is free-form
 LONGEST_FORM = 20  # two columns of up to so many rows may be labels and their values
 
 
 def read_workbook(file: File, format: str) -> Items:
     sheets, remarks = _workbook(file.path.read_bytes(), format)
-    if len(sheets) > 1:  # each sheet has an id 1
+    if len(sheets) > 1:  # ids may repeat from sheet to sheet
         file = replace(file, options={"id_column": None, **file.options})
     for name, cells in sheets.items():
         id, title = f"{file.name}#{name}", f"{file.name.split('/')[-1]}, {name}"
         place = file.metadata(format, {"sheet": name})
         blocks = _blocks(cells)
-        records = _take_records(blocks, file.options)
+        records = _extract_records(blocks, file.options)
         for item in tables.read_sheet(file, records) if records else ():
             if isinstance(item, Document):
                 own_id = item.id.replace(f"{file.name}#", f"{id}#", 1)
@@ -49,20 +44,20 @@ def as_markdown(data: bytes, format: str) -> Converted:
     return Converted(markdown.paragraphs(*texts), remarks=remarks)
 
 
-def _workbook(data: bytes, format: str) -> "Workbook":
+def _workbook(data: bytes, format: str) -> tuple[dict[str, list[list[str]]], list[str]]:
     from hybrid_retriever.readers.converters.workbooks import from_ods, from_xlsx
 
     return from_ods(data) if format == "ods" else from_xlsx(data)
 
 
 def _blocks(cells: list[list[str]]) -> list[list[Row]]:
-    """What empty rows set apart, unless a table goes on after them. Titles stand alone."""
+    """Splits a sheet at empty rows, except within a table. Titles get a block of their own."""
     blocks: list[list[Row]] = []
     width = max(map(len, cells), default=0)
     rows = (Row(line, (*each, *[""] * (width - len(each)))) for line, each in enumerate(cells, 1))
     for is_filled, group in groupby(rows, lambda row: any(row.cells)):
         block = list(group) if is_filled else []
-        if block and blocks and _goes_on(blocks[-1], block[0]):
+        if block and blocks and _continues_table(blocks[-1], block[0]):
             blocks[-1] += block
         elif block:
             widest = max(map(_filled, block))
@@ -75,30 +70,30 @@ def _filled(row: Row) -> int:
     return sum(map(bool, row.cells))
 
 
-def _goes_on(block: list[Row], row: Row) -> bool:
-    """Whether the row is of data that fits under the block's header."""
+def _continues_table(block: list[Row], row: Row) -> bool:
+    """Whether the row is data that fits under the block's header."""
     header = block[0]
     fits = all(name or not cell for name, cell in zip(header.cells, row.cells, strict=True))
-    is_data = not _are_names(row) or _are_names(block[-1])
-    return fits and is_data and _are_names(header) and 2 * _filled(row) > _filled(header) > 2
+    is_data = not _is_header(row) or _is_header(block[-1])
+    return fits and is_data and _is_header(header) and 2 * _filled(row) > _filled(header) > 2
 
 
-def _are_names(row: Row) -> bool:
+def _is_header(row: Row) -> bool:
     names = list(filter(None, row.cells))
     is_text = all(read_cell(name).kind == "text" and not name.endswith(":") for name in names)
     return is_text and len(set(names)) == len(names)
 
 
-def _take_records(blocks: list[list[Row]], options: ReadOptions) -> list[Row]:
+def _extract_records(blocks: list[list[Row]], options: ReadOptions) -> list[Row]:
     """Takes a sheet's table out of its blocks, with the header. Rows with no text stay."""
     sizes = [sum(map(_filled, block)) for block in blocks]
-    if not blocks or max(sizes) < MOSTLY * sum(sizes):
+    if not blocks or max(sizes) < TABLE_SHARE * sum(sizes):
         return []
     table = blocks[sizes.index(max(sizes))]
     header, *rows = table
     used = [at for at in range(len(header.cells)) if any(row.cells[at] for row in table)]
     names = [header.cells[at] for at in used]
-    if not (rows and all(names) and _are_names(header)):
+    if not (rows and all(names) and _is_header(header)):
         return []
     try:
         columns = Columns.choose(names, options)
@@ -114,12 +109,10 @@ def _take_records(blocks: list[list[Row]], options: ReadOptions) -> list[Row]:
 
 
 def _markdown(name: str, blocks: list[list[Row]]) -> str:
-    return markdown.paragraphs(markdown.heading(name, 1), *_texts(blocks))
+    return markdown.paragraphs(markdown.heading(name, 1), *map(_block_text, blocks))
 
 
-def _texts(blocks: list[list[Row]]) -> Iterator[str]:
-    for block in filter(None, blocks):
-        if len(block) > 1 and max(map(_filled, block)) > 1:
-            yield markdown.table([row.cells for row in block])
-        else:
-            yield markdown.escaped("\n".join(" | ".join(filter(None, row.cells)) for row in block))
+def _block_text(block: list[Row]) -> str:
+    if len(block) > 1 and max(map(_filled, block)) > 1:
+        return markdown.table([row.cells for row in block])
+    return markdown.escaped("\n".join(" | ".join(filter(None, row.cells)) for row in block))

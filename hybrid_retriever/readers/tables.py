@@ -76,9 +76,9 @@ def _documents(file: File, header: Header, rows: Iterable[Row]) -> Items:
     columns = Columns.choose(names, file.options)
     if read_cell(names[0]).kind != "text":
         yield Note(f"line {header.line} was taken for the header; if it is data, add one above it")
-    elif header.rival:
+    elif other := header.alternative:
         yield Note(
-            f"line {header.line} was taken for the header, though line {header.rival} could be; "
+            f"line {header.line} was taken for the header, though line {other} could be; "
             "if so, delete what is above it, and put quotes around cells that hold the delimiter"
         )
     kept = set(map(folded, file.options.get("keep_as_text", ())))

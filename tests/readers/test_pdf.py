@@ -119,6 +119,11 @@ def test_scanned_pages_are_reported(text_of, caplog):
     assert "these pages are pictures, and need OCR: 2, 4" in caplog.text
 
 
+def test_a_page_of_shapes_alone_is_reported(text_of, caplog):
+    text_of(lines("Text"), "50 700 m 60 720 l 70 700 l f", "")
+    assert caplog.text.endswith("need OCR: 2\n")
+
+
 def test_the_authors_on_a_title_page_head_nothing(text_of):
     cover = line("Kiln manual", size=30) + line("Stoke Pottery Team", y=500, size=20)
     page = line("1 Firing", y=740, size=16) + lines(*["Heat it slowly, and keep it shut."] * 5)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-LONGEST_REPEATED = 200  # characters of a cell that spans rows, and is written in each
+LONGEST_REPEATED = 200  # a cell that spans rows is repeated in each, up to this many characters
 TICKED, UNTICKED = "☒", "☐"
 # What the Symbol and Wingdings fonts show for these private codes.
 SYMBOLS = str.maketrans("\uf0b7\uf0a7\uf0a8\uf06f\uf0fe\uf0fd\uf078\uf0fc\uf0fb", "••☐☐☒☒☒✓✗")
@@ -35,7 +35,7 @@ NUMERALS |= {10: "x", 9: "ix", 5: "v", 4: "iv", 1: "i"}
 class Converted(NamedTuple):
     text: str
     title: str = ""  # what the file itself gives as its title
-    remarks: Sequence[str] = ()  # on what could not be read
+    remarks: Sequence[str] = ()  # notes on the parts that were left out
 
 
 def paragraphs(*texts: str) -> str:
@@ -99,10 +99,10 @@ def numeral(number: int, style: str) -> str:
 def with_scripts(text: str) -> str:
     """Spells out marked superscripts and subscripts, so that 10⁵ is never read as 105."""
     text = text.replace(END_RAISE + RAISE, "").replace(END_LOWER + LOWER, "")
-    return SCRIPT_MARK.sub("", SCRIPT.sub(_spelled, text))
+    return SCRIPT_MARK.sub("", SCRIPT.sub(_spell_script, text))
 
 
-def _spelled(match: re.Match[str]) -> str:
+def _spell_script(match: re.Match[str]) -> str:
     mark, written = match.groups()
     script = written.strip()
     follows_digit = match.string[match.start() - 1 : match.start()].isdigit()

@@ -1,7 +1,7 @@
-"""Finds the paragraphs, columns, tables and headings among the lines of a PDF's pages.
+"""Finds the paragraphs, columns, tables, headings and running headers among a PDF's lines.
 
 The order in which a file draws its text is nearly always the order of reading, so it is kept.
-The exceptions are columns of prose that are drawn row by row, and what is drawn out of turn.
+The exceptions are columns of prose that are drawn row by row, and blocks that are drawn late.
 """
 
 import re
@@ -12,24 +12,33 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from hybrid_retriever.readers.converters import markdown
-from hybrid_retriever.readers.converters.pdf_lines import BREAK, RIGHT_TO_LEFT
-from hybrid_retriever.readers.converters.pdf_shapes import NO_STYLE, Box, Line, Style
+from hybrid_retriever.readers.converters.pdf_lines import (
+    NO_STYLE,
+    RIGHT_TO_LEFT,
+    SOFT_HYPHEN,
+    Box,
+    Line,
+    Style,
+)
 
-LARGER = 1.1  # than the body text, for a heading that is not bold
+HEADING_SIZE = 1.1  # the least ratio of a heading's size to the body's, unless it is bold
 LIST_MARK = re.compile(r"([^\w\s]|\(?\w{1,3}[.)]|\d+(\.\d+)+\.?|\[\w+\])(?= |$)")
 SECTION_NUMBER = re.compile(r"(\d+|[A-Z])((?:\.\d+)*)\.? ")
-LEADER = re.compile(r" ?(?:\. ?){5,}")  # of a table of contents
+LEADER = re.compile(r" ?(?:\. ?){5,}")  # the dots in a table of contents
 CHAPTER_LABEL = re.compile(r"\w+ (\d+|[A-Z]|[IVX]+)")  # on a line above the chapter's title
 # Where no space belongs: after a word's hyphen, and in Chinese and Japanese.
-UNBROKEN = re.compile(r"\w-\w|.[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]{2}")
+NO_SPACE = re.compile(r"\w-\w|.[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]{2}")
 NO_HEADING = re.compile(r"^[•−-]|[.,;]$|\. ?\. \w+$")  # an item, a sentence, a line of contents
 SENTENCE_ENDS = ".!?:"
-COVER_CHARACTERS = 200  # of small print, such as a date or a publisher
+COVER_CHARACTERS = 200  # the most body text that a title page has
 UNNUMBERED = 9  # a depth below that of any numbered heading
+MARGIN_LINES = 3  # the most that a running header or footer has
+ROMAN = {markdown.numeral(number, "i"): number for number in range(1, 50)}
+CHAPTER_NUMBER = re.compile(r"^(chapter |appendix )?([\d.]+|[a-z])[.:]? ", re.IGNORECASE)
 
 
-class Rank(NamedTuple):
-    """Of a heading. It heads those of a lower rank."""
+class HeadingRank(NamedTuple):
+    """A heading's prominence. Headings of a lower rank nest under it."""
 
     style: Style
     by_number: int  # 2 ranks above 2.1
@@ -38,10 +47,30 @@ class Rank(NamedTuple):
 class Block(NamedTuple):
     text: str
     box: Box = Box(0, 0, 0, 0)
-    rank: Rank | None = None
+    rank: HeadingRank | None = None
 
 
-def body_style(pages: list[list[Line]]) -> Style:
+def to_markdown(pages: list[list[Line]], boxes: list[Box]) -> str:
+    """A form feed ends each page."""
+    body = _body_style(pages)
+    running = _remove_running_lines(pages, boxes, body)
+    laid_out = [_blocks(lines, body) for lines in pages]
+    _restore_running_lines(running, laid_out)
+    if len(laid_out) > 1:
+        laid_out[0] = _demote_cover_headings(laid_out[0])
+    open_headings: list[HeadingRank] = []
+    texts = []
+    for page in laid_out:
+        parts = []
+        for text, _, rank in page:
+            if rank:
+                open_headings = [each for each in open_headings if each > rank] + [rank]
+            parts.append(markdown.heading(text, len(open_headings)) if rank else text)
+        texts.append(markdown.paragraphs(*parts) + "\f")
+    return "".join(texts)
+
+
+def _body_style(pages: list[list[Line]]) -> Style:
     lengths: Counter[Style] = Counter()
     for lines in pages:
         for line in lines:
@@ -50,26 +79,26 @@ def body_style(pages: list[list[Line]]) -> Style:
     return max(lengths, key=lengths.__getitem__, default=Style(10))
 
 
-def blocks(lines: list[Line], body: Style) -> list[Block]:
+def _blocks(lines: list[Line], body: Style) -> list[Block]:
     found: list[Block] = []
     prose: list[Line] = []
-    steps = _usual_steps(lines)
-    for band, columns in _bands(lines):
-        cells = [_cells(line, columns) for line in band] if columns else []
+    spacings = _line_spacings(lines)
+    for group, columns in _aligned_groups(lines):
+        cells = [_cells(line, columns) for line in group] if columns else []
         if cells and _is_prose(cells):
             for column in columns:
-                prose += _within(band, column)
+                prose += _lines_in_column(group, column)
         elif cells and _is_table(cells):
             table = Block(markdown.table(cells), reduce(Box.union, columns))
-            found += [*_paragraphs(prose, body, steps), table]
+            found += [*_paragraphs(prose, body, spacings), table]
             prose = []
         else:
-            prose += band
-    return _in_order([*found, *_paragraphs(prose, body, steps)])
+            prose += group
+    return _in_reading_order([*found, *_paragraphs(prose, body, spacings)])
 
 
-def as_cover(page: list[Block]) -> list[Block]:
-    """On a title page, the subtitle and the authors are in large type too, but head nothing."""
+def _demote_cover_headings(page: list[Block]) -> list[Block]:
+    """On a title page, the subtitle and the authors are in large type too, but are no headings."""
     ranks = [block.rank for block in page if block.rank]
     rest = " ".join(block.text for block in page if not block.rank)
     if not ranks or len(rest) > COVER_CHARACTERS or rest.endswith("."):
@@ -77,29 +106,29 @@ def as_cover(page: list[Block]) -> list[Block]:
     return [each if each.rank == max(ranks) else each._replace(rank=None) for each in page]
 
 
-def _bands(lines: list[Line]) -> Iterator[tuple[list[Line], list[Box]]]:
+def _aligned_groups(lines: list[Line]) -> Iterator[tuple[list[Line], list[Box]]]:
     """Runs of lines whose wide gaps are under each other, each with its columns."""
     start = 0
     while start < len(lines):
-        columns = _columns([piece.box for piece in lines[start].pieces])
+        columns = _columns([run.box for run in lines[start].runs])
         end = start + 1
         while len(columns) > 1 and end < len(lines):
             above, line = lines[end - 1].box, lines[end]
-            boxes = [piece.box for piece in line.pieces]
+            boxes = [run.box for run in line.runs]
             bridges = any(sum(box.gap_to(each) < 0 for each in columns) > 1 for box in boxes)
             if bridges or not 0 < above.top - line.box.top < 3 * above.height:
                 break
             columns = _columns(columns + boxes)
             end += 1
-        while end > start + 1 and _starts_afresh(lines[end - 1]):
+        while end > start + 1 and _starts_paragraph(lines[end - 1]):
             end -= 1
         is_backwards = bool(RIGHT_TO_LEFT.search(lines[start].text))
         yield lines[start:end], sorted(columns, reverse=is_backwards) if end > start + 1 else []
         start = end
 
 
-def _starts_afresh(line: Line) -> bool:
-    return len(line.pieces) == 1 and not line.text[0].islower()
+def _starts_paragraph(line: Line) -> bool:
+    return len(line.runs) == 1 and not line.text[0].islower()
 
 
 def _columns(boxes: list[Box]) -> list[Box]:
@@ -112,28 +141,28 @@ def _columns(boxes: list[Box]) -> list[Box]:
     return columns
 
 
-def _within(lines: list[Line], column: Box) -> Iterator[Line]:
+def _lines_in_column(lines: list[Line], column: Box) -> Iterator[Line]:
     for line in lines:
-        if pieces := [each for each in line.pieces if column.left <= each.box.left <= column.right]:
-            box = line.box._replace(left=pieces[0].box.left, right=pieces[-1].box.right)
-            yield Line(pieces, box, line.style)
+        if runs := [each for each in line.runs if column.left <= each.box.left <= column.right]:
+            box = line.box._replace(left=runs[0].box.left, right=runs[-1].box.right)
+            yield Line(runs, box, line.style)
 
 
 def _cells(line: Line, columns: list[Box]) -> list[str]:
-    return [" ".join(part.text for part in _within([line], column)) for column in columns]
+    return [" ".join(part.text for part in _lines_in_column([line], column)) for column in columns]
 
 
 def _is_prose(rows: list[list[str]]) -> bool:
     """Whether sentences run on from row to row, in every column."""
     for column in zip(*rows, strict=True):
         lines = [cell for cell in column if cell]
-        run_on = sum(_runs_on(above, below) for above, below in pairwise(lines))
+        run_on = sum(_continues_sentence(above, below) for above, below in pairwise(lines))
         if sum(len(line.split()) for line in lines) < 4 * len(lines) or 2 * run_on < len(lines):
             return False
     return True
 
 
-def _runs_on(above: str, below: str) -> bool:
+def _continues_sentence(above: str, below: str) -> bool:
     return above[-1] not in SENTENCE_ENDS and below[0].isalpha() and not below[0].isupper()
 
 
@@ -141,15 +170,15 @@ def _is_table(rows: list[list[str]]) -> bool:
     full = [row for row in rows if sum(map(bool, row)) > 1]
     is_list = len(rows[0]) == 2 and all(LIST_MARK.fullmatch(row[0]) for row in full)
     is_contents = any(LEADER.search(cell) for row in rows for cell in row)
-    is_wrapped = any(BREAK in cell for row in rows for cell in row)
+    is_wrapped = any(SOFT_HYPHEN in cell for row in rows for cell in row)
     is_grid = len(full) > 1 and len(rows) * len(rows[0]) >= 6
     return is_grid and not (is_list or is_contents or is_wrapped)
 
 
-def _paragraphs(lines: list[Line], body: Style, steps: dict[float, int]) -> Iterator[Block]:
+def _paragraphs(lines: list[Line], body: Style, spacings: dict[float, int]) -> Iterator[Block]:
     groups: list[list[Line]] = []
     for line in lines:
-        if groups and _continues(groups[-1][-1], line, steps.get(line.style.size, 0), body):
+        if groups and _is_next_line(groups[-1][-1], line, spacings.get(line.style.size, 0), body):
             groups[-1].append(line)
         else:
             groups.append([line])
@@ -157,48 +186,48 @@ def _paragraphs(lines: list[Line], body: Style, steps: dict[float, int]) -> Iter
     for box in sorted((line.box for line in lines), key=lambda box: box.right - box.left):
         widths[round(box.left)] = box.right - box.left
     for group in groups:
-        text = _joined(group, max(widths[round(line.box.left)] for line in group))
+        text = _unwrap(group, max(widths[round(line.box.left)] for line in group))
         box = reduce(Box.union, (line.box for line in group))
         if _is_heading(group, text, body):
             number = SECTION_NUMBER.match(text)
             depth = number[2].count(".") if number else UNNUMBERED
-            yield Block(text, box, Rank(group[-1].style, -depth))
+            yield Block(text, box, HeadingRank(group[-1].style, -depth))
         else:
             yield Block(markdown.escaped(text), box)
 
 
-def _usual_steps(lines: list[Line]) -> dict[float, int]:
-    """From one line down to the next, for each size of type."""
-    steps = Counter(
+def _line_spacings(lines: list[Line]) -> dict[float, int]:
+    """The usual distance between two lines, for each font size."""
+    spacings = Counter(
         (line.style.size, round(above.box.bottom - line.box.bottom))
         for above, line in pairwise(lines)
         if above.style == line.style and above.text[-1] not in SENTENCE_ENDS
     )
-    return dict(step for step, _ in reversed(steps.most_common()))
+    return dict(step for step, _ in reversed(spacings.most_common()))
 
 
-def _stands_out(style: Style, body: Style) -> bool:
+def _is_prominent(style: Style, body: Style) -> bool:
     is_bolder = style.bold > body.bold and style.size >= body.size - 0.5
-    return is_bolder or style.size >= LARGER * body.size
+    return is_bolder or style.size >= HEADING_SIZE * body.size
 
 
-def _continues(above: Line, line: Line, usual_step: float, body: Style) -> bool:
+def _is_next_line(above: Line, line: Line, spacing: float, body: Style) -> bool:
     step = above.box.bottom - line.box.bottom
-    is_prominent = _stands_out(above.style, body) or _stands_out(line.style, body)
-    if above.text.endswith(BREAK):
+    is_prominent = _is_prominent(above.style, body) or _is_prominent(line.style, body)
+    if above.text.endswith(SOFT_HYPHEN):
         return True
     if is_prominent and CHAPTER_LABEL.fullmatch(above.text) and line.style >= above.style > body:
-        return line.style.size >= LARGER * body.size and not SECTION_NUMBER.match(line.text)
+        return line.style.size >= HEADING_SIZE * body.size and not SECTION_NUMBER.match(line.text)
     if abs(above.style.size - line.style.size) > (0 if is_prominent else 1):
         return False
-    is_close = 0 < step < max(1.45 * line.style.size, min(1.2 * usual_step, 2.5 * line.style.size))
+    is_close = 0 < step < max(1.45 * line.style.size, min(1.2 * spacing, 2.5 * line.style.size))
     if above.text[-1] not in SENTENCE_ENDS and line.text[0].islower():
         return is_close or (step < 0 and above.style == line.style)  # or atop the next column
     is_new_heading = above.style != line.style or SECTION_NUMBER.match(line.text)
     return is_close and not (is_prominent and is_new_heading)
 
 
-def _joined(lines: list[Line], widest: float) -> str:
+def _unwrap(lines: list[Line], widest: float) -> str:
     """Takes out the line breaks that only the page's width put in."""
     text = lines[0].text
     for above, line in pairwise(lines):
@@ -208,7 +237,7 @@ def _joined(lines: list[Line], widest: float) -> str:
         is_ended = (
             text[-1] in SENTENCE_ENDS or LIST_MARK.match(line.text) or LEADER.search(above.text)
         )
-        if text[-1] == BREAK or (is_full and UNBROKEN.match(text[-2:] + line.text[0])):
+        if text[-1] == SOFT_HYPHEN or (is_full and NO_SPACE.match(text[-2:] + line.text[0])):
             text += line.text
         else:
             text += (" " if is_full and not is_ended else "\n") + line.text
@@ -217,16 +246,16 @@ def _joined(lines: list[Line], widest: float) -> str:
 
 def _is_heading(lines: list[Line], text: str, body: Style) -> bool:
     is_short = len(lines) <= 3 and len(text) <= 150
-    if not is_short or not all(_stands_out(line.style, body) for line in lines):
+    if not is_short or not all(_is_prominent(line.style, body) for line in lines):
         return False
     is_words = sum(map(str.isalpha, text)) > max(1, len(text) // 3)
-    first, last = lines[0].pieces, lines[-1].pieces
+    first, last = lines[0].runs, lines[-1].runs
     is_row = len(first) > 2 or (len(last) > 1 and last[-1].text.isdigit())
     return is_words and not (is_row or NO_HEADING.search(text) or markdown.BOX.fullmatch(text))
 
 
-def _in_order(blocks: list[Block]) -> list[Block]:
-    """Programs that fill in a template may draw headings, or all else, out of turn."""
+def _in_reading_order(blocks: list[Block]) -> list[Block]:
+    """Programs that fill in a template may draw the headings, or all blocks, in any order."""
     downwards = sorted(blocks, key=lambda block: -block.box.top)
     if not any(above.box.is_level_with(below.box) for above, below in pairwise(downwards)):
         return downwards
@@ -236,3 +265,80 @@ def _in_order(blocks: list[Block]) -> list[Block]:
             place = min(blocks.index(heading), blocks.index(headed))
             blocks.insert(place, blocks.pop(blocks.index(heading)))
     return blocks
+
+
+def _remove_running_lines(
+    pages: list[list[Line]], boxes: list[Box], body: Style
+) -> list[list[str]]:
+    """Removes headers and footers from `pages`, and returns their text without page numbers."""
+    outer = [
+        (page, line, *_split_page_number(line))
+        for page, lines in enumerate(pages)
+        for line in _margin_lines(lines)
+        if line.style.size < HEADING_SIZE * body.size or not any(map(str.isalpha, line.text))
+    ]
+    texts = Counter((_y_bucket(line), text) for _, line, text, _ in outer)
+    offsets = Counter((_y_bucket(line), number - page) for page, line, _, number in outer if number)
+    enough = 2 if len(pages) < 6 else 3
+    removed: list[list[str]] = [[] for _ in pages]
+    for page, line, text, number in outer:
+        page_box, repeats = boxes[page], texts[_y_bucket(line), text]
+        to_edge = min(page_box.top - line.box.top, line.box.bottom - page_box.bottom)
+        # Further in, a line that a few pages share is more likely their content.
+        is_usual = to_edge < page_box.height / 5 and repeats > 0.4 * len(pages)
+        is_repeated = repeats >= enough and (to_edge < page_box.height / 10 or is_usual)
+        is_numbered = number and offsets[_y_bucket(line), number - page] >= enough
+        if is_repeated or is_numbered:
+            pages[page].remove(line)
+            removed[page].append(text)
+    return removed
+
+
+def _restore_running_lines(running: list[list[str]], pages: list[list[Block]]) -> None:
+    """Puts each running line back once: on its fullest page, between two sentences."""
+    lengths = [sum(len(block.text) for block in page) for page in pages]
+    kept = {"", *(_comparison_key(block.text) for page in pages for block in page if block.rank)}
+    for number in sorted(range(len(pages)), key=lambda number: -lengths[number]):
+        page = pages[number]
+        for text in running[number]:
+            if _comparison_key(text) not in kept:
+                kept.add(_comparison_key(text))
+                ends = (at for at, block in enumerate(page, 1) if block.text.endswith("."))
+                page.insert(next(ends, len(page)), Block(markdown.escaped(text)))
+
+
+def _comparison_key(text: str) -> str:
+    """What a heading has in common with the header that repeats it."""
+    return re.sub(r"\W", "", CHAPTER_NUMBER.sub("", text).lower())
+
+
+def _y_bucket(line: Line) -> int:
+    return round(line.box.bottom / 4)
+
+
+def _margin_lines(lines: list[Line]) -> Iterator[Line]:
+    """A page's first and last few lines, where a gap sets them apart from the rest."""
+    ordered = sorted(lines, key=lambda line: line.box.top)
+    gaps = [
+        number
+        for number, (below, above) in enumerate(pairwise(ordered), 1)
+        if above.box.bottom - below.box.top > 0.8 * min(above.box.height, below.box.height)
+    ]
+    if gaps and gaps[0] <= MARGIN_LINES:
+        yield from ordered[: gaps[0]]
+    if gaps and len(ordered) - gaps[-1] <= MARGIN_LINES:
+        yield from ordered[gaps[-1] :]
+
+
+def _split_page_number(line: Line) -> tuple[str, int]:
+    """Its text without the page number, and that number, or 0."""
+    texts = [text for run in line.runs for text in run.text.split(" | ")]
+    for at, text in enumerate(texts):
+        if found := markdown.PAGE_NUMBER.search(text):
+            number = int(found[1] or found[2])
+            texts[at] = text.replace(found[0], "", 1).strip(" -–·,")
+        elif number := ROMAN.get(text, 0):
+            texts[at] = ""
+        if number:
+            break
+    return " ".join(filter(None, texts)), number

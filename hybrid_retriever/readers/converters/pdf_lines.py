@@ -1,9 +1,10 @@
-"""A PDF page's lines and their places, in the order in which the file draws them."""
+"""A PDF page's lines of text and their boxes, in the order in which the file draws them."""
 
 import ctypes
 import math
 import re
 import unicodedata
+from dataclasses import dataclass
 from itertools import groupby, pairwise, repeat
 from typing import Any, NamedTuple
 
@@ -12,22 +13,22 @@ import pypdfium2.raw as pdfium
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.readers.converters import markdown
-from hybrid_retriever.readers.converters.pdf_shapes import DESCENT, Box, Line, Piece, Style
 
+DESCENT = 0.2  # the share of the font size that is below the baseline
 UNKNOWN = "\ufffd"  # a glyph for which the font names no character
-BREAK = "\ufffe"  # PDFium's mark for a hyphen at the end of a line
+SOFT_HYPHEN = "\ufffe"  # PDFium's mark for a hyphen at the end of a line
 SPACES = " \t\r\n\xa0"
 CONTROL = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f]")
 BOLD = re.compile(rb"bold|black|heavy|demi|medi|bx|cmb\d", re.IGNORECASE)
 # TeX draws an accent and its letter one over the other.
 LOOSE_ACCENTS = "¨´`ˆ˜¯˘˙˚˝ˇ¸"
 COMBINING = "\u0308\u0301\u0300\u0302\u0303\u0304\u0306\u0307\u030a\u030b\u030c\u0327"
-# Its bitmap fonts name no characters, but their codes are ASCII except for these.
+# TeX's bitmap fonts name no characters, but their codes are ASCII except for these.
 TEX_LIGATURES = {"\x1b": "ff", "\x1c": "fi", "\x1d": "fl", "\x1e": "ffi", "\x1f": "ffl"}
 TEX_LIGATURE = re.compile("[\x1b-\x1f](?:(?=[a-z])|(?<=[a-z].))")
 RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff]")
 
-# These take and give plain addresses, which is several times quicker.
+# Calls with plain addresses are several times quicker than pypdfium2's typed ones.
 _get_object = ctypes.cast(
     pdfium.FPDFText_GetTextObject, ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
 )
@@ -37,31 +38,87 @@ _get_box = ctypes.cast(
 )
 
 
-class Joints(NamedTuple):
-    """Masks over a page's glyphs, which tell what follows each."""
+class Box(NamedTuple):
+    """In points, turned so that the page's text is upright."""
+
+    left: float
+    bottom: float
+    right: float
+    top: float
+
+    @property
+    def height(self) -> float:
+        return self.top - self.bottom
+
+    @property
+    def baseline(self) -> float:
+        return self.bottom + DESCENT * self.height
+
+    def gap_to(self, other: "Box") -> float:
+        """The horizontal gap. It is negative where the boxes overlap."""
+        return max(other.left - self.right, self.left - other.right)
+
+    def is_level_with(self, other: "Box") -> bool:
+        shared = min(self.top, other.top) - max(self.bottom, other.bottom)
+        return shared > 0.4 * min(self.height, other.height)
+
+    def union(self, other: "Box") -> "Box":
+        left, bottom = min(self.left, other.left), min(self.bottom, other.bottom)
+        return Box(left, bottom, max(self.right, other.right), max(self.top, other.top))
+
+
+class Style(NamedTuple):
+    """Styles sort by prominence."""
+
+    size: float
+    bold: bool = False
+
+
+NO_STYLE = Style(0)  # of a form field or comment
+
+
+class TextRun(NamedTuple):
+    """Text with no wide gap in it: a whole line, or a cell."""
+
+    text: str
+    box: Box
+
+
+@dataclass(eq=False)
+class Line:
+    runs: list[TextRun]
+    box: Box
+    style: Style
+
+    def __post_init__(self) -> None:
+        self.text = " ".join([run.text for run in self.runs])
+
+
+class Breaks(NamedTuple):
+    """Boolean masks over a page's glyphs, which say what ends after each."""
 
     ends_line: Array
-    ends_piece: Array
+    ends_run: Array
     ends_word: Array
     lacks_space: Array
-    is_odd: Array  # its word must be put together glyph by glyph
+    is_complex: Array  # its word has a script, a loose accent or right-to-left text
 
 
 class PageText:
-    """Glyphs are numbered without the spaces between them; `_at` finds each in the text."""
+    """Glyphs are numbered without the spaces between them; `_offsets` locates each in the text."""
 
     def __init__(self, text_page: Any) -> None:
         self._page = text_page.raw
         self._address = ctypes.cast(self._page, ctypes.c_void_p).value
         self._text = _text(text_page)
         codes = np.frombuffer(self._text.encode("utf-32-le", "surrogatepass"), np.uint32)
-        is_glyph = ~_among(SPACES, codes)
+        is_glyph = ~_is_any_of(SPACES, codes)
         self._codes = codes[is_glyph]
-        self._at: list[int] = np.flatnonzero(is_glyph).tolist()
+        self._offsets: list[int] = np.flatnonzero(is_glyph).tolist()
         self._turns = self._quarter_turns()
-        corners = np.zeros((len(self._at), 4), np.float32)
+        corners = np.zeros((len(self._offsets), 4), np.float32)
         rows = range(corners.ctypes.data, corners.ctypes.data + corners.nbytes, 16)
-        list(map(_get_box, repeat(self._address), self._at, rows))
+        list(map(_get_box, repeat(self._address), self._offsets, rows))
         left, top, right, bottom = corners.T
         self._boxes = np.array(self.upright(left, bottom, right, top))
         self._set_heights()
@@ -72,69 +129,69 @@ class PageText:
         return Box(left, bottom, right, top)
 
     def lines(self) -> list[Line]:
-        if not self._at:
+        if not self._offsets:
             return []
-        joints = self._joints()
-        starts = np.append(0, np.flatnonzero(joints.ends_line | joints.ends_piece) + 1)
+        breaks = self._breaks()
+        starts = np.append(0, np.flatnonzero(breaks.ends_line | breaks.ends_run) + 1)
         lows = np.minimum.reduceat(self._boxes[:2], starts, axis=1)
         highs = np.maximum.reduceat(self._boxes[2:], starts, axis=1)
         boxes = map(Box._make, np.vstack([lows, highs]).T.tolist())
-        are_odd = np.logical_or.reduceat(joints.is_odd | joints.lacks_space, starts)
-        spans = pairwise([*starts.tolist(), len(self._at)])
-        lines, pieces, first = [], [], 0
-        for (start, end), box, is_odd in zip(spans, boxes, are_odd, strict=True):
-            text = self._word_by_word(start, end, joints) if is_odd else self._written(start, end)
-            pieces.append(Piece(_clean(text), box))
-            if end == len(self._at) or joints.ends_line[end - 1]:
-                lines.append(self._line(pieces, first, end))
-                pieces, first = [], end
+        are_complex = np.logical_or.reduceat(breaks.is_complex | breaks.lacks_space, starts)
+        spans = pairwise([*starts.tolist(), len(self._offsets)])
+        lines, runs, first = [], [], 0
+        for (start, end), box, is_complex in zip(spans, boxes, are_complex, strict=True):
+            text = self._join_words(start, end, breaks) if is_complex else self._slice(start, end)
+            runs.append(TextRun(_clean(text), box))
+            if end == len(self._offsets) or breaks.ends_line[end - 1]:
+                lines.append(self._line(runs, first, end))
+                runs, first = [], end
         return lines
 
-    def _joints(self) -> Joints:
+    def _breaks(self) -> Breaks:
         left, bottom, right, top = self._boxes
-        size, larger = _pairs(np.minimum, top - bottom), _pairs(np.maximum, top - bottom)
-        is_level = _pairs(np.minimum, top) - _pairs(np.maximum, bottom) >= 0.4 * size
-        gap = _pairs(np.maximum, left) - _pairs(np.minimum, right)
-        has_space = np.diff(self._at) > 1
+        size, larger = _adjacent(np.minimum, top - bottom), _adjacent(np.maximum, top - bottom)
+        is_level = _adjacent(np.minimum, top) - _adjacent(np.maximum, bottom) >= 0.4 * size
+        gap = _adjacent(np.maximum, left) - _adjacent(np.minimum, right)
+        has_space = np.diff(self._offsets) > 1
         # PDFium puts spaces around some superscripts and accents, and misses others.
         shift = np.abs(np.diff(bottom + DESCENT * (top - bottom)))
         is_script = (size < 0.9 * larger) & (shift > 0.05 * larger) & (gap < 0.1 * larger)
-        is_accent = _among(LOOSE_ACCENTS, self._codes)
-        is_attached = is_level & (is_script | (_pairs(np.logical_or, is_accent) & (gap < 0)))
+        is_accent = _is_any_of(LOOSE_ACCENTS, self._codes)
+        is_attached = is_level & (is_script | (_adjacent(np.logical_or, is_accent) & (gap < 0)))
         is_right_to_left = (self._codes >= 0x590) & (self._codes < 0x900)
         lacks_space = is_level & ~has_space & (gap > 0.18 * larger)
-        return Joints(
+        return Breaks(
             ends_line=~is_level,
-            ends_piece=gap > larger,
+            ends_run=gap > larger,
             ends_word=has_space & ~is_attached,
             lacks_space=np.append(lacks_space, False),
-            is_odd=np.append(is_attached, False) | is_right_to_left,
+            is_complex=np.append(is_attached, False) | is_right_to_left,
         )
 
     def _quarter_turns(self) -> int:
-        """By how many most of the text is turned."""
-        matrices = map(self._matrix, self._at[:: len(self._at) // 20 + 1])
+        """The rotation of most of the page's text."""
+        matrices = map(self._matrix, self._offsets[:: len(self._offsets) // 20 + 1])
         return max(range(4), key=list(map(_turns, matrices)).count)
 
     def _set_heights(self) -> None:
-        """By the baseline and the size of type, since fonts differ in the boxes that they give."""
+        """Sets each glyph's box by baseline and font size, as fonts give inconsistent boxes."""
         heights = self._boxes[1::2]
         changes = np.flatnonzero(np.diff(heights, prepend=np.nan).any(axis=0)).tolist()
-        # Both are the same for all that one operator draws.
-        drawn = groupby(changes, lambda glyph: _get_object(self._address, self._at[glyph]))
+        # Both are constant within a text object.
+        drawn = groupby(changes, lambda glyph: _get_object(self._address, self._offsets[glyph]))
         starts = [next(glyphs) for _, glyphs in drawn]
         x, y = ctypes.c_double(), ctypes.c_double()
         baseline, was_turned = 0.0, False
-        for start, end in pairwise([*starts, len(self._at)]):
-            at = self._at[start]
+        for start, end in pairwise([*starts, len(self._offsets)]):
+            at = self._offsets[start]
             matrix = self._matrix(at)
             is_turned = _turns(matrix) != self._turns
-            runs_on = start and "\n" not in self._text[self._at[start - 1] : at]
-            if not (is_turned and was_turned and runs_on):  # a label on its side is one line
+            runs_on = start and "\n" not in self._text[self._offsets[start - 1] : at]
+            if not (is_turned and was_turned and runs_on):  # a rotated label is one line
                 pdfium.FPDFText_GetCharOrigin(self._page, at, x, y)
                 baseline = self.upright(x.value, y.value, x.value, y.value).bottom
             size = abs(pdfium.FPDFText_GetFontSize(self._page, at)) * math.hypot(matrix.c, matrix.d)
-            size = size if size > 1 else 10  # a bitmap font may keep its scale to itself
+            size = size if size > 1 else 10  # a bitmap font may not report its size
             heights[0, start:end] = baseline - DESCENT * size
             heights[1, start:end] = baseline + (1 - DESCENT) * size
             was_turned = is_turned
@@ -149,52 +206,59 @@ class PageText:
         pdfium.FPDFText_GetFontInfo(self._page, at, font, len(font), None)
         return bool(BOLD.search(font.value.rpartition(b"+")[2]))
 
-    def _typical(self, start: int, end: int) -> int:
-        """The glyph of median height."""
+    def _line(self, runs: list[TextRun], start: int, end: int) -> Line:
         heights = self._boxes[3, start:end] - self._boxes[1, start:end]
-        return start + int(heights.argsort()[len(heights) // 2])
+        median = start + int(heights.argsort()[len(heights) // 2])
+        is_bold = all(self._is_bold(self._offsets[glyph]) for glyph in (median, start, end - 1))
+        _, bottom, _, top = self._boxes[:, median].tolist()
+        left = min(run.box.left for run in runs)
+        right = max(run.box.right for run in runs)
+        style = Style(round(2 * (top - bottom) + 0.01) / 2, is_bold)
+        return Line(runs, Box(left, bottom, right, top), style)
 
-    def _line(self, pieces: list[Piece], start: int, end: int) -> Line:
-        typical = self._typical(start, end)
-        is_bold = all(self._is_bold(self._at[glyph]) for glyph in (typical, start, end - 1))
-        _, bottom, _, top = self._boxes[:, typical].tolist()
-        left = min(piece.box.left for piece in pieces)
-        right = max(piece.box.right for piece in pieces)
-        return Line(
-            pieces,
-            Box(left, bottom, right, top),
-            Style(round(2 * (top - bottom) + 0.01) / 2, is_bold),
-        )
+    def _slice(self, start: int, end: int) -> str:
+        return self._text[self._offsets[start] : self._offsets[end - 1] + 1]
 
-    def _written(self, start: int, end: int) -> str:
-        return self._text[self._at[start] : self._at[end - 1] + 1]
-
-    def _word_by_word(self, start: int, end: int, joints: Joints) -> str:
-        ends, lacking = joints.ends_word[start : end - 1], joints.lacks_space[start : end - 1]
+    def _join_words(self, start: int, end: int, breaks: Breaks) -> str:
+        ends, lacking = breaks.ends_word[start : end - 1], breaks.lacks_space[start : end - 1]
         is_spaced_out = 3 * lacking.sum() > end - start
         cuts = start + 1 + np.flatnonzero(ends if is_spaced_out else ends | lacking)
-        odd = joints.is_odd[start:end].tolist()
+        complex_glyphs = breaks.is_complex[start:end].tolist()
         words = []
         for first, last in pairwise([start, *cuts.tolist(), end]):
-            is_odd = any(odd[first - start : last - start])
-            words.append(
-                self._glyph_by_glyph(first, last) if is_odd else self._written(first, last)
-            )
+            is_complex = any(complex_glyphs[first - start : last - start])
+            words.append(self._join_glyphs(first, last) if is_complex else self._slice(first, last))
         return " ".join(words)
 
-    def _glyph_by_glyph(self, start: int, end: int) -> str:
+    def _join_glyphs(self, start: int, end: int) -> str:
         boxes = self._boxes[:, start:end].T.tolist()
-        glyphs: list[Piece] = []
+        glyphs: list[TextRun] = []
         for box, group in groupby(range(start, end), lambda glyph: boxes[glyph - start]):
-            text = "".join([self._text[self._at[glyph]] for glyph in group])
-            # PDFium turns right-to-left text around, and with it the letters of one ligature.
-            glyph = Piece(text[::-1] if RIGHT_TO_LEFT.match(text) else text, Box(*box))
+            text = "".join([self._text[self._offsets[glyph]] for glyph in group])
+            # PDFium reverses right-to-left text, and with it the letters of one ligature.
+            glyph = TextRun(text[::-1] if RIGHT_TO_LEFT.match(text) else text, Box(*box))
             if glyphs and (letter := _accented(glyphs[-1], glyph) or _accented(glyph, glyphs[-1])):
                 glyphs[-1] = letter
             else:
                 glyphs.append(glyph)
         base = max(glyphs, key=lambda glyph: (glyph.text.isalnum(), glyph.box.height)).box
-        return markdown.with_scripts("".join([_marked(glyph, base) for glyph in glyphs]))
+        return markdown.with_scripts("".join([_mark_script(glyph, base) for glyph in glyphs]))
+
+
+def insert_field(lines: list[Line], name: str, value: str, box: Box) -> None:
+    """Puts a field's value beside its label, or else with its own name under the nearest line."""
+    if beside := [line for line in lines if line.box.is_level_with(box)]:
+        line = min(beside, key=lambda line: (line.box.left > box.right + 20, line.box.gap_to(box)))
+        at = sum(run.box.left < box.left for run in line.runs)
+        runs = [*line.runs[:at], TextRun(value, box), *line.runs[at:]]
+        lines[lines.index(line)] = Line(runs, line.box, line.style)
+        return
+    above = [at for at, line in enumerate(lines) if line.box.top > box.top]
+    nearest = min(
+        above, key=lambda at: lines[at].box.top + max(0, lines[at].box.gap_to(box)), default=-1
+    )
+    named = TextRun(f"{name}: {value}" if name else value, box)
+    lines.insert(nearest + 1, Line([named], box, NO_STYLE))
 
 
 def _clean(text: str) -> str:
@@ -205,7 +269,7 @@ def _clean(text: str) -> str:
 
 
 def _text(text_page: Any) -> str:
-    """With one character for each of PDFium's, so that they share their numbers."""
+    """The page's text, with the same character indices as PDFium uses."""
     text: str = text_page.get_text_range()
     count = text_page.count_chars()
     if len(text) != count:
@@ -213,24 +277,24 @@ def _text(text_page: Any) -> str:
         text = "".join([chr(code) if code < 0x110000 else UNKNOWN for code in codes])
 
     def hyphen_or_unknown(match: re.Match[str]) -> str:
-        return BREAK if pdfium.FPDFText_IsHyphen(text_page, match.start()) else UNKNOWN
+        return SOFT_HYPHEN if pdfium.FPDFText_IsHyphen(text_page, match.start()) else UNKNOWN
 
-    return re.sub(f"[\2{BREAK}]", hyphen_or_unknown, text)
+    return re.sub(f"[\2{SOFT_HYPHEN}]", hyphen_or_unknown, text)
 
 
 def _turns(matrix: Any) -> int:
     return round(math.atan2(matrix.b, matrix.a) / math.tau * 4) % 4
 
 
-def _among(characters: str, codes: Array) -> Any:
+def _is_any_of(characters: str, codes: Array) -> Any:
     return np.equal.outer(list(map(ord, characters)), codes).any(axis=0)
 
 
-def _pairs(combine: np.ufunc, values: Array) -> Any:
+def _adjacent(combine: np.ufunc, values: Array) -> Any:
     return combine(values[:-1], values[1:])
 
 
-def _marked(glyph: Piece, base: Box) -> str:
+def _mark_script(glyph: TextRun, base: Box) -> str:
     """A glyph that is smaller than its word may be a superscript or a subscript."""
     if glyph.box.height < 0.9 * base.height:
         if glyph.box.baseline > base.baseline + 0.15 * base.height:
@@ -240,11 +304,11 @@ def _marked(glyph: Piece, base: Box) -> str:
     return glyph.text
 
 
-def _accented(accent: Piece, letter: Piece) -> Piece | None:
+def _accented(accent: TextRun, letter: TextRun) -> TextRun | None:
     if accent.text not in LOOSE_ACCENTS or letter.text in LOOSE_ACCENTS:
         return None
     middle = (accent.box.left + accent.box.right) / 2
     if not (letter.text.isalpha() and letter.box.left < middle < letter.box.right):
         return None
     text = letter.text.replace("ı", "i") + COMBINING[LOOSE_ACCENTS.index(accent.text)]
-    return Piece(unicodedata.normalize("NFC", text), letter.box)
+    return TextRun(unicodedata.normalize("NFC", text), letter.box)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import anydoc
 
@@ -13,16 +13,13 @@ HIDDEN = re.compile(rb"""(<(?:\w+:)?(?:row|col)\s[^<>]*?\b)hidden=["'](?:1|true)
 UNCALCULATED = re.compile(rb"</(?:\w+:)?f>(?:<(?:\w+:)?v\s*/>|<v></v>)?</(?:\w+:)?c>")
 EMPTY_STRING = re.compile(rb't="str"[^<>]*><f[^<>]*>[^<>]*</f>')
 
-
-class Workbook(NamedTuple):
-    sheets: dict[str, list[list[str]]]
-    remarks: list[str]
+Workbook: TypeAlias = tuple[dict[str, list[list[str]]], list[str]]  # cells by sheet, and remarks
 
 
 class Sheet(NamedTuple):
     name: str
-    is_shown: bool
-    asides: list[str]  # its comments and text boxes, which anydoc passes over
+    is_visible: bool
+    comments: list[str]  # its comments and text boxes, which anydoc skips
 
 
 def from_xlsx(data: bytes) -> Workbook:
@@ -36,15 +33,16 @@ def from_xlsx(data: bytes) -> Workbook:
     sheets, remarks = [], []
     for sheet in package.tree(main).iter("{*}sheet"):
         name, part = sheet.get("name"), parts.get(attribute(sheet, "id"), "")
-        if not part:  # a chart
+        if not part:
+            remarks.append(f"{name!r} is left out: it is a chart or a macro, and has no cells")
             continue
         cells = package.read(part)
         if UNCALCULATED.search(cells) and UNCALCULATED.search(EMPTY_STRING.sub(b"", cells)):
             remarks.append(f"formulas in {name!r} have no values yet; open and save it in Excel")
         package.write(part, HIDDEN.sub(rb"\1", cells))
-        is_shown = sheet.get("state", "visible") == "visible"
-        sheets.append(Sheet(name, is_shown, list(_asides(package, part))))
-    return _workbook(package, "xlsx", sheets, remarks)
+        is_visible = sheet.get("state", "visible") == "visible"
+        sheets.append(Sheet(name, is_visible, list(_comments(package, part))))
+    return _read_cells(package, "xlsx", sheets, remarks)
 
 
 def from_ods(data: bytes) -> Workbook:
@@ -55,14 +53,14 @@ def from_ods(data: bytes) -> Workbook:
     hidden = {attribute(style, "name") for style in hiding}
     sheets = []
     for table in content.iterfind(".//{*}spreadsheet/{*}table"):
-        asides = []
-        for aside in list(table.iter("{*}annotation", "{*}text-box", "{*}custom-shape")):
-            text = " ".join(map(opendocument.text_of, aside.iter("{*}p")))
-            asides.append(markdown.comment(text) if aside.tag.endswith("annotation") else text)
-            aside.clear()
-        is_shown = attribute(table, "style-name") not in hidden
-        sheets.append(Sheet(attribute(table, "name"), is_shown, asides))
-    return _workbook(package, "ods", sheets, [])
+        comments = []
+        for node in list(table.iter("{*}annotation", "{*}text-box", "{*}custom-shape")):
+            text = " ".join(map(opendocument.text_of, node.iter("{*}p")))
+            comments.append(markdown.comment(text) if node.tag.endswith("annotation") else text)
+            node.clear()
+        is_visible = attribute(table, "style-name") not in hidden
+        sheets.append(Sheet(attribute(table, "name"), is_visible, comments))
+    return _read_cells(package, "ods", sheets, [])
 
 
 def _mark_scripts(strings: Element) -> None:
@@ -71,7 +69,7 @@ def _mark_scripts(strings: Element) -> None:
             text.text = markdown.SCRIPTS.get(position.get("val"), "{}").format(text.text or "")
 
 
-def _asides(package: Package, sheet: str) -> Iterator[str]:
+def _comments(package: Package, sheet: str) -> Iterator[str]:
     for part in package.related(sheet, "drawing"):
         for paragraph in package.tree(part).iter("{*}p"):
             yield "".join(paragraph.itertext("{*}t", with_tail=False))
@@ -80,23 +78,23 @@ def _asides(package: Package, sheet: str) -> Iterator[str]:
             yield markdown.comment("".join(comment.itertext("{*}t", with_tail=False)))
 
 
-def _workbook(
+def _read_cells(
     package: Package, format: anydoc.Format, sheets: list[Sheet], remarks: list[str]
 ) -> Workbook:
-    shown = [sheet for sheet in sheets if sheet.is_shown]
+    visible = [sheet for sheet in sheets if sheet.is_visible]
     name = None  # an only sheet gets no heading
     grids = {}
     for block in office.parse(package.packed(), format).blocks:
         if block.kind == "heading":
             name = markdown.one_line(office.inlines(block.content))
         elif block.table:
-            grids[name or markdown.one_line(shown[0].name)] = office.rows(block.table)
+            grids[name or markdown.one_line(visible[0].name)] = office.rows(block.table)
     cells = {}
-    for sheet in shown:
+    for sheet in visible:
         grid = grids.get(markdown.one_line(sheet.name), [])
-        rows = [*grid, [], *([aside] for aside in sheet.asides)]
+        rows = [*grid, [], *([text] for text in sheet.comments)]
         if any(map(any, rows)):
             cells[sheet.name] = [list(map(markdown.with_scripts, row)) for row in rows]
-    if hidden := [sheet.name for sheet in sheets if not sheet.is_shown]:
+    if hidden := [sheet.name for sheet in sheets if not sheet.is_visible]:
         remarks.append(f"hidden sheets are left out: {', '.join(map(repr, hidden))}")
-    return Workbook(cells, remarks)
+    return cells, remarks

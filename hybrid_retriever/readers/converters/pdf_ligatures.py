@@ -1,4 +1,4 @@
-"""Mends fonts whose ligatures PDFium cannot read, as in "o?ce"."""
+"""Repairs fonts whose ligatures PDFium cannot read, as in "o?ce"."""
 
 import io
 import re
@@ -17,39 +17,34 @@ NO_TEXT = b"<0000>"
 SPELLED_LIGATURE = re.compile(r"/f(_[fil])+")
 
 
-def with_readable_ligatures(data: bytes, pages: Iterable[int]) -> bytes | None:
-    """The same PDF with the fonts of these pages mended, if any can be."""
+def repair_ligatures(data: bytes, pages: Iterable[int]) -> bytes | None:
+    """The same PDF with the fonts of these pages repaired, if any can be."""
     try:
         pdf = pypdf.PdfReader(io.BytesIO(data))
-        fonts = [font for page in pages for font in _fonts(pdf.pages[page])]
-        if not sum(map(_mend, fonts)):
+        resources: list[Any] = [pdf.pages[page]["/Resources"] for page in pages]
+        if not sum(_repair(each["/Font"][name]) for each in resources for name in each["/Font"]):
             return None
-        mended = io.BytesIO()
-        pypdf.PdfWriter(clone_from=pdf).write(mended)
-    except Exception:  # it is stricter than PDFium, whose reading then stands
+        repaired = io.BytesIO()
+        pypdf.PdfWriter(clone_from=pdf).write(repaired)
+    except Exception:  # pypdf is stricter than PDFium; keep the text that PDFium read
         return None
-    return mended.getvalue()
+    return repaired.getvalue()
 
 
-def _fonts(page: Any) -> list[Any]:
-    fonts = page["/Resources"]["/Font"]
-    return [fonts[name] for name in fonts]
-
-
-def _mend(font: Any) -> bool:
+def _repair(font: Any) -> bool:
     """PDFium reads a glyph by its name if nothing maps it, and knows `ffi` but not `f_f_i`."""
-    is_mended = False
+    is_repaired = False
     if "/Encoding" in font and "/Differences" in font["/Encoding"]:
         names = font["/Encoding"]["/Differences"]
         for at, name in enumerate(names):
             if SPELLED_LIGATURE.fullmatch(str(name)):
-                names[at], is_mended = NameObject(name.replace("_", "")), True
+                names[at], is_repaired = NameObject(name.replace("_", "")), True
     if "/ToUnicode" in font and isinstance(mapping := font["/ToUnicode"], StreamObject):
         written = mapping.get_data()
-        if (mended := SECTION.sub(_without_empty_entries, written)) != written:
-            mapping.set_data(mended)
-            is_mended = True
-    return is_mended
+        if (repaired := SECTION.sub(_without_empty_entries, written)) != written:
+            mapping.set_data(repaired)
+            is_repaired = True
+    return is_repaired
 
 
 def _without_empty_entries(section: re.Match[bytes]) -> bytes:
