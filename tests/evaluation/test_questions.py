@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.cli import run
 from hybrid_retriever.errors import InputError, ModelError
-from hybrid_retriever.evaluation import asking, evaluate, read_labels, tune, write_questions
+from hybrid_retriever.evaluation import evaluate, read_labels, tune, write_questions
+from hybrid_retriever.evaluation import questions as asking
 from hybrid_retriever.evaluation.label_files import guarded, unguarded
 from hybrid_retriever.evaluation.sampling import Sampled, sample_passages
 from hybrid_retriever.text.analyzers import make_analyzer
