@@ -26,8 +26,8 @@ from pydantic_core import from_json
 from benchmarks.collection import Collection
 from benchmarks.processes import serving
 from hybrid_retriever import HybridRetriever
+from hybrid_retriever.service.background_sync import kept_in_sync
 from hybrid_retriever.service.metrics import ServiceMetrics
-from hybrid_retriever.service.refreshing import kept_in_sync
 from hybrid_retriever.sync import sync
 
 TENANTS = ("acme", "bolt")

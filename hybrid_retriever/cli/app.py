@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import typer
 
-from hybrid_retriever.cli.common import NoteHandler, note
+from hybrid_retriever.cli.options import NoteHandler, note
 from hybrid_retriever.errors import HybridRetrieverError
 from hybrid_retriever.parallel import limit_libraries
 
@@ -27,12 +27,12 @@ MODULES = {
     "list": "documents",
     "get": "documents",
     "delete": "documents",
-    "info": "upkeep",
+    "info": "maintenance",
     "forget": "indexing",
-    "check": "upkeep",
-    "compact": "upkeep",
-    "save": "upkeep",
-    "reindex": "upkeep",
+    "check": "maintenance",
+    "compact": "maintenance",
+    "save": "maintenance",
+    "reindex": "maintenance",
     "questions": "questions",
     "eval": "evaluation",
     "tune": "evaluation",

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from hybrid_retriever.cli.common import IndexOption, note, open_retriever
+from hybrid_retriever.cli.options import IndexOption, note, open_retriever
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.text.display import printable
 
@@ -57,7 +57,7 @@ def prepare_command(
 
 def _compile_kernels() -> None:
     """numba compiles for one processor in a process."""
-    from hybrid_retriever.cli.rehearsal import prepare_kernels
+    from hybrid_retriever.cli.precompile import precompile
     from hybrid_retriever.jit import ANY_PROCESSOR
     from hybrid_retriever.models.child_process import call_in_child
     from hybrid_retriever.parallel import map_threads
@@ -65,7 +65,7 @@ def _compile_kernels() -> None:
     portable = {"NUMBA_CPU_NAME": ANY_PROCESSOR, "NUMBA_CPU_FEATURES": ""}
     is_own = os.environ.get("NUMBA_CPU_NAME") == ANY_PROCESSOR
     targets = [portable] if is_own else [portable, {}]
-    map_threads(lambda target: call_in_child(prepare_kernels, **target), targets)
+    map_threads(lambda target: call_in_child(precompile, **target), targets)
 
 
 def configure_command(

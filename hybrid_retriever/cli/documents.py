@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hybrid_retriever.cli.common import (
+from hybrid_retriever.cli.options import (
     FilterOption,
     IndexOption,
     JsonOption,

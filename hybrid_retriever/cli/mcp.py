@@ -1,6 +1,6 @@
 """The `mcp` command."""
 
-from hybrid_retriever.cli.common import FilterOption, IndexOption, open_retriever, parse_filters
+from hybrid_retriever.cli.options import FilterOption, IndexOption, open_retriever, parse_filters
 
 
 def mcp_command(index: IndexOption, filter: FilterOption = None) -> None:

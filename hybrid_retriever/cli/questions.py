@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from hybrid_retriever.cli.common import (
+from hybrid_retriever.cli.evaluation import show
+from hybrid_retriever.cli.options import (
     FilterOption,
     IndexOption,
     JsonOption,
@@ -15,7 +16,6 @@ from hybrid_retriever.cli.common import (
     parse_filters,
     progress,
 )
-from hybrid_retriever.cli.evaluation import show
 
 
 def questions_command(

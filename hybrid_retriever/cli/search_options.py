@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hybrid_retriever.cli.common import FilterOption, parse_filters
+from hybrid_retriever.cli.options import FilterOption, parse_filters
 from hybrid_retriever.errors import InputError
 
 Mode = StrEnum("Mode", "hybrid sparse dense")

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hybrid_retriever.cli.common import (
+from hybrid_retriever.cli.indexing import (
+    IdColumnOption,
+    TextColumnOption,
+    TitleColumnOption,
+    embed_pending,
+    open_for_sources,
+    read_options,
+    sync_files,
+)
+from hybrid_retriever.cli.options import (
     IndexOption,
     JsonOption,
     LanguageOption,
@@ -19,15 +28,6 @@ from hybrid_retriever.cli.common import (
     note_unknown_keys,
     open_retriever,
     print_json,
-)
-from hybrid_retriever.cli.indexing import (
-    IdColumnOption,
-    TextColumnOption,
-    TitleColumnOption,
-    embed_pending,
-    open_for_sources,
-    read_options,
-    sync_files,
 )
 from hybrid_retriever.cli.search_options import with_search_options
 from hybrid_retriever.errors import InputError

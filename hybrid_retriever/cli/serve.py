@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from hybrid_retriever.cli.common import IndexOption, NoteHandler, open_retriever
+from hybrid_retriever.cli.options import IndexOption, NoteHandler, open_retriever
 from hybrid_retriever.errors import InputError
 
 TOKENS_VARIABLE = "HYBRID_RETRIEVER_TOKENS"

@@ -3,6 +3,6 @@
 from hybrid_retriever.errors import needs_extra
 
 with needs_extra("serve"):
-    from hybrid_retriever.service.running import serve
+    from hybrid_retriever.service.server import serve
 
 __all__ = ["serve"]

@@ -25,8 +25,8 @@ from hybrid_retriever.plain import plain
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.scope import Searchable
 from hybrid_retriever.service import schemas
-from hybrid_retriever.service.gate import Gate, refusal
 from hybrid_retriever.service.metrics import ServiceMetrics
+from hybrid_retriever.service.middleware import RequestChecks, error_response
 from hybrid_retriever.service.tokens import Callers
 from hybrid_retriever.sync.ledger import Ledger
 from hybrid_retriever.timing import stage
@@ -49,7 +49,7 @@ def service_app(
     metrics: ServiceMetrics,
 ) -> ASGIApp:
     tools = ToolServer(lambda call: _reader(call.request_context.request), public_errors=InputError)
-    # With no sessions, each call stands on its own token. No `host` leaves that check to the gate.
+    # Stateless, so that each call is checked by its own token. The middleware checks the host.
     mcp = tools.streamable_http_app(stateless_http=True, json_response=True, host="")
 
     threads = _threads_for(retriever)
@@ -84,12 +84,12 @@ def service_app(
     app.router.routes += mcp.routes
     for kind in (HTTPException, RequestValidationError, InputError, ModelError, StorageError):
         app.add_exception_handler(kind, _refuse)
-    app.add_exception_handler(Exception, lambda *_: refusal(500, f"it failed; {SEE_LOG}"))
+    app.add_exception_handler(Exception, lambda *_: error_response(500, f"it failed; {SEE_LOG}"))
     schema = app.openapi()  # which the app keeps
     if callers.need_tokens:
         _declare_tokens(schema)
     paths = {*schema["paths"], "/openapi.json", "/metrics", "/mcp"}
-    return Gate(app, callers, hosts, metrics, paths)
+    return RequestChecks(app, callers, hosts, metrics, paths)
 
 
 class _Routes:
@@ -209,15 +209,15 @@ def _json(result: Any, **remarks: Any) -> Response:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return refusal(error.status_code, error.detail, error.headers)
+        return error_response(error.status_code, error.detail, error.headers)
     if isinstance(error, RequestValidationError):
-        return refusal(422, "; ".join(map(_mistake, error.errors()[:10])))
+        return error_response(422, "; ".join(map(_mistake, error.errors()[:10])))
     if isinstance(error, InputError):
-        return refusal(422, str(error))
+        return error_response(422, str(error))
     log.error("%s failed: %s", request.url.path, error)  # it may name paths, or others' documents
     if isinstance(error, ModelError):
-        return refusal(502, f"the model failed or cannot be reached; {SEE_LOG}")
-    return refusal(503, f"the index is busy or cannot be used; {SEE_LOG}")
+        return error_response(502, f"the model failed or cannot be reached; {SEE_LOG}")
+    return error_response(503, f"the index is busy or cannot be used; {SEE_LOG}")
 
 
 def _mistake(error: Mapping[str, Any]) -> str:

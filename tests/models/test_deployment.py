@@ -29,7 +29,7 @@ READING = """
 import gc, sys
 import numpy as np
 from hybrid_retriever import HybridRetriever
-from hybrid_retriever.cli.rehearsal import rehearse
+from hybrid_retriever.cli.precompile import run_every_kernel
 from hybrid_retriever.store import folder
 
 def signatures():
@@ -37,11 +37,11 @@ def signatures():
     ours = [each for each in kernels if each.__module__.startswith("hybrid_retriever")]
     return {(each.__name__, types) for each in ours for types in each.signatures}
 
-rehearse()
-rehearsed = signatures()
-names = {name for name, _ in rehearsed}
+run_every_kernel()
+precompiled = signatures()
+names = {name for name, _ in precompiled}
 assert names >= {"_bounds", "_unverified", "_near", "collect", "has_phrase"}, names
-assert sum(name == "collect" for name, _ in rehearsed) == 2  # for codes of 16 and 32 bits
+assert sum(name == "collect" for name, _ in precompiled) == 2  # for codes of 16 and 32 bits
 for folder.READ_WHOLE_UP_TO in (1 << 30, 0):
     retriever = HybridRetriever(sys.argv[1])
     for reader in (retriever, retriever.scoped({"page": {"$ne": "api.md"}})):
@@ -58,7 +58,7 @@ for folder.READ_WHOLE_UP_TO in (1 << 30, 0):
             reader.context(query, parent=True)
             reader.search_many([query, "index"])
         reader.count(), reader.metadata_keys(), reader.get("storage.md"), list(reader.ids())
-print(*signatures() - rehearsed)
+print(*signatures() - precompiled)
 """
 
 
@@ -81,7 +81,7 @@ def test_a_prepared_kernel_loads_on_another_processor_and_path_until_its_source_
     assert python(moved, **shared) == "63 compiled"
 
 
-def test_the_rehearsal_compiles_all_that_reading_calls(tmp_path):
+def test_precompiling_covers_all_that_reading_calls(tmp_path):
     pages = [(page.name, page.read_text("utf-8")) for page in sorted(ROOT.glob("docs/*.md"))]
     with HybridRetriever(tmp_path, model=None, language="english") as retriever:
         retriever.add({"id": id, "text": text, "metadata": {"page": id}} for id, text in pages)

@@ -30,11 +30,11 @@ from hybrid_retriever.cli import run
 from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.plain import plain
 from hybrid_retriever.search import query_rewriting
-from hybrid_retriever.service import gate, serve
+from hybrid_retriever.service import middleware, serve
 from hybrid_retriever.service.app import service_app
+from hybrid_retriever.service.background_sync import kept_in_sync
 from hybrid_retriever.service.metrics import ServiceMetrics
-from hybrid_retriever.service.parsing import LimitedHeaders
-from hybrid_retriever.service.refreshing import kept_in_sync
+from hybrid_retriever.service.server import LimitedHeaders
 from hybrid_retriever.service.tokens import Callers
 from hybrid_retriever.sync import sync
 
@@ -198,9 +198,34 @@ def test_a_page_of_another_site_gets_nothing(local, path):
     local.ok("/search", RESET, host="LOCALHOST:80", origin="http://[::1]:5173")
 
 
+@pytest.mark.parametrize(
+    "header",
+    [
+        *("Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto"),
+        *("X-Real-IP", "X-Client-IP", "True-Client-IP", "CF-Connecting-IP", "Fly-Client-IP"),
+        *("X-Original-URL", "X-Envoy-External-Address", "Tailscale-User-Login", "CDN-Loop"),
+    ],
+)
+def test_a_proxy_is_served_only_with_tokens(local, guarded, header):
+    for path, body in [
+        ("/search", RESET),
+        ("/get", {"id": "a1"}),
+        ("/mcp", {}),
+        ("/metrics", None),
+    ]:
+        status, reply = local.send(path, body, **{header: "127.0.0.1"})
+        assert status == 403 and "needs tokens" in reply["error"]
+    assert guarded.ok("/search", RESET, READER, **{header: "192.0.2.1"})["hits"]
+
+
+def test_the_headers_of_a_direct_client_do_not_pass_for_a_proxys(local):
+    names = "User-Agent X-Request-Id Traceparent Sec-Fetch-Mode Mcp-Protocol-Version X-Client-Id"
+    assert local.ok("/search", RESET, **dict.fromkeys(names.split(), "1"))["hits"]
+
+
 @pytest.mark.parametrize("path", ["/search", "/mcp"])
 def test_bodies_are_limited(local, path, monkeypatch):
-    monkeypatch.setattr(gate, "BODY_SECONDS", 0.2)
+    monkeypatch.setattr(middleware, "BODY_SECONDS", 0.2)
     assert local.send(path, b"", content_length="1000001")[0] == 413
     assert local.send(path, b"{", content_length="2")[0] == 408
     monkeypatch.undo()
@@ -322,7 +347,7 @@ async def test_mcp_keeps_each_token_in_its_scope(guarded, mode):
 
 
 def test_overload_is_refused_while_health_answers(monkeypatch):
-    monkeypatch.setattr(gate, "MOST_REQUESTS", 12)
+    monkeypatch.setattr(middleware, "MOST_REQUESTS", 12)
     model, arrived, go = Remote(), threading.Semaphore(0), threading.Event()
     with running(model) as service, ThreadPoolExecutor(12) as pool:
         service.ok("/search", RESET)

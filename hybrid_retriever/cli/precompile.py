@@ -1,4 +1,4 @@
-"""Takes every path that has a kernel, on made-up indexes, so that each kernel is compiled.
+"""Compiles every numba kernel, by building and searching small synthetic indexes.
 
 numba compiles a kernel again for each set of argument types, and those depend on a segment's size.
 """
@@ -23,14 +23,14 @@ MAPPED_DIMENSION = READ_WHOLE_UP_TO // (4 * DOCUMENTS) + 1
 QUERIES = ["harbour library", "harbuor libary", "close_harb", "branch"]
 
 
-def prepare_kernels() -> None:
+def precompile() -> None:
     """Run it in a process of its own."""
-    logging.getLogger("hybrid_retriever.jit").disabled = True  # the command has said it
+    logging.getLogger("hybrid_retriever.jit").disabled = True  # the command prints its own note
     KernelCache.is_preparing = True
-    rehearse()
+    run_every_kernel()
 
 
-def rehearse() -> None:
+def run_every_kernel() -> None:
     for words, dimension in ((1, 8), (MANY_WORDS, MAPPED_DIMENSION)):
         with (
             tempfile.TemporaryDirectory() as folder,

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hybrid_retriever.cli.common import (
+from hybrid_retriever.cli.options import (
     DocumentPromptOption,
     IndexOption,
     JsonOption,

@@ -1,4 +1,4 @@
-"""Starts the service: checks, a warm model, and only then a port."""
+"""Starts the service. The port opens only after the options are checked and the model is loaded."""
 
 import ipaddress
 import logging
@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from hybrid_retriever import limits
 from hybrid_retriever.base import Retriever
@@ -16,14 +17,14 @@ from hybrid_retriever.dense.scan import SCANS_UNSKETCHED
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.service.app import service_app
+from hybrid_retriever.service.background_sync import kept_in_sync
 from hybrid_retriever.service.metrics import ServiceMetrics
-from hybrid_retriever.service.parsing import LimitedHeaders
-from hybrid_retriever.service.refreshing import kept_in_sync
 from hybrid_retriever.service.tokens import Callers
 
 log = logging.getLogger(__name__)
 
-GRACE = 20  # seconds for open requests to finish, once it is told to stop
+SHUTDOWN_SECONDS = 20  # for open requests to finish
+HEADER_BYTES = 65_536
 
 
 def serve(
@@ -59,7 +60,7 @@ def serve(
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_graceful_shutdown=GRACE,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
     _warm_up(retriever, rerank)
     with ExitStack() as stack:
@@ -73,6 +74,26 @@ def serve(
         name = f"[{host}]" if ":" in host else host
         log.info("Ready at http://%s:%d", name, listener.getsockname()[1])
         uvicorn.Server(config).run([listener])
+
+
+class LimitedHeaders(HttpToolsProtocol):
+    """httptools serves a tenth more than h11, but buffers headers and trailers of any size."""
+
+    _bytes_held = 0  # since the end of the headers, or the last part of the body
+
+    def data_received(self, data: bytes | memoryview) -> None:
+        self._bytes_held += len(data)
+        super().data_received(data)
+        if self._bytes_held > HEADER_BYTES:
+            self.transport.close()
+
+    def on_headers_complete(self) -> None:
+        self._bytes_held = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._bytes_held = 0
+        super().on_body(body)
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:

@@ -1,4 +1,4 @@
-"""What every request passes first, MCP's too: the checks on host, token, load and body."""
+"""Checks the host, token, load and body of every request, including those of MCP."""
 
 import asyncio
 import json
@@ -20,15 +20,20 @@ log = logging.getLogger(__name__)
 
 MOST_REQUESTS = 256  # running or queued
 BODY_BYTES, ADD_BYTES = 1_000_000, 16_000_000
-BODY_SECONDS = 30  # so that a stalled client gives up its place
+BODY_SECONDS = 30  # so that a stalled client does not hold a slot
 ERROR_CHARACTERS = 1_000
-PUBLIC = ("/health", "/openapi.json")  # they tell nothing of the index
+PUBLIC = ("/health", "/openapi.json")  # they reveal nothing of the index
 WRITES = ("/add", "/delete")
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 AUTHORITY = re.compile(r"(?:https?://)?(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?")
+# Proxies, tunnels and CDNs add these to name themselves, the client or the original request.
+PROXY_HEADER = re.compile(
+    r"forwarded|proxy|^via$|^cdn-loop$|(client|connecting|real|remote|user)[-_]?(ip|addr)"
+    r"|^(x[-_](original|envoy|amzn|azure|arr|varnish)|cf|cloudfront|ngrok|tailscale)"
+)
 
 
-class Gate:
+class RequestChecks:
     """`hosts` are the names that it answers to beside its own address, or None for any."""
 
     def __init__(
@@ -55,21 +60,22 @@ class Gate:
         stages: dict[str, float] = {}
         stage_seconds.set(stages)
 
-        async def answer(message: Message) -> None:
+        async def send_recorded(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         try:
-            await self._pass(scope, receive, answer)
+            await self._check_and_forward(scope, receive, send_recorded)
         except HTTPException as error:
-            await refusal(error.status_code, error.detail, error.headers)(scope, receive, answer)
+            response = error_response(error.status_code, error.detail, error.headers)
+            await response(scope, receive, send_recorded)
         except Exception as error:  # the app has answered it
             log.error("%s failed: %r", path, error, exc_info=True)
         self._metrics.record(path, status, time.perf_counter() - started, stages)
         return None
 
-    async def _pass(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _check_and_forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, path = Headers(scope=scope), scope["path"]
         self._check_site(headers, own_address=(scope.get("server") or LOOPBACK)[0])
         if path not in PUBLIC:
@@ -85,17 +91,19 @@ class Gate:
         self._open += 1
         try:
             most = ADD_BYTES if path == "/add" else BODY_BYTES
-            return await self._app(scope, await _with_whole_body(receive, headers, most), send)
+            return await self._app(scope, await _buffer_body(receive, headers, most), send)
         finally:
             self._open -= 1
 
     def _check_site(self, headers: Headers, own_address: str) -> None:
-        """A page can point its own name at this machine, and then read the answers."""
-        host = _name_in(headers.get("host", ""))
+        """Stop DNS rebinding and cross-site requests, and proxies in front of an open service."""
+        if not self._callers.need_tokens and any(map(PROXY_HEADER.search, headers)):
+            raise HTTPException(403, "behind a proxy this service needs tokens; see --tokens")
+        host = _host_name(headers.get("host", ""))
         known = {host} if self._hosts is None else {own_address, *self._hosts}
         if not host or host not in known:
             raise HTTPException(421, "this Host is not served; see --allow-host")
-        if "origin" in headers and _name_in(headers["origin"]) not in known:
+        if "origin" in headers and _host_name(headers["origin"]) not in known:
             raise HTTPException(403, "pages of other sites may not call this service")
 
     def _caller(self, headers: Headers, path: str) -> Caller:
@@ -111,18 +119,18 @@ class Gate:
         return caller
 
 
-def refusal(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+def error_response(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
     body = json.dumps({"error": message[:ERROR_CHARACTERS]})  # ASCII, whatever the message quotes
     return Response(body, status, headers, "application/json")
 
 
-def _name_in(authority: str) -> str:
+def _host_name(authority: str) -> str:
     match = AUTHORITY.fullmatch(authority.lower())
     return (match[1] or match[2]) if match else ""
 
 
-async def _with_whole_body(receive: Receive, headers: Headers, most: int) -> Receive:
-    """Read the body within its limits. Returns what hands it out again."""
+async def _buffer_body(receive: Receive, headers: Headers, most: int) -> Receive:
+    """Read the body within its limits. Returns a `receive` that replays it."""
     body, declared = bytearray(), int(headers.get("content-length", 0))
     message: Message = {"more_body": True}
     try:
@@ -138,7 +146,7 @@ async def _with_whole_body(receive: Receive, headers: Headers, most: int) -> Rec
         raise HTTPException(400, "the body was cut short")
     unread = [{**message, "body": bytes(body)}]
 
-    async def again() -> Message:
+    async def replay() -> Message:
         return unread.pop() if unread else await receive()
 
-    return again
+    return replay
