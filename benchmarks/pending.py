@@ -11,7 +11,7 @@ from unittest.mock import patch
 from benchmarks.collection import Collection
 from benchmarks.vectors import CachedEncoder
 from hybrid_retriever import HybridRetriever
-from hybrid_retriever.search.request import Mode
+from hybrid_retriever.calls import Mode
 from hybrid_retriever.settings import DEFAULT_MODEL
 from hybrid_retriever.write import catching_up
 

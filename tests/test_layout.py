@@ -12,7 +12,7 @@ TREES = {path.relative_to(PACKAGE): ast.parse(path.read_bytes()) for path in PAC
 LAYERS = """
     links cache
     errors documents parallel merge_policy jit timing
-    limits
+    limits calls
     fusion metadata text
     filters sparse readers
     settings

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from hybrid_retriever import limits
+from hybrid_retriever.calls import Mode
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation.answers import Misquote
@@ -26,7 +27,7 @@ from hybrid_retriever.evaluation.metrics import (
 )
 from hybrid_retriever.evaluation.report import Report, Table, p_text
 from hybrid_retriever.scope import Searchable
-from hybrid_retriever.search.request import Mode, SearchOptions
+from hybrid_retriever.search.request import SearchOptions
 
 QUERY_WIDTH = 48
 

@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from itertools import islice
 from typing import Annotated, Any
 
+from hybrid_retriever.calls import Mode
 from hybrid_retriever.errors import HybridRetrieverError, InputError, needs_extra
 from hybrid_retriever.filters.language import OPERATORS
 from hybrid_retriever.integrations.serving import checked_scope, unknown_keys
 from hybrid_retriever.scope import Searchable
-from hybrid_retriever.search.request import Mode
 
 with needs_extra("mcp"):
     from mcp.server.mcpserver import Context, MCPServer

@@ -1,81 +1,50 @@
 """The options of a search, checked."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, make_dataclass
+from typing import Any, Literal, get_args, get_origin
 
 from hybrid_retriever import limits
+from hybrid_retriever.calls import Parameter, QueryOptions, parameters_of
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.models.encoders import Embedder
 from hybrid_retriever.settings import Ranking, RankingOptions
 from hybrid_retriever.store.records import check_id
 
-Mode = Literal["hybrid", "sparse", "dense"]
-Unit = Literal["passage", "document"]
 LEGS = ("sparse", "dense")
 DEFINITION, RERANK = "definition", "rerank"  # the names of further lists
+OPTIONS = {each.name: each for each in parameters_of(QueryOptions)}
 
 
-class SearchOptions(RankingOptions, total=False):
+class SearchOptions(QueryOptions, RankingOptions, total=False):
     """Keyword arguments that `search`, `search_many`, `asearch`, `context` and `explain` share."""
 
-    filter: Mapping[str, Any] | None
-    phrases: str | Sequence[str]
-    mode: Mode
-    unit: Unit
-    typos: bool | None
-    phrasings: str | Sequence[str]
-    boost: Mapping[str, float]
-    rankings: Mapping[str, Sequence[str]]
-    rerank: Any
-    diversity: float
-    max_per_document: int | None
-    min_similarity: float | None
-    min_rerank_score: float | None
+
+def _field(each: Parameter) -> Any:
+    return each.name, each.kind, field(default_factory=lambda: each.default, kw_only=True)
 
 
 @dataclass
-class Request:
+class Request(make_dataclass("Options", map(_field, OPTIONS.values()))):  # type: ignore[misc]
+    """It also has an attribute for each field of `QueryOptions`."""
+
     k: int
     ranking: Ranking
-    mode: Mode = "hybrid"
-    unit: Unit = "passage"
-    typos: bool | None = None  # unset: typos are corrected, except in sparse mode
-    phrasings: Sequence[str] = ()
-    boost: Mapping[str, float] = field(default_factory=dict)
-    rankings: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    rerank: Any = None
-    diversity: float = 0
-    max_per_document: int | None = None
-    min_similarity: float | None = None
-    min_rerank_score: float | None = None
     embedder: Embedder | None = None  # if passages are pending
 
     @classmethod
     def parse(cls, k: int, ranking: Ranking, options: Mapping[str, Any]) -> "Request":
         limits.refuse_unknown(options, SearchOptions.__annotations__)
-        own = {name: value for name, value in options.items() if name in OWN_OPTIONS}
-        rest = {name: options[name] for name in options.keys() - own.keys() - {"filter", "phrases"}}
+        own = {name: _checked(OPTIONS[name], options[name]) for name in options if name in OPTIONS}
+        rest = {name: value for name, value in options.items() if name not in own}
         return cls(limits.whole_number("k", k, least=0), ranking.updated(rest), **own)
 
     def __post_init__(self) -> None:
-        if self.mode not in ("hybrid", *LEGS):
-            raise InputError(f'mode must be "hybrid", "sparse" or "dense", not {self.mode!r}')
-        if self.unit not in ("passage", "document"):
-            raise InputError(f'unit must be "passage" or "document", not {self.unit!r}')
         if self.typos is None:
             self.typos = self.mode != "sparse"
-        self.phrasings = limits.texts("phrasings", self.phrasings)
         self._check_lists()
-        limits.number("diversity", self.diversity, most=1)
-        if self.max_per_document is not None:
-            limits.whole_number("max_per_document", self.max_per_document)
-        if self.min_similarity is not None:
-            limits.number("min_similarity", self.min_similarity, least=-1, most=1)
-        if self.min_rerank_score is not None:
-            limits.number("min_rerank_score", self.min_rerank_score, least=-1e6)
-            if not self.rerank:
-                raise InputError("min_rerank_score needs rerank=True")
+        if self.min_rerank_score is not None and not self.rerank:
+            raise InputError("min_rerank_score needs rerank=True")
 
     def runs(self, leg: str) -> bool:
         return self.mode == leg or (self.mode == "hybrid" and self.ranking.weights.get(leg) != 0)
@@ -106,4 +75,16 @@ class Request:
             )
 
 
-OWN_OPTIONS = Request.__annotations__.keys() - {"k", "ranking", "embedder"}
+def _checked(parameter: Parameter, value: Any) -> Any:
+    """Check a value by the type and the range that its option declares."""
+    name, kind, option, default = parameter
+    if value is default:
+        return value
+    if get_origin(kind) is Literal and value not in get_args(kind):
+        *others, last = (f'"{choice}"' for choice in get_args(kind))
+        raise InputError(f"{name} must be {', '.join(others)} or {last}, not {value!r}")
+    if kind is int:
+        return limits.whole_number(name, value, int(option.least), int(option.most))
+    if kind is float:
+        return limits.number(name, value, option.least, option.most)
+    return limits.texts(name, value) if kind == Sequence[str] else value

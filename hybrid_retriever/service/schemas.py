@@ -9,11 +9,11 @@ from typing import Annotated, Any, NotRequired, Required, get_args, get_origin, 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, with_config
 from typing_extensions import TypedDict  # pydantic refuses that of Python 3.11
 
+from hybrid_retriever.calls import Mode, Unit
 from hybrid_retriever.context.sources import Context, Source
 from hybrid_retriever.documents import AddResult, Document, Hit
 from hybrid_retriever.integrations.mcp import MOST_TOKENS, CallFilter, QueryText
 from hybrid_retriever.search.explain import Explanation
-from hybrid_retriever.search.request import Mode, Unit
 
 MOST_HITS = 100
 MOST_LISTS = 8  # of phrases, phrasings or boosts

@@ -1,0 +1,128 @@
+"""The search options and reading calls, declared once for Python, the command, HTTP and MCP.
+
+A new search option is one field of `QueryOptions`. A new reading call is a method of `Reader` and
+one entry of `READING_CALLS`; those of its parameters that carry an `Option` are offered. The
+command imports this module for its help, so it imports nothing heavy.
+"""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from types import UnionType
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, Union, get_args, get_origin
+
+REQUIRED = inspect.Parameter.empty
+WRAPPERS = (Annotated, Union, UnionType)
+
+
+@dataclass(frozen=True, eq=False)
+class Option:
+    """Describes the parameter that it annotates. Outside Python, a union is its first type."""
+
+    help: str
+    metavar: str | None = None
+    flags: str = ""  # in the command, if they are not its name
+    _: KW_ONLY
+    default: Any = None  # of a field; a function's parameter has its own
+    least: float = 0
+    most: float = 1e6
+    most_served: int | None = None  # a stricter limit, for HTTP
+    example: str = ""  # of a mapping, as the command takes it
+
+
+Mode = Literal["hybrid", "sparse", "dense"]
+Unit = Literal["passage", "document"]
+Texts = Sequence[str] | str
+
+Query = Annotated[str, Option("Plain text, or - to read standard input.")]
+Id = Annotated[str, Option("A document's, as hits and `list` show it.")]
+HitCount = Annotated[int, Option("How many hits.", flags="-k", least=1, most_served=100)]
+MaxTokens = Annotated[int, Option("The budget, labels and all.", least=1, most_served=16_000)]
+Neighbours = Annotated[int, Option("Add this many passages on either side of a hit.", most=10)]
+Parent = Annotated[bool, Option("Give whole documents, where they fit.")]
+MinOnTopic = Annotated[
+    float | None, Option("Print nothing for a question on another subject; try 0.5.", "P", most=1)
+]
+Quote = Annotated[str | tuple[int, int] | None, Option("Explain the passage that has these words.")]
+FILTER_HELP = "On metadata: KEY=VALUE (or != < <= > >=), or a filter in JSON. Repeat it for 'and'."
+Where = Annotated[Mapping[str, Any] | None, Option(FILTER_HELP, "TEST", "--filter -f")]
+
+
+class QueryOptions(TypedDict, total=False):
+    """The options of a search, but for the ranking settings, which an index can also store."""
+
+    filter: Where
+    phrases: Annotated[
+        Texts, Option("Words that a hit must have, in order.", "WORDS", "--phrase", default=())
+    ]
+    mode: Annotated[Mode, Option("Both legs, keywords alone, or vectors alone.", default="hybrid")]
+    unit: Annotated[Unit, Option("With 'document', each appears once.", default="passage")]
+    typos: Annotated[bool | None, Option("Correct misspelled words. Off in sparse mode.")]
+    phrasings: Annotated[
+        Texts, Option("Also search for this other wording.", flags="--phrasing", default=())
+    ]
+    boost: Annotated[
+        Mapping[str, float],
+        Option("Favour the largest or latest.", "KEY=WEIGHT", default={}, example="published=0.3"),
+    ]
+    rankings: Annotated[
+        Mapping[str, Sequence[str]],
+        Option("Fuse your own list, best first.", "NAME=ID,ID...", "--ranking", default={}),
+    ]
+    rerank: Annotated[bool | Any, Option("Reorder with a cross-encoder.", default=False)]
+    diversity: Annotated[
+        float, Option("Prefer passages unlike those above them.", "0..1", default=0, most=1)
+    ]
+    max_per_document: Annotated[
+        int | None, Option("The most passages of one document.", least=1, most_served=100)
+    ]
+    min_similarity: Annotated[
+        float | None, Option("Drop passages less like the query.", "COSINE", least=-1, most=1)
+    ]
+    min_rerank_score: Annotated[
+        float | None, Option("Rerank, and drop passages that score less.", "SCORE", least=-1e6)
+    ]
+
+
+class ReadingCall(NamedTuple):
+    summary: str
+    key: str = ""  # of the result in an HTTP answer, if that is no object; by default, the name
+
+
+READING_CALLS = {
+    "search": ReadingCall("The passages that best match a query, best first.", "hits"),
+    "context": ReadingCall("The best passages as numbered sources, ready for a prompt."),
+    "explain": ReadingCall("Why a document ranks where it does in a search, or why it is missing."),
+    "get": ReadingCall("A document as it was added. One outside the scope looks missing."),
+}
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: Any
+    option: Option
+    default: Any
+
+
+def parameters_of(declaration: Any) -> Iterator[Parameter]:
+    """The parameters of a function, or the fields of a TypedDict, that carry an `Option`."""
+    if inspect.isclass(declaration):
+        for name, hint in declaration.__annotations__.items():
+            if option := option_in(hint):
+                yield Parameter(name, first_type(hint), option, option.default)
+        return
+    for each in inspect.signature(declaration, eval_str=True).parameters.values():
+        if each.kind is each.VAR_KEYWORD:  # as in **options: Unpack[SearchOptions]
+            yield from parameters_of(*get_args(each.annotation))
+        elif option := option_in(each.annotation):
+            yield Parameter(each.name, first_type(each.annotation), option, each.default)
+
+
+def option_in(hint: Any) -> Option | None:
+    if get_origin(hint) in WRAPPERS:
+        return next(filter(None, map(option_in, get_args(hint))), None)
+    return hint if isinstance(hint, Option) else None
+
+
+def first_type(hint: Any) -> Any:
+    return first_type(get_args(hint)[0]) if get_origin(hint) in WRAPPERS else hint
