@@ -20,7 +20,7 @@ from hybrid_retriever.context import topic
 from hybrid_retriever.documents import Array
 from hybrid_retriever.evaluation.label_files import read_queries
 from hybrid_retriever.models.encoders import SHORT_NAMES
-from hybrid_retriever.scope import Searchable
+from hybrid_retriever.reader import Reader
 
 OWN, FROM_EACH_OTHER = 150, 25  # questions
 SMALL_SIZES, SMALL_QUESTIONS = (5, 50), 75  # documents; and questions for each size
@@ -36,8 +36,8 @@ class Asked(NamedTuple):
     evidence: list[float]
 
 
-def ask(reader: Searchable, text: str) -> list[float]:
-    _, [query], request = reader._prepare(text, 1, None, {})
+def ask(reader: Reader, text: str) -> list[float]:
+    [query], request = reader._run_query(text, 1, None, {}, lambda _, *prepared: prepared)
     [best] = reader.search(text, 1, embedding=query.vector, mode="dense")
     matches = reader.search(text, 1, mode="sparse")
     match = matches[0].legs["sparse"].score if matches and "sparse" in matches[0].legs else 0

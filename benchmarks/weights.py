@@ -70,7 +70,8 @@ def trials(folder: Path, model: str) -> Iterator[Trial]:
     data, collection = Collection(folder), folder.name.partition("-")[0]
     retriever = HybridRetriever(model=CachedEncoder(SHORT_NAMES.get(model, model)))
     retriever.add(data.documents)
-    corpus, request = retriever._corpus(), Request(10, retriever.ranking, unit="document")
+    corpus = retriever.local.read(None, (), lambda view: view)
+    request = Request(10, retriever.ranking, unit="document")
     for kind, labels in {"": data.labels, ", codes": look_ups(data)}.items():
         queries = dict(islice(labels.queries.items(), MOST_QUERIES))
         if kind and len(queries) < FEWEST_QUERIES:

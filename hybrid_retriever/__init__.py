@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from hybrid_retriever.evaluation.tuning import tune as tune
     from hybrid_retriever.fusion import reciprocal_rank_fusion as reciprocal_rank_fusion
     from hybrid_retriever.models.encoders import Encoder as Encoder
+    from hybrid_retriever.reader import Scope as Scope
     from hybrid_retriever.retriever import HybridRetriever as HybridRetriever
-    from hybrid_retriever.scope import Scope as Scope
     from hybrid_retriever.sparse.index import BM25Index as BM25Index
 
 # Each name loads on first use, which keeps the import itself light.
@@ -29,7 +29,7 @@ _HOMES = {
     "HybridRetriever": "retriever",
     "HybridRetrieverError": "errors",
     "RankedList": "documents",
-    "Scope": "scope",
+    "Scope": "reader",
     "evaluate": "evaluation.evaluator",
     "reciprocal_rank_fusion": "fusion",
     "tune": "evaluation.tuning",

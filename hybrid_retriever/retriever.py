@@ -1,45 +1,36 @@
-"""The facade: it wires the parts, and holds no algorithm."""
+"""`HybridRetriever`: a `Reader` with the calls that write. It holds no algorithm."""
 
+import copy
 import dataclasses
-import functools
+import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Unpack
-
-import numpy as np
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any, Self, Unpack
 
 from hybrid_retriever import limits
-from hybrid_retriever.base import Retriever
-from hybrid_retriever.documents import AddResult, Array, Document, DocumentLike
-from hybrid_retriever.errors import StorageError
-from hybrid_retriever.filters.language import Filter
-from hybrid_retriever.models.encoders import Embedder
-from hybrid_retriever.options import (
-    TIMEOUT,
-    IndexOptions,
-    RecipeOptions,
-    changes_vectors,
-    index_folder,
-    matching_embedder,
-    recipe_with,
-    split_options,
-    storable,
-    with_undecided_given,
-)
-from hybrid_retriever.search.view import View
-from hybrid_retriever.settings import CUSTOM, Recipe
+from hybrid_retriever.backend import Backend, LocalBackend
+from hybrid_retriever.documents import AddResult, DocumentLike, Vector
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.filters.language import parse_filter
+from hybrid_retriever.models.encoders import are_by_model
+from hybrid_retriever.options import TIMEOUT, IndexOptions, RecipeOptions, index_folder, storable
+from hybrid_retriever.parallel import in_thread
+from hybrid_retriever.reader import Reader
+from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.weights import weights_with_ratio
+from hybrid_retriever.settings import RankingOptions, Settings
 from hybrid_retriever.store import backup, checking
 from hybrid_retriever.store.catalogue import Catalogue
-from hybrid_retriever.store.records import Record, check_id
-from hybrid_retriever.store.store import Store
-from hybrid_retriever.text.language_detection import spread
-from hybrid_retriever.write import catching_up, merging, writing
-from hybrid_retriever.write.choosing import Chooser
-from hybrid_retriever.write.replacing import Replace
+from hybrid_retriever.store.records import check_id
+from hybrid_retriever.store.store import Store, housekeeping
+from hybrid_retriever.write.choosing import SAMPLE_DOCUMENTS, is_due_for_review, report_misfit
+from hybrid_retriever.write.replacing import Replace, Replacement
+from hybrid_retriever.write.writing import Progress
 
 
-class HybridRetriever(Retriever):
+class HybridRetriever(Reader):
     """BM25 and dense search over the same passages, merged by Reciprocal Rank Fusion.
 
     `path` is a folder, opened or (unless `create=False`) created; with none, the index lives in
@@ -47,8 +38,6 @@ class HybridRetriever(Retriever):
     its first documents. On an existing one, ranking options apply to this object alone, and the
     others must agree with what is stored. A writer waits `timeout` seconds for another.
     """
-
-    _store_class = Store
 
     def __init__(
         self,
@@ -58,7 +47,21 @@ class HybridRetriever(Retriever):
         timeout: float = TIMEOUT,
         **options: Unpack[IndexOptions],
     ) -> None:
-        self._open(path, create, timeout, options, faults=None)
+        folder = None if path is None else index_folder(path)
+        store = Store(folder, options.get("analyzer"), limits.number("timeout", timeout))
+        super().__init__(LocalBackend(store, options, create))
+
+    @property
+    def backend(self) -> Backend:
+        """For the package's own parts. A scope has no such way to the whole index."""
+        return self._backend
+
+    @property
+    def local(self) -> LocalBackend:
+        """The backend, for what only a single index can do."""
+        if not isinstance(self.backend, LocalBackend):
+            raise InputError("a cluster cannot reindex, save or sync; only a single index can")
+        return self.backend
 
     def add(
         self,
@@ -66,177 +69,167 @@ class HybridRetriever(Retriever):
         *,
         replace: Replace = None,
         wait: bool = True,
-        progress: writing.Progress | None = None,
+        progress: Progress | None = None,
     ) -> AddResult:
-        """Upsert by id: all or nothing, and durable on return.
+        """Upsert by id: durable on return, and on a single index all or nothing.
 
         With `replace`, a filter or "all", the same commit removes the documents inside it that
         were not given. With `wait=False` it commits the text alone, which keywords find at once,
         and leaves the vectors to `catch_up`. `progress` is called with the number of documents in
         each batch that is ready.
         """
-        replacement = self._replacement(replace)
-        result = writing.add(
-            self._store, self._embedder_for, self._chooser, documents, progress, wait, replacement
-        )
-        self._review(result)
+        replacement = None if replace is None else Replacement(replace, self.unknown_keys)
+        result = self.backend.add(documents, replacement, wait, progress)
+        self._check_automatic_choice(result)
         return result
 
-    def catch_up(self, *, progress: writing.Progress | None = None) -> int:
+    async def aadd(
+        self,
+        documents: DocumentLike | Iterable[DocumentLike],
+        *,
+        replace: Replace = None,
+        wait: bool = True,
+    ) -> AddResult:
+        """`add`, in a thread."""
+        return await in_thread(self.add, documents, replace=replace, wait=wait)
+
+    @contextmanager
+    def loading(self, sample: Iterable[DocumentLike]) -> Iterator[None]:
+        """Treat the adds inside as one load. A new index reads `sample`, and chooses by that."""
+        chooser = self.backend.chooser
+        chooser.sample, chooser.loaded = sample, AddResult()
+        try:
+            yield
+        finally:
+            chooser.sample = None
+        self._check_automatic_choice(chooser.loaded)
+
+    def catch_up(self, *, progress: Progress | None = None) -> int:
         """Embed the passages that are pending, and return how many there were.
 
         It commits every few seconds, and then calls `progress` with the number that were finished.
         Searches and writes go on meanwhile.
         """
-        total = 0
-        for count in catching_up.catch_up(self._store, self._embedder_for):
-            total += count
-            if progress:
-                progress(count)
-        merging.finish(self._store)
-        return total
+        return self.backend.catch_up(progress)
 
-    def get(self, id: str) -> Document | None:
-        """The document as it was added."""
-        self._store.check_open()
-        record = self._store.catalogue.get(check_id(id))
-        return record.document() if record else None
+    def delete(
+        self, ids: str | Iterable[str] | None = None, *, filter: Mapping[str, Any] | None = None
+    ) -> int:
+        """Remove documents by id, or by filter. Returns how many there were."""
+        if (ids is None) == (filter is None) or isinstance(ids, Mapping):
+            raise InputError("delete takes either ids or filter=; nothing was deleted")
+        if filter is not None:
+            if unknown := self.unknown_keys(filter):
+                raise InputError(
+                    f"no document has the metadata key {unknown[0]!r}; check its spelling, or "
+                    "pass ids instead; nothing was deleted"
+                )
+            return self.backend.delete([], parse_filter(filter))
+        listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str | bytes) else [ids]
+        return self.backend.delete(list(set(map(check_id, listed))), None)
+
+    def would_embed_as(self, texts: Sequence[str], vectors: Sequence[Vector]) -> bool:
+        """Whether ready vectors for `texts` are from this index's model. It embeds a few to see."""
+        settings = self._settings()
+        if not settings.recipe.model or "model" in settings.choice.undecided:
+            return False
+        embedder = self.backend.embedder_for(settings.recipe)
+        return are_by_model(embedder, settings.space, texts, vectors)
+
+    def configure(self, **options: Unpack[RankingOptions]) -> None:
+        """Store ranking settings, for every process. Nothing is indexed again."""
+        if building := options.keys() & RecipeOptions.__annotations__.keys():
+            raise InputError(f"to change {min(building)}, call reindex({min(building)}=...)")
+        backend = self.backend
+        backend.update_settings(partial(_with_ranking, options))
+        backend.overrides = {k: v for k, v in backend.overrides.items() if k not in options}
 
     def info(self) -> dict[str, Any]:
-        """Counts and settings, and which path runs the model. It loads the model to tell."""
-        view = self._corpus()
-        recipe, parts = view.settings.recipe, view.snapshot.parts
-        runtime = "the user's Encoder" if recipe.custom_model else None
-        if recipe.model and not runtime and "model" not in view.settings.choice.undecided:
-            runtime = self._embedder_for(recipe).encoder.runtime
-        return {
-            "path": self._store.path and str(self._store.path),
-            "format": view.snapshot.format,
-            "documents": view.snapshot.documents,
-            "passages": view.passages,
-            "segments": len(parts),
-            "compressed_segments": sum(part.segment.scanner.is_compressed for part in parts),
-            **self._describe(view),
-            "runtime": runtime,
-        }
+        """Counts and settings. A single index also loads its model, to tell how that is run."""
+
+        def describe(corpus: Corpus) -> dict[str, Any]:
+            recipe, space = corpus.settings.recipe, corpus.settings.space
+            ranking = corpus.settings.ranking.updated(self.backend.overrides)
+            readable = 1 - corpus.foreign / max(corpus.passages, 1)
+            return {
+                **self.backend.info(corpus),
+                **{name: getattr(recipe, name) for name in RecipeOptions.__annotations__},
+                "chosen": list(corpus.settings.choice.chosen),
+                "undecided": list(corpus.settings.choice.undecided),
+                "pending": corpus.pending,
+                "dimension": space.dimension,
+                "model_languages": list(space.languages),
+                "unreadable_passages": corpus.foreign,
+                **dataclasses.asdict(ranking),
+                "weights": {**weights_with_ratio(readable), **ranking.weights},
+            }
+
+        return self._read(describe)
 
     def reindex(
-        self, *, progress: writing.Progress | None = None, **options: Unpack[RecipeOptions]
+        self, *, progress: Progress | None = None, **options: Unpack[RecipeOptions]
     ) -> None:
         """Build everything again from the stored text, with other settings. All or nothing."""
-        with self._store.writing() as old:
-            built = old.settings.recipe
-            recipe = recipe_with(built, options)
-            embedder = Embedder(recipe, options.get("model", self._embedder_for(built).source))
-            if recipe != built:  # other threads' searches need it as soon as the commit lands
-                self._embedders[recipe] = embedder
-            same_model = not changes_vectors(options) or recipe.model is built.model is None
-            analyzer, choice = options.get("analyzer"), old.settings.choice.without(options)
-            writing.rebuild(self._store, old, embedder, analyzer, choice, same_model, progress)
-            self._embedders[recipe] = embedder
+        self.local.reindex(options, progress)
 
     def compact(self) -> None:
         """Merge segments, and remove deleted text from the index's files."""
-        merging.compact(self._store)
+        self.backend.compact()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a consistent copy into a new folder. Searches go on, and writers wait."""
-        backup.save(self._store, index_folder(path))
+        backup.save(self.local.store, index_folder(path))
 
-    @classmethod
+    @staticmethod
     def check(
-        cls, path: str | os.PathLike[str], *, repair: bool = False, **options: Unpack[RecipeOptions]
+        path: str | os.PathLike[str], *, repair: bool = False, **options: Unpack[RecipeOptions]
     ) -> list[str]:
         """Verify every checksum, and return the faults. `repair` rebuilds damaged segments."""
-        self = cls.__new__(cls)
-        self._open(path, False, TIMEOUT, options, faults=[])
-        with self:
-            if (faults := checking.faults_of(self._store)) and repair:
-                self.reindex()
+        store = Store(index_folder(path), options.get("analyzer"), TIMEOUT)
+        store.faults = []
+        with closing(LocalBackend(store, options)) as backend:
+            if (faults := checking.faults_of(store)) and repair:
+                backend.reindex({}, None)
         return faults
-
-    def close(self) -> None:
-        self._store.close()
 
     def catalogue(self, *, writable: bool = False) -> Catalogue:
         """For bookkeeping that must live beside the documents, as that of `sync` does."""
         if writable:
-            self._store.check_writable()
-        return self._store.catalogue
+            self.local.store.check_writable()
+        return self.local.store.catalogue
 
-    def reopening(self) -> tuple[Path | None, dict[str, Any]]:
-        """The path and the options with which another process would get this same retriever."""
-        options = {**self._overrides, "timeout": self._store.timeout}
-        recipe = self._store.snapshot().settings.recipe
-        if recipe.custom_model and (model := self._embedder_for(recipe).source) is not None:
-            options["model"] = model
-        if recipe.analyzer == CUSTOM:
-            options["analyzer"] = self._store.custom_analyzer
-        return self._store.path, options
+    def close(self) -> None:
+        self.backend.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        path, options = self.reopening()
-        if path is None:
-            raise TypeError("an in-memory retriever cannot be pickled or copied; save() it first")
-        return functools.partial(type(self), path, create=False, **options), ()
+    def __enter__(self) -> Self:
+        return self
 
-    def _open(
-        self,
-        path: str | os.PathLike[str] | None,
-        create: bool,
-        timeout: float,
-        options: Mapping[str, Any],
-        faults: list[str] | None,
-    ) -> None:
-        building, ranking, settings = split_options(options)
-        folder = None if path is None else index_folder(path)
-        store = self._store = self._store_class(
-            folder, building.get("analyzer"), limits.number("timeout", timeout)
-        )
-        store.faults = faults
-        store.analyzer_for(settings.recipe)  # refuses a bad language before any folder is made
-        if not create and not store.catalogue.exists():
-            raise StorageError(f"there is no index at {folder}; check the path, or build one first")
-        self._overrides = {} if store.create(settings) else ranking
-        self._chooser = Chooser()
-        stored = store.snapshot().settings
-        if with_undecided_given(stored, building) != stored and not store.catalogue.is_read_only:
-            with store.writing() as now, store.committing() as changes:
-                stored = with_undecided_given(now.settings, building)
-                matching_embedder(stored, building)  # options that are refused change nothing
-                changes.put_settings(stored)
-        self._embedders = {stored.recipe: matching_embedder(stored, building)}
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
-    def _configure(self, options: Mapping[str, Any]) -> None:
-        with self._store.writing() as snapshot, self._store.committing() as changes:
-            ranking = storable(snapshot.settings.ranking.updated(options))
-            changes.put_settings(dataclasses.replace(snapshot.settings, ranking=ranking))
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)  # which opens it again: closing one must not close the other
 
-    def _ids(self) -> Array:
-        runs = View(self._store.snapshot(), None, ()).ids()
-        return np.concatenate([np.empty(0, "S1"), *runs])
+    def _check_automatic_choice(self, written: AddResult) -> None:
+        """Warn, once, if the documents no longer fit the model or language that the index chose."""
+        backend, chooser = self.backend, self.backend.chooser
+        if chooser.sample is not None:  # a load's first part may be unlike the whole
+            chooser.loaded = AddResult(*map(operator.add, chooser.loaded, written))
+            return
+        if not (written.added or written.updated):
+            return
+        with housekeeping("The documents' language was not checked"):
+            settings, documents = self._read(operator.attrgetter("settings", "documents"))
+            if is_due_for_review(settings, documents, written):
+                cure = "reindex" if isinstance(backend, LocalBackend) else "build a new cluster"
+                if report_misfit(settings, backend.sample(SAMPLE_DOCUMENTS), cure):
+                    backend.update_settings(_marked_outgrown)
 
-    def _stored_sample(self, most: int) -> list[Record]:
-        ids = self._ids()
-        records = (
-            self._store.catalogue.get(ids[n].decode()) for n in spread(range(len(ids)), most)
-        )
-        return [record for record in records if record]
 
-    def _mark_outgrown(self) -> None:
-        with self._store.writing() as snapshot, self._store.committing() as changes:
-            choice = dataclasses.replace(snapshot.settings.choice, is_outgrown=True)
-            changes.put_settings(dataclasses.replace(snapshot.settings, choice=choice))
+def _with_ranking(options: Mapping[str, Any], settings: Settings) -> Settings:
+    return dataclasses.replace(settings, ranking=storable(settings.ranking.updated(options)))
 
-    def _delete(self, ids: Sequence[str], filter: Filter | None) -> int:
-        return writing.delete(self._store, ids, filter)
 
-    def _corpus(self, filter: Filter | None = None, phrases: Sequence[str] = ()) -> View:
-        return View(self._store.snapshot(), filter, phrases)
-
-    def _embedder_for(self, recipe: Recipe) -> Embedder:
-        if embedder := self._embedders.get(recipe):
-            return embedder
-        # The index has chosen, or another process re-indexed. A model that it kept is kept here.
-        sources = {each.recipe.model: each.source for each in list(self._embedders.values())}
-        return self._embedders.setdefault(recipe, Embedder(recipe, sources.get(recipe.model)))
+def _marked_outgrown(settings: Settings) -> Settings:
+    choice = dataclasses.replace(settings.choice, is_outgrown=True)
+    return dataclasses.replace(settings, choice=choice)

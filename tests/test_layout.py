@@ -21,8 +21,8 @@ LAYERS = """
     store
     write search
     context options
-    scope plain
-    base
+    backend plain
+    reader
     retriever
     evaluation
     sync integrations cluster

@@ -2,19 +2,17 @@
 
 import copy
 import pickle
-import secrets
-import weakref
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
 from hybrid_retriever.cluster.layout import by_shard, shard_of
 from hybrid_retriever.cluster.link import Call, Link, results
+from hybrid_retriever.cluster.shard import Shard, ViewSummary
 from hybrid_retriever.documents import Array, Hit
-from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.filters.survey import Survey
 from hybrid_retriever.search.legs import PROXIMITY_DEPTH
 from hybrid_retriever.search.view import Candidate, Cutoff, View
@@ -26,72 +24,65 @@ from hybrid_retriever.sparse.vocabulary import WordPattern
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.text.analyzers import Analyzer
 
-Method: TypeAlias = Callable[..., Any]  # of a `View`, to run on a shard
-
-
-class _Lease:
-    """While it lives, the shards keep their views."""
+R = TypeVar("R")
 
 
 class ShardedCorpus:
-    """Each shard keeps its view until told, with a later search, that this one is `finished`."""
+    """The views that the shards have pinned under `token`."""
 
     def __init__(
         self,
         links: Sequence[Link],
+        token: bytes,
+        shards: Sequence[ViewSummary],
         analyzer_for: Callable[[Recipe], Analyzer],
-        filter: Filter | None,
-        phrases: Sequence[str],
-        finished: deque[bytes],
     ) -> None:
-        self._links, self._token = links, secrets.token_bytes(12)
-        self._lease = _Lease()  # which copies share
-        weakref.finalize(self._lease, finished.append, self._token)
-        over = _drain(finished)
-        calls = [
-            link.read("pin", self._token, filter, phrases, over, not link.number) for link in links
-        ]
-        self.shards = results(calls)
-        self.settings: Settings = self.shards[0].settings  # the first shard's hold for all
+        self._links, self._token, self.shards = links, token, shards
+        self.settings = cast(Settings, shards[0].settings)  # the first shard's hold for all
         self.analyzer = analyzer_for(self.settings.recipe)
-        self.documents: int = sum(shard.documents for shard in self.shards)
-        self.passages: int = sum(shard.passages for shard in self.shards)
-        self.foreign: int = sum(shard.foreign for shard in self.shards)
-        self.pending: int = sum(shard.pending for shard in self.shards)
+        self.documents = sum(shard.documents for shard in shards)
+        self.passages = sum(shard.passages for shard in shards)
+        self.foreign = sum(shard.foreign for shard in shards)
+        self.pending = sum(shard.pending for shard in shards)
         # Answers that came early, with another call's, to save a round trip each.
-        self._expected: tuple[Array, Cutoff] | None = None
+        self._prefetch: tuple[Array, Cutoff] | None = None
         self._dense: dict[tuple[bytes, Cutoff], list[Candidate]] = {}
         self._proximity: tuple[KeywordQuery | None, dict[Candidate, float]] = None, {}
 
-    def expecting(self, vector: Array, cutoff: Cutoff) -> Self:
+    def prefetching(self, vector: Array, cutoff: Cutoff) -> Self:
         """The same corpus, which fetches this dense list along with the sparse one."""
-        informed = copy.copy(self)
-        informed._expected = vector, cutoff
-        return informed
+        other = copy.copy(self)
+        other._prefetch = vector, cutoff
+        return other
+
+    def map_views(self, function: Callable[..., R], *arguments: Any) -> list[R]:
+        # Pickled here, it is done once, and the kernels get writable arrays, unlike Ray's.
+        message = pickle.dumps((function, arguments))
+        return results([link.read(Shard.read_view, self._token, message) for link in self._links])
 
     def ids(self) -> list[Array]:
-        return list(chain(*self._ask_all(View.ids)))
+        return list(chain(*self.map_views(View.ids)))
 
     def survey(self) -> Survey:
-        return Survey.of_all(self._ask_all(View.survey))
+        return Survey.of_all(self.map_views(View.survey))
 
     def statistics(self, terms: Array) -> Statistics:
-        totals, frequencies = zip(*self._ask_all(View.statistics, terms), strict=True)
+        totals, frequencies = zip(*self.map_views(View.statistics, terms), strict=True)
         return Statistics(sum_totals(totals), np.sum(frequencies, axis=0))
 
     def words(self, patterns: Sequence[WordPattern]) -> list[Counter[str]]:
-        answers = self._ask_all(View.words, patterns)
+        answers = self.map_views(View.words, patterns)
         return [sum(counts, Counter()) for counts in zip(*answers, strict=True)]
 
     def sparse(
         self, query: KeywordQuery, statistics: Statistics, formula: Formula, cutoff: Cutoff
     ) -> list[Candidate]:
-        answers = self._ask_all(_both_legs, query, statistics, formula, cutoff, self._expected)
+        answers = self.map_views(_both_legs, query, statistics, formula, cutoff, self._prefetch)
         sparse, proximity, dense = zip(*answers, strict=True)
         self._proximity = query, {each: value for known in proximity for each, value in known}
-        if self._expected:
-            vector, dense_reach = self._expected
-            self._dense = {(vector.tobytes(), dense_reach): _merge(dense)}
+        if self._prefetch:
+            vector, dense_cutoff = self._prefetch
+            self._dense = {(vector.tobytes(), dense_cutoff): _merge(dense)}
         return _merge(sparse)
 
     def proximity(
@@ -104,7 +95,7 @@ class ShardedCorpus:
 
     def dense(self, vector: Array, cutoff: Cutoff) -> list[Candidate]:
         known = self._dense.get((vector.tobytes(), cutoff))
-        return known or _merge(self._ask_all(View.dense, vector, cutoff))
+        return known or _merge(self.map_views(View.dense, vector, cutoff))
 
     def passages_of(self, ids: Sequence[str]) -> list[Candidate]:
         groups = by_shard(ids, len(self._links), str)
@@ -129,24 +120,18 @@ class ShardedCorpus:
 
     def shapes(self, terms: Array, candidate: Candidate) -> Array:
         shard = shard_of(candidate.id, len(self._links))
-        shapes: Array = self._ask(shard, View.shapes, terms, candidate).result()
-        return shapes
+        return self._ask(shard, View.shapes, terms, candidate).result()
 
     def entry(self, id: str) -> Entry | None:
-        entry: Entry | None = self._ask(shard_of(id, len(self._links)), View.entry, id).result()
-        return entry
+        return self._ask(shard_of(id, len(self._links)), View.entry, id).result()
 
-    def _ask(self, shard: int, method: Method, *arguments: Any) -> Call:
-        return self._links[shard].read("look", self._token, pickle.dumps((method, arguments)))
-
-    def _ask_all(self, method: Method, *arguments: Any) -> list[Any]:
-        # Pickled here, it is done once, and the kernels get writable arrays, unlike Ray's.
-        message = pickle.dumps((method, arguments))
-        calls = [link.read("look", self._token, message) for link in self._links]
-        return results(calls)
+    def _ask(self, shard: int, method: Callable[..., R], *arguments: Any) -> Call[R]:
+        return self._links[shard].read(
+            Shard.read_view, self._token, pickle.dumps((method, arguments))
+        )
 
     def _ask_owners(
-        self, method: Method, candidates: Sequence[Candidate], *before: Any
+        self, method: Callable[..., Any], candidates: Sequence[Candidate], *before: Any
     ) -> list[Any]:
         """One answer for each candidate, in their order."""
         groups = by_shard(range(len(candidates)), len(self._links), lambda i: candidates[i].id)
@@ -166,7 +151,7 @@ def _both_legs(
     statistics: Statistics,
     formula: Formula,
     cutoff: Cutoff,
-    expected: tuple[Array, Cutoff] | None,
+    prefetch: tuple[Array, Cutoff] | None,
 ) -> tuple[list[Candidate], list[tuple[Candidate, float]], list[Candidate]]:
     """The cluster's leaders, whose proximity is asked for next, are among the shards' own."""
     found, proximity = view.sparse(query, statistics, formula, cutoff), []
@@ -177,18 +162,9 @@ def _both_legs(
     return (
         found,
         list(zip(found, proximity, strict=False)),
-        view.dense(*expected) if expected else [],
+        view.dense(*prefetch) if prefetch else [],
     )
 
 
 def _merge(lists: Iterable[list[Candidate]]) -> list[Candidate]:
     return sorted(chain(*lists))
-
-
-def _drain(queue: deque[bytes]) -> list[bytes]:
-    items = []
-    try:
-        while True:
-            items.append(queue.popleft())
-    except IndexError:
-        return items

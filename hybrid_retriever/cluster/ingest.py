@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from hybrid_retriever.backend import LocalBackend
 from hybrid_retriever.cluster.layout import by_shard
-from hybrid_retriever.cluster.link import Call, Link, ShardAway, results
+from hybrid_retriever.cluster.link import Call, Link, ShardUnavailable, results
+from hybrid_retriever.cluster.shard import Shard
 from hybrid_retriever.documents import AddResult, Array
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.settings import Settings
@@ -34,16 +36,16 @@ def add(
     total = AddResult()
     rows = items.iter_rows() if hasattr(items, "iter_rows") else items  # a Ray Dataset
 
-    def rounds() -> Iterator[list[Call]]:
-        agreed = links[0].read("settings").result()
+    def rounds() -> Iterator[list[Call[Any]]]:
+        agreed = links[0].read(Shard.settings).result()
         stream = batches(checked_records(rows))
         stream = replacement.watching(stream) if replacement else stream
         wanted, stream = chooser.decide(agreed, rows, stream)
         while records := list(chain(*islice(stream, len(links)))):
-            agreed = _agree(links[0], agreed, wanted, model, records)
+            agreed = _agreed_settings(links[0], agreed, wanted, model, records)
             groups = by_shard(records, len(links), lambda record: record.id)
             yield [
-                links[n].write("add_batch", group, model, agreed, wait)
+                links[n].write(Shard.add_batch, group, model, agreed, wait)
                 for n, group in groups.items()
             ]
 
@@ -54,7 +56,7 @@ def add(
             progress(sum(result))
 
     try:
-        _run(rounds(), count)
+        _run_rounds(rounds(), count)
     except Exception as error:
         if not any(total):
             raise
@@ -69,12 +71,12 @@ def add(
 def catch_up(links: Sequence[Link], model: Any, progress: writing.Progress | None) -> int:
     """A step is one write on its shard, so that other writes get their turn in between."""
     total = 0
-    waiting = deque((link, link.write("embed_some", model, FIRST_STEP)) for link in links)
+    waiting = deque((link, link.write(Shard.catch_up_step, model, FIRST_STEP)) for link in links)
     while waiting:
         link, call = waiting.popleft()
         count, size = call.result()
         if size:
-            waiting.append((link, link.write("embed_some", model, size)))
+            waiting.append((link, link.write(Shard.catch_up_step, model, size)))
         total += count
         if progress and count:
             progress(count)
@@ -86,23 +88,29 @@ def copy(
 ) -> None:
     """Only ids pass through the driver: each target fetches its documents from the source."""
 
-    def rounds() -> Iterator[list[Call]]:
+    def rounds() -> Iterator[list[Call[Any]]]:
         size = COPY_BATCH * len(targets)
         for source in sources:
-            ids = source.write("_ids").result()
+            ids = source.write(Shard.local, LocalBackend.ids).result()
             for first in range(0, len(ids), size):
                 some = map(bytes.decode, ids[first : first + size].tolist())
                 groups = by_shard(some, len(targets), str)
-                yield [targets[n].write("copy_from", source, group) for n, group in groups.items()]
+                yield [targets[n].write(_copy_from, source, group) for n, group in groups.items()]
 
-    before = results([source.write("generation") for source in sources])
-    _run(rounds(), progress or (lambda count: None))
-    if results([source.write("generation") for source in sources]) != before:
+    before = results([source.write(Shard.generation) for source in sources])
+    _run_rounds(rounds(), progress or (lambda count: None))
+    if results([source.write(Shard.generation) for source in sources]) != before:
         raise StorageError(
             "the cluster changed while it was copied; pause writes, and reshard again"
         )
-    agreed = sources[0].read("settings").result()
-    results([target.write("adopt", agreed) for target in targets])
+    agreed = sources[0].read(Shard.settings).result()
+    results([target.write(Shard.adopt, agreed) for target in targets])
+
+
+def _copy_from(target: Shard, source: Link, ids: Sequence[str]) -> int:
+    """Runs on the target's node."""
+    target.import_exported(source.write(Shard.export, ids).result())
+    return len(ids)
 
 
 def _remove_others(links: Sequence[Link], replacement: Replacement) -> int:
@@ -110,13 +118,15 @@ def _remove_others(links: Sequence[Link], replacement: Replacement) -> int:
     for batch in replacement.given:
         for shard, ids in by_shard(batch.tolist(), len(links), bytes.decode).items():
             given[shard].append(np.array(ids))
-    calls = [link.write("remove_others", replacement.filter, given[link.number]) for link in links]
+    calls = [
+        link.write(Shard.remove_others, replacement.filter, given[link.number]) for link in links
+    ]
     return sum(results(calls))
 
 
-def _run(rounds: Iterable[list[Call]], done: Callable[[Any], object]) -> None:
+def _run_rounds(rounds: Iterable[list[Call[Any]]], done: Callable[[Any], object]) -> None:
     """A round has a batch for each shard. While one is at work, the next is read and queued."""
-    waiting: deque[Call] = deque()
+    waiting: deque[Call[Any]] = deque()
     try:
         for calls in rounds:
             waiting += calls
@@ -125,26 +135,26 @@ def _run(rounds: Iterable[list[Call]], done: Callable[[Any], object]) -> None:
         while waiting:
             done(waiting.popleft().result())
     except Exception as error:
-        if not isinstance(error, ShardAway):
-            _finish(waiting, done)
+        if not isinstance(error, ShardUnavailable):
+            _wait_for_rest(waiting, done)
         raise
     finally:
         for call in waiting:
             call.cancel()
 
 
-def _finish(waiting: deque[Call], done: Callable[[Any], object]) -> None:
+def _wait_for_rest(waiting: deque[Call[Any]], done: Callable[[Any], object]) -> None:
     """After an error, let the batches that are under way land before the caller goes on."""
     while waiting:
         try:
             done(waiting.popleft().result())
-        except ShardAway:  # each of the rest might be waited for as long
+        except ShardUnavailable:  # each of the rest might be waited for as long
             return
         except Exception:  # the first error is the one to report
             continue
 
 
-def _agree(
+def _agreed_settings(
     first: Link, agreed: Settings, wanted: Settings, model: Any, records: Sequence[Record]
 ) -> Settings:
     """Fix the recipe and the vector space for the whole cluster, before any shard needs them."""
@@ -153,7 +163,7 @@ def _agree(
     is_model_known = space.dimension if recipe.custom_model else space.probe
     with_model = bool(recipe.model and not is_model_known and not all(r.embedding for r in records))
     if agreed.choice.undecided or with_model or (own and not space.dimension):
-        agreed = first.write("claim", wanted, own, model, with_model).result()
+        agreed = first.write(Shard.decide, wanted, own, model, with_model).result()
         if agreed.recipe not in (recipe, wanted.recipe):
             report_overruled()
     return agreed

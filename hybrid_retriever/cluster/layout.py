@@ -13,6 +13,7 @@ from typing import NamedTuple, Self, TypeVar
 from filelock import FileLock, Timeout
 from xxhash import xxh3_64_intdigest
 
+from hybrid_retriever import limits
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.settings import Recipe, Settings
 from hybrid_retriever.store.folder import Folder, flush_to_disk
@@ -69,17 +70,18 @@ def creating(
     path: Path, shards: int, settings: Settings, timeout: float
 ) -> Iterator[Layout | None]:
     """Empty shards, which become a cluster when the block ends. None if there is one already."""
+    shards = limits.whole_number("shards", shards, most=MOST_SHARDS)
     if Layout.read(path):
         yield None
         return
     try:
         path.mkdir(parents=True, exist_ok=True)
-        _leftovers(path)  # before the lock leaves a file in a folder that is not ours
+        _unfinished_shards(path)  # before the lock leaves a file in a folder that is not ours
         with FileLock(path / LOCK_NAME, timeout):
             if Layout.read(path):
                 yield None
                 return
-            yield _draft(path, shards, settings, timeout)
+            yield _create_shards(path, shards, settings, timeout)
             (path / DRAFT_NAME).rename(path / FILE_NAME)
             Folder(path).sync()
     except Timeout:
@@ -88,8 +90,8 @@ def creating(
         raise StorageError(f"cannot use {path}: {error.strerror or error}") from error
 
 
-def _draft(path: Path, shards: int, settings: Settings, timeout: float) -> Layout:
-    for name in _leftovers(path):
+def _create_shards(path: Path, shards: int, settings: Settings, timeout: float) -> Layout:
+    for name in _unfinished_shards(path):
         shutil.rmtree(path / name) if (path / name).is_dir() else (path / name).unlink()
     layout = Layout(path, shards, settings.recipe, secrets.token_hex(8))
     recipe = dataclasses.asdict(layout.recipe)
@@ -103,7 +105,7 @@ def _draft(path: Path, shards: int, settings: Settings, timeout: float) -> Layou
     return layout
 
 
-def _leftovers(path: Path) -> list[str]:
+def _unfinished_shards(path: Path) -> list[str]:
     """The shards of a creation that never finished. Without its draft, they may hold real data."""
     names = set(os.listdir(path)) - {LOCK_NAME, "lost+found"}
     if FILE_NAME in names:  # another program has just finished

@@ -1,9 +1,10 @@
 """Calls to a shard's actor. One that cannot be reached is waited for, and then named."""
 
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import ray
 from ray.exceptions import (
@@ -15,24 +16,42 @@ from ray.exceptions import (
 )
 from xxhash import xxh3_64_hexdigest
 
+from hybrid_retriever.cluster.actor import RemoteShard, ShardLocked
 from hybrid_retriever.cluster.layout import Layout
-from hybrid_retriever.cluster.owner import OwnedElsewhere, OwnerActor
+from hybrid_retriever.cluster.shard import Shard
 from hybrid_retriever.errors import HybridRetrieverError, InputError, StorageError
 from hybrid_retriever.text.analyzers import AnalyzerLike
 
+R = TypeVar("R")
+
 NAMESPACE = "hybrid-retriever"
-PAUSE = 0.1  # seconds between attempts
-ASK_AFTER = 2  # seconds of silence from a write
+RETRY_PAUSE = 0.1  # seconds between attempts
+PING_INTERVAL = 2  # seconds between checks that a shard is alive, while a write runs
 
 
-class ShardAway(StorageError):
-    """A shard was waited for in vain."""
+class ShardUnavailable(StorageError):
+    """A shard did not answer within the timeout."""
 
 
 def check_connected() -> None:
     """Any call to Ray would otherwise start a cluster, with a dashboard and open ports."""
     if not ray.is_initialized():
         raise InputError("this program is not connected to a Ray cluster; call ray.init() first")
+
+
+def placement(layout: Layout, chosen: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
+    """Ray's options for each actor, and how many cores it uses if it reserves none.
+
+    Reserved CPUs would starve the Ray Dataset that feeds an ingest. Memory is reserved, as Ray
+    spreads only actors that ask for something.
+    """
+    options: dict[str, Any] = {"num_cpus": 0, "memory": 256 << 20, "scheduling_strategy": "SPREAD"}
+    gpus = int(ray.available_resources().get("GPU", 0))
+    if gpus and layout.recipe.model and not layout.recipe.custom_model:
+        # An actor cannot straddle two GPUs, and Ray counts in ten-thousandths.
+        options["num_gpus"] = 10_000 // math.ceil(layout.shards / gpus) / 10_000
+    cores = math.ceil(ray.cluster_resources().get("CPU", 1) / layout.shards)
+    return {**options, **chosen}, cores
 
 
 @dataclass
@@ -64,34 +83,36 @@ class Link:
         cluster = xxh3_64_hexdigest(self.layout.id.encode() + bytes(self.layout.path))
         name = {"name": f"{cluster}-{self.number}", "namespace": NAMESPACE, "get_if_exists": True}
         folder = self.layout.folder(self.number)
-        owner = OwnerActor.options(**{**self.options, **name})
-        self.handles.append(owner.remote(folder, self.analyzer, self.cores))
+        actor = RemoteShard.options(**{**self.options, **name})
+        self.handles.append(actor.remote(folder, self.analyzer, self.cores))
 
     def stop(self) -> None:
         if ray.is_initialized():
             ray.kill(self.actor)
 
-    def read(self, method: str, *arguments: Any) -> "Call":
-        return Call(self, "read", (method, *arguments), {})
+    def read(self, function: Callable[..., R], *arguments: Any) -> "Call[R]":
+        """Run `function(shard, *arguments)` on the shard's node."""
+        return Call(self, False, function, arguments)
 
-    def write(self, method: str, *arguments: Any, **options: Any) -> "Call":
-        """Writes run one at a time. Each must be safe to repeat."""
-        return Call(self, "write", (method, *arguments), options)
+    def write(self, function: Callable[..., R], *arguments: Any) -> "Call[R]":
+        """Like `read`, but writes run one at a time. Each must be safe to repeat."""
+        return Call(self, True, function, arguments)
 
 
-class Call:
+class Call(Generic[R]):
     """Sent at once, so that calls to several shards overlap."""
 
     def __init__(
-        self, link: Link, kind: str, arguments: tuple[Any, ...], options: dict[str, Any]
+        self, link: Link, is_write: bool, function: Callable[..., R], arguments: tuple[Any, ...]
     ) -> None:
-        self._link, self._kind, self._arguments, self._options = link, kind, arguments, options
+        self._link, self._is_write = link, is_write
+        self._function, self._arguments = function, arguments
         self._send()
 
-    def result(self) -> Any:
+    def result(self) -> R:
         link, failure = self._link, None
         # A write may take any time, so its clock starts when it first fails.
-        deadline = time.monotonic() + link.timeout if self._kind == "read" else None
+        deadline = None if self._is_write else time.monotonic() + link.timeout
         while True:
             try:
                 return self._answer(deadline)
@@ -99,23 +120,23 @@ class Call:
                 break
             except RayTaskError:  # the user's own code raised it, whatever else it is
                 raise
-            except (RayActorError, ObjectLostError, OwnedElsewhere) as error:
+            except (RayActorError, ObjectLostError, ShardLocked) as error:
                 failure = error
             if isinstance(failure, RayActorError) and failure.actor_init_failed:
                 raise StorageError(f"{link} cannot start on its node: {failure}") from None
             deadline = deadline or time.monotonic() + link.timeout
-            if time.monotonic() + PAUSE >= deadline:
+            if time.monotonic() + RETRY_PAUSE >= deadline:
                 break
-            time.sleep(PAUSE)
+            time.sleep(RETRY_PAUSE)
             # Ray restarts a crashed actor, but not one whose creator has closed or exited.
             if isinstance(failure, ActorDiedError) and link.handles:
                 link.attach()
             self._send()
         self.cancel()
         cause = "look in `ray status` for a lost node or too few resources, or raise timeout="
-        if isinstance(failure, OwnedElsewhere):
+        if isinstance(failure, ShardLocked):
             cause = str(failure)
-        raise ShardAway(f"{link} has been away for {link.timeout:g} s; {cause}") from failure
+        raise ShardUnavailable(f"{link} has been away for {link.timeout:g} s; {cause}") from failure
 
     def cancel(self) -> None:
         """So that it does not run long after, when its shard is back."""
@@ -124,17 +145,18 @@ class Call:
 
     def _send(self) -> None:
         check_connected()
-        method = getattr(self._link.actor, self._kind)
-        self._reference = method.remote(*self._arguments, **self._options)
+        method = self._link.actor.write if self._is_write else self._link.actor.read
+        self._reference = method.remote(self._function, self._arguments)
 
-    def _answer(self, deadline: float | None) -> Any:
-        if self._kind == "read" and deadline:
-            answer = ray.get(self._reference, timeout=max(deadline - time.monotonic(), PAUSE))
+    def _answer(self, deadline: float | None) -> R:
+        answer: R
+        if deadline and not self._is_write:
+            answer = ray.get(self._reference, timeout=max(deadline - time.monotonic(), RETRY_PAUSE))
         else:
-            while not ray.wait([self._reference], timeout=ASK_AFTER)[0]:
+            while not ray.wait([self._reference], timeout=PING_INTERVAL)[0]:
                 try:
-                    self._link.read("settings").result()  # is it at work, or gone?
-                except ShardAway:
+                    self._link.read(Shard.settings).result()  # is it at work, or gone?
+                except ShardUnavailable:
                     self.cancel()
                     raise
             answer = ray.get(self._reference)
@@ -143,10 +165,10 @@ class Call:
         return answer
 
 
-def results(calls: Sequence[Call]) -> list[Any]:
+def results(calls: Sequence[Call[R]]) -> list[R]:
     try:
         return [call.result() for call in calls]
-    except ShardAway:
+    except ShardUnavailable:
         for call in calls:
             call.cancel()
         raise

@@ -1,22 +1,23 @@
-"""One shard: an ordinary index, with the few calls that a cluster needs beside."""
+"""One shard: a `LocalBackend`, with the few calls that a cluster needs beside."""
 
 import dataclasses
 import pickle
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 
+from hybrid_retriever.backend import LocalBackend
 from hybrid_retriever.cluster.layout import ShardStore
 from hybrid_retriever.documents import AddResult, Array
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.models.encoders import Embedder
 from hybrid_retriever.models.signature import PROBE
-from hybrid_retriever.retriever import HybridRetriever
+from hybrid_retriever.options import TIMEOUT
 from hybrid_retriever.search.view import View
 from hybrid_retriever.settings import Recipe, Settings, Space
 from hybrid_retriever.store.records import Record
@@ -26,18 +27,17 @@ from hybrid_retriever.write import catching_up, merging, writing
 from hybrid_retriever.write.replacing import not_given
 from hybrid_retriever.write.staging import Staging
 
-if TYPE_CHECKING:
-    from hybrid_retriever.cluster.link import Link
+R = TypeVar("R")
 
 ABANDONED_AFTER = 600  # seconds; then a view is dropped, in case its driver has died
 
 
 class ViewLost(StorageError):
-    """The rows that a search has found so far no longer mean anything."""
+    """The shard no longer has the view that a read pinned, so the read must start again."""
 
 
-class Pinned(NamedTuple):
-    """What a search knows of a shard from the start."""
+class ViewSummary(NamedTuple):
+    """What a shard answers when a read pins its view."""
 
     settings: Settings | None
     documents: int
@@ -52,17 +52,19 @@ def reserved(resource: str) -> float:
     return float(context.get_assigned_resources().get(resource, 0))
 
 
-class Shard(HybridRetriever):
-    _store_class = ShardStore
-
+class Shard:
     def __init__(self, folder: Path, analyzer: AnalyzerLike | None) -> None:
+        self._store = ShardStore(folder, analyzer, TIMEOUT)
         # Never created here: a folder that is lost or not mounted must not pass for an empty one.
-        options: dict[str, Any] = {"analyzer": analyzer} if analyzer else {}
-        super().__init__(folder, create=False, **options)
+        self._backend = LocalBackend(self._store, {"analyzer": analyzer} if analyzer else {})
         self._views: dict[bytes, tuple[View, float]] = {}
         self._model: Any = None
         self.publish()
-        self._embedder = self._embedder_for(self.settings().recipe)
+        self._embedder = self._backend.embedder_for(self.settings().recipe)
+
+    def local(self, method: Callable[..., R], *arguments: Any) -> R:
+        """Run a method of `LocalBackend`."""
+        return method(self._backend, *arguments)
 
     def publish(self) -> None:
         """After a write. No one else commits, so searches need never wait for SQLite's journal."""
@@ -75,18 +77,18 @@ class Shard(HybridRetriever):
         phrases: Sequence[str],
         finished: Sequence[bytes],
         with_settings: bool,
-    ) -> Pinned:
+    ) -> ViewSummary:
         """Keep the present state for the search `token`, and let go of those that are over."""
         now = time.monotonic()
         stale = [key for key, (_, at) in self._views.copy().items() if now - at > ABANDONED_AFTER]
         for key in (*finished, *stale):
             self._views.pop(key, None)
-        view = self._corpus(filter, phrases)
-        self._views[token] = view, now
+        # A message that was sent twice must not move a read to another state.
+        view, _ = self._views.setdefault(token, (View(self._published, filter, phrases), now))
         settings = view.settings if with_settings else None
-        return Pinned(settings, view.documents, view.passages, view.foreign, view.pending)
+        return ViewSummary(settings, view.documents, view.passages, view.foreign, view.pending)
 
-    def look(self, token: bytes, call: bytes) -> Any:
+    def read_view(self, token: bytes, call: bytes) -> Any:
         """Run a function on a pinned view."""
         if not (pinned := self._views.get(token)):
             raise ViewLost(f"{self._store.path} restarted in the middle of a search; search again")
@@ -103,7 +105,7 @@ class Shard(HybridRetriever):
     def gpus(self) -> float:
         return reserved("GPU")
 
-    def claim(
+    def decide(
         self, wanted: Settings, dimension: int | None, model: Any, with_model: bool
     ) -> Settings:
         """The recipe and space for all shards. Asked of the first, so only one writer decides."""
@@ -125,8 +127,7 @@ class Shard(HybridRetriever):
         if (space.dimension and not own.space.dimension) or (space.probe and not own.space.probe):
             settings = dataclasses.replace(settings, space=space)
         if settings != own:
-            with self._store.writing(), self._store.committing() as changes:
-                changes.put_settings(settings)
+            self._backend.update_settings(lambda _: settings)
             self.publish()
 
     def add_batch(
@@ -134,12 +135,12 @@ class Shard(HybridRetriever):
     ) -> AddResult:
         self.adopt(agreed)  # from here on, the index itself refuses other vectors
         embedder_for, documents = partial(self._embedder_from, model), map(Record.document, records)
-        return writing.add(self._store, embedder_for, self._chooser, documents, None, wait)
+        return writing.add(self._store, embedder_for, self._backend.chooser, documents, None, wait)
 
     def remove_others(self, filter: Filter | None, given: Sequence[Array]) -> int:
-        return self._delete(not_given(self._store.snapshot(), filter, given), None)
+        return self._backend.delete(not_given(self._store.snapshot(), filter, given), None)
 
-    def embed_some(self, model: Any, size: int) -> tuple[int, int]:
+    def catch_up_step(self, model: Any, size: int) -> tuple[int, int]:
         """One step of catching up: how many passages it finished, and the next size, or else 0."""
         store, pending = self._store, self._store.snapshot().pending
         size = catching_up.step(store, partial(self._embedder_from, model), None, size)
@@ -154,21 +155,17 @@ class Shard(HybridRetriever):
         entries = [part.segment.entry(number) for part in parts for number in part.find(ids)]
         return [(self._store.catalogue.get(entry.id), entry) for entry in entries]
 
-    def copy_from(self, source: "Link", ids: Sequence[str]) -> int:
-        """Take documents from another cluster's shard, with their passages and vectors."""
-        here = self._store.catalogue.digests(ids)  # the call may be a repeat
-        if exported := source.write("export", [id for id in ids if id not in here]).result():
-            records, entries = zip(*exported, strict=True)
-            store = self._store
+    def import_exported(self, exported: Sequence[tuple[Any, Entry]]) -> None:
+        """Store another shard's documents, with their passages and vectors."""
+        store = self._store
+        here = store.catalogue.digests([entry.id for _, entry in exported])  # if this is a repeat
+        if new := [(record, entry) for record, entry in exported if entry.id not in here]:
+            records, entries = zip(*new, strict=True)
             with store.writing() as now, Staging(store.path, now.analyzer) as staging:
                 staging.add_entries(entries)
                 with store.committing(staging.seal()) as changes:
                     changes.put_documents(records)
                 merging.tidy(store)
-        return len(ids)
-
-    def _corpus(self, filter: Filter | None = None, phrases: Sequence[str] = ()) -> View:
-        return View(self._published, filter, phrases)
 
     def _embedder_from(self, model: Any, recipe: Recipe) -> Embedder:
         """Each write names its model, as the drivers that share a shard may each hold their own."""

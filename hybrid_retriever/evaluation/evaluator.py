@@ -26,7 +26,7 @@ from hybrid_retriever.evaluation.metrics import (
     is_of_answers,
 )
 from hybrid_retriever.evaluation.report import Report, Table, p_text
-from hybrid_retriever.scope import Searchable
+from hybrid_retriever.reader import Reader
 from hybrid_retriever.search.request import SearchOptions
 
 QUERY_WIDTH = 48
@@ -174,7 +174,7 @@ def _named(loss: Loss) -> str:
 
 
 def evaluate(
-    retriever: Searchable,
+    retriever: Reader,
     queries: Queries,
     qrels: Qrels,
     k: int = 10,

@@ -9,7 +9,7 @@ from hybrid_retriever.documents import Array, Hit, Vector
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation.answers import AnswerJudge, Extent, Misquote, Quote
 from hybrid_retriever.evaluation.metrics import Judge, Metric, is_of_answers
-from hybrid_retriever.scope import Searchable, checked
+from hybrid_retriever.reader import Reader, checked
 from hybrid_retriever.search.pending import REMEDIES
 from hybrid_retriever.store.records import check_id
 
@@ -59,7 +59,7 @@ class Caveats(NamedTuple):
 class Labelled:
     """The queries that have labels, in the order given, embedded once."""
 
-    def __init__(self, retriever: Searchable, queries: Queries, qrels: Qrels, k: int) -> None:
+    def __init__(self, retriever: Reader, queries: Queries, qrels: Qrels, k: int) -> None:
         texts, labels = _by_id(queries, qrels)
         self.retriever = checked(retriever)
         self._rows = [row for row, id in enumerate(texts) if labels.get(id)]

@@ -18,8 +18,8 @@ from hybrid_retriever.evaluation.metrics import TITLES, Comparison, Metric, choo
 from hybrid_retriever.evaluation.report import Report, Table, p_text
 from hybrid_retriever.evaluation.sampling import sample_documents
 from hybrid_retriever.models.encoders import SHORT_NAMES, ModelLike, describe
+from hybrid_retriever.reader import Reader, within
 from hybrid_retriever.retriever import HybridRetriever
-from hybrid_retriever.scope import Searchable, within
 
 SAMPLE_CHARACTERS = 3_000_000  # a few minutes for a small model on two cores
 CONTEXT_TOKENS = 500  # tight, as in a roomy context every model finds nearly all
@@ -105,7 +105,7 @@ class ModelComparison(Report):
 
 
 def compare_models(
-    retriever: Searchable,
+    retriever: Reader,
     queries: Queries,
     qrels: Qrels,
     models: Sequence[ModelLike],
@@ -170,7 +170,7 @@ def compare_models(
     )
 
 
-def _options_by_name(retriever: Searchable, models: Any) -> dict[str, dict[str, Any]]:
+def _options_by_name(retriever: Reader, models: Any) -> dict[str, dict[str, Any]]:
     """What builds each model's index. Another model's prompts stay behind, as in `reindex`."""
     if not isinstance(models, list | tuple):
         raise InputError('models must be a list, such as ["fast", "english"]')

@@ -18,7 +18,7 @@ from hybrid_retriever.evaluation.label_files import MODEL_LABELLED, PathLike, gu
 from hybrid_retriever.evaluation.report import Report, Table
 from hybrid_retriever.evaluation.sampling import Sampled, sample_passages
 from hybrid_retriever.models import endpoint
-from hybrid_retriever.scope import Searchable, within
+from hybrid_retriever.reader import Reader, within
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.display import CONTROL
 
@@ -92,7 +92,7 @@ class QuestionFile(Report):
 
 
 def write_questions(
-    retriever: Searchable,
+    retriever: Reader,
     path: PathLike,
     llm: LanguageModel | str,
     count: int = 100,

@@ -10,7 +10,7 @@ import regex
 from xxhash import xxh3_64_intdigest
 
 from hybrid_retriever.documents import Document
-from hybrid_retriever.scope import Searchable
+from hybrid_retriever.reader import Reader
 from hybrid_retriever.text.chunking import Chunker, caption
 from hybrid_retriever.text.tokens import estimate_tokens
 
@@ -28,7 +28,7 @@ class Sampled(NamedTuple):
     text: str  # on one line
 
 
-def sample_passages(retriever: Searchable, count: int, seed: int) -> list[Sampled]:
+def sample_passages(retriever: Reader, count: int, seed: int) -> list[Sampled]:
     """One from each document, then a second, and so on. A larger sample begins with a smaller."""
     seen: set[str] = set()
     each_documents = (
@@ -38,9 +38,7 @@ def sample_passages(retriever: Searchable, count: int, seed: int) -> list[Sample
     return list(islice(filter(None, chain.from_iterable(rounds)), count))
 
 
-def sample_documents(
-    retriever: Searchable, kept: Collection[str], characters: int
-) -> list[Document]:
+def sample_documents(retriever: Reader, kept: Collection[str], characters: int) -> list[Document]:
     """Those in `kept`, and others until they have so many `characters` too."""
     documents = list(filter(None, map(retriever.get, kept)))
     for document in _shuffled(retriever, seed=0):
@@ -52,7 +50,7 @@ def sample_documents(
     return documents
 
 
-def _shuffled(retriever: Searchable, seed: int) -> Iterator[Document]:
+def _shuffled(retriever: Reader, seed: int) -> Iterator[Document]:
     """By a hash, so that adding a document leaves the others in their order."""
     ids = sorted(retriever.ids(), key=lambda id: xxh3_64_intdigest(id.encode(), seed))
     return filter(None, map(retriever.get, ids))

@@ -29,7 +29,7 @@ from hybrid_retriever.evaluation.metrics import (
 )
 from hybrid_retriever.evaluation.report import Report, Table, p_text
 from hybrid_retriever.fusion import ranks_of, share
-from hybrid_retriever.scope import Searchable
+from hybrid_retriever.reader import Reader
 from hybrid_retriever.settings import Ranking, RankingOptions
 
 K1 = (0.4, 0.8, 1.2, 2.0, 4.0)
@@ -281,7 +281,7 @@ class Tuning(Report):
 
 
 def tune(
-    retriever: Searchable,
+    retriever: Reader,
     queries: Queries,
     qrels: Qrels,
     k: int = 10,

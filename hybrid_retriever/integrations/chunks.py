@@ -9,21 +9,20 @@ from typing import Any
 import numpy as np
 
 from hybrid_retriever import limits
-from hybrid_retriever.base import Retriever
 from hybrid_retriever.documents import Document, Hit, Vector
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.metadata.notes import CHUNK, notes_of
 from hybrid_retriever.options import IndexOptions
+from hybrid_retriever.reader import Reader
 from hybrid_retriever.retriever import HybridRetriever
-from hybrid_retriever.scope import Searchable
 
 ATTEMPTS = 3  # at a search whose winners are rewritten before they can be read
 
 Trail = list[str | int]  # the keys and positions that lead to a value in metadata
 
 
-def writable(retriever: Searchable) -> Retriever:
-    if not isinstance(retriever, Retriever):
+def writable(retriever: Reader) -> HybridRetriever:
+    if not isinstance(retriever, HybridRetriever):
         raise InputError("a scope is read-only; write through an adapter of the whole index")
     return retriever
 
@@ -71,7 +70,7 @@ def fields(metadata: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def with_vectors(
-    index: Retriever,
+    index: HybridRetriever,
     stored: Sequence[Document],
     vectors: Sequence[Vector | None],
     texts: Sequence[str],
@@ -88,7 +87,7 @@ def with_vectors(
     return [replace(chunk, embedding=vector) for chunk, vector in zip(stored, vectors, strict=True)]
 
 
-def find(retriever: Searchable, query: str, k: int, **options: Any) -> list[Hit]:
+def find(retriever: Reader, query: str, k: int, **options: Any) -> list[Hit]:
     """`search`, but a chunk comes once and whole. Other documents come as passages."""
     k = limits.whole_number("k", k, least=0)
     for _ in range(ATTEMPTS):
@@ -117,7 +116,7 @@ def origin(hit: Hit, page_key: str) -> dict[str, Any]:
     return {key: value for key, value in known.items() if value}
 
 
-def _best(retriever: Searchable, query: str, k: int, options: Mapping[str, Any]) -> list[Hit]:
+def _best(retriever: Reader, query: str, k: int, options: Mapping[str, Any]) -> list[Hit]:
     """Chunks rank best as documents, but a long file must be free to give several passages."""
     search = retriever.search
     # A keyword hit shows what the index is likely to hold, without embedding the query twice.
@@ -142,7 +141,7 @@ def _are_chunks(hits: Sequence[Hit]) -> bool:
     return all(notes_of(hit.metadata) for hit in hits)
 
 
-def _make_whole(retriever: Searchable, hit: Hit) -> bool:
+def _make_whole(retriever: Reader, hit: Hit) -> bool:
     """False if the chunk changed since the search, so that it may now be outside the filter."""
     notes = notes_of(hit.metadata)
     if notes is None or (hit.start, hit.end) == (0, notes["length"]):

@@ -7,6 +7,7 @@ import warnings
 from datetime import datetime
 from typing import Any
 
+from hybrid_retriever.backend import LocalBackend
 from hybrid_retriever.documents import Document as Stored
 from hybrid_retriever.documents import Hit
 from hybrid_retriever.errors import InputError, needs_extra
@@ -28,8 +29,8 @@ from hybrid_retriever.integrations.conditions import (
 )
 from hybrid_retriever.metadata.notes import CHUNK, unpack
 from hybrid_retriever.parallel import in_thread
+from hybrid_retriever.reader import Reader, checked, within
 from hybrid_retriever.retriever import HybridRetriever
-from hybrid_retriever.scope import Searchable, checked, within
 from hybrid_retriever.settings import RankingOptions
 
 # Haystack reads this once, as it is first imported. If that happens here, it must not report.
@@ -60,7 +61,7 @@ class HaystackRetriever:
 
     def __init__(
         self,
-        retriever: Searchable | str | os.PathLike[str],
+        retriever: Reader | str | os.PathLike[str],
         filters: dict[str, Any] | None = None,
         top_k: int = 10,
         filter_policy: FilterPolicy | str | None = None,
@@ -110,7 +111,7 @@ class HaystackWriter:
 
     def __init__(
         self,
-        retriever: Searchable | str | os.PathLike[str],
+        retriever: Reader | str | os.PathLike[str],
         policy: DuplicatePolicy | str = DuplicatePolicy.NONE,
     ) -> None:
         self.retriever = chunks.writable(_opened(retriever))
@@ -150,18 +151,18 @@ class HaystackWriter:
         return default_to_dict(self, retriever=path, policy=self.policy.value)
 
 
-def _opened(retriever: Searchable | str | os.PathLike[str]) -> Searchable:
+def _opened(retriever: Reader | str | os.PathLike[str]) -> Reader:
     if isinstance(retriever, str | os.PathLike):
         return HybridRetriever(retriever, create=False)
     return checked(retriever)
 
 
-def _location(retriever: Searchable) -> tuple[str, dict[str, Any]]:
+def _location(retriever: Reader) -> tuple[str, dict[str, Any]]:
     """The index's path, and the ranking options that this object was opened with."""
     cure = "a pipeline can be saved only with a HybridRetriever that opens by its path alone"
-    if not isinstance(retriever, HybridRetriever):
+    if not (isinstance(retriever, HybridRetriever) and isinstance(retriever.backend, LocalBackend)):
         raise SerializationError(f"{cure}, not with a {type(retriever).__name__}")
-    path, options = retriever.reopening()
+    path, options = retriever.local.reopening()
     if path is None:
         raise SerializationError(f"{cure}, and this one lives in memory")
     if objects := options.keys() & {"model", "analyzer"}:

@@ -21,7 +21,7 @@ from hybrid_retriever.integrations.langchain_models import LangChainEncoder as L
 from hybrid_retriever.integrations.langchain_models import name_of
 from hybrid_retriever.metadata.notes import unpack
 from hybrid_retriever.parallel import in_thread
-from hybrid_retriever.scope import Searchable, checked, within
+from hybrid_retriever.reader import Reader, checked, within
 from hybrid_retriever.store.records import to_record
 
 with needs_extra("langchain"):
@@ -40,7 +40,7 @@ TextsWithVectors: TypeAlias = Iterable[tuple[str, Vector]]
 class _Writable(ABC):
     """The ways in, which the retriever and the vector store share."""
 
-    retriever: Searchable
+    retriever: Reader
 
     @classmethod
     @abstractmethod
@@ -137,7 +137,7 @@ class LangChainRetriever(_Writable, BaseRetriever):
 
     model_config = ConfigDict(extra="forbid")  # a misspelt filter must not go unnoticed
 
-    retriever: Searchable
+    retriever: Reader
     k: int = 4
     filter: Any = None
     search_kwargs: dict[str, Any] = Field(default_factory=dict)

@@ -25,7 +25,7 @@ from hybrid_retriever.integrations.conditions import (
 )
 from hybrid_retriever.metadata.notes import CHUNK, unpack
 from hybrid_retriever.parallel import in_thread
-from hybrid_retriever.scope import Searchable, checked, within
+from hybrid_retriever.reader import Reader, checked, within
 from hybrid_retriever.store.records import check_id
 
 with needs_extra("llama-index"):
@@ -53,7 +53,7 @@ class LlamaIndexRetriever(BaseRetriever):
 
     def __init__(
         self,
-        retriever: Searchable,
+        retriever: Reader,
         similarity_top_k: int = DEFAULT_SIMILARITY_TOP_K,
         filters: MetadataFilters | None = None,
         search_kwargs: Mapping[str, Any] | None = None,

@@ -11,7 +11,7 @@ from hybrid_retriever.calls import Mode
 from hybrid_retriever.errors import HybridRetrieverError, InputError, needs_extra
 from hybrid_retriever.filters.language import OPERATORS
 from hybrid_retriever.integrations.serving import checked_scope, unknown_keys
-from hybrid_retriever.scope import Searchable
+from hybrid_retriever.reader import Reader
 
 with needs_extra("mcp"):
     from mcp.server.mcpserver import Context, MCPServer
@@ -62,7 +62,7 @@ CallFilter = Annotated[
 ]
 
 
-def mcp_server(retriever: Searchable, filter: Mapping[str, Any] | None = None) -> MCPServer:
+def mcp_server(retriever: Reader, filter: Mapping[str, Any] | None = None) -> MCPServer:
     """A server that shows only the documents within `filter`. `run()` serves it over stdio."""
     reader = retriever if filter is None else checked_scope(retriever, filter)
     return ToolServer(
@@ -75,7 +75,7 @@ class ToolServer(MCPServer):
 
     def __init__(
         self,
-        reader_for: Callable[[Context], Searchable],
+        reader_for: Callable[[Context], Reader],
         public_errors: type[HybridRetrieverError],
         lifespan: Any = None,
     ) -> None:
@@ -111,7 +111,7 @@ class ToolServer(MCPServer):
 class _Tools:
     """The docstrings of its methods are written for the model that calls them."""
 
-    def __init__(self, reader_for: Callable[[Context], Searchable]) -> None:
+    def __init__(self, reader_for: Callable[[Context], Reader]) -> None:
         self._reader_for = reader_for
 
     def search(
@@ -195,7 +195,7 @@ async def _guard_stdout(server: MCPServer) -> AsyncIterator[None]:
         yield
 
 
-def _remarks(reader: Searchable, filter: Mapping[str, Any] | None) -> dict[str, Any]:
+def _remarks(reader: Reader, filter: Mapping[str, Any] | None) -> dict[str, Any]:
     """Take them before a search, which may see fewer passages pending."""
     keys = ", ".join(f"{key!r:.60}" for key in unknown_keys(reader, filter))
     warning = f"no document has the metadata key {keys}; `describe` lists the keys" if keys else ""

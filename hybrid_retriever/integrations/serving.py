@@ -6,14 +6,14 @@ from typing import Any
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.language import Filter, Group, negated_keys, parse_filter
-from hybrid_retriever.scope import Searchable
+from hybrid_retriever.reader import Reader
 
 log = logging.getLogger(__name__)
 
 MOST_TESTS = 100  # in a filter
 
 
-def checked_scope(retriever: Searchable, filter: Mapping[str, Any]) -> Searchable:
+def checked_scope(retriever: Reader, filter: Mapping[str, Any]) -> Reader:
     """A scope to serve. A key that no document has is refused where a misspelling would leak."""
     scope = retriever.scoped(filter)
     for key in sorted(negated_keys(parse_filter(filter))):
@@ -27,7 +27,7 @@ def checked_scope(retriever: Searchable, filter: Mapping[str, Any]) -> Searchabl
     return scope
 
 
-def unknown_keys(reader: Searchable, filter: Mapping[str, Any] | None) -> list[str]:
+def unknown_keys(reader: Reader, filter: Mapping[str, Any] | None) -> list[str]:
     """The keys of a caller's filter that no document has. Too long a filter is refused."""
     if not filter:
         return []

@@ -1,8 +1,8 @@
 """What a search needs of an index. One snapshot provides it, and so can a set of shards."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 from hybrid_retriever.documents import Array, Hit
 from hybrid_retriever.filters.survey import Survey
@@ -13,6 +13,8 @@ from hybrid_retriever.sparse.query import KeywordQuery
 from hybrid_retriever.sparse.vocabulary import WordPattern
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.text.analyzers import Analyzer
+
+R = TypeVar("R")
 
 
 class Corpus(Protocol):
@@ -32,6 +34,8 @@ class Corpus(Protocol):
 
     @property
     def pending(self) -> int: ...
+
+    def map_views(self, function: Callable[..., R], *arguments: Any) -> list[R]: ...
 
     def ids(self) -> list[Array]: ...
 

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import count, repeat
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from hybrid_retriever.sparse.scoring import best_rows, sum_totals
 from hybrid_retriever.sparse.vocabulary import WordPattern
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.store.snapshot import Snapshot
+
+R = TypeVar("R")
 
 PART = 1 << 32  # a row's id in a ranked list is its part's number times this, plus the row
 
@@ -98,6 +100,10 @@ class View:
     def pending(self) -> int:
         """How many passages wait for their vectors."""
         return sum(part.pending for part in self._parts)
+
+    def map_views(self, function: Callable[..., R], *arguments: Any) -> list[R]:
+        """`function(view, *arguments)` for each shard. It must be defined at a module's top."""
+        return [function(self, *arguments)]
 
     def ids(self) -> list[Array]:
         """Those inside the filter, as sorted runs of bytes."""

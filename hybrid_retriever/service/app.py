@@ -16,14 +16,14 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from hybrid_retriever.base import Retriever
+from hybrid_retriever.backend import LocalBackend
 from hybrid_retriever.errors import InputError, ModelError, StorageError
 from hybrid_retriever.integrations.mcp import ToolServer
 from hybrid_retriever.integrations.serving import unknown_keys
 from hybrid_retriever.parallel import cores
 from hybrid_retriever.plain import plain
+from hybrid_retriever.reader import Reader
 from hybrid_retriever.retriever import HybridRetriever
-from hybrid_retriever.scope import Searchable
 from hybrid_retriever.service import schemas
 from hybrid_retriever.service.metrics import ServiceMetrics
 from hybrid_retriever.service.middleware import RequestChecks, error_response
@@ -42,7 +42,7 @@ REFUSALS: dict[int | str, dict[str, Any]] = {
 
 
 def service_app(
-    retriever: Retriever,
+    retriever: HybridRetriever,
     callers: Callers,
     hosts: Collection[str] | None,
     reranker: Any,
@@ -95,7 +95,7 @@ def service_app(
 class _Routes:
     """The docstrings of its public methods go into the schema."""
 
-    def __init__(self, retriever: Retriever, reranker: Any, metrics: ServiceMetrics) -> None:
+    def __init__(self, retriever: HybridRetriever, reranker: Any, metrics: ServiceMetrics) -> None:
         self._whole = retriever
         self._reranker = reranker
         self._metrics = metrics
@@ -162,11 +162,11 @@ class _Routes:
         return Response(content, media_type=CONTENT_TYPE_LATEST)
 
     def _refuse_synced(self, ids: Iterable[str]) -> None:
-        if isinstance(self._whole, HybridRetriever):  # a cluster has no sources
+        if isinstance(self._whole.backend, LocalBackend):  # a cluster has no sources
             Ledger(self._whole.catalogue()).refuse_synced(ids)
 
     async def _ask(
-        self, reader: Searchable, body: Mapping[str, Any], call: Callable[..., Any]
+        self, reader: Reader, body: Mapping[str, Any], call: Callable[..., Any]
     ) -> Response:
         if body.get("rerank"):
             if not self._reranker:
@@ -185,15 +185,15 @@ class _Routes:
         return await asyncio.to_thread(work)
 
 
-def _threads_for(retriever: Retriever) -> int:
+def _threads_for(retriever: HybridRetriever) -> int:
     """More threads than can compute add nothing, and starve a sync of its turns at the GIL."""
     runtime = retriever.info().get("runtime", "a cluster")
     computes_here = runtime is None or runtime.lower().startswith(("onnx", "sentence-transformers"))
     return cores() + 1 if computes_here else WAITING_THREADS
 
 
-def _reader(request: Any) -> Searchable:
-    reader: Searchable = request.state.caller.reader
+def _reader(request: Any) -> Reader:
+    reader: Reader = request.state.caller.reader
     return reader
 
 

@@ -12,7 +12,7 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from hybrid_retriever import limits
-from hybrid_retriever.base import Retriever
+from hybrid_retriever.backend import LocalBackend
 from hybrid_retriever.dense.scan import SCANS_UNSKETCHED
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.retriever import HybridRetriever
@@ -28,7 +28,7 @@ HEADER_BYTES = 65_536
 
 
 def serve(
-    retriever: Retriever,
+    retriever: HybridRetriever,
     *,
     host: str = "127.0.0.1",
     port: int = 8000,
@@ -67,8 +67,8 @@ def serve(
         listener = stack.enter_context(socket.create_server(address, family=family))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         if sync_every is not None:
-            if not isinstance(retriever, HybridRetriever):
-                raise InputError("only a HybridRetriever has sources to keep in sync")
+            if not isinstance(retriever.backend, LocalBackend):
+                raise InputError("a cluster has no sources to keep in sync")
             seconds = limits.number("sync_every", sync_every, least=0.1)
             stack.enter_context(kept_in_sync(retriever, seconds, metrics))
         name = f"[{host}]" if ":" in host else host
@@ -104,7 +104,7 @@ def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
     return family, address
 
 
-def _warm_up(retriever: Retriever, rerank: Any) -> None:
+def _warm_up(retriever: HybridRetriever, rerank: Any) -> None:
     """Load the models, the kernels and the dictionary, with words that are sure to have hits."""
     documents = filter(None, map(retriever.get, islice(retriever.ids(), 10)))
     text = max((each.text[:200] for each in documents), key=len, default="")

@@ -6,10 +6,10 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from hybrid_retriever.base import Retriever
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.integrations.serving import checked_scope
-from hybrid_retriever.scope import Searchable
+from hybrid_retriever.reader import Reader
+from hybrid_retriever.retriever import HybridRetriever
 
 SHORTEST_TOKEN = 16
 TOKEN = re.compile(rf"[!-~]{{{SHORTEST_TOKEN},}}")
@@ -17,7 +17,7 @@ KEYS = ("token", "scope", "write")
 
 
 class Caller(NamedTuple):
-    reader: Searchable
+    reader: Reader
     is_scoped: bool = False
     may_write: bool = False
 
@@ -25,7 +25,7 @@ class Caller(NamedTuple):
 class Callers:
     """`tokens` is the JSON of a tokens file. With None, anyone is a caller who sees everything."""
 
-    def __init__(self, retriever: Retriever, tokens: str | None, writable: bool) -> None:
+    def __init__(self, retriever: HybridRetriever, tokens: str | None, writable: bool) -> None:
         self._anyone = Caller(retriever, may_write=writable) if tokens is None else None
         self._by_digest: dict[bytes, Caller] = {}
         for number, entry in enumerate([] if tokens is None else _entries(tokens), 1):
@@ -51,7 +51,7 @@ class Callers:
         ]
         return found[0] if found and scheme.lower() == "bearer" else None
 
-    def _enrol(self, retriever: Retriever, entry: dict[str, Any], writable: bool) -> None:
+    def _enrol(self, retriever: HybridRetriever, entry: dict[str, Any], writable: bool) -> None:
         if unknown := entry.keys() - KEYS:
             key = min(unknown)
             shown = f" {key!r}" if len(key) < SHORTEST_TOKEN else ""  # it may be a misplaced token

@@ -130,7 +130,7 @@ def refusal(cluster):
 
 
 def actors(cluster):
-    return [ray._private.state.actors(link.actor._actor_id.hex()) for link in cluster._links]
+    return [ray._private.state.actors(link.actor._actor_id.hex()) for link in cluster.backend.links]
 
 
 def kill(cluster, shard):
@@ -340,7 +340,9 @@ def test_a_search_reads_one_state_while_shards_change(three, single):
 def test_finished_searches_leave_no_views_behind(ingesting):
     for _ in range(20):
         ingesting.search("line")
-    views = ingesting._links[0].actor.__ray_call__.remote(lambda owner: len(owner._shard._views))
+    views = ingesting.backend.links[0].actor.__ray_call__.remote(
+        lambda owner: len(owner._shard._views)
+    )
     assert ray.get(views) <= 2
 
 
@@ -502,7 +504,7 @@ def test_a_real_model_on_a_gpu_node_that_is_lost_and_replaced(nodes, minilm, tmp
         assert cluster.search("kitten")[0].text == texts[0]
 
         hasty = ClusterRetriever(tmp_path, timeout=3)
-        assert hasty._links[0].options["num_gpus"] == 0.5  # in case it has to start them again
+        assert hasty.backend.links[0].options["num_gpus"] == 0.5  # for a restart
         nodes.remove_node(node, allow_graceful=False)
         until(lambda: all(actor["State"] != "ALIVE" for actor in actors(cluster)))
         started = time.monotonic()

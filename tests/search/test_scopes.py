@@ -86,11 +86,11 @@ def test_a_scope_follows_writes_even_within_a_get(monkeypatch):
     whole.configure(k1=1)
     assert (scope.get("x").text, scope.ranking.k1) == ("open", 1)
 
-    def moved_first(id, get=whole.get):
+    def moved_first(id, get=whole.backend.get):
         whole.add({"id": "x", "text": "secret", "metadata": {"tenant": "b"}})
         return get(id)
 
-    monkeypatch.setattr(whole, "get", moved_first)
+    monkeypatch.setattr(whole.backend, "get", moved_first)
     assert scope.get("x") is None
 
 

@@ -49,7 +49,7 @@ def segment(tmp_path, monkeypatch):
     with HybridRetriever(tmp_path, model=None) as retriever:
         retriever.add(documents())
         retriever.delete("3")
-        [part] = retriever._store.snapshot().parts
+        [part] = retriever.local.store.snapshot().parts
     return tmp_path / part.file.name, part.file.layout
 
 
@@ -92,5 +92,5 @@ def test_a_flip_in_any_array_gives_the_right_result_or_an_error(tmp_path, segmen
 def test_only_what_is_used_is_read(tmp_path, segment):
     with HybridRetriever(tmp_path) as retriever:
         assert retriever.search("worda", mode="sparse")
-        [part] = retriever._store.snapshot().parts
+        [part] = retriever.local.store.snapshot().parts
         assert part.segment.arrays._is_verified.mean() < 0.2

@@ -150,7 +150,7 @@ def test_a_second_writer_times_out_while_searches_go_on(retriever, tmp_path):
 @on_disk
 def test_a_writer_in_another_process_waits_its_turn(retriever, tmp_path):
     with workers() as pool:
-        with retriever._store.writing():
+        with retriever.local.store.writing():
             with pytest.raises(StorageError, match=r"another writer .* 0\.05 s"):
                 call(pool, write_version, opened(tmp_path, timeout=0.05), 1)
             waiting = pool.apply_async(write_version, (retriever, 2))

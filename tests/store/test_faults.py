@@ -136,7 +136,7 @@ def test_a_fault_at_any_point_leaves_one_state_whole(tmp_path, operation, fault,
         if retriever is None:
             path = tmp_path / str(len(injector.tried)) if on_disk else None
             retriever = filled(path)
-        generation = retriever._store.snapshot().generation
+        generation = retriever.local.store.snapshot().generation
         raised = injector.run(lambda: OPERATIONS[operation](retriever))  # noqa: B023
         found = state(retriever)
         allowed = {None: [new], StorageError: [old], KeyboardInterrupt: [old, new]}[raised]
@@ -144,7 +144,7 @@ def test_a_fault_at_any_point_leaves_one_state_whole(tmp_path, operation, fault,
         assert not on_disk or state(opened(path)) == found
         assert_next_write_leaves_no_orphans(retriever, path)
         outcomes[raised] += 1
-        if retriever._store.snapshot().generation != generation:
+        if retriever.local.store.snapshot().generation != generation:
             retriever = None
     assert outcomes[KeyboardInterrupt if fault is ctrl_c else StorageError] >= 5
 
@@ -386,7 +386,7 @@ def test_no_write_spreads_the_damage_of_a_mapped_file(tmp_path, mapped, array):
     with filled(tmp_path) as retriever:
         expected, [file] = state(retriever), tmp_path.glob("*.segment")
     retriever = opened(tmp_path)
-    flip(file, retriever._store.snapshot().parts[0].file.layout[array][2] + 2, 4)
+    flip(file, retriever.local.store.snapshot().parts[0].file.layout[array][2] + 2, 4)
     writes = [retriever.compact, lambda: retriever.save(tmp_path.with_name(tmp_path.name + "-2"))]
     writes += [lambda: retriever.delete(filter={"id": {"$exists": False}})] * (array == "metadata")
     for write in writes:

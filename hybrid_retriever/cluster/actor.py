@@ -1,16 +1,14 @@
-"""The Ray actor that owns a shard's folder, and where Ray is asked to place it."""
+"""The Ray actor that owns a shard's folder, and runs the functions that drivers send."""
 
-import math
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import ray
 from filelock import FileLock, Timeout
 
-from hybrid_retriever.cluster.layout import Layout
 from hybrid_retriever.cluster.shard import Shard, reserved
 from hybrid_retriever.errors import HybridRetrieverError, StorageError
 from hybrid_retriever.text.analyzers import AnalyzerLike
@@ -18,11 +16,11 @@ from hybrid_retriever.text.analyzers import AnalyzerLike
 READERS = 8  # threads of a shard; its one writer is beside them, so it holds up no search
 
 
-class OwnedElsewhere(StorageError):
-    """Worth waiting out: the last owner may be just about to exit."""
+class ShardLocked(StorageError):
+    """Another process holds the folder. Callers retry, as it may be about to exit."""
 
 
-class Owner:
+class ShardActor:
     def __init__(self, folder: Path, analyzer: AnalyzerLike | None, cores: int) -> None:
         if not reserved("CPU"):
             os.environ["OMP_NUM_THREADS"] = str(cores)  # Ray has set it to 1
@@ -32,21 +30,21 @@ class Owner:
         self._shard: Shard | None = None
         self._opening = threading.Lock()
         # Ray's names give one owner within a Ray cluster; the lock keeps out a second cluster.
-        self._ownership = FileLock(folder.with_suffix(".lock"), timeout=0, thread_local=False)
+        self._folder_lock = FileLock(folder.with_suffix(".lock"), timeout=0, thread_local=False)
 
-    def read(self, method: str, *arguments: Any, **options: Any) -> Any:
+    def read(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         """The package's errors are returned, so that they reach the user as they were raised."""
         try:
-            return getattr(self._shard or self._open(), method)(*arguments, **options)
+            return function(self._shard or self._open(), *arguments)
         except HybridRetrieverError as error:
             return error
 
     @ray.method(concurrency_group="writer")  # type: ignore[untyped-decorator]
-    def write(self, method: str, *arguments: Any, **options: Any) -> Any:
+    def write(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         try:
-            answer = self.read(method, *arguments, **options)
+            answer = self.read(function, arguments)
         finally:
-            failure = self.read("publish")
+            failure = self.read(Shard.publish, ())
         return failure or answer  # a write that searches cannot see is not acknowledged
 
     def _open(self) -> Shard:
@@ -57,9 +55,9 @@ class Owner:
                     "mount the cluster's folder at the same path on every node, or restore it"
                 )
             try:
-                self._ownership.acquire()
+                self._folder_lock.acquire()
             except Timeout:
-                raise OwnedElsewhere(
+                raise ShardLocked(
                     "its folder is in use by another Ray cluster or a lost node"
                 ) from None
             except OSError as error:
@@ -74,19 +72,4 @@ _OPTIONS: Any = {
     "max_concurrency": READERS,
     "concurrency_groups": {"writer": 1},
 }
-OwnerActor: Any = ray.remote(**_OPTIONS)(Owner)
-
-
-def placement(layout: Layout, chosen: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
-    """Ray's options for each actor, and how many cores it uses if it reserves none.
-
-    Reserved CPUs would starve the Ray Dataset that feeds an ingest. Memory is reserved, as Ray
-    spreads only actors that ask for something.
-    """
-    options: dict[str, Any] = {"num_cpus": 0, "memory": 256 << 20, "scheduling_strategy": "SPREAD"}
-    gpus = int(ray.available_resources().get("GPU", 0))
-    if gpus and layout.recipe.model and not layout.recipe.custom_model:
-        # An actor cannot straddle two GPUs, and Ray counts in ten-thousandths.
-        options["num_gpus"] = 10_000 // math.ceil(layout.shards / gpus) / 10_000
-    cores = math.ceil(ray.cluster_resources().get("CPU", 1) / layout.shards)
-    return {**options, **chosen}, cores
+RemoteShard: Any = ray.remote(**_OPTIONS)(ShardActor)

@@ -1,0 +1,357 @@
+"""Every call that only reads. Each works on one index, on a cluster, and in a scope of either."""
+
+import dataclasses
+import heapq
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, Unpack
+
+from hybrid_retriever import limits
+from hybrid_retriever.backend import Backend
+from hybrid_retriever.context import topic
+from hybrid_retriever.context.packing import Packer
+from hybrid_retriever.context.sources import Context
+from hybrid_retriever.documents import Array, Document, Hit, Vector
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.filters.language import Filter, Group, keys_of, optional_filter, parse_filter
+from hybrid_retriever.filters.masks import matches
+from hybrid_retriever.filters.survey import MetadataKey
+from hybrid_retriever.metadata.copies import unshare_metadata
+from hybrid_retriever.options import RecipeOptions
+from hybrid_retriever.parallel import in_thread, map_threads
+from hybrid_retriever.search import pending, pipeline
+from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.explain import Explanation, explain
+from hybrid_retriever.search.queries import build_queries, needs_model
+from hybrid_retriever.search.query_rewriting import Query, rewrite_query
+from hybrid_retriever.search.request import Request, SearchOptions
+from hybrid_retriever.settings import CUSTOM, Ranking, Settings
+from hybrid_retriever.store.records import check_id
+from hybrid_retriever.text.analyzers import Analyzer
+
+log = logging.getLogger(__name__)
+
+R = TypeVar("R")
+
+
+class Reader:
+    """The documents of `backend` that are inside `filter`."""
+
+    def __init__(self, backend: Backend, filter: Filter | None = None) -> None:
+        self._backend = backend
+        self._filter = filter
+
+    def search(
+        self,
+        query: str,
+        k: int = 10,
+        *,
+        embedding: Vector | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> list[Hit]:
+        """The best `k` passages, or documents. `embedding` is a ready vector for the query."""
+        return self._run_query(query, k, embedding, options, self._hits)
+
+    async def asearch(
+        self,
+        query: str,
+        k: int = 10,
+        *,
+        embedding: Vector | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> list[Hit]:
+        """`search`, in a thread."""
+        return await in_thread(self.search, query, k, embedding=embedding, **options)
+
+    def search_many(
+        self,
+        queries: Iterable[str],
+        k: int = 10,
+        *,
+        embeddings: Array | Sequence[Vector] | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> list[list[Hit]]:
+        """`search` for each query, on all cores and on one snapshot."""
+        texts = limits.texts("queries", queries)
+        if embeddings is not None and len(embeddings) != len(texts):
+            raise InputError(f"got {len(embeddings)} embeddings for {len(texts)} queries")
+        given = [None] * len(texts) if embeddings is None else list(embeddings)
+
+        def search_all(corpus: Corpus, request: Request) -> list[list[Hit]]:
+            if request.phrasings:
+                raise InputError("phrasings belong to one query; use search")
+            embedder = self._backend.embedder_for(corpus.settings.recipe)
+            # A compiled model gains nothing from a batch. Left to each thread, its work overlaps
+            # the others' ranking, which holds the GIL.
+            batch: list[Query] = []
+            embeds = embeddings is None and needs_model(corpus, request)
+            if embeds and not getattr(embedder.encoder, "is_compiled", False):
+                batch = build_queries(corpus, request, embedder, texts, given)
+
+            def search(number: int) -> list[Hit]:
+                one = slice(number, number + 1)
+                own = batch[one] or build_queries(corpus, request, embedder, texts[one], given[one])
+                return self._hits(corpus, own, request)
+
+            if request.rerank:  # which uses all cores by itself
+                return list(map(search, range(len(texts))))
+            return map_threads(search, range(len(texts)))
+
+        return self._run_request(k, options, search_all)
+
+    def context(
+        self,
+        query: str,
+        max_tokens: int = 2000,
+        *,
+        count_tokens: Callable[[str], int] | None = None,
+        neighbours: int = 0,
+        parent: bool = False,
+        k: int | None = None,
+        min_on_topic: float | None = None,
+        embedding: Vector | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> Context:
+        """The best passages as numbered sources, in at most `max_tokens` by `count_tokens`.
+
+        Each hit brings `neighbours` passages on either side, or with `parent` its whole document,
+        where there is room. With no `k`, it takes as many hits as fill the budget. The context is
+        empty if its `on_topic` is below `min_on_topic`.
+        """
+
+        def pack(corpus: Corpus, phrasings: list[Query], request: Request) -> Context:
+            if min_on_topic is not None:
+                topic.check_floor(min_on_topic, corpus.settings.recipe, request)
+            packer = Packer(corpus, phrasings[0].text, max_tokens, count_tokens, neighbours, parent)
+            wanted = max(10, max_tokens // 100) if k is None else k
+            while True:
+                request = dataclasses.replace(request, k=min(wanted, limits.HITS))
+                fused = self._backend.rank(corpus, phrasings, request)
+                on_topic = topic.on_topic(corpus, phrasings[0], request, fused)
+                is_stray = on_topic is not None and on_topic < (min_on_topic or 0)
+                hits = [] if is_stray else pipeline.choose(corpus, phrasings[0], request, fused)
+                context, is_full = packer.pack(hits)
+                if is_full or k is not None or len(hits) < wanted:
+                    return dataclasses.replace(context, on_topic=on_topic)
+                wanted *= 4
+
+        return self._run_query(query, 0 if k is None else k, embedding, options, pack)
+
+    def explain(
+        self,
+        query: str,
+        id: str,
+        k: int = 10,
+        *,
+        passage: str | tuple[int, int] | None = None,
+        embedding: Vector | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> Explanation:
+        """Why the document ranks where it does in that search, or why it is missing from it.
+
+        With `passage`, some of its text or its offsets, it is about the passage that holds that.
+        """
+
+        def describe(corpus: Corpus, phrasings: list[Query], request: Request) -> Explanation:
+            return explain(corpus, phrasings, request, check_id(id), passage)
+
+        return self._run_query(query, k, embedding, options, describe)
+
+    def embed(
+        self, queries: Iterable[str], *, filter: Mapping[str, Any] | None = None, typos: bool = True
+    ) -> Array:
+        """The vectors that a search with these options would make, to use in many searches."""
+        if not (given := limits.texts("queries", queries)):
+            raise InputError("there are no queries to embed")
+
+        def embed_all(corpus: Corpus) -> Array:
+            texts = [rewrite_query(corpus, text, typos).text for text in given]
+            embedder = self._backend.embedder_for(corpus.settings.recipe)
+            return embedder.embed(texts, corpus.settings.space, queries=True)
+
+        vectors = self._read(embed_all, filter)
+        self._backend.chooser.has_given_vectors = True
+        return vectors
+
+    def get(self, id: str) -> Document | None:
+        """The document as it was added, or None."""
+        if not self._filter:
+            return self._backend.get(check_id(id))
+        document = self._backend.get(check_id(id)) if self.present([id]) else None
+        # A write between those two reads may have moved it outside the filter.
+        return document if document and matches(self._filter, document.metadata) else None
+
+    def present(self, ids: Iterable[str]) -> set[str]:
+        """Those of `ids` that the index holds."""
+        wanted = list(map(check_id, ids))
+        return {each.id.decode() for each in self._read(lambda corpus: corpus.passages_of(wanted))}
+
+    def ids(self, filter: Mapping[str, Any] | None = None) -> Iterator[str]:
+        """The ids inside `filter`, in order. Writes after this call do not change them."""
+        runs = self._read(lambda corpus: corpus.ids(), filter)
+        return map(bytes.decode, heapq.merge(*runs))
+
+    def count(self, filter: Mapping[str, Any] | None = None) -> int:
+        """How many documents are inside `filter`."""
+        return self._read(lambda corpus: corpus.documents, filter)
+
+    def pending(self, filter: Mapping[str, Any] | None = None) -> int:
+        """How many passages, inside `filter`, wait for their vectors."""
+        return self._read(lambda corpus: corpus.pending, filter)
+
+    def metadata_keys(self, filter: Mapping[str, Any] | None = None) -> list[MetadataKey]:
+        """The keys that documents inside `filter` have, the commonest first."""
+        return self._read(lambda corpus: corpus.survey().summary(), filter)
+
+    def unknown_keys(self, filter: Mapping[str, Any]) -> list[str]:
+        """The filter's keys that no document has. In an empty index, none counts as unknown."""
+        keys = sorted(keys_of(parse_filter(filter)))
+        return [key for key in keys if not self.count({key: {"$exists": True}}) and self.count()]
+
+    def info(self) -> dict[str, Any]:
+        """Counts of what is inside, and the index's model and language."""
+        return self._read(
+            lambda corpus: {
+                "documents": corpus.documents,
+                "passages": corpus.passages,
+                "pending": corpus.pending,
+                "model": corpus.settings.recipe.model,
+                "language": corpus.settings.recipe.language,
+            }
+        )
+
+    def options(self) -> dict[str, Any]:
+        """The arguments with which a new index would be built, and would rank, as this one."""
+        recipe = self._settings().recipe
+        options = {name: getattr(recipe, name) for name in RecipeOptions.__annotations__}
+        if (model := self._backend.embedder_for(recipe).source) is not None:
+            options["model"] = model
+        if recipe.analyzer == CUSTOM:
+            options["analyzer"] = self.analyzer.chunks
+        return options | dataclasses.asdict(self.ranking)
+
+    def scoped(self, filter: Mapping[str, Any]) -> "Scope":
+        """A read-only view of the documents that match `filter`, now or later."""
+        if filter is None or filter == {}:
+            raise InputError(
+                'a scope needs a filter, as in {"tenant": "acme"}; an empty one would show '
+                "every document"
+            )
+        return Scope(self._backend, self._narrowed(parse_filter(filter)))
+
+    @property
+    def has_model(self) -> bool:
+        """False for an index that was built with `model=None`."""
+        return self._settings().recipe.model is not None
+
+    @property
+    def ranking(self) -> Ranking:
+        """The ranking settings in force."""
+        return self._settings().ranking.updated(self._backend.overrides)
+
+    @property
+    def analyzer(self) -> Analyzer:
+        """What turns the index's texts into terms."""
+        return self._read(lambda corpus: corpus.analyzer)
+
+    def __len__(self) -> int:
+        return self.count()
+
+    def __contains__(self, id: str) -> bool:
+        return self.get(id) is not None
+
+    def __bool__(self) -> bool:
+        return True  # even when empty: `retriever or default` must not pick the default
+
+    def _read(
+        self,
+        call: Callable[[Corpus], R],
+        filter: Mapping[str, Any] | None = None,
+        phrases: str | Sequence[str] = (),
+    ) -> R:
+        """Run `call` inside this reader's filter and `filter`. A cluster may run it again."""
+        both = self._narrowed(optional_filter(filter))
+        return self._backend.read(both, limits.texts("phrases", phrases), call)
+
+    def _run_request(
+        self, k: int, options: Mapping[str, Any], call: Callable[[Corpus, Request], R]
+    ) -> R:
+        """`_read`, with the options of a search checked."""
+        backend = self._backend
+        # A second attempt would find an iterator used up.
+        options = {name: [*v] if isinstance(v, Iterator) else v for name, v in options.items()}
+
+        def run(corpus: Corpus) -> R:
+            request = Request.parse(k, corpus.settings.ranking, {**backend.overrides, **options})
+            if corpus.pending:
+                request.embedder = backend.embedder_for(corpus.settings.recipe)
+                self._warn_of_pending(corpus, request)
+                return call(corpus, request)
+            if not self._filter:  # other scopes may still have passages pending
+                backend.last_warning = ""
+            if request.diversity and corpus.passages and not corpus.settings.space.dimension:
+                raise InputError("diversity needs vectors, and this index has none")
+            return call(corpus, request)
+
+        return self._read(run, options.get("filter"), options.get("phrases", ()))
+
+    def _run_query(
+        self,
+        query: str,
+        k: int,
+        embedding: Vector | None,
+        options: Mapping[str, Any],
+        call: Callable[[Corpus, list[Query], Request], R],
+    ) -> R:
+        """`_run_request`, with the query and its other phrasings analysed and embedded."""
+        query = limits.text("the query", query, limits.QUERY_CHARACTERS)
+
+        def run(corpus: Corpus, request: Request) -> R:
+            texts = [query, *request.phrasings]
+            given = [embedding, *(None for _ in request.phrasings)]
+            embedder = self._backend.embedder_for(corpus.settings.recipe)
+            overlap_legs = self._backend.overlaps_legs
+            phrasings = build_queries(corpus, request, embedder, texts, given, overlap_legs)
+            return call(corpus, phrasings, request)
+
+        return self._run_request(k, options, run)
+
+    def _hits(self, corpus: Corpus, phrasings: list[Query], request: Request) -> list[Hit]:
+        fused = self._backend.rank(corpus, phrasings, request)
+        hits = pipeline.choose(corpus, phrasings[0], request, fused)
+        unshare_metadata(hits)
+        return hits
+
+    def _settings(self) -> Settings:
+        return self._read(lambda corpus: corpus.settings)
+
+    def _narrowed(self, filter: Filter | None) -> Filter | None:
+        if self._filter and filter:
+            return Group("$and", (self._filter, filter))
+        return self._filter or filter
+
+    def _warn_of_pending(self, corpus: Corpus, request: Request) -> None:
+        """Not twice in a row, unless the search is dense, and so misses those passages."""
+        warning = pending.notice(corpus, request)
+        if warning and (warning != self._backend.last_warning or request.mode == "dense"):
+            self._backend.last_warning = warning
+            log.warning("%s", warning)
+
+
+class Scope(Reader):
+    """Answers as an index of only the documents inside its filter would. No call can widen it."""
+
+
+def checked(retriever: Reader) -> Reader:
+    if not isinstance(retriever, Reader):
+        raise InputError(f"retriever must be a HybridRetriever, not {type(retriever).__name__}")
+    return retriever
+
+
+def within(retriever: Reader, *filters: Mapping[str, Any] | None) -> Reader:
+    """`retriever`, scoped by each filter that was given."""
+    retriever = checked(retriever)
+    for filter in filters:
+        if filter is not None and filter != {}:
+            retriever = retriever.scoped(filter)
+    return retriever
