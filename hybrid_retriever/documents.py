@@ -1,13 +1,13 @@
 """The data model that every stage shares."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid_retriever.links import link_to
+from hybrid_retriever.origin import Origin, link_to
 
 Array: TypeAlias = NDArray[Any]
 Vector: TypeAlias = Sequence[float] | Array
@@ -19,7 +19,7 @@ class Document:
 
     An empty `id` is derived from the content. A document with its own `embedding` is one passage.
     `markup=False` says that the text has no Markdown or reStructuredText headings, as in source
-    code. Form feeds in the text separate its pages.
+    code. Form feeds in the text separate its pages. A reader sets `origin`.
     """
 
     text: str
@@ -28,6 +28,11 @@ class Document:
     metadata: dict[str, Any] = field(default_factory=dict)
     embedding: Vector | None = field(default=None, repr=False)
     markup: bool = True
+    origin: Origin | None = None
+
+    @property
+    def is_whole_file(self) -> bool:
+        return bool(self.origin and self.origin.path == self.id)
 
 
 DocumentLike: TypeAlias = Document | Mapping[str, Any] | str
@@ -72,13 +77,14 @@ class Hit:
     lines: tuple[int, int] | None = None  # the first and the last in a text file, from 1
     anchor: str = ""  # of the heading above it
     table_header: str = ""  # of the table that `text` starts within
+    origin: Origin | None = None  # the file that its document was read from
     corrections: dict[str, str] = field(default_factory=dict)  # of the query's typos
     fell_back: bool = False  # to keywords alone, as the hosted model was down
 
     @property
     def link(self) -> str | None:
-        """What opens the place, such as src/app.py#L12-L30, if the metadata names a file or URL."""
-        return link_to(self.metadata, self.lines, self.page, self.anchor)
+        """What opens the place, such as src/app.py#L12-L30, if it has an origin or a URL."""
+        return link_to(self.origin, self.metadata, self.lines, self.page, self.anchor)
 
 
 @dataclass(slots=True, eq=False)
@@ -95,13 +101,13 @@ class RankedList:
         return self if len(self.ids) <= k else RankedList(self.ids[:k], self.scores[:k])
 
 
-class _Given(NamedTuple):
+class _AddCounts(NamedTuple):
     added: int = 0
     updated: int = 0
     unchanged: int = 0
 
 
-class AddResult(_Given):
+class AddResult(_AddCounts):
     """How many documents an `add` created, replaced, and found to be there already.
 
     Those three are the tuple, and sum to the documents given. `removed` counts for `replace`.
@@ -117,3 +123,28 @@ class AddResult(_Given):
     def __repr__(self) -> str:
         removed = f", removed={self.removed}" if self.removed else ""
         return f"{super().__repr__()[:-1]}{removed})"
+
+
+def unshare_metadata(hits: Iterable[Hit]) -> None:
+    """Hits of one document share its metadata's lists. This gives each hit its own."""
+    first: dict[str, Hit] = {}
+    copiers: dict[str, Callable[[], Any]] = {}
+    for hit in hits:
+        if first.setdefault(hit.id, hit) is not hit:
+            if hit.id not in copiers:
+                copiers[hit.id] = _copier(hit.metadata)
+            hit.metadata = copiers[hit.id]()
+
+
+def _copier(value: list[Any] | dict[str, Any]) -> Callable[[], Any]:
+    """Unlike `deepcopy`, it looks through a long access list once, and not for each copy."""
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    nested = [(key, _copier(item)) for key, item in items if isinstance(item, list | dict)]
+
+    def copy() -> Any:
+        result: Any = value.copy()
+        for key, copy_item in nested:
+            result[key] = copy_item()
+        return result
+
+    return copy

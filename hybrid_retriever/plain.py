@@ -6,8 +6,8 @@ from typing import Any
 
 from hybrid_retriever.context.sources import Source
 from hybrid_retriever.documents import Document, Hit
-from hybrid_retriever.metadata.notes import CHUNK, notes_of
-from hybrid_retriever.metadata.written import TypedCell, bare
+from hybrid_retriever.metadata.cells import TypedCell, bare
+from hybrid_retriever.metadata.keys import CHUNK, notes_of
 
 SCALARS = {str, int, float, bool, type(None)}  # most values; a call for each would slow a server
 

@@ -11,12 +11,11 @@ from hybrid_retriever.backend import Backend
 from hybrid_retriever.context import topic
 from hybrid_retriever.context.packing import Packer
 from hybrid_retriever.context.sources import Context
-from hybrid_retriever.documents import Array, Document, Hit, Vector
+from hybrid_retriever.documents import Array, Document, Hit, Vector, unshare_metadata
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.filters.key_counts import MetadataKey
 from hybrid_retriever.filters.language import Filter, Group, keys_of, optional_filter, parse_filter
 from hybrid_retriever.filters.masks import matches
-from hybrid_retriever.filters.survey import MetadataKey
-from hybrid_retriever.metadata.copies import unshare_metadata
 from hybrid_retriever.options import RecipeOptions
 from hybrid_retriever.parallel import in_thread, map_threads
 from hybrid_retriever.search import pending, pipeline
@@ -179,7 +178,7 @@ class Reader:
             return self._backend.get(check_id(id))
         document = self._backend.get(check_id(id)) if self.present([id]) else None
         # A write between those two reads may have moved it outside the filter.
-        return document if document and matches(self._filter, document.metadata) else None
+        return document if document and matches(self._filter, document) else None
 
     def present(self, ids: Iterable[str]) -> set[str]:
         """Those of `ids` that the index holds."""
@@ -201,7 +200,7 @@ class Reader:
 
     def metadata_keys(self, filter: Mapping[str, Any] | None = None) -> list[MetadataKey]:
         """The keys that documents inside `filter` have, the commonest first."""
-        return self._read(lambda corpus: corpus.survey().summary(), filter)
+        return self._read(lambda corpus: corpus.key_counts().summary(), filter)
 
     def unknown_keys(self, filter: Mapping[str, Any]) -> list[str]:
         """The filter's keys that no document has. In an empty index, none counts as unknown."""

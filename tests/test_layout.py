@@ -10,7 +10,7 @@ PACKAGE = Path(hybrid_retriever.__file__).parent
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py")}
 # Each imports only from the lines above its own.
 LAYERS = """
-    links cache
+    origin cache
     errors documents parallel merge_policy jit timing
     limits calls
     fusion metadata text

@@ -21,7 +21,7 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.text.display import printable, text_table
 
 if TYPE_CHECKING:
-    from hybrid_retriever.filters.survey import MetadataKey
+    from hybrid_retriever.filters.key_counts import MetadataKey
     from hybrid_retriever.retriever import HybridRetriever
 
 EXAMPLES = 5  # ids or values that a line shows

@@ -110,7 +110,7 @@ def citation(hit: Hit) -> tuple[str, str]:
 def _reflow(hit: Hit) -> str:
     """Join the lines of wrapped prose, keep those of code and lists, and drop blank ones."""
     text = printable(without_anchors(hit.text)).expandtabs(4)
-    if hit.metadata.get("format") != "code":
+    if not (hit.origin and hit.origin.format == "code"):
         text = WRAPPED.sub(r"\1 ", RULE.sub("", text))
     return "\n".join(filter(None, map(str.rstrip, text.splitlines())))
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.metadata.written import CodeCell
+from hybrid_retriever.metadata.cells import CodeCell
 from hybrid_retriever.text.display import CONTROL, printable
 
 if TYPE_CHECKING:

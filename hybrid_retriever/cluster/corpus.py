@@ -13,7 +13,7 @@ from hybrid_retriever.cluster.layout import by_shard, shard_of
 from hybrid_retriever.cluster.link import Call, Link, results
 from hybrid_retriever.cluster.shard import Shard, ViewSummary
 from hybrid_retriever.documents import Array, Hit
-from hybrid_retriever.filters.survey import Survey
+from hybrid_retriever.filters.key_counts import KeyCounts
 from hybrid_retriever.search.legs import PROXIMITY_DEPTH
 from hybrid_retriever.search.view import Candidate, Cutoff, View
 from hybrid_retriever.settings import Recipe, Settings
@@ -63,8 +63,8 @@ class ShardedCorpus:
     def ids(self) -> list[Array]:
         return list(chain(*self.map_views(View.ids)))
 
-    def survey(self) -> Survey:
-        return Survey.of_all(self.map_views(View.survey))
+    def key_counts(self) -> KeyCounts:
+        return KeyCounts.of_all(self.map_views(View.key_counts))
 
     def statistics(self, terms: Array) -> Statistics:
         totals, frequencies = zip(*self.map_views(View.statistics, terms), strict=True)

@@ -88,13 +88,13 @@ class Repeats:
 
 def _is_file_name(hit: Hit) -> bool:
     """Whether the title only stands in for one that the document lacks."""
-    if isinstance(source := hit.metadata.get("source"), str):
-        return hit.title == source.rpartition("/")[2]
+    if hit.origin:
+        return hit.title == hit.origin.path.rpartition("/")[2]
     return hit.title == hit.id.rpartition("/")[2] and " " not in hit.title
 
 
 def _format(hit: Hit) -> str:
-    return str(hit.metadata.get("format", ""))
+    return hit.origin.format if hit.origin else ""
 
 
 def _names(hit: Hit) -> set[str]:

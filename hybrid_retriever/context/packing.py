@@ -16,9 +16,8 @@ from hybrid_retriever import limits
 from hybrid_retriever.context.deduplication import Repeats
 from hybrid_retriever.context.excerpts import Excerpts
 from hybrid_retriever.context.sources import SEPARATOR, Context, Source, header, quote, source_of
-from hybrid_retriever.documents import Hit, Passage
+from hybrid_retriever.documents import Hit, Passage, unshare_metadata
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.metadata.copies import unshare_metadata
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.text.boundaries import Span, sentence_over

@@ -82,6 +82,7 @@ def source_of(
         lines=place.lines and lines_of(shown, place.lines[0] + skipped.count("\n")),
         anchor=place.anchor,
         table_header=table_header,
+        origin=hit.origin,
         corrections=hit.corrections,
         fell_back=hit.fell_back,
     )
@@ -91,7 +92,7 @@ def pages_of(hit: Hit) -> str:
     if hit.page is None:
         return ""
     last = hit.page + hit.text.rstrip().count("\f")
-    unit = "slide" if hit.metadata.get("format") == "pptx" else "page"
+    unit = "slide" if hit.origin and hit.origin.format == "pptx" else "page"
     return f"{unit}s {hit.page}-{last}" if last > hit.page else f"{unit} {hit.page}"
 
 

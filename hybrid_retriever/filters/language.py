@@ -10,7 +10,7 @@ import numpy as np
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.values import Value, bounds, equals
-from hybrid_retriever.metadata.keys import FILE_KEYS, OWN, folded
+from hybrid_retriever.metadata.keys import ORIGIN_KEYS, OWN, folded
 
 RANGES = ("$gt", "$gte", "$lt", "$lte")
 OPERATORS = "$eq $ne $gt $gte $lt $lte $in $nin $exists $not; between filters, $and $or $not"
@@ -72,12 +72,12 @@ def negated_keys(filter: Filter, is_negated: bool = False) -> set[str]:
 
 
 def denying_own_keys(filter: Filter, is_negated: bool = False) -> Filter:
-    """A record's own `folder` can keep it out of a filter on `folder`, but never let it in."""
+    """A column such as `folder` can keep its record out of a filter on it, but never let it in."""
     if isinstance(filter, Group):
         is_negated ^= filter.operator == "$not"
         members = (denying_own_keys(member, is_negated) for member in filter.members)
         return Group(filter.operator, tuple(members))
-    if is_negated and folded(filter.key) in FILE_KEYS:
+    if is_negated and folded(filter.key) in ORIGIN_KEYS:
         return Group("$or", (filter, filter._replace(key=OWN + filter.key)))
     return filter
 
@@ -95,11 +95,11 @@ def _parse_condition(key: str, condition: Any, depth: int) -> Filter:
 def _parse_test(key: str, operator: Any, operand: Any, depth: int) -> Filter:
     test: Filter
     if operator in ("$eq", "$ne"):
-        test = Test(key, "$in", tuple(equals(_operand(key, operand))))
+        test = Test(key, "$in", tuple(equals(key, _operand(key, operand))))
     elif operator in ("$in", "$nin"):
         if not isinstance(operand, list | tuple | set | frozenset | np.ndarray):
             raise InputError(f"{operator} on {key!r} needs a list")
-        values = (value for each in operand for value in equals(_operand(key, each)))
+        values = (value for each in operand for value in equals(key, _operand(key, each)))
         test = Test(key, "$in", tuple(values))
     elif operator in RANGES:
         test = Test(key, operator, tuple(bounds(_operand(key, operand))))

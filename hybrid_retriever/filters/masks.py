@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid_retriever.documents import Array
+from hybrid_retriever.documents import Array, Document
+from hybrid_retriever.filters.columns import array_name, column_arrays, comparable
 from hybrid_retriever.filters.language import Filter, Group, Test, denying_own_keys, keys_of
-from hybrid_retriever.filters.tabulating import array_name, column_arrays, comparable
 from hybrid_retriever.filters.values import Kind
+from hybrid_retriever.metadata.encoding import ORIGIN
 from hybrid_retriever.parallel import ThreadLock
 
 MOST_COLUMNS = 64  # kept for a segment; filters from outside could name any number of keys
 
 
-class Sorted(NamedTuple):
+class SortedValues(NamedTuple):
     """A key's values of one kind. They are numbered in order, so a test is a range of codes."""
 
     values: list[Any]
@@ -50,7 +51,7 @@ class Column:
     def __init__(self, key: str, arrays: Mapping[str, Array]) -> None:
         self._key = key
         self._arrays = arrays
-        self._kinds: dict[Kind, Sorted] = {}
+        self._kinds: dict[Kind, SortedValues] = {}
         self._loading = ThreadLock()
 
     def mask(self, test: Test) -> Array:
@@ -69,12 +70,12 @@ class Column:
                     mask |= passes
         return mask
 
-    def _sorted(self, kind: Kind) -> Sorted:
+    def _sorted(self, kind: Kind) -> SortedValues:
         with self._loading():
             if kind not in self._kinds:
-                names = (array_name(self._key, part, kind) for part in Sorted._fields)
+                names = (array_name(self._key, part, kind) for part in SortedValues._fields)
                 values, codes, documents = map(self._arrays.__getitem__, names)
-                self._kinds[kind] = Sorted(json.loads(values.tobytes()), codes, documents)
+                self._kinds[kind] = SortedValues(json.loads(values.tobytes()), codes, documents)
             return self._kinds[kind]
 
 
@@ -108,8 +109,9 @@ class ColumnCache:
         return self._loaded
 
 
-def matches(filter: Filter, metadata: Mapping[str, Any]) -> bool:
-    return bool(ColumnCache().mask(filter, lambda: [metadata])[0])
+def matches(filter: Filter, document: Document) -> bool:
+    stored = document.metadata | ({ORIGIN: document.origin} if document.origin else {})
+    return bool(ColumnCache().mask(filter, lambda: [stored])[0])
 
 
 def _evaluate(filter: Filter, columns: dict[str, Column]) -> Array:

@@ -4,15 +4,19 @@ A stored value has `readings`, each of one kind. An operand is turned into what 
 into its `bounds`, and those are compared with the readings of the same kind.
 """
 
+import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime, time, timedelta, timezone
 from enum import IntEnum, auto
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from hybrid_retriever.metadata.keys import FILE_KEYS, folded
-from hybrid_retriever.metadata.written import BOOLEANS, CodeCell, TextCell, TypedCell, bare
+from hybrid_retriever.metadata.cells import BOOLEANS, CodeCell, TextCell, TypedCell, bare
+from hybrid_retriever.metadata.encoding import ORIGIN
+from hybrid_retriever.metadata.keys import ORIGIN_KEYS, folded
+from hybrid_retriever.origin import Origin, normal_path
 
+PATH_KEYS = ("source", "folder")
 DECIMAL = re.compile(r"-?[0-9]{1,30}(\.[0-9]+)?")
 MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 # Such dates are in no order as text: 01/02/2025 would be before 2024-01-01.
@@ -36,9 +40,16 @@ class Kind(IntEnum):
     CELL_WRITTEN = auto()  # only for equality
     CELL_SIZE = auto()  # only for ranges: the number that a cell spells
     CELL_WORDS = auto()  # only for ranges: text that no number or date is a bound of
+    PATH = auto()  # of an origin, in any Unicode form
+    CASELESS_PATH = auto()  # likewise, on a file system that ignores case
 
 
 Value: TypeAlias = tuple[Kind, Any]
+
+
+class OriginPath(NamedTuple):
+    path: str
+    ignores_case: bool
 
 
 def readings(stored: Any) -> Iterator[Value]:
@@ -62,11 +73,14 @@ def readings(stored: Any) -> Iterator[Value]:
             yield Kind.CELL_SIZE, value
         # $3.1 is surely a number, but 3.1 may be a version, which "3.10" must not find.
         yield Kind.CELL_NUMBER if DECIMAL.fullmatch(stored.written) else kind, value
+    elif isinstance(stored, OriginPath):
+        yield Kind.STRING, stored.path
+        yield Kind.CASELESS_PATH if stored.ignores_case else Kind.PATH, normal_path(*stored)
     elif not isinstance(stored, list | dict):
         yield _typed(stored)
 
 
-def equals(operand: Any) -> Iterator[Value]:
+def equals(key: str, operand: Any) -> Iterator[Value]:
     if not isinstance(operand, str):
         kind, value = _typed(operand)
         yield kind, value
@@ -76,6 +90,10 @@ def equals(operand: Any) -> Iterator[Value]:
     text = str.__str__(operand)
     yield Kind.STRING, text
     yield Kind.CELL_WRITTEN, text
+    if folded(key) in PATH_KEYS:
+        path = posixpath.normpath(text)  # docs/hr/ is docs/hr
+        yield Kind.PATH, normal_path(path)
+        yield Kind.CASELESS_PATH, normal_path(path, ignores_case=True)
     if text.lower() in BOOLEANS:
         yield Kind.BOOLEAN, BOOLEANS[text.lower()]
     elif moment := as_date(text):
@@ -127,7 +145,11 @@ def values_at(metadata: dict[str, Any], key: str) -> list[Any]:
 
     In metadata that lacks the key as it is written, any spelling that folds to the same counts.
     """
-    if key in FILE_KEYS:
+    if ORIGIN in metadata and folded(key) in PATH_KEYS:
+        ignores_case = Origin(*metadata[ORIGIN]).ignores_case
+        found = _walk(metadata, folded(key), folded)
+        return [OriginPath(each, ignores_case) if type(each) is str else each for each in found]
+    if key in ORIGIN_KEYS:
         return list(_walk(metadata, key, folded))
     if key in metadata and "." not in key and not isinstance(metadata[key], list):
         return [metadata[key]]

@@ -11,7 +11,7 @@ import numpy as np
 from hybrid_retriever import limits
 from hybrid_retriever.documents import Document, Hit, Vector
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.metadata.notes import CHUNK, notes_of
+from hybrid_retriever.metadata.keys import CHUNK, notes_of
 from hybrid_retriever.options import IndexOptions
 from hybrid_retriever.reader import Reader
 from hybrid_retriever.retriever import HybridRetriever

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import Any
 
-from hybrid_retriever.metadata.notes import CHUNK
+from hybrid_retriever.metadata.keys import CHUNK
 
 Condition = Mapping[str, Any]
 

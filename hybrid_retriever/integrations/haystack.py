@@ -27,7 +27,7 @@ from hybrid_retriever.integrations.conditions import (
     single,
     truths,
 )
-from hybrid_retriever.metadata.notes import CHUNK, unpack
+from hybrid_retriever.metadata.keys import CHUNK, unpack
 from hybrid_retriever.parallel import in_thread
 from hybrid_retriever.reader import Reader, checked, within
 from hybrid_retriever.retriever import HybridRetriever

@@ -19,7 +19,7 @@ from hybrid_retriever.integrations.langchain_faiss import (
 )
 from hybrid_retriever.integrations.langchain_models import LangChainEncoder as LangChainEncoder
 from hybrid_retriever.integrations.langchain_models import name_of
-from hybrid_retriever.metadata.notes import unpack
+from hybrid_retriever.metadata.keys import unpack
 from hybrid_retriever.parallel import in_thread
 from hybrid_retriever.reader import Reader, checked, within
 from hybrid_retriever.store.records import to_record

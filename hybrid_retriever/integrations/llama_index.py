@@ -23,7 +23,7 @@ from hybrid_retriever.integrations.conditions import (
     ordered,
     single,
 )
-from hybrid_retriever.metadata.notes import CHUNK, unpack
+from hybrid_retriever.metadata.keys import CHUNK, unpack
 from hybrid_retriever.parallel import in_thread
 from hybrid_retriever.reader import Reader, checked, within
 from hybrid_retriever.store.records import check_id

@@ -8,8 +8,8 @@ from pydantic import BaseModel, Field
 from pydantic_core import to_json
 
 from hybrid_retriever.documents import Document, Hit
-from hybrid_retriever.filters.survey import MetadataKey
-from hybrid_retriever.metadata.notes import unpack
+from hybrid_retriever.filters.key_counts import MetadataKey
+from hybrid_retriever.metadata.keys import unpack
 
 Part = TypeVar("Part", bound=BaseModel)
 

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.metadata.written import (
+from hybrid_retriever.metadata.cells import (
     CodeCell,
     TextCell,
     TypedCell,
@@ -17,27 +17,34 @@ from hybrid_retriever.metadata.written import (
     code_cell,
     typed_cell,
 )
+from hybrid_retriever.origin import Origin
 
 # Keys that mark what JSON has no type for. Users' keys may not begin with NUL.
 MARK = "\0"
 DATE, CELL, TEXT, CODE = (MARK + name for name in ("date", "cell", "", "code"))
+ORIGIN = MARK + "origin"  # stored beside the metadata, where no key of the user's can replace it
 MARK_IN_JSON = '{"\\u0000'
+ORIGIN_IN_JSON = json.dumps(ORIGIN)
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-def encode_metadata(metadata: Any) -> str:
+def encode_metadata(metadata: Any, origin: Origin | None = None) -> str:
     if not isinstance(metadata, Mapping):
         raise InputError(f"metadata must be a mapping, not {type(metadata).__name__}")
-    if not metadata:
+    if not (metadata or origin):
         return "{}"
-    text = _to_json(_plain(dict(metadata), "metadata", 0))
-    return limits.text("metadata", text, limits.METADATA_CHARACTERS)
+    fields = _plain(dict(metadata), "metadata", 0)
+    if origin:
+        fields[ORIGIN] = origin
+    return limits.text("metadata", _to_json(fields), limits.METADATA_CHARACTERS)
 
 
-def decode_metadata(text: str) -> Any:
+def decode_metadata(text: str) -> tuple[dict[str, Any], Origin | None]:
     if text == "{}":
-        return {}
-    return json.loads(text, object_hook=revive) if MARK_IN_JSON in text else json.loads(text)
+        return {}, None
+    metadata = json.loads(text, object_hook=revive) if MARK_IN_JSON in text else json.loads(text)
+    origin = metadata.pop(ORIGIN, None)
+    return metadata, origin and Origin(*origin)
 
 
 def _plain(value: Any, path: str, depth: int) -> Any:

@@ -6,7 +6,7 @@ from datetime import date, datetime
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from hybrid_retriever.metadata.written import (
+from hybrid_retriever.metadata.cells import (
     BOOLEANS,
     FloatCell,
     IntCell,

@@ -62,13 +62,11 @@ class Columns(NamedTuple):
         if isinstance(metadata.get("metadata"), dict):  # as in BEIR's files
             nested = metadata.pop("metadata")
             metadata |= nested
-        return Document(
-            self._text(record),
-            _cell(record, self.id) or f"{file.name}#{number}",
-            self._title(record),
-            file.metadata(file.path.suffix[1:].lower(), metadata),
-            markup=bool(self.prose),
-        )
+        file.columns.update(map(folded, record))
+        id = _cell(record, self.id) or f"{file.name}#{number}"
+        text, title = self._text(record), self._title(record)
+        document = Document(text, id, title, metadata, markup=bool(self.prose))
+        return file.describe(document, file.path.suffix[1:].lower())
 
     def _title(self, record: Mapping[str, Any]) -> str:
         if self.title and isinstance(record.get(self.title), dict):  # as {"rendered": ...}

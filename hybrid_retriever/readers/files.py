@@ -5,17 +5,16 @@ import functools
 import io
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TextIO, TypeAlias, TypedDict, cast
 
 from hybrid_retriever import limits
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.links import whole_url
-from hybrid_retriever.metadata.keys import FILE_KEYS, OWN, folded
+from hybrid_retriever.metadata.keys import OWN, root_key
+from hybrid_retriever.origin import Origin, web_address, whole_url
 
 DETECTED_BYTES = 100_000_000  # the whole of nearly any file: its first accent may come late
 UNICODE = ("utf-8", "utf-16", "utf-32")  # no other encoding can be told for certain
@@ -70,9 +69,12 @@ class File:
     options: ReadOptions
     status: os.stat_result | None = None  # as it was listed
     is_source: bool = False  # named by the user, not found in a folder
+    ignores_case: bool = False  # its file system does
+    sheet: str = ""  # of a workbook, while that one is read
     labels: dict[str, Any] = field(default_factory=dict)  # the metadata that its sync gives it
     url: str = ""  # likewise
     renamed: dict[str, str] = field(default_factory=dict)  # its own keys that had to give way
+    columns: set[str] = field(default_factory=set)  # of the records that were read, folded
     guess: Note | None = field(default=None, init=False)  # from opening, if it had to guess
 
     def open(self, errors: str = "strict") -> TextIO:
@@ -122,29 +124,23 @@ class File:
         """The whole file as one document, unless it is blank."""
         if text.strip():
             title = title.strip()[: limits.TITLE_CHARACTERS] or self.name.split("/")[-1]
-            metadata = self.metadata(format, own or {}, fixed=FILE_KEYS)
-            yield Document(text, self.name, title, metadata, markup=markup)
+            document = Document(text, self.name, title, dict(own or {}), markup=markup)
+            yield self.describe(document, format)
 
-    def metadata(
-        self, format: str, own: Mapping[str, Any], fixed: Collection[str] = ("folder",)
-    ) -> dict[str, Any]:
-        """With its `own` keys, of which none can pass for a `fixed` one or for a label."""
-        metadata = {"source": self.name, "format": format, "folder": folders_of(self.name)}
-        taken = {*fixed, *map(stem, self.labels)}
-        for key, value in own.items():
+    def describe(self, document: Document, format: str) -> Document:
+        """`document` with its origin and its source's metadata, which its own keys give way to."""
+        url = self.url or web_address(document.metadata.get("source"))
+        origin = Origin(self.name, format, url, self.sheet, self.ignores_case)
+        metadata = origin.metadata() | ({"sheet": self.sheet} if self.sheet else {})
+        taken = {*metadata, *map(root_key, self.labels)}
+        for key, value in document.metadata.items():
             name = key
-            while stem(name) in taken or (name != key and name in own):
+            while root_key(name) in taken or (name != key and name in document.metadata):
                 name = self.renamed[key] = OWN + name
             metadata[name] = value
         if self.url:
             metadata["url"] = whole_url(self.url, metadata.get("url"))
-        return metadata | self.labels
-
-
-@functools.lru_cache(1024)
-def stem(key: str) -> str:
-    """Filters can take one key for another if this is the same: `Owner.id` and `owner`."""
-    return folded(key).partition(".")[0]
+        return replace(document, metadata=metadata | self.labels, origin=origin)
 
 
 def encoding_of(data: bytes) -> str | None:
@@ -180,11 +176,6 @@ def _guessed(data: bytes, encoding: str) -> Decoding:
     strays = len(as_utf8) - len(readable)
     accents = len(readable) - len(readable.encode("ascii", "ignore"))
     return Decoding(encoding, Note(f"line {line} is not UTF-8, so {guess}"), accents >= strays)
-
-
-def folders_of(name: str) -> list[str]:
-    """The names of the folders around a file, outermost first."""
-    return list(accumulate(name.split("/")[:-1], "{}/{}".format))
 
 
 def checked_options(options: Mapping[str, Any]) -> ReadOptions:

@@ -27,7 +27,7 @@ class Format(NamedTuple):
     read: Callable[[File, str], Items]  # is given the format's name too
     endings: str
     libraries: str = ""
-    revision: int = 6  # raise it when the reader's output changes
+    revision: int = 7  # raise it when the reader's output changes
 
 
 OFFICE, WEB, PDF = "firecrawl-anydoc", "html-to-markdown lxml", "pypdfium2"

@@ -3,6 +3,7 @@
 import re
 
 from hybrid_retriever.documents import Document
+from hybrid_retriever.origin import Origin
 from hybrid_retriever.readers.converters.markdown import without_pictures
 from hybrid_retriever.readers.files import File, Items
 from hybrid_retriever.readers.front_matter import front_matter
@@ -14,7 +15,7 @@ PROSE = re.compile(r"^\w", re.MULTILINE)  # unlike a badge, a comment or a direc
 
 def read_text(file: File, format: str) -> Items:
     text = without_pictures(file.text())
-    syntax = syntax_of(Document(text, metadata=file.metadata(format, {})))
+    syntax = syntax_of(Document(text, origin=Origin(file.name, format)))
     fields, end = front_matter(text)
     title = fields.pop("title") if isinstance(fields.get("title"), str) else ""
     return file.document(text, format, title or opening_title(text[end:], syntax), own=fields)

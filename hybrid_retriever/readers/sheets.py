@@ -23,18 +23,16 @@ def read_workbook(file: File, format: str) -> Items:
         file = replace(file, options={"id_column": None, **file.options})
     for name, cells in sheets.items():
         id, title = f"{file.name}#{name}", f"{file.name.split('/')[-1]}, {name}"
-        place = file.metadata(format, {"sheet": name})
+        sheet = replace(file, sheet=name)
         blocks = _blocks(cells)
         records = _extract_records(blocks, file.options)
-        for item in tables.read_sheet(file, records) if records else ():
+        for item in tables.read_sheet(sheet, records) if records else ():
             if isinstance(item, Document):
                 own_id = item.id.replace(f"{file.name}#", f"{id}#", 1)
-                item = replace(
-                    item, id=own_id, title=item.title or title, metadata=place | item.metadata
-                )
+                item = replace(item, id=own_id, title=item.title or title)
             yield Note(f"sheet {name!r}: {item.text}") if isinstance(item, Note) else item
         if any(blocks):
-            yield Document(_markdown(name, blocks), id, title, place)
+            yield sheet.describe(Document(_markdown(name, blocks), id, title), format)
     yield from map(Note, remarks)
 
 

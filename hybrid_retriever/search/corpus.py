@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from hybrid_retriever.documents import Array, Hit
-from hybrid_retriever.filters.survey import Survey
+from hybrid_retriever.filters.key_counts import KeyCounts
 from hybrid_retriever.search.view import Candidate, Cutoff
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
@@ -39,7 +39,7 @@ class Corpus(Protocol):
 
     def ids(self) -> list[Array]: ...
 
-    def survey(self) -> Survey: ...
+    def key_counts(self) -> KeyCounts: ...
 
     def statistics(self, terms: Array) -> Statistics: ...
 

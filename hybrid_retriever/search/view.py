@@ -12,9 +12,10 @@ import numpy as np
 from hybrid_retriever.dense.scan import nearest
 from hybrid_retriever.documents import Array, Hit, RankedList
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.filters.key_counts import KeyCounts
 from hybrid_retriever.filters.language import Filter
-from hybrid_retriever.filters.survey import Survey
 from hybrid_retriever.metadata.encoding import decode_metadata
+from hybrid_retriever.origin import Origin
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
 from hybrid_retriever.sparse.scoring import best_rows, sum_totals
@@ -109,8 +110,8 @@ class View:
         """Those inside the filter, as sorted runs of bytes."""
         return [part.segment.ids[part.live] for part in self._parts]
 
-    def survey(self) -> Survey:
-        return Survey.of_all(part.survey for part in self._parts)
+    def key_counts(self) -> KeyCounts:
+        return KeyCounts.of_all(part.key_counts for part in self._parts)
 
     def statistics(self, terms: Array) -> Statistics:
         """Over the passages inside the filter, with or without the required phrases."""
@@ -164,16 +165,16 @@ class View:
     def read(self, candidates: Sequence[Candidate]) -> list[Hit]:
         """Hits without their scores and legs. A document's metadata is decoded once."""
         hits = []
-        heads: dict[bytes, tuple[str, dict[str, Any]]] = {}
+        heads: dict[bytes, tuple[str, dict[str, Any], Origin | None]] = {}
         for _, id, _, part, row in candidates:
             segment = self._parts[part].segment
             if id not in heads:
                 title, stored = segment.head(row)
-                heads[id] = title, decode_metadata(stored)
-            title, metadata = heads[id]
+                heads[id] = title, *decode_metadata(stored)
+            title, metadata, origin = heads[id]
             (start, end, headings, page, lines, anchor, header, *_), text = segment.read(row)
             hit = Hit(id.decode(), text, start, end, title, {**metadata}, headings, page, 0, {})
-            hit.lines, hit.anchor, hit.table_header = lines, anchor, header
+            hit.lines, hit.anchor, hit.table_header, hit.origin = lines, anchor, header, origin
             hits.append(hit)
         return hits
 

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +14,10 @@ from hybrid_retriever.dense.vectors import unit_vector
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.metadata.encoding import decode_metadata, encode_metadata
+from hybrid_retriever.origin import Origin
 
 FIELDS = {field.name for field in dataclasses.fields(Document)}
+ORIGIN_TYPES = list(Origin.__annotations__.values())
 BATCH_DOCUMENTS = 256
 BATCH_CHARACTERS = 1_000_000
 
@@ -29,9 +32,14 @@ class Record(NamedTuple):
     text: str
 
     def document(self) -> Document:
-        metadata, vector = decode_metadata(self.metadata), self.vector()
+        (metadata, origin), vector = decode_metadata(self.metadata), self.vector()
         embedding = None if vector is None else vector.tolist()
-        return Document(self.text, self.id, self.title, metadata, embedding, bool(self.markup))
+        markup = bool(self.markup)
+        return Document(self.text, self.id, self.title, metadata, embedding, markup, origin)
+
+    def with_metadata(self, metadata: str) -> "Record":
+        digest = _digest(bool(self.markup), self.embedding, self.title, metadata, self.text)
+        return self._replace(digest=digest, metadata=metadata)
 
     def is_intact(self) -> bool:
         try:
@@ -62,7 +70,7 @@ def to_record(item: Any) -> tuple[Record, bool]:
         raise InputError('"text" is missing')
     text = limits.text("the text", item["text"], limits.DOCUMENT_CHARACTERS)
     title = limits.text("the title", _given(item, "title", ""), limits.TITLE_CHARACTERS)
-    metadata = encode_metadata(_given(item, "metadata", {}))
+    metadata = encode_metadata(_given(item, "metadata", {}), _checked_origin(item.get("origin")))
     markup, embedding = bool(item.get("markup", True)), _pack(item.get("embedding"))
 
     digest = _digest(markup, embedding, title, metadata, text)
@@ -100,6 +108,17 @@ def batches(records: Iterable[Record]) -> Iterator[list[Record]]:
 def _given(item: Mapping[str, Any], key: str, default: Any) -> Any:
     value = item.get(key)
     return default if value is None else value
+
+
+def _checked_origin(origin: Any) -> Origin | None:
+    """JSON gives one back as a mapping or a list."""
+    if origin is None:
+        return None
+    with suppress(TypeError):
+        checked = Origin(**origin) if isinstance(origin, Mapping) else Origin(*origin)
+        if list(map(type, checked)) == ORIGIN_TYPES:
+            return checked
+    raise InputError("origin must be as a reader set it; put other values in metadata")
 
 
 def _pack(embedding: Any) -> bytes | None:

@@ -16,10 +16,10 @@ import numpy as np
 
 from hybrid_retriever.dense.scan import Scanner, Vectors
 from hybrid_retriever.documents import Array, Passage
+from hybrid_retriever.filters.columns import stored_columns
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.filters.masks import ColumnCache
-from hybrid_retriever.filters.tabulating import stored_columns
-from hybrid_retriever.metadata.encoding import decode_metadata
+from hybrid_retriever.metadata.encoding import ORIGIN_IN_JSON, decode_metadata
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse.postings import Postings
 from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
@@ -30,7 +30,7 @@ from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import keyword_fields
 from hybrid_retriever.text.locations import with_locations
 
-LAYOUT = 5  # of the derived arrays; raise it when they change, and they are rebuilt
+LAYOUT = 6  # of the derived arrays; raise it when they change, and they are rebuilt
 NO_FINGERPRINT = b""
 NO_VECTORS = np.empty((0, 0), np.float32)
 PARSED_AT_ONCE = 64  # documents' metadata: few enough to be freed before a garbage collection
@@ -214,7 +214,7 @@ class Segment:
         return self._string("titles", document), self._string("metadata", document)[:-1]
 
     def metadata(self, document: int) -> Any:
-        return decode_metadata(self._string("metadata", document)[:-1])
+        return decode_metadata(self._string("metadata", document)[:-1])[0]
 
     def entry(self, document: int) -> Entry:
         """A document as it was built in. This reads durable arrays only."""
@@ -269,12 +269,10 @@ def _rows_of(entry: Entry) -> Iterator[tuple[Passage, tuple[str, str]]]:
 
     Both are derived here, so a segment that is rebuilt gains them too.
     """
-    metadata = json.loads(entry.metadata) if '"format"' in entry.metadata else {}
-    is_file = "format" in metadata and metadata.get("source") == entry.id
-    path = entry.id.removesuffix(entry.title) if is_file else ""  # a file goes by that too
-    for passage in with_locations(
-        entry.text, entry.passages, metadata["format"] if is_file else ""
-    ):
+    origin = decode_metadata(entry.metadata)[1] if ORIGIN_IN_JSON in entry.metadata else None
+    format = origin.format if origin and origin.path == entry.id else ""  # of a whole file
+    path = entry.id.removesuffix(entry.title) if format else ""  # a file goes by that too
+    for passage in with_locations(entry.text, entry.passages, format):
         title, body = keyword_fields(entry.title, entry.text, passage)
         yield passage, (f"{title} {path}", body)
 

@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 
 from hybrid_retriever.documents import Array
+from hybrid_retriever.filters.key_counts import KeyCounts
 from hybrid_retriever.filters.language import Filter
-from hybrid_retriever.filters.survey import Survey
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.scoring import LivePostings
@@ -48,8 +48,8 @@ class Part:
         return int(np.count_nonzero(self.allowed_of(self.segment.is_pending)))
 
     @cached_property
-    def survey(self) -> Survey:
-        return Survey(map(self.segment.metadata, np.flatnonzero(self.live).tolist()))
+    def key_counts(self) -> KeyCounts:
+        return KeyCounts(map(self.segment.metadata, np.flatnonzero(self.live).tolist()))
 
     def allowed_of(self, rows: Array) -> Array:
         """A mask over the segment's rows, less those that are not in this part."""

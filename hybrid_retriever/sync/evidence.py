@@ -4,7 +4,8 @@ import os
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from hybrid_retriever.readers.files import File, folders_of
+from hybrid_retriever.origin import folders_of
+from hybrid_retriever.readers.files import File
 from hybrid_retriever.readers.folders import Listing
 from hybrid_retriever.readers.formats import ending
 from hybrid_retriever.sync.roster import Stamps

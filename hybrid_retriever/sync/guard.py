@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.metadata.encoding import decode_metadata
-from hybrid_retriever.metadata.keys import FILE_KEYS
+from hybrid_retriever.metadata.keys import ORIGIN_KEYS
 from hybrid_retriever.readers.files import File
 from hybrid_retriever.readers.formats import read_file
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.sync.labels import BY_FUNCTION
 from hybrid_retriever.sync.ledger import Edit, Ledger, SyncedSource
 
-PLACE_KEYS = FILE_KEYS | {"url"}  # which change with the name of the file
+PLACE_KEYS = ORIGIN_KEYS | {"url"}  # which change with the name of the file
 
 
 class Departure(NamedTuple):
@@ -50,7 +50,7 @@ class Guard:
     def watch(self, source: SyncedSource, files: list[str]) -> None:
         """A source is gone from inside another, which would read its files under a new name."""
         metadata = source.labels.metadata
-        keys = None if metadata == BY_FUNCTION else decode_metadata(metadata).keys()
+        keys = None if metadata == BY_FUNCTION else decode_metadata(metadata)[0].keys()
         for file, ids in self._ledger.ids(files, except_run=0).items():
             for id in ids:
                 self._depart(file, id, f"forget {source.root}", keys)

@@ -9,10 +9,10 @@ from urllib.parse import quote
 
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.links import WEB_ADDRESS
 from hybrid_retriever.metadata.encoding import decode_metadata, encode_metadata
-from hybrid_retriever.metadata.keys import FILE_KEYS
-from hybrid_retriever.readers.files import File, stem
+from hybrid_retriever.metadata.keys import ORIGIN_KEYS, root_key
+from hybrid_retriever.origin import WEB_ADDRESS
+from hybrid_retriever.readers.files import File
 
 MetadataFunction: TypeAlias = Callable[[Path], Mapping[str, Any]]
 Metadata: TypeAlias = Mapping[str, Any] | MetadataFunction
@@ -32,7 +32,7 @@ class SourceLabels(NamedTuple):
         new = self._replace(**given)
         if BY_FUNCTION in (self.metadata, new.metadata) or new.metadata == NO_METADATA:
             return new
-        both = overlaid(decode_metadata(self.metadata), decode_metadata(new.metadata))
+        both = overlaid(decode_metadata(self.metadata)[0], decode_metadata(new.metadata)[0])
         return new._replace(metadata=encode_metadata(both))
 
 
@@ -76,7 +76,7 @@ class Labeller:
             if function := self._functions.get(root):
                 metadata = _answer(function, file.path)
             if metadata != BY_FUNCTION:
-                file.labels = overlaid(file.labels, decode_metadata(metadata))
+                file.labels = overlaid(file.labels, decode_metadata(metadata)[0])
             if base_url:
                 file.url = _url(base_url, file.path, root)
 
@@ -89,15 +89,15 @@ class Labeller:
 
 def overlaid(metadata: Mapping[str, Any], labels: Mapping[str, Any]) -> dict[str, Any]:
     """`labels` take the place of the keys that a filter could take for theirs."""
-    taken = set(map(stem, labels))
-    kept = {key: metadata[key] for key in metadata if key in labels or stem(key) not in taken}
+    taken = set(map(root_key, labels))
+    kept = {key: metadata[key] for key in metadata if key in labels or root_key(key) not in taken}
     return kept | dict(labels)
 
 
 def _encoded(metadata: Any) -> str:
     encoded = encode_metadata(metadata)
     for key in metadata:
-        if stem(key) in FILE_KEYS:
+        if root_key(key) in ORIGIN_KEYS:
             raise InputError(f"metadata cannot have the key {key!r}, which each file has already")
     return encoded
 

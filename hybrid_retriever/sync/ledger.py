@@ -154,7 +154,7 @@ class Ledger:
             CROSS JOIN source_ids USING (id) CROSS JOIN documents USING (id)"""
         by_file = defaultdict(list)
         for file, id, digest, metadata in self._read(query):
-            by_file[file].append(Edit(id, digest, decode_metadata(metadata)))
+            by_file[file].append(Edit(id, digest, decode_metadata(metadata)[0]))
         return by_file
 
     def adopt(self, edits: Iterable[Edit]) -> None:

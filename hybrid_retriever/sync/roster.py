@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeAlias
 
-from hybrid_retriever.readers.files import ReadOptions, folders_of
+from hybrid_retriever.origin import folders_of
+from hybrid_retriever.readers.files import ReadOptions
 from hybrid_retriever.readers.folders import locate, readable_name
 from hybrid_retriever.sync.labels import NO_METADATA, SourceLabels
 from hybrid_retriever.sync.ledger import SyncedSource

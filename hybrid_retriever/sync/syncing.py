@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TypeAlias, Unpack
 
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers.files import File, ReadOptions, checked_options, folders_of
+from hybrid_retriever.origin import folders_of
+from hybrid_retriever.readers.files import File, ReadOptions, checked_options
 from hybrid_retriever.readers.folders import as_named, list_files, locate
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.folder import os_errors

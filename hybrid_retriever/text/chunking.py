@@ -77,7 +77,7 @@ class Chunker:
         tokens = self._measure(text, max(self.window, LONG_DOCUMENT_TOKENS))
         if tokens > self._room(document.title) or "\f" in text:
             passages = list(self._split_prose(document, syntax, tokens)) or [Passage(0, 0)]
-        elif document.metadata.get("source") == document.id:  # a small file may be all contents
+        elif document.is_whole_file:  # a small file may be all contents
             passages = [Passage(0, len(text))]
         else:
             return [Passage(0, len(text))]

@@ -1,4 +1,4 @@
-"""Tells which syntax a document is written in, from what it says of its file."""
+"""Tells which syntax a document is written in, from its origin or its id."""
 
 from hybrid_retriever.documents import Document
 
@@ -19,11 +19,10 @@ LANGUAGES = {end: name for name, endings in LANGUAGE_ENDINGS.items() for end in 
 
 def syntax_of(document: Document) -> str:
     """A programming language, "markdown", "asciidoc", "org", "plain", or "" for no structure."""
-    format = document.metadata.get("format")
-    file = document.metadata.get("source") if format else None
-    _, dot, ending = str(file or document.id).lower().rpartition(".")
+    origin = document.origin
+    _, dot, ending = (origin.path if origin else document.id).lower().rpartition(".")
     if not document.markup:
         return LANGUAGES.get(ending, "") if dot else ""
     if dot and ending in MARKUPS:
         return MARKUPS[ending]
-    return "plain" if file and format in ("text", "rst") else "markdown"
+    return "plain" if origin and origin.format in ("text", "rst") else "markdown"

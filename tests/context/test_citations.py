@@ -7,6 +7,7 @@ import pytest
 
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.integrations.chunks import origin
+from hybrid_retriever.origin import Origin
 from hybrid_retriever.plain import plain
 from hybrid_retriever.sync import sync
 
@@ -15,8 +16,7 @@ FILLER = "Nothing of note is said here.\n" * 30
 
 def index(name, text, format, **metadata):
     retriever = HybridRetriever(model=None)
-    metadata |= {"source": name, "format": format}
-    retriever.add(Document(text, name, metadata=metadata, markup=format != "code"))
+    retriever.add(Document(text, name, "", metadata, None, format != "code", Origin(name, format)))
     return retriever
 
 
@@ -109,12 +109,15 @@ def test_pages_and_slides(name, metadata, link, label):
         ({"source": "wiki"}, None),
         ({"source": "https://x.test/a"}, "https://x.test/a"),
         ({"url": "https://x.test/a#b"}, "https://x.test/a#b"),
-        ({"source": "a.xlsx", "format": "xlsx", "sheet": "Q 1"}, "a.xlsx#'Q%201'!A1"),
-        ({"source": "rows.txt", "format": "text"}, "rows.txt"),
+        ({"source": "crm", "format": "hardback"}, None),
+        ({"source": "7", "format": "text", "folder": []}, None),
+        (Origin("a.xlsx", "xlsx", sheet="Q 1"), "a.xlsx#'Q%201'!A1"),
+        (Origin("rows.txt", "text"), "rows.txt"),
     ],
 )
 def test_a_text_that_is_no_whole_file_has_no_lines(metadata, link):
     retriever = HybridRetriever(model=None)
-    retriever.add(Document("One.\nTwo.", "7", metadata=metadata))
+    field = "origin" if isinstance(metadata, Origin) else "metadata"
+    retriever.add(Document("One.\nTwo.", "7", **{field: metadata}))
     [hit] = retriever.search("two")
     assert (hit.lines, hit.link) == (None, link)

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.origin import Origin
 from hybrid_retriever.search.view import View
 from hybrid_retriever.text.tokens import cautious_tokens
 
@@ -187,7 +188,7 @@ def test_duplicates_are_dropped():
 
 
 def as_file(name, text, format="text", title=""):
-    return Document(text, name, title or name, {"source": name, "format": format})
+    return Document(text, name, title or name, origin=Origin(name, format))
 
 
 def test_equal_texts_under_different_titles_or_headings_are_different_facts():

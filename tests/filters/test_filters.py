@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.filters import tabulating
+from hybrid_retriever.filters import columns
 from hybrid_retriever.filters.language import parse_filter
 from hybrid_retriever.filters.masks import ColumnCache
 from hybrid_retriever.store.segment import Segment
@@ -43,14 +43,14 @@ def test_filters_equal_the_naive_evaluator(metadata, some_filters):
 @settings(max_examples=40)
 @given(st.lists(metadatas, min_size=2, max_size=8), st.lists(filters, min_size=1, max_size=5))
 def test_stored_columns_equal_the_naive_evaluator(metadata, some_filters):
-    with mock.patch.object(tabulating, "STORED_FROM", 2):
+    with mock.patch.object(columns, "STORED_FROM", 2):
         retriever = index_of(*metadata)
     for filter in some_filters:
         assert found(retriever, filter) == [n for n, m in enumerate(metadata) if matches(filter, m)]
 
 
 def test_a_large_segment_is_filtered_without_reading_its_metadata(monkeypatch):
-    monkeypatch.setattr(tabulating, "STORED_FROM", 2)
+    monkeypatch.setattr(columns, "STORED_FROM", 2)
     retriever = index_of({"a": {"day": date(2024, 3, 1)}, "tags": ["x"]}, {"tags": ["x", "y"]})
     monkeypatch.setattr(Segment, "_all_metadata", None)
     assert found(retriever, {"a.day": {"$gte": "2024-01-01"}}) == [0]

@@ -37,11 +37,12 @@ def test_other_shapes_of_json(saved):
     assert (settings.id, '"name": "café"' in settings.text) == ("package.json", True)
 
 
-def test_a_record_may_name_its_source_but_not_its_folder(tmp_path):
+def test_a_record_cannot_name_its_source_or_its_folder(tmp_path):
     record = '{"text": "x", "source": "web", "folder": "d/e"}'
     tree(tmp_path / "d", {"e/a.CSV": "text\nx\n", "b.jsonl": record})
     assert [document.metadata for document in read(tmp_path / "d")] == [
-        {"source": "web", "format": "jsonl", "folder": ["d"], "own_folder": "d/e"},
+        {"source": "d/b.jsonl", "format": "jsonl", "folder": ["d"]}
+        | {"own_source": "web", "own_folder": "d/e"},
         {"source": "d/e/a.CSV", "format": "csv", "folder": ["d", "d/e"]},
     ]
 

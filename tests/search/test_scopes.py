@@ -9,7 +9,7 @@ from conftest import WordEncoder
 
 from hybrid_retriever import HybridRetriever, Scope, evaluate
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.filters.survey import MOST_VALUES
+from hybrid_retriever.filters.key_counts import MOST_VALUES
 
 WORDS = ["refund", "invoice", "salary", "holiday", "laptop", "password", "contract", "travel"]
 

@@ -9,7 +9,7 @@ from test_faults import flip
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.dense import scan
 from hybrid_retriever.errors import StorageError
-from hybrid_retriever.filters import tabulating
+from hybrid_retriever.filters import columns
 from hybrid_retriever.store import arrays, folder
 
 SIZE, DIMENSION = 600, 128
@@ -44,7 +44,7 @@ def segment(tmp_path, monkeypatch):
     monkeypatch.setattr(arrays, "BLOCK", 64)  # so that no array is verified along with another
     monkeypatch.setattr(scan, "COMPRESS_FROM", SIZE)
     monkeypatch.setattr(scan, "TRAINING_VECTORS", SIZE)
-    monkeypatch.setattr(tabulating, "STORED_FROM", SIZE)
+    monkeypatch.setattr(columns, "STORED_FROM", SIZE)
     monkeypatch.setattr(scan, "EXACT_UP_TO", 0)
     with HybridRetriever(tmp_path, model=None) as retriever:
         retriever.add(documents())

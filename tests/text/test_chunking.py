@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hybrid_retriever import Document, HybridRetriever
+from hybrid_retriever.origin import Origin
 from hybrid_retriever.text.chunking import SMALL_PASSAGE_TOKENS, Chunker
 from hybrid_retriever.text.outline import find_headings, sections
 from hybrid_retriever.text.syntax import syntax_of
@@ -54,7 +55,7 @@ def pieces(text, size, overlap=0, **fields):
 
 
 def as_file(name, text, format, markup=True):
-    return Document(text, name, metadata={"source": name, "format": format}, markup=markup)
+    return Document(text, name, markup=markup, origin=Origin(name, format))
 
 
 def outline(document):

@@ -10,7 +10,7 @@ import numpy as np
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.filters.values import Kind, readings, values_at
-from hybrid_retriever.metadata.encoding import MARK, revive
+from hybrid_retriever.metadata.encoding import MARK, ORIGIN, revive
 
 STORED_FROM = 4096  # documents; a key of fewer is read from their metadata in milliseconds
 SAMPLE = 256  # documents that show which keys there are
@@ -40,7 +40,7 @@ def stored_columns(metadata: Sequence[str]) -> dict[str, Array]:
 
 def column_arrays(keys: Iterable[str], metadata: Iterable[Any]) -> dict[str, Array]:
     """In one pass that keeps no document's metadata, which would cost memory and collections."""
-    columns, size = list(map(_Gathered, keys)), 0
+    columns, size = list(map(_ColumnBuilder, keys)), 0
     for fields in metadata:
         for column in columns:
             column.add(size, fields)
@@ -48,7 +48,7 @@ def column_arrays(keys: Iterable[str], metadata: Iterable[Any]) -> dict[str, Arr
     return {name: values for column in columns for name, values in column.arrays(size)}
 
 
-class _Gathered:
+class _ColumnBuilder:
     """One key's readings, as the documents go by."""
 
     def __init__(self, key: str) -> None:
@@ -85,5 +85,5 @@ def _keys(fields: dict[str, Any], prefix: str) -> Iterator[str]:
     for name, value in fields.items():
         if isinstance(value, dict) and not any(each.startswith(MARK) for each in value):
             yield from _keys(value, f"{prefix}{name}.")
-        elif isinstance(value, list) or len(str(value)) <= LONGEST_VALUE:
+        elif name != ORIGIN and (isinstance(value, list) or len(str(value)) <= LONGEST_VALUE):
             yield prefix + name

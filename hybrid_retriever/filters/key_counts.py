@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from datetime import date
 from typing import Any, NamedTuple, TypeAlias
 
-from hybrid_retriever.metadata.notes import CHUNK, notes_of
-from hybrid_retriever.metadata.written import TypedCell, bare
+from hybrid_retriever.metadata.cells import TypedCell, bare
+from hybrid_retriever.metadata.keys import CHUNK, notes_of
 
 MOST_VALUES = 50  # a key with more different ones lists none
 LONGEST_VALUE = 200  # characters; likewise
@@ -30,7 +30,7 @@ class MetadataKey(NamedTuple):
     values: list[Any]  # all of them, the commonest first; or none, if they are many or long
 
 
-class Survey:
+class KeyCounts:
     """Counts that add up over segments and shards."""
 
     def __init__(self, metadata: Iterable[dict[str, Any]] = ()) -> None:
@@ -42,14 +42,14 @@ class Survey:
             self._count(fields)
 
     @classmethod
-    def of_all(cls, surveys: Iterable["Survey"]) -> "Survey":
+    def of_all(cls, parts: Iterable["KeyCounts"]) -> "KeyCounts":
         total = cls()
-        for survey in surveys:
-            total._documents.update(survey._documents)
-            total._unlisted |= survey._unlisted
-            for key, kinds in survey._kinds.items():
+        for key_counts in parts:
+            total._documents.update(key_counts._documents)
+            total._unlisted |= key_counts._unlisted
+            for key, kinds in key_counts._kinds.items():
                 total._kinds[key] |= kinds
-            for key, values in survey._values.items():
+            for key, values in key_counts._values.items():
                 total._values[key].update(values)
         return total
 
