@@ -10,6 +10,10 @@ from hybrid_retriever.readers import read
 SAMPLES = Path(__file__).parent / "fixtures" / "documents"
 WORD = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
 RELATIONS = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+SLIDE = (
+    'xmlns:a="http://schemas.openxmlformats.org/drawingml/2006/main" '
+    f'xmlns:p="http://schemas.openxmlformats.org/presentationml/2006/main" xmlns:r="{RELATIONS}"'
+)
 
 
 def sample(name):
@@ -100,5 +104,65 @@ def xlsx(*rows):
             "xl/workbook.xml": f"<workbook {main}><sheets>{sheet}</sheets></workbook>",
             "xl/_rels/workbook.xml.rels": relations(worksheet="sheet.xml"),
             "xl/sheet.xml": f"<worksheet {main}><sheetData>{data}</sheetData></worksheet>",
+        }
+    )
+
+
+def rtf(body):
+    """Font 1 is Symbol."""
+    fonts = r"{\f0\froman Times;}{\f1\fcharset2{\*\panose 0505}Symbol;}"
+    return r"{\rtf1\ansi\deff0{\fonttbl" + fonts + "}" + body + "}"
+
+
+def odt(body, styles="", footer=""):
+    spaces = " ".join(
+        f'xmlns:{name.removeprefix("xsl-").removesuffix("-compatible")}='
+        f'"urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
+        for name in ("office", "text", "style", "xsl-fo-compatible")
+    )
+    footer = f"<style:footer><text:p>{footer}</text:p></style:footer>"
+    footer = f"<style:master-page>{footer}</style:master-page>"
+    styles = f"<office:styles>{styles}</office:styles>"
+    return zipped(
+        {
+            "mimetype": "application/vnd.oasis.opendocument.text",
+            "content.xml": f"<office:document-content {spaces}><office:body><office:text>{body}"
+            "</office:text></office:body></office:document-content>",
+            "styles.xml": f"<office:document-styles {spaces}>{styles}"
+            f"<office:master-styles>{footer}</office:master-styles></office:document-styles>",
+        }
+    )
+
+
+def text_box(text, x=1, y=1):
+    """On a slide, at so many inches."""
+    place = f'<a:off x="{x * 914400}" y="{y * 914400}"/><a:ext cx="2700000" cy="600000"/>'
+    return (
+        '<p:sp><p:nvSpPr><p:cNvPr id="2" name="Box"/><p:nvPr/></p:nvSpPr>'
+        f"<p:spPr><a:xfrm>{place}</a:xfrm></p:spPr>"
+        f"<p:txBody><a:p><a:r><a:t>{text}</a:t></a:r></a:p></p:txBody></p:sp>"
+    )
+
+
+def pptx(*slides, hidden=(), **parts):
+    """Each slide is its shapes. The first slide links to the `parts`."""
+    numbers = range(1, len(slides) + 1)
+    ids = "".join(f'<p:sldId id="{255 + n}" r:id="s{n}"/>' for n in numbers)
+    links = "".join(
+        f'<Relationship Id="s{n}" Type="{RELATIONS}/slide" Target="{n}.xml"/>' for n in numbers
+    )
+    return zipped(
+        {
+            "_rels/.rels": relations(officeDocument="ppt/presentation.xml"),
+            "ppt/presentation.xml": f"<p:presentation {SLIDE}><p:sldIdLst>{ids}</p:sldIdLst>"
+            "</p:presentation>",
+            "ppt/_rels/presentation.xml.rels": relations().replace("></", f">{links}</"),
+            "ppt/_rels/1.xml.rels": relations(**{name: f"{name}.xml" for name in parts}),
+            **{f"ppt/{n}.xml": f"<p:{n} {SLIDE}>{xml}</p:{n}>" for n, xml in parts.items()},
+            **{
+                f"ppt/{n}.xml": f'<p:sld {SLIDE} show="{int(n not in hidden)}"><p:cSld>'
+                f"<p:spTree>{shapes}</p:spTree></p:cSld></p:sld>"
+                for n, shapes in enumerate(slides, 1)
+            },
         }
     )

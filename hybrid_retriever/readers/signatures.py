@@ -10,14 +10,14 @@ from hybrid_retriever.readers.files import BinaryFile
 
 HEAD_BYTES = 16_000
 OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # also the wrapper of an encrypted new file
-# A part of each zipped format, or what its part `mimetype` ends in.
+# A zipped format is told by a folder in it, or by a word in its part `mimetype`.
 PACKAGES = {"word": "docx", "ppt": "pptx", "xl": "xlsx"}
 MIME_TYPES = {b"text": "odt", b"spreadsheet": "ods", b"presentation": "odp", b"epub": "epub"}
 PROLOG = rb"(?:\s|<\?[^<>]*>|<!--(?s:.*?)-->|<!DOCTYPE (?!html)[^<>]*>)*+"
 HEADERS = rb"(?:[\w-]+:.*\n(?:[ \t].*\n)*+)*?(?:MIME-Version|Content-Transfer-Encoding):"
 HTML_OPENING = rb"<(?:!doctype html|(?:html|head|body)(?:\s[^<>]*)?>\s*<)"
 # A template or a script may open like these too, so they do not overrule the name of code.
-MARKUPS = {
+TEXT_SIGNATURES = {
     "html": re.compile(PROLOG + HTML_OPENING, re.IGNORECASE),
     "eml": re.compile(HEADERS, re.IGNORECASE),
     "mbox": re.compile(rb"From .*\n" + HEADERS, re.IGNORECASE),
@@ -25,7 +25,7 @@ MARKUPS = {
 NOTEBOOK = re.compile(
     rb'\s*\{\s*"(?:cells|metadata|nbformat)"(?s:.*)"cell_type": ?"(code|markdown)"'
 )
-UNREAD = {
+UNSUPPORTED = {
     "a flat OpenDocument file; save it as .odt, .ods or .odp": rb"<office:document\s",
     "Office's XML; save it as .docx or .xlsx": rb"<(?:w:wordDocument|pkg:package|Workbook)\s",
     "a picture": rb"<svg[\s>]",
@@ -44,17 +44,21 @@ def format_by_content(stream: BinaryIO, is_code: bool = False) -> str | None:
             "it is encrypted, or in an old Office format; "
             "save it with no password as .docx, .xlsx, .pptx or .eml"
         )
-    head = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")  # as UTF-16 has it too
+    head = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")  # NULs are UTF-16's
     if re.match(rb"%PDF-\d", head):
         return "pdf"
     if head.startswith(rb"{\rtf"):
         return "rtf"
-    for what, opening in UNREAD.items():
+    for what, opening in UNSUPPORTED.items():
         if re.match(PROLOG + opening, head) and not (is_code and b"svg" in opening):
             raise BinaryFile(f"it is {what}")
     if NOTEBOOK.match(head):
         return "ipynb"
-    return None if is_code else next((name for name in MARKUPS if MARKUPS[name].match(head)), None)
+    return (
+        None
+        if is_code
+        else next((name for name in TEXT_SIGNATURES if TEXT_SIGNATURES[name].match(head)), None)
+    )
 
 
 def _zipped_format(stream: BinaryIO) -> str | None:

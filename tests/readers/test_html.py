@@ -6,6 +6,7 @@ import pytest
 from sample_documents import SAMPLES, indexed, sample, zipped
 
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.readers import read
 
 LINKS = "<a href='a'>Home</a> <a href='b'>Shop</a>"
 
@@ -130,6 +131,55 @@ def test_a_mailbox_is_a_document_for_each_message(saved):
     box = b"".join(b"From - Mon\n" + message(each).as_bytes() + b"\n" for each in ("One", "Two"))
     found = [(each.id, each.title) for each in saved("a.mbox", box)]
     assert found == [("a.mbox#1", "One"), ("a.mbox#2", "Two")]
+
+
+ENVELOPE = "From ada@example.com Tue Mar  4 09:00:00 2025\n"
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    "line", ["From Monday on", ">From Monday on", "From Mon 09:00 on\nNote: keys", "From a@b.org"]
+)
+def test_a_body_line_does_not_start_a_message(saved, line, end):
+    box = f"{ENVELOPE}Subject: One\n\nHi.\n\n{line}\nBye.\n\n{ENVELOPE}Subject: Two\n\nHo.\n"
+    first, second = saved("a.mbox", box.replace("\n", end))
+    assert (first.text, second.title) == (f"# One\n\nHi.\n\n{line.lstrip('>')}\nBye.", "Two")
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        *("Cc: .Sales <s@x.org>", 'To: "', "From: a@[", "Date: 99 Foo 99999999999"),
+        *("Content-Type: text/plain; name*", "Content-Disposition: inline; a*"),
+    ],
+)
+def test_a_malformed_header_loses_nothing(saved, header):
+    first, second = saved("a.mbox", f"{ENVELOPE}{header}\n\nOne.\n\n{ENVELOPE}To: b\n\nTwo.\n")
+    assert first.text.endswith("One.") and second.text.endswith("Two.")
+    assert header.startswith("Content") or header in first.text
+
+
+def test_a_message_that_cannot_be_read_loses_no_other(tmp_path, caplog):
+    nested = "Content-Type: message/rfc822\n\n" * 2000
+    (tmp_path / "a.mbox").write_text(f"{ENVELOPE}{nested}{ENVELOPE}To: b\n\nTwo.\n")
+    assert [each.text for each in read(tmp_path)] == ["To: b\n\nTwo."]
+    assert "message 1: it is damaged" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["related", "alternative", "mixed"])
+def test_an_attachment_is_read_or_named_wherever_it_is(saved, caplog, kind):
+    mail = message()
+    mail.add_attachment(rb"{\rtf1 Fees rise.}", "application", "rtf", filename="terms.rtf")
+    mail.add_attachment(b"GIF89a", "image", "gif", filename="plan.gif")
+    [document] = saved("a.eml", mail.as_bytes().replace(b"/mixed", f"/{kind}".encode()))
+    assert document.text.endswith("Crème is in.\n\n## Attachment: terms.rtf\n\nFees rise.")
+    assert "plan.gif" in caplog.text
+
+
+def test_the_plain_version_is_read_if_the_other_is_only_a_picture(saved):
+    mail = message()
+    mail.add_alternative("<img src=cid:1>", subtype="html")
+    assert saved("a.eml", mail.as_bytes())[0].text.endswith("Crème is in.")
 
 
 def test_a_saved_web_page_is_its_page(saved):

@@ -1,4 +1,4 @@
-"""Web pages. The tree is first rid of navigation, and of what the converter would misread."""
+"""Web pages. Navigation is removed, and what the library would misread is rewritten first."""
 
 import copy
 import re
@@ -12,20 +12,27 @@ from lxml.html import HtmlElement, HTMLParser, document_fromstring, tostring
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.converters import markdown
+from hybrid_retriever.readers.converters.formatting import FONTS, Formatting, apply_formatting
 from hybrid_retriever.readers.converters.markdown import Converted
 from hybrid_retriever.readers.converters.navigation import (
     HEADINGS,
+    class_and_id,
     mark_contents,
-    names,
     remove_navigation,
 )
 from hybrid_retriever.readers.files import encoding_of
 
 NOT_TEXT = ["script", "style", "template", "title", "svg", "iframe", "video", "audio", "ix:header"]
-# Their Markdown would only cost tokens.
+# These tags are dropped, since their Markdown would only cost tokens.
 INLINE = "a b big cite dfn em font i ins mark span strong u var hr"
-# Browsers read on after the first two, and old pages leave thousands of the last open.
-IGNORED_TAG = re.compile(r"</(?:body|html)\s*>|</?font\b[^<>]*>", re.IGNORECASE)
+# Browsers read on after these.
+PAGE_END = re.compile(r"</(?:body|html)\s*>", re.IGNORECASE)
+FONT_TAG = re.compile(r"<(/?)font\b[^<>]*>", re.IGNORECASE)
+SYMBOL_FONT = re.compile("|".join(FONTS), re.IGNORECASE)
+# The first family in `font-family: Symbol, serif`, or in `font: 7pt "Times New Roman"`.
+FONT_FAMILY = re.compile(
+    r"""(?<![\w-])font(?:-family\s*:|\s*:[^;"',]*\d[a-z%]*\s)[\s"']*([^;,"'!]+)""", re.IGNORECASE
+)
 # To a browser, any heading's end tag ends a heading.
 HEADING_END = re.compile(r"(<h([1-6])\b(?:[^<]++|<(?!/?h[1-6]\b))*+)</h[1-6]\b", re.IGNORECASE)
 NOT_XML = re.compile(
@@ -34,7 +41,8 @@ NOT_XML = re.compile(
 )
 AS_BROWSERS_READ = {"iso-8859-1": "cp1252"}  # which has the quotes and the euro sign
 BOX_TAGS = ("aside", "blockquote", "figure")
-STYLE_RULE = re.compile(r"(?<![^\s,{}])(?:span)?\.([\w-]+)\s*\{([^{}]*)\}")
+STYLE_RULE = re.compile(r"([^{}]*+)\{([^{}]*+)\}|[^{}]++")
+CLASS_SELECTOR = re.compile(r"(?<![^\s,])\w*\.([\w-]+)\s*(?:,|$)")
 STYLED_AS = {
     "sup": re.compile(r"vertical-align:\s*super|relative;\s*top:\s*-0?\.[2-9]"),
     "sub": re.compile(r"vertical-align:\s*sub|relative;\s*top:\s*0?\.[2-9]"),
@@ -65,19 +73,19 @@ def from_html(html: str, anchors: bool = True, css: str = "") -> Converted:
     etree.strip_elements(page, *NOT_TEXT, with_tail=False)
     remove_navigation(page)
     mark_contents(page)
-    _spell_out_controls(page)
+    _write_controls(page)
     _mark_scripts(page)
     for each in page.xpath("//ol[@type != '1' or @reversed or li/@value]"):
-        _spell_out_numbers(each)
+        _write_numbers(each)
     for table in list(page.iter("table")):
         if _is_layout(table):
-            _unfold(table)
+            _unwrap_layout_table(table)
         else:
             _separate_items(table)
             _repeat_spanning_cells(table)
             _join_header_rows(table)
     for heading in list(page.iter(*HEADINGS)):
-        if _heads_a_box(heading):
+        if _is_box_heading(heading):
             heading.tag = "p"
         elif anchors and heading.text_content().strip() and (anchor := _anchor(heading)):
             etree.SubElement(heading, "span").text = f" {{#{anchor}}}"
@@ -91,7 +99,7 @@ def from_html(html: str, anchors: bool = True, css: str = "") -> Converted:
     return Converted(markdown.with_scripts(result.content or "").strip(), title)
 
 
-def decoded(data: bytes, charset: str | None = None) -> str:
+def decode_text(data: bytes, charset: str | None = None) -> str:
     """The text of a chapter, or of a part of a message. Mail often names a wrong charset."""
     with suppress(LookupError, UnicodeError):
         return data.decode(AS_BROWSERS_READ.get(charset or "", charset) or "utf-8-sig")
@@ -101,7 +109,7 @@ def decoded(data: bytes, charset: str | None = None) -> str:
 def _parse(html: str) -> HtmlElement:
     parser = HTMLParser(encoding="utf-8", huge_tree=True, remove_comments=True, remove_pis=True)
     html = NOT_XML.sub(" ", html.replace("\r\n", "\n"))
-    html = HEADING_END.sub(r"\1</h\2", IGNORED_TAG.sub("", html))
+    html = HEADING_END.sub(r"\1</h\2", _without_fonts(PAGE_END.sub("", html)))
     html += "<p>"  # lxml refuses a page with no element
     page = document_fromstring(html.encode(errors="replace"), parser)
     if parser.error_log.filter_from_fatals():
@@ -109,17 +117,44 @@ def _parse(html: str) -> HtmlElement:
     return page
 
 
+def _without_fonts(html: str) -> str:
+    """Old pages leave thousands of <font> tags open. Only those of a symbol font matter."""
+    depth = 0  # within a symbol font
+
+    def kept(tag: re.Match[str]) -> str:
+        nonlocal depth
+        if not (depth or SYMBOL_FONT.search(tag[0])):
+            return ""
+        depth += -1 if tag[1] else 1
+        return tag[0]
+
+    return FONT_TAG.sub(kept, html)
+
+
 def _apply_styles(page: HtmlElement, css: str) -> None:
-    """Word processors export superscripts and struck text as styled spans."""
-    rules = dict(STYLE_RULE.findall(css))
-    for tag, style in STYLED_AS.items():
-        classes = {name for name in rules if style.search(rules[name])}
-        for span in page.xpath("//span[@style or @class]" if classes else "//span[@style]"):
-            if style.search(span.get("style", "")) or classes & set(span.get("class", "").split()):
-                span.tag = tag
+    """Word processors export superscripts, struck text and symbols as styled spans."""
+    rules = {
+        name: declarations
+        for selectors, declarations in STYLE_RULE.findall(css)
+        for name in CLASS_SELECTOR.findall(selectors)
+    }
+
+    def style(element: HtmlElement) -> str:
+        classes = (rules.get(name, "") for name in element.get("class", "").split())
+        return ";".join([*classes, element.get("style", "")])
+
+    def font(element: HtmlElement) -> Formatting:
+        families = FONT_FAMILY.findall(f"font-family:{element.get('face', '')};{style(element)}")
+        return {"font": families[-1].strip()} if families else {}
+
+    for span in page.xpath("//span[@style or @class]" if rules else "//span[@style]"):
+        declarations = style(span)
+        span.tag = next((tag for tag in STYLED_AS if STYLED_AS[tag].search(declarations)), "span")
+    if SYMBOL_FONT.search(" ".join([*rules.values(), *page.xpath("//@face | //@style")])):
+        apply_formatting(page, font)
 
 
-def _spell_out_controls(page: HtmlElement) -> None:
+def _write_controls(page: HtmlElement) -> None:
     for control in list(page.iter("input", "select", "img")):
         kind = control.get("type", "text").lower()
         if control.tag == "select":
@@ -148,7 +183,7 @@ def _mark_scripts(page: HtmlElement) -> None:
         etree.SubElement(element, "span").text = end
 
 
-def _spell_out_numbers(numbered: HtmlElement) -> None:
+def _write_numbers(numbered: HtmlElement) -> None:
     """Markdown can only count upwards in digits."""
     items = numbered.findall("li")
     step = 1 if numbered.get("reversed") is None else -1
@@ -184,7 +219,7 @@ def _is_layout(table: HtmlElement) -> bool:
     return not has_header and bool(list(table.iterdescendants("table", "pre", *HEADINGS)))
 
 
-def _unfold(table: HtmlElement) -> None:
+def _unwrap_layout_table(table: HtmlElement) -> None:
     for cell in _cells(table):
         cell.tag, cell.tail = "span", " "  # short cells stay on one line
     for part in [*_rows(table), *table.iterchildren("caption", "thead", "tbody", "tfoot"), table]:
@@ -256,7 +291,7 @@ def _unwrap_lines(page: HtmlElement) -> None:
             element.tail = element.tail.replace("\n", " ")
 
 
-def _opened_by(heading: HtmlElement) -> Iterator[HtmlElement]:
+def _ancestors_starting_with(heading: HtmlElement) -> Iterator[HtmlElement]:
     """The elements that begin with this heading, innermost first."""
     inner = heading
     for outer in heading.iterancestors():
@@ -269,12 +304,14 @@ def _opened_by(heading: HtmlElement) -> Iterator[HtmlElement]:
         inner = outer
 
 
-def _heads_a_box(heading: HtmlElement) -> bool:
-    """Markdown cannot end a heading's reach, so a box's heading would head what follows the box."""
-    for outer in _opened_by(heading) if heading.tag != "h1" else ():
-        if outer.tag in BOX_TAGS or (outer.tag == "div" and markdown.BOX.search(names(outer))):
+def _is_box_heading(heading: HtmlElement) -> bool:
+    """In Markdown, the heading of a note or a side box would also head the text after the box."""
+    for outer in _ancestors_starting_with(heading) if heading.tag != "h1" else ():
+        if outer.tag in BOX_TAGS or (
+            outer.tag == "div" and markdown.BOX.search(class_and_id(outer))
+        ):
             return True
-        if outer.tag != "div" or SECTION.search(names(outer)):
+        if outer.tag != "div" or SECTION.search(class_and_id(outer)):
             return False
         if len(outer) > 1 and outer[-1].tag in BODY_TEXT:
             neighbours = outer.getprevious(), outer.getnext()
@@ -289,7 +326,7 @@ def _anchor(heading: HtmlElement) -> str:
     before = heading.getprevious()
     if before is not None and not (before.text_content() + (before.tail or "")).strip():
         places.append(before)
-    for outer in _opened_by(heading):
+    for outer in _ancestors_starting_with(heading):
         if outer.tag in ("section", "article") or SECTION.search(outer.get("class", "")):
             places.append(outer)
     anchors = (place.get("id") or place.get("name", "") for place in places)

@@ -3,26 +3,26 @@
 import email
 import email.policy
 from collections.abc import Callable, Iterator
-from email.message import EmailMessage
+from email.headerregistry import HeaderRegistry
 from typing import Any, TypeAlias
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.converters import markdown
-from hybrid_retriever.readers.converters.html import decoded, from_html
+from hybrid_retriever.readers.converters.html import decode_text, from_html
 from hybrid_retriever.readers.converters.markdown import Converted
 
+# Headers are decoded as text. Python's parsers of addresses and parameters fail on bad ones.
+POLICY = email.policy.default.clone(header_factory=HeaderRegistry(use_default_map=False))
 HEADERS = ("From", "To", "Cc", "Date")
-NO_TEXT = ("image/", "audio/", "video/", "font/", "text/css", "application/pgp-signature",
-           "application/pkcs7-signature", "application/x-pkcs7-signature")  # fmt: skip
+NO_TEXT = ("image/", "audio/", "video/", "font/", "text/css")
+BODY_TYPES = ("text/plain", "text/html", "multipart/")
 ENCRYPTED = ("multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime")
 
 Convert: TypeAlias = Callable[[bytes], Converted]
 
 
 def from_mail(data: bytes, convert_attachment: Convert) -> Converted:
-    message = email.message_from_bytes(
-        data.removeprefix(b"\xef\xbb\xbf").lstrip(), policy=email.policy.default
-    )
+    message = email.message_from_bytes(data.removeprefix(b"\xef\xbb\xbf").lstrip(), policy=POLICY)
     if message.get_content_type() in ENCRYPTED:
         raise InputError("it is encrypted or sealed; save a copy as plain mail")
     parts = list(_message(message, convert_attachment))
@@ -33,9 +33,9 @@ def from_mail(data: bytes, convert_attachment: Convert) -> Converted:
     )
 
 
-def _header(message: EmailMessage, name: str) -> str:
-    text = str(message.get(name, "")).encode(errors="surrogateescape").decode(errors="replace")
-    return markdown.one_line(text)
+def _header(message: Any, name: str) -> str:
+    text = ", ".join(message.get_all(name, ()))
+    return markdown.one_line(text.encode(errors="surrogateescape").decode(errors="replace"))
 
 
 def _message(message: Any, convert: Convert) -> Iterator[Converted]:
@@ -51,16 +51,13 @@ def _part(part: Any, convert: Convert) -> Iterator[Converted]:
     kind, name = part.get_content_type(), part.get_filename()
     if kind == "message/rfc822":
         yield from _message(part.get_payload(0), convert)
-    elif kind in ("multipart/alternative", "multipart/related"):
-        body = part.get_body(("html", "plain"))
-        inner = list(part.iter_parts())
-        mixed = [each for each in inner if each.get_content_type() == "multipart/mixed"]
-        for each in mixed or (inner if body is None else [body]):
-            yield from _part(each, convert)
     elif part.is_multipart():
-        for each in part.get_payload():
-            yield from _part(each, convert)
-    elif not kind.startswith(NO_TEXT):
+        yield from _multipart(part, convert)
+    elif kind.startswith(NO_TEXT):
+        is_in_body = "Content-ID" in part and part.get_content_disposition() != "attachment"
+        if _is_attachment(part) and not is_in_body:
+            yield Converted("", remarks=[f"the attachment {name or kind!r} has no text to read"])
+    elif not kind.endswith("-signature"):
         if name:
             yield Converted(markdown.heading(f"Attachment: {name}", 2))
         try:
@@ -69,12 +66,36 @@ def _part(part: Any, convert: Convert) -> Iterator[Converted]:
             yield Converted("", remarks=[f"the attachment {name or kind!r} is left out: {error}"])
 
 
+def _multipart(whole: Any, convert: Convert) -> Iterator[Converted]:
+    parts = whole.get_payload()
+    if whole.get_content_subtype() == "alternative":
+        versions = [each for each in parts if not _is_attachment(each)]
+        parts = [each for each in parts if _is_attachment(each)]
+        # The last version is the richest, but it may be only a picture, or a calendar's data.
+        versions.sort(key=lambda each: each.get_content_type().startswith(BODY_TYPES))
+        read = (list(_part(each, convert)) for each in reversed(versions))
+        yield from next((body for body in read if any(each.text for each in body)), ())
+    elif whole.get_content_subtype() == "related":  # without a page's scripts and other resources
+        parts[1:] = (each for each in parts[1:] if not _is_resource(each))
+    for each in parts:
+        yield from _part(each, convert)
+
+
+def _is_attachment(part: Any) -> bool:
+    return bool(part.get_filename()) or part.get_content_disposition() == "attachment"
+
+
+def _is_resource(part: Any) -> bool:
+    is_page = part.get_content_type() == "text/html"
+    return "Content-Location" in part and not is_page and not _is_attachment(part)
+
+
 def _content(part: Any, convert: Convert) -> Converted:
     data = part.get_payload(decode=True) or b""
     is_text = part.get_content_maintype() in ("text", "multipart")  # or lacks its boundaries
     if not is_text or part.get_content_subtype() in ("rtf", "calendar", "xml"):
         return convert(data)
-    text = decoded(data, part.get_content_charset()).replace("\r\n", "\n")
+    text = decode_text(data, part.get_content_charset()).replace("\r\n", "\n")
     if part.get_content_subtype() == "html":
         return from_html(text, anchors=False)
     if str(part.get_param("format")).lower() == "flowed":

@@ -9,14 +9,24 @@ import anydoc
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.converters import markdown
+from hybrid_retriever.readers.converters.markdown import Converted
 
-NEXT_SLIDE = "\ufdd4"  # a noncharacter, as a paragraph
+# Noncharacters, which mark a place in a file, and come through anydoc as text.
+NEXT_SLIDE, HIDDEN_SLIDE, PAGE_FIELD = "\ufdd4\ufdd3\ufdd2"
+PAGE_FIELD_CODE = r"\b(?:PAGE|NUMPAGES|SECTIONPAGES)\b"
+# A page number field, the value that it was saved with, and its words, as in "Page 2 of 9".
+PAGE_LABEL = re.compile(
+    rf"(?:\b(?:page|p\.|seite|página|pagina|sida|strona|стр\.)\s*)?{PAGE_FIELD}(?:\d+|[ivx]+\b)?"
+    rf"(?:\s*(?:/|\w{{1,3}})\s*(?={PAGE_FIELD}))?",
+    re.IGNORECASE,
+)
 NUMERALS = {"lower_alpha": "a", "upper_alpha": "A", "lower_roman": "i", "upper_roman": "I"}
+EMBEDDED_FILE = re.compile(rb":(?:OLEObject|oleObj|object-ole|altChunk) |\\objdata\b")
 FOOTNOTE = re.compile("\ufdd5(.*?)\ufdd5")
 
 
 def parse(data: bytes, format: anydoc.Format) -> anydoc.Document:
-    """This call is local. It is `to_markdown` that can be told to send a file away for OCR."""
+    """`to_document` never uses the network, unlike `anydoc.to_markdown` with hosted OCR."""
     try:
         return anydoc.to_document(data, format)
     except anydoc.EncryptedError:
@@ -27,7 +37,12 @@ def parse(data: bytes, format: anydoc.Format) -> anydoc.Document:
         ) from None
 
 
-def to_markdown(data: bytes, format: anydoc.Format) -> str:
+def convert(
+    data: bytes, format: anydoc.Format, remarks: Sequence[str] = (), margins: Iterable[str] = ()
+) -> Converted:
+    """`margins` are the lines of its page headers and footers, which anydoc skips."""
+    if EMBEDDED_FILE.search(data):
+        remarks = [*remarks, "the files that are embedded in it are left out"]
     document = parse(data, format)
     notes = {note.id: _blocks(note.blocks) for note in document.notes}
     numbers: dict[str, int] = {}
@@ -38,7 +53,8 @@ def to_markdown(data: bytes, format: anydoc.Format) -> str:
         numbers.update({id: number for number, id in enumerate(new, len(numbers) + 1)})
         texts += [text, *(f"[^{numbers[id]}]: {notes.get(id, '').strip()}" for id in new)]
     text = FOOTNOTE.sub(lambda id: f"[^{numbers.get(id[1], '')}]", markdown.paragraphs(*texts))
-    return markdown.with_scripts(text).translate(markdown.SYMBOLS)
+    text = markdown.with_scripts(text).translate(markdown.SYMBOLS)
+    return Converted(markdown.paragraphs(text, *headers_and_footers(margins)), "", remarks)
 
 
 def rows(table: anydoc.Table) -> list[list[str]]:
@@ -60,10 +76,10 @@ def inlines(content: Sequence[anydoc.Inline] | None) -> str:
     return "".join(map(_inline, content or ())).replace("~~~~", "").strip()
 
 
-def margin_text(texts: Iterable[str]) -> list[str]:
-    """What page headers and footers say, once each and without page numbers."""
-    lines = (markdown.PAGE_NUMBER.sub("", markdown.one_line(text)) for text in texts)
-    return [line.strip() for line in dict.fromkeys(lines) if any(map(str.isalnum, line))]
+def headers_and_footers(texts: Iterable[str]) -> list[str]:
+    """Each once. A number that was typed stays: only a field is a page number."""
+    lines = (markdown.one_line(PAGE_LABEL.sub("", markdown.with_scripts(text))) for text in texts)
+    return [line for line in dict.fromkeys(lines) if any(map(str.isalnum, line))]
 
 
 def _blocks(blocks: Iterable[anydoc.Block] | None) -> str:

@@ -1,4 +1,4 @@
-"""ODT and ODP. What anydoc would pass over or misread is first written in as plain text."""
+"""ODT and ODP. What anydoc would skip or misread is first written into the XML as plain text."""
 
 from collections.abc import Iterator
 from copy import deepcopy
@@ -7,82 +7,134 @@ from lxml import etree
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.converters import markdown, office
+from hybrid_retriever.readers.converters.formatting import (
+    HIDDEN_NOTE,
+    Formatting,
+    apply_formatting,
+    inherited,
+)
 from hybrid_retriever.readers.converters.markdown import Converted
-from hybrid_retriever.readers.converters.packages import Element, Package, attribute, beside, like
-from hybrid_retriever.readers.converters.slides import by_slide
+from hybrid_retriever.readers.converters.packages import (
+    Element,
+    Package,
+    attribute,
+    resolve_link,
+    tag_like,
+)
+from hybrid_retriever.readers.converters.slides import split_slides
 
+DRAWING = "urn:oasis:names:tc:opendocument:xmlns:drawing:1.0"
 TEXT = "{urn:oasis:names:tc:opendocument:xmlns:text:1.0}"
+PARAGRAPHS = (f"{TEXT}p", f"{TEXT}h")
+# Sections and shapes that are not displayed, and the fields that hide text.
+HIDDEN = etree.XPath(
+    "(.//text:section | .//draw:*)[@text:display = 'none' or @draw:display = 'none']"
+    " | .//text:*[@text:is-hidden = 'true']"
+    " | (.//text:p | .//text:h)[(. | text:span)/text:hidden-paragraph/@text:is-hidden = 'true']",
+    namespaces={"text": TEXT.strip("{}"), "draw": DRAWING},
+)
 MARGINS = [
     f"{{*}}{edge}{pages}" for edge in ("header", "footer") for pages in ("", "-left", "-first")
 ]
 
 
+class OpenDocumentStyles:
+    """Those of one part of the file, and the shared ones."""
+
+    def __init__(self, part: Element, shared: Element) -> None:
+        faces = (face for each in (shared, part) for face in each.iterfind("*/{*}font-face"))
+        self._fonts = {attribute(face, "name"): attribute(face, "font-family") for face in faces}
+        self._own = {}
+        for style in [*shared.iter("{*}style"), *part.iter("{*}style")]:
+            kind = "text " if attribute(style, "family") == "text" else ""  # a span's own names
+            parent = kind + attribute(style, "parent-style-name")
+            self._own[kind + attribute(style, "name")] = parent, self._properties(style)
+
+    def of(self, element: Element) -> Formatting:
+        kind = "text " if element.tag == f"{TEXT}span" else ""
+        formatting = inherited(self._own, kind + attribute(element, "style-name"))
+        if element.tag in PARAGRAPHS:  # a footnote inherits neither from the span around it
+            return {"font": "", "script": ""} | formatting
+        is_read = kind or element.tag.endswith("}page")
+        return formatting if is_read else {}
+
+    def _properties(self, style: Element) -> Formatting:
+        properties: Formatting = {"is_title": True} if attribute(style, "name") == "Title" else {}
+        text = style.find("{*}text-properties")
+        if display := attribute(text, "display"):
+            properties["hidden"] = display == "none"
+        if font := attribute(text, "font-name") or attribute(text, "font-family"):
+            properties["font"] = (self._fonts.get(font) or font).strip("'")
+        if position := attribute(text, "text-position").partition(" ")[0]:
+            script = "subscript" if position.startswith(("sub", "-")) else "superscript"
+            properties["script"] = "" if position in ("0", "0%") else script
+        if visibility := attribute(style.find("{*}drawing-page-properties"), "visibility"):
+            properties["is_hidden_slide"] = visibility == "hidden"
+        return properties
+
+
 def from_odt(data: bytes) -> Converted:
-    package = mended(data)
-    _spell_out_charts(package)
+    package, notes = open_package(data)
+    _write_charts(package)
     content, shared = package.tree("content.xml"), package.tree("styles.xml")
     etree.strip_elements(content, f"{TEXT}table-of-content", f"{TEXT}alphabetical-index")
-    _spell_out_numbers(content, shared)
-    for number in shared.iter(f"{TEXT}page-number", f"{TEXT}page-count"):
-        number.text = "1"  # it may be empty, and `margin_text` knows it by its digits
-    styles = _styles(content, shared)
+    _write_numbers(content, shared)
+    styles = OpenDocumentStyles(content, shared)
     for paragraph in list(content.iter(f"{TEXT}p")):
-        name = attribute(paragraph, "style-name")
-        if "Title" in (name, attribute(styles.get(name), "parent-style-name")):
+        if attribute(paragraph, "style-name") == "Title" or styles.of(paragraph).get("is_title"):
             paragraph.tag = f"{TEXT}h"
             paragraph.set(f"{TEXT}is-list-header", "true")  # it takes no number
-    margins = [each for margin in shared.iter(*MARGINS) for each in margin.iter(f"{TEXT}p")]
-    text = office.to_markdown(package.packed(), "odt")
-    return Converted(markdown.paragraphs(text, *office.margin_text(map(text_of, margins))))
+    for number in shared.iter(f"{TEXT}page-number", f"{TEXT}page-count"):
+        number.text = office.PAGE_FIELD
+    lines = (each for margin in shared.iter(*MARGINS) for each in margin.iter(*PARAGRAPHS))
+    return office.convert(package.packed(), "odt", notes, map(text_of, lines))
 
 
 def from_odp(data: bytes) -> Converted:
-    package = mended(data)
-    _spell_out_charts(package)
-    for page in package.tree("content.xml").iterfind(".//{*}presentation/{*}page"):
+    package, notes = open_package(data)
+    _write_charts(package)
+    content = package.tree("content.xml")
+    styles = OpenDocumentStyles(content, package.tree("styles.xml"))
+    for page in content.iterfind(".//{*}presentation/{*}page"):
         start = etree.Element(page.tag)  # a slide of its own, as titles are moved to the front
-        box = etree.SubElement(etree.SubElement(start, like(page, "frame")), like(page, "text-box"))
-        etree.SubElement(box, f"{TEXT}p").text = office.NEXT_SLIDE
+        frame = etree.SubElement(start, tag_like(page, "frame"))
+        box = etree.SubElement(frame, tag_like(page, "text-box"))
+        hidden = office.HIDDEN_SLIDE if styles.of(page).get("is_hidden_slide") else ""
+        etree.SubElement(box, f"{TEXT}p").text = office.NEXT_SLIDE + hidden
         page.addprevious(start)
-    etree.strip_elements(package.tree("content.xml"), f"{TEXT}page-number", with_tail=False)
-    return by_slide(office.to_markdown(package.packed(), "odp"))
+    etree.strip_elements(content, f"{TEXT}page-number", with_tail=False)
+    return split_slides(office.convert(package.packed(), "odp", notes))
 
 
-def mended(data: bytes) -> Package:
+def open_package(data: bytes) -> tuple[Package, list[str]]:
+    """With its text as it is shown and its comments written in, and notes on what is left out."""
     package = Package(data)
     if b"encryption-data" in package.read("META-INF/manifest.xml"):
         raise InputError("it is encrypted; save a copy with no password")
-    content = package.tree("content.xml")
-    styles = _styles(content, package.tree("styles.xml"))
-    for span in list(content.iter(f"{TEXT}span")):
-        style = styles.get(attribute(span, "style-name"))
-        properties = None if style is None else style.find("{*}text-properties")
-        position = attribute(properties, "text-position", "0").split()[0]
-        if attribute(properties, "display") == "none":
-            span.clear(keep_tail=True)
-        elif position not in ("0", "0%"):
-            marks = markdown.LOWERED if position.startswith(("sub", "-")) else markdown.RAISED
-            _replace(span, marks.format(text_of(span)))
+    content, shared = package.tree("content.xml"), package.tree("styles.xml")
+    notes = []
+    for part in content, shared:
+        for element in HIDDEN(part):
+            notes += [HIDDEN_NOTE] if text_of(element).strip() else []
+            _clear(element)
+        styles = OpenDocumentStyles(part, shared)
+        notes += apply_formatting(part, styles.of, [f"{TEXT}*", "{*}annotation", "{*}frame"])
     for comment in list(content.iter("{*}annotation")):
-        paragraph = next(comment.iterancestors(f"{TEXT}p", f"{TEXT}h"), None)
+        paragraph = next(comment.iterancestors(*PARAGRAPHS), None)
         if paragraph is not None:
             text = " ".join(map(text_of, comment.iter(f"{TEXT}p")))
             etree.SubElement(paragraph, f"{TEXT}span").text = " " + markdown.comment(text)
-            _replace(comment, "")
-    return package
+            _clear(comment)
+    return package, notes
 
 
-def _spell_out_charts(package: Package) -> None:
-    """As their titles and their data."""
+def _write_charts(package: Package) -> None:
+    """Replaces each chart with its title and the table of its data."""
     for frame in list(package.tree("content.xml").iter("{*}object")):
-        part = package.tree(beside("", attribute(frame, "href") + "/content.xml"))
+        part = package.tree(resolve_link("", attribute(frame, "href") + "/content.xml"))
         if (chart := part.find(".//{*}chart/{*}chart")) is not None:
-            frame.tag = like(frame, "text-box")
+            frame.tag = tag_like(frame, "text-box")
             frame[:] = map(deepcopy, [*chart.iterfind("{*}title/{*}p"), *chart.iter("{*}table")])
-
-
-def _styles(*parts: Element) -> dict[str, Element]:
-    return {attribute(each, "name"): each for part in parts[::-1] for each in part.iter("{*}style")}
 
 
 def text_of(element: Element) -> str:
@@ -91,12 +143,12 @@ def text_of(element: Element) -> str:
     return "".join(element.itertext())
 
 
-def _replace(element: Element, text: str) -> None:
+def _clear(element: Element) -> None:
     element.clear(keep_tail=True)
-    element.tag, element.text = f"{TEXT}span", text
+    element.tag = f"{TEXT}span"
 
 
-def _spell_out_numbers(content: Element, shared: Element) -> None:
+def _write_numbers(content: Element, shared: Element) -> None:
     """anydoc loses count where a nested list goes on after a paragraph."""
     styles = {
         attribute(each, "name"): each
@@ -114,7 +166,7 @@ def _spell_out_numbers(content: Element, shared: Element) -> None:
         levels = [] if name not in styles else list(styles[name])
         is_numbered = any(attribute(level, "num-format") for level in levels)
         if is_numbered or top.find(f".//{TEXT}h") is not None:
-            for block in _numbered(top, levels, numbers, 0):
+            for block in _numbered_paragraphs(top, levels, numbers, 0):
                 top.addprevious(block)
             top.getparent().remove(top)
 
@@ -123,23 +175,26 @@ def _is_item(element: Element) -> bool:
     return element.tag in (f"{TEXT}list-item", f"{TEXT}list-header")
 
 
-def _numbered(
+def _numbered_paragraphs(
     items: Element, levels: list[Element], numbers: list[int], depth: int
 ) -> Iterator[Element]:
     """The paragraphs of a list, each item's first with its label."""
     start = int(attribute(levels[depth] if depth < len(levels) else None, "start-value", "1"))
     for item in list(filter(_is_item, items)):
         blocks = [each for each in item if each.tag != f"{TEXT}soft-page-break"]
-        is_begun = depth < len(numbers)
+        is_started = depth < len(numbers)
         if blocks and blocks[0].tag != f"{TEXT}list" and item.tag == f"{TEXT}list-item":
-            following = numbers[depth] + 1 if is_begun else start
+            following = numbers[depth] + 1 if is_started else start
             numbers[depth:] = [int(attribute(item, "start-value") or following)]
-            blocks[0].text = f"{_label(levels, numbers)} {blocks[0].text or ''}"
-        elif not is_begun and item.find(f"{TEXT}list") is not None:
+            if text_of(blocks[0]):
+                blocks[0].text = f"{_label(levels, numbers)} {blocks[0].text or ''}"
+        elif not is_started and item.find(f"{TEXT}list") is not None:
             numbers.append(start)  # a level that is skipped is counted too
         for block in blocks:
             is_list = block.tag == f"{TEXT}list"
-            yield from _numbered(block, levels, numbers, depth + 1) if is_list else [block]
+            yield from (
+                _numbered_paragraphs(block, levels, numbers, depth + 1) if is_list else [block]
+            )
 
 
 def _label(levels: list[Element], numbers: list[int]) -> str:

@@ -21,21 +21,21 @@ IS_NEEDED = re.compile(
 
 
 class Package:
-    """Its markup, which can be mended before a converter reads it. Pictures are never unpacked."""
+    """Its markup, which can be edited before anydoc reads it. Pictures are never unpacked."""
 
     def __init__(self, data: bytes) -> None:
         self._archive = zipfile.ZipFile(io.BytesIO(data))
-        self._allowance = limits.UNPACKED_BYTES
+        self._bytes_left = limits.UNPACKED_BYTES
         self._trees: dict[str, Element] = {}
         names = [name for name in self._archive.namelist() if IS_NEEDED.fullmatch(name)]
-        self._allow(names)
+        self._check_size(names)
         self._parts = {name: self._unpack(name) for name in names}
 
     def read(self, name: str) -> bytes:
         """A missing part is empty."""
         if name in self._parts or name not in self._archive.namelist():
             return self._parts.get(name, b"")
-        self._allow([name])
+        self._check_size([name])
         return self._unpack(name)
 
     def write(self, name: str, content: bytes) -> None:
@@ -55,7 +55,7 @@ class Package:
         folder, file = posixpath.split(name)
         links = self.tree(posixpath.join(folder, "_rels", f"{file}.rels"))
         wanted = (link for link in links if link.get("Type", "").endswith(f"/{kind}"))
-        targets = {link.get("Id"): beside(name, link.get("Target")) for link in wanted}
+        targets = {link.get("Id"): resolve_link(name, link.get("Target")) for link in wanted}
         return {id: target for id, target in targets.items() if target in self._parts}
 
     def related(self, name: str, kind: str) -> list[str]:
@@ -71,9 +71,9 @@ class Package:
                 archive.writestr(name, content)
         return stream.getvalue()
 
-    def _allow(self, names: list[str]) -> None:
-        self._allowance -= sum(self._archive.getinfo(name).file_size for name in names)
-        if self._allowance < 0:
+    def _check_size(self, names: list[str]) -> None:
+        self._bytes_left -= sum(self._archive.getinfo(name).file_size for name in names)
+        if self._bytes_left < 0:
             raise InputError(
                 f"it unpacks to over {limits.UNPACKED_BYTES // 10**6} MB without its pictures; "
                 "split it, or save a large table as CSV"
@@ -84,7 +84,7 @@ class Package:
             return part.read(self._archive.getinfo(name).file_size)
 
 
-def beside(name: str, link: str) -> str:
+def resolve_link(name: str, link: str) -> str:
     """The part that a link in another part leads to."""
     return posixpath.normpath(posixpath.join("/", posixpath.dirname(name), unquote(link)))[1:]
 
@@ -95,6 +95,6 @@ def attribute(element: Element | None, name: str, default: str = "") -> str:
     return next((value for key, value in pairs if key.rpartition("}")[2] == name), default)
 
 
-def like(element: Element, name: str) -> str:
+def tag_like(element: Element, name: str) -> str:
     """Another name in the namespace of an element."""
     return f"{{{etree.QName(element).namespace}}}{name}"

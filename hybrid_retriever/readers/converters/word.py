@@ -1,42 +1,110 @@
-"""DOCX. What anydoc would pass over or misread is first written into the file as plain text."""
+"""DOCX. What anydoc would skip or misread is first written into the XML as plain text."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from string import ascii_letters
 
 from lxml import etree
 
 from hybrid_retriever.readers.converters import markdown, office
+from hybrid_retriever.readers.converters.formatting import (
+    Formatting,
+    apply_formatting,
+    inherited,
+    symbols,
+)
 from hybrid_retriever.readers.converters.markdown import Converted
-from hybrid_retriever.readers.converters.packages import Element, Package, attribute, like
-from hybrid_retriever.readers.converters.word_numbering import Numbering
+from hybrid_retriever.readers.converters.packages import Element, Package, attribute, tag_like
 
 CONTENTS_STYLE = re.compile(r"(toc|contents) (\d|heading)", re.IGNORECASE)
-SYMBOL_FONT = str.maketrans(
-    f"{ascii_letters}\xa3\xa5\xac\xae\xb3\xb4\xb7\xb8\xb9\xbb\xd2\xd3\xd4\xd6",
-    "αβχδεφγηιϕκλμνοπθρστυϖωξψζΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ≤∞←→≥×•÷≠≈®©™√",
-)
+NUMERALS = {"lowerLetter": "a", "upperLetter": "A", "lowerRoman": "i", "upperRoman": "I"}
 OFF = ("0", "false", "off")
 
 
 class Styles:
     def __init__(self, tree: Element) -> None:
-        self._styles = {attribute(style, "styleId"): style for style in tree.iter("{*}style")}
+        styles = {attribute(style, "styleId"): style for style in tree.iter("{*}style")}
+        # Names are in English, whatever the language of the ids.
+        self.names = {id: _value(style, "name") for id, style in styles.items()}
+        self._own = {
+            id: (_value(each, "basedOn"), _properties(each)) for id, each in styles.items()
+        }
+        defaults = (id for id in styles if attribute(styles[id], "default", "0") not in OFF)
+        self._normal = next(
+            (id for id in defaults if attribute(styles[id], "type") == "paragraph"), ""
+        )
 
-    def name(self, id: str) -> str:
-        """It is in English, whatever the language of the id."""
-        return attribute(self._styles[id].find("{*}name"), "val") if id in self._styles else ""
+    def of_paragraph(self, paragraph: Element) -> Formatting:
+        name = _value(paragraph, "pPr/{*}pStyle", self._normal)
+        return inherited(self._own, name) | _properties(paragraph)
 
-    def find(self, element: Element, kind: str, path: str) -> Element | None:
-        """A property of a paragraph (`p`) or run (`r`): its own, or else its style's."""
-        name = attribute(element.find(f"{{*}}{kind}Pr/{{*}}{kind}Style"), "val")
-        for _ in range(20):  # styles can be based on each other in a circle
-            found = element.find(f"{{*}}{kind}Pr/{path}")
-            if found is not None or name not in self._styles:
-                return found
-            element = self._styles[name]
-            name = attribute(element.find("{*}basedOn"), "val")
-        return None
+    def of_run(self, run: Element) -> Formatting:
+        if not run.tag.endswith("}r"):
+            return {}
+        paragraph = next(run.iterancestors("{*}p"), None)
+        formatting = inherited(self._own, _value(paragraph, "pPr/{*}pStyle", self._normal))
+        formatting |= inherited(self._own, _value(run, "rPr/{*}rStyle")) | _properties(run)
+        if list(run.iterchildren("{*}fldChar", "{*}commentReference")):
+            formatting.pop("hidden", None)  # a field needs its end, and a comment is shown anyway
+        return {"font": "", "script": ""} | formatting  # a text box inherits neither from its run
+
+
+class Numbering:
+    """Counts numbered paragraphs as Word does, since the file holds only the rules.
+
+    Lists that share a definition share its count. Each list may restart a level once.
+    """
+
+    def __init__(self, tree: Element) -> None:
+        self._lists = {attribute(each, "numId"): each for each in tree.iterfind("{*}num")}
+        definitions = tree.findall("{*}abstractNum")
+        by_style = {_value(each, "styleLink"): each for each in definitions}
+        self._definitions = {
+            attribute(each, "abstractNumId"): by_style.get(_value(each, "numStyleLink", "?"), each)
+            for each in definitions
+        }
+        self._rules: dict[str, dict[int, Element]] = {}
+        self._counts: dict[Element, dict[int, int]] = defaultdict(dict)
+        self._restarted: set[tuple[str, int]] = set()
+
+    def next_label(self, list_id: str, level: int) -> str | None:
+        """None for a bullet, or a list that is not defined."""
+        own = self._lists.get(list_id)
+        definition = self._definitions.get(_value(own, "abstractNumId"))
+        if own is None or definition is None:
+            return None
+        if list_id not in self._rules:
+            levels = [*definition.iter("{*}lvl"), *own.iter("{*}lvl")]
+            self._rules[list_id] = {int(attribute(rule, "ilvl")): rule for rule in levels}
+        rules, counts = self._rules[list_id], self._counts[definition]
+        if level not in rules:
+            return None
+        self._count(list_id, level, counts)
+        if _value(rules[level], "numFmt") == "bullet":
+            return None
+        is_legal = rules[level].find("{*}isLgl") is not None
+
+        def number(placeholder: re.Match[str]) -> str:
+            shown = int(placeholder[1]) - 1
+            format = "decimal" if is_legal else _value(rules.get(shown), "numFmt")
+            return _formatted_number(counts.get(shown, 1), format)
+
+        return re.sub(r"%(\d)", number, _value(rules[level], "lvlText"))
+
+    def _count(self, list_id: str, level: int, counts: dict[int, int]) -> None:
+        rules = self._rules[list_id]
+        if level in counts:
+            counts[level] += 1
+        for each in rules:
+            if each <= level:  # a level that is skipped is counted too
+                counts.setdefault(each, int(_value(rules[each], "start", "0")))
+            elif level < int(_value(rules[each], "lvlRestart", "9")):
+                counts.pop(each, None)
+        for override in self._lists[list_id].iterfind("{*}lvlOverride"):
+            start, at = _value(override, "startOverride"), int(attribute(override, "ilvl"))
+            if start and at <= level and (list_id, at) not in self._restarted:
+                self._restarted.add((list_id, at))
+                counts[at] = int(start)
 
 
 def from_docx(data: bytes) -> Converted:
@@ -52,46 +120,54 @@ def from_docx(data: bytes) -> Converted:
     for name in package.related(main, "styles"):
         package.write(name, _without_table_styles(package.read(name)))
     body, styles = package.tree(main), Styles(tree("styles"))
-    for part in [body, *trees("footnotes", "endnotes", "header", "footer")]:
-        _mend_runs(part, styles)
-        _spell_out_check_boxes(part)
+    notes = []
+    for part in [body, *trees("footnotes", "endnotes", "header", "footer", "comments")]:
+        for moved in part.findall(".//{*}moveFrom/{*}r"):  # from its old place
+            moved.clear()
+        _write_symbols(part)
+        notes += apply_formatting(part, styles.of_run, ("{*}r", "{*}t"))
+        _write_check_boxes(part)
     _remove_contents(body, styles)
     for numbering in trees("numbering"):
-        _spell_out_numbers(body, styles, Numbering(numbering))
+        _write_numbers(body, styles, Numbering(numbering))
     _add_comments(body, tree("comments"))
     margins = (text for part in trees("header", "footer") for text in _paragraphs(part))
-    text = office.to_markdown(package.packed(), "docx")
-    remarks = []
-    if body.find(".//{*}altChunk") is not None:
-        remarks.append("a part of it is an embedded file, and left out; open and save it in Word")
-    return Converted(markdown.paragraphs(text, *office.margin_text(margins)), remarks=remarks)
+    return office.convert(package.packed(), "docx", notes, margins)
+
+
+def _properties(element: Element) -> Formatting:
+    """What a style, a paragraph or a run sets itself."""
+    properties: Formatting = {}
+    for each in element.iterfind("{*}rPr/*"):
+        match each.tag.rpartition("}")[2]:
+            case "vanish":
+                properties["hidden"] = attribute(each, "val") not in OFF
+            case "vertAlign":
+                properties["script"] = attribute(each, "val")
+            case "rFonts" if font := attribute(each, "asciiTheme") or attribute(each, "ascii"):
+                properties["font"] = font
+            case "rFonts":
+                properties["symbol_font"] = attribute(each, "hAnsi")
+    for each in element.iterfind("{*}pPr/{*}numPr/*"):  # numId and ilvl
+        properties[each.tag.rpartition("}")[2]] = attribute(each, "val")
+    return properties
 
 
 def _without_table_styles(styles: bytes) -> bytes:
-    """Most of a small file can be these, and they say nothing about its text."""
+    """They can be most of a small file, and take time to parse."""
     *closed, rest = styles.split(b"</w:style>")
     kept = [each for each in closed if not each.lstrip().startswith(b'<w:style w:type="table"')]
     return b"</w:style>".join([*kept, rest])
 
 
-def _mend_runs(part: Element, styles: Styles) -> None:
+def _write_symbols(part: Element) -> None:
     for symbol in list(part.iter("{*}sym", "{*}noBreakHyphen")):
         code = int(attribute(symbol, "char", "2D"), 16)
-        is_greek = attribute(symbol, "font") == "Symbol"
-        symbol.tag = like(symbol, "t")
-        symbol.text = chr(code & 0xFF).translate(SYMBOL_FONT) if is_greek else chr(code)
-    properties = part.iter("{*}vertAlign", "{*}vanish", "{*}rStyle")
-    for run in {each.getparent().getparent() for each in properties}:
-        hidden = styles.find(run, "r", "{*}vanish")
-        position = attribute(styles.find(run, "r", "{*}vertAlign"), "val")
-        for text in run.iterfind("{*}t"):
-            if hidden is not None and attribute(hidden, "val") not in OFF:
-                text.text = ""
-            elif position in markdown.SCRIPTS:
-                text.text = markdown.SCRIPTS[position].format(text.text or "")
+        symbol.tag = tag_like(symbol, "t")
+        symbol.text = chr(code).translate(symbols(attribute(symbol, "font")))
 
 
-def _spell_out_check_boxes(part: Element) -> None:
+def _write_check_boxes(part: Element) -> None:
     for box in part.iterfind(".//{*}ffData/{*}checkBox"):  # of forms before Word 2010
         state = next(box.iter("{*}checked"), box.find("{*}default"))
         is_ticked = state is not None and attribute(state, "val") not in OFF
@@ -103,25 +179,28 @@ def _spell_out_check_boxes(part: Element) -> None:
 def _remove_contents(body: Element, styles: Styles) -> None:
     """A table of contents keeps its fields, which may end in another paragraph, but no text."""
     for style in body.iter("{*}pStyle"):
-        if CONTENTS_STYLE.fullmatch(styles.name(attribute(style, "val"))):
+        if CONTENTS_STYLE.fullmatch(styles.names.get(attribute(style, "val"), "")):
             for text in style.getparent().getparent().iter("{*}t"):
                 text.text = ""
 
 
-def _spell_out_numbers(body: Element, styles: Styles, numbering: Numbering) -> None:
+def _write_numbers(body: Element, styles: Styles, numbering: Numbering) -> None:
     """anydoc counts lists apart that Word counts as one, and misses a style's level."""
     copies = {each for fallback in body.iter("{*}Fallback") for each in fallback.iter("{*}p")}
     for paragraph in [each for each in body.iter("{*}p") if each not in copies]:
-        list_id = attribute(styles.find(paragraph, "p", "{*}numPr/{*}numId"), "val")
+        formatting = styles.of_paragraph(paragraph)
+        list_id, level = formatting.get("numId"), formatting.get("ilvl", "0")
         if not list_id or paragraph.find("{*}pPr/{*}rPr/{*}del") is not None:
             continue
-        level = attribute(styles.find(paragraph, "p", "{*}numPr/{*}ilvl"), "val", "0")
         if (label := numbering.next_label(list_id, int(level))) is None:
             continue
-        properties = paragraph.find("{*}pPr")
+        if (properties := paragraph.find("{*}pPr")) is None:
+            continue
         etree.strip_elements(properties, "{*}numPr")
-        unnumbered = etree.SubElement(properties, like(paragraph, "numPr"))
-        etree.SubElement(unnumbered, like(paragraph, "numId"), {like(paragraph, "val"): "0"})
+        unnumbered = etree.SubElement(properties, tag_like(paragraph, "numPr"))
+        etree.SubElement(
+            unnumbered, tag_like(paragraph, "numId"), {tag_like(paragraph, "val"): "0"}
+        )
         if label and any(text.text for text in paragraph.iter("{*}t")):
             properties.addnext(_run(paragraph, f"{label} "))
 
@@ -135,14 +214,35 @@ def _add_comments(body: Element, comments: Element) -> None:
 
 
 def _run(neighbour: Element, text: str) -> Element:
-    run = etree.Element(like(neighbour, "r"))
+    run = etree.Element(tag_like(neighbour, "r"))
     preserved = {"{http://www.w3.org/XML/1998/namespace}space": "preserve"}
-    etree.SubElement(run, like(neighbour, "t"), preserved).text = text
+    etree.SubElement(run, tag_like(neighbour, "t"), preserved).text = text
     return run
 
 
 def _paragraphs(part: Element) -> Iterator[str]:
     for paragraph in part.iter("{*}p"):
-        own = paragraph.iter("{*}t", "{*}tab", "{*}ptab", "{*}br")
-        texts = (each.text or " " for each in own if next(each.iterancestors("{*}p")) is paragraph)
-        yield markdown.with_scripts("".join(texts))
+        inner = paragraph.iter("{*}t", "{*}tab", "{*}ptab", "{*}br", "{*}instrText", "{*}fldSimple")
+        own = (each for each in inner if next(each.iterancestors("{*}p")) is paragraph)
+        yield "".join(map(_text, own))
+
+
+def _text(element: Element) -> str:
+    if element.tag.endswith(("instrText", "fldSimple")):
+        is_page = re.search(office.PAGE_FIELD_CODE, attribute(element, "instr", element.text or ""))
+        return office.PAGE_FIELD if is_page else ""
+    return element.text or " "
+
+
+def _value(element: Element | None, name: str, default: str = "") -> str:
+    return attribute(None if element is None else element.find(f"{{*}}{name}"), "val", default)
+
+
+def _formatted_number(number: int, format: str) -> str:
+    if format in ("none", "bullet"):
+        return ""
+    if format == "decimalZero":
+        return f"{number:02}"
+    if format.endswith("Letter") and 26 < number < 800:  # z, aa, bb
+        return markdown.numeral((number - 1) % 26 + 1, NUMERALS[format]) * ((number - 1) // 26 + 1)
+    return markdown.numeral(number, NUMERALS.get(format, "1"))

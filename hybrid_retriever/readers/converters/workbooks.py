@@ -46,7 +46,7 @@ def from_xlsx(data: bytes) -> Workbook:
 
 
 def from_ods(data: bytes) -> Workbook:
-    package = opendocument.mended(data)
+    package, remarks = opendocument.open_package(data)
     content = package.tree("content.xml")
     styles = content.iterfind(".//{*}style/{*}table-properties")
     hiding = [each.getparent() for each in styles if attribute(each, "display") == "false"]
@@ -60,7 +60,7 @@ def from_ods(data: bytes) -> Workbook:
             node.clear()
         is_visible = attribute(table, "style-name") not in hidden
         sheets.append(Sheet(attribute(table, "name"), is_visible, comments))
-    return _read_cells(package, "ods", sheets, [])
+    return _read_cells(package, "ods", sheets, remarks)
 
 
 def _mark_scripts(strings: Element) -> None:

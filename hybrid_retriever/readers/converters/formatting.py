@@ -1,0 +1,72 @@
+"""Formatting that changes what text says: hidden text, symbol fonts, superscripts, subscripts."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from lxml import etree
+
+from hybrid_retriever.readers.converters import markdown
+from hybrid_retriever.readers.converters.packages import Element
+
+HIDDEN_NOTE = "its hidden text is left out"
+# Adobe's Symbol font, at the codes 21 to 7E and A1 to FE. Python has no codec for it.
+SYMBOL = (
+    "!∀#∃%&∋()∗+,−./0123456789:;<=>?≅ΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ[∴]⊥_‾αβχδεφγηιϕκλμνοπθρστυϖωξψζ{|}∼"
+    "ϒ′≤⁄∞ƒ♣♦♥♠↔←↑→↓°±″≥×∝∂•÷≠≡≈…⏐⎯↵ℵℑℜ℘⊗⊕∅∩∪⊃⊇⊄⊂⊆∈∉∠∇®©™∏√⋅¬∧∨⇔⇐⇑⇒⇓◊⟨®©™∑⎛⎜⎝⎡⎢⎣⎧⎨⎩⎪ ⟩∫⌠⎮⌡⎞⎟⎠⎤⎥⎦⎫⎬⎭"
+)
+FONTS = {
+    "symbol": dict(zip([*range(0x21, 0x7F), *range(0xA1, 0xFF)], SYMBOL, strict=True)),
+    "wingdings": str.maketrans("JKLlnoqx§¨àèûüýþ", "☺😐☹•■☐☐☒•☐→→✗✓☒☒"),
+}
+
+# Any of `hidden`, `font`, `script` (a key of SCRIPTS), and `symbol_font`, which is the font of
+# the private codes from F000 only.
+Formatting: TypeAlias = dict[str, Any]
+
+
+def inherited(styles: Mapping[str, tuple[str, Formatting]], name: str) -> Formatting:
+    """A style's formatting, over that of its ancestors. Each style is (parent, own formatting)."""
+    formatting: Formatting = {}
+    seen = set()  # styles can be based on each other in a circle
+    while name in styles and name not in seen:
+        seen.add(name)
+        name, own = styles[name]
+        formatting = own | formatting
+    return formatting
+
+
+def apply_formatting(
+    root: Element, formatting_of: Callable[[Element], Formatting], tags: Sequence[str] = ("{*}*",)
+) -> list[str]:
+    """Rewrites the text in these tags, or in all, as it is shown. Returns notes for the user."""
+    stack: list[Formatting] = [{}]
+    hidden = {}  # each element, and whether it had text
+    for event, element in etree.iterwalk(root, ("start", "end"), tag=tags):
+        if event == "start":
+            stack.append(stack[-1] | formatting_of(element))
+            if stack[-1].get("hidden"):
+                hidden[element] = any(map(str.strip, element.itertext(*tags)))
+            element.text = element.text and shown(element.text, stack[-1])
+        else:
+            stack.pop()
+            element.tail = element.tail and shown(element.tail, stack[-1])
+    for element in hidden:
+        if all(each in hidden for each in element.iter(*tags)):
+            element.clear(keep_tail=True)  # with its footnotes, comments and charts
+    return [HIDDEN_NOTE] if any(hidden.values()) else []
+
+
+def shown(text: str, formatting: Formatting) -> str:
+    if formatting.get("hidden"):
+        return ""
+    text = text.translate(symbols(formatting.get("font", ""), formatting.get("symbol_font", "")))
+    return markdown.SCRIPTS.get(formatting.get("script", ""), "{}").format(text)
+
+
+@functools.lru_cache(256)
+def symbols(font: str, symbol_font: str = "") -> dict[int, Any]:
+    """What the codes show, unless it is themselves: "50 mg" in the Symbol font shows 50 µg."""
+    names = (name.lower().removesuffix("mt").strip() for name in (font, symbol_font))
+    plain, private = (FONTS.get(name, {}) for name in names)
+    return plain | {0xF000 + code: symbol for code, symbol in (private or plain).items()}
