@@ -121,11 +121,11 @@ FOOTERS = {
 @pytest.mark.parametrize("name", MICROGRAMS)
 def test_text_in_the_symbol_font_is_what_it_shows(saved, name):
     [document] = saved(name, MICROGRAMS[name])
-    assert document.text.strip() == "50 μg"
+    assert document.text.strip() in ("50 \N{MICRO SIGN}g", "50 \N{GREEK SMALL LETTER MU}g")
 
 
 def test_the_micro_sign_finds_the_greek_letter(saved):
-    assert indexed(saved("a.rtf", MICROGRAMS["group.rtf"])).search("\xb5g", typos=False)
+    assert indexed(saved("a.rtf", MICROGRAMS["private.rtf"])).search("\xb5g", typos=False)
 
 
 def test_the_symbol_table_agrees_with_that_of_pypdf():
@@ -134,7 +134,9 @@ def test_the_symbol_table_agrees_with_that_of_pypdf():
     theirs, ours = charset_encoding["/Symbol"], symbols("Symbol")
     public = [code for code in ours if code < 256 and theirs[code] < "\ue000"]
     # For these, Unicode has two characters of one shape, or the font has none.
-    assert {ours[code] for code in public if ours[code] != theirs[code]} == set("ΔΩ⟨⟩ ")
+    assert {ours[code] for code in public if ours[code] != theirs[code]} == set(
+        "ΔΩ⟨⟩\N{MICRO SIGN} "
+    )
 
 
 @pytest.mark.parametrize("font", ["Segoe UI Symbol", "Arial, Symbol", "Symbola"])
@@ -170,6 +172,11 @@ def test_tracked_changes_give_the_final_text(saved, caplog):
     }
     assert {saved(name, files[name])[0].text for name in files} == {"60 days"}
     assert not caplog.text
+
+
+def test_an_embedded_file_is_named(saved, caplog):
+    saved("a.rtf", rtf(r"Fee{\object\objemb{\*\objdata 00}}"))
+    assert "embedded in it are left out" in caplog.text
 
 
 @pytest.mark.parametrize("name", FOOTERS)

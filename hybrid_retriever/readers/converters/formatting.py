@@ -1,7 +1,7 @@
 """Formatting that changes what text says: hidden text, symbol fonts, superscripts, subscripts."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from lxml import etree
@@ -15,7 +15,7 @@ SYMBOL = (
     "!∀#∃%&∋()∗+,−./0123456789:;<=>?≅ΑΒΧΔΕΦΓΗΙϑΚΛΜΝΟΠΘΡΣΤΥςΩΞΨΖ[∴]⊥_‾αβχδεφγηιϕκλμνοπθρστυϖωξψζ{|}∼"
     "ϒ′≤⁄∞ƒ♣♦♥♠↔←↑→↓°±″≥×∝∂•÷≠≡≈…⏐⎯↵ℵℑℜ℘⊗⊕∅∩∪⊃⊇⊄⊂⊆∈∉∠∇®©™∏√⋅¬∧∨⇔⇐⇑⇒⇓◊⟨®©™∑⎛⎜⎝⎡⎢⎣⎧⎨⎩⎪ ⟩∫⌠⎮⌡⎞⎟⎠⎤⎥⎦⎫⎬⎭"
 )
-FONTS = {
+FONTS: dict[str, dict[int, Any]] = {
     "symbol": dict(zip([*range(0x21, 0x7F), *range(0xA1, 0xFF)], SYMBOL, strict=True)),
     "wingdings": str.maketrans("JKLlnoqx§¨àèûüýþ", "☺😐☹•■☐☐☒•☐→→✗✓☒☒"),
 }
@@ -25,15 +25,17 @@ FONTS = {
 Formatting: TypeAlias = dict[str, Any]
 
 
-def inherited(styles: Mapping[str, tuple[str, Formatting]], name: str) -> Formatting:
-    """A style's formatting, over that of its ancestors. Each style is (parent, own formatting)."""
-    formatting: Formatting = {}
-    seen = set()  # styles can be based on each other in a circle
-    while name in styles and name not in seen:
-        seen.add(name)
-        name, own = styles[name]
-        formatting = own | formatting
-    return formatting
+def with_inheritance(own: Callable[[str], Formatting]) -> Callable[[str], Formatting]:
+    """From what a named style sets itself, with its `parent`, to all that it stands for."""
+
+    @functools.cache
+    def inherited(name: str, depth: int = 0) -> Formatting:
+        formatting = own(name)
+        if depth < 20 and (parent := formatting.pop("parent", "")):  # parents can form a circle
+            return inherited(parent, depth + 1) | formatting
+        return formatting
+
+    return inherited
 
 
 def apply_formatting(
@@ -69,4 +71,7 @@ def symbols(font: str, symbol_font: str = "") -> dict[int, Any]:
     """What the codes show, unless it is themselves: "50 mg" in the Symbol font shows 50 µg."""
     names = (name.lower().removesuffix("mt").strip() for name in (font, symbol_font))
     plain, private = (FONTS.get(name, {}) for name in names)
-    return plain | {0xF000 + code: symbol for code, symbol in (private or plain).items()}
+    codes = plain | {0xF000 + code: symbol for code, symbol in (private or plain).items()}
+    if plain is FONTS["symbol"]:
+        codes[ord("m")] = "\N{MICRO SIGN}"  # as a keyboard types it; a search takes it for mu
+    return codes

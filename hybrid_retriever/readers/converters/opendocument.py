@@ -11,7 +11,7 @@ from hybrid_retriever.readers.converters.formatting import (
     HIDDEN_NOTE,
     Formatting,
     apply_formatting,
-    inherited,
+    with_inheritance,
 )
 from hybrid_retriever.readers.converters.markdown import Converted
 from hybrid_retriever.readers.converters.packages import (
@@ -44,22 +44,26 @@ class OpenDocumentStyles:
     def __init__(self, part: Element, shared: Element) -> None:
         faces = (face for each in (shared, part) for face in each.iterfind("*/{*}font-face"))
         self._fonts = {attribute(face, "name"): attribute(face, "font-family") for face in faces}
-        self._own = {}
-        for style in [*shared.iter("{*}style"), *part.iter("{*}style")]:
-            kind = "text " if attribute(style, "family") == "text" else ""  # a span's own names
-            parent = kind + attribute(style, "parent-style-name")
-            self._own[kind + attribute(style, "name")] = parent, self._properties(style)
+        styles = [*shared.iter("{*}style"), *part.iter("{*}style")]
+        self._styles = {self._key(each, "name"): each for each in styles}
+        self._inherited = with_inheritance(self._own)
 
     def of(self, element: Element) -> Formatting:
-        kind = "text " if element.tag == f"{TEXT}span" else ""
-        formatting = inherited(self._own, kind + attribute(element, "style-name"))
+        formatting = self._inherited(self._key(element, "style-name"))
         if element.tag in PARAGRAPHS:  # a footnote inherits neither from the span around it
             return {"font": "", "script": ""} | formatting
-        is_read = kind or element.tag.endswith("}page")
-        return formatting if is_read else {}
+        return formatting if element.tag.endswith(("}span", "}page")) else {}
 
-    def _properties(self, style: Element) -> Formatting:
-        properties: Formatting = {"is_title": True} if attribute(style, "name") == "Title" else {}
+    def _key(self, element: Element, name: str) -> str:
+        """A span's style and a paragraph's can have the same name."""
+        is_span = element.tag == f"{TEXT}span" or attribute(element, "family") == "text"
+        return "span " * is_span + attribute(element, name)
+
+    def _own(self, key: str) -> Formatting:
+        properties: Formatting = {"is_title": True} if key == "Title" else {}
+        if (style := self._styles.get(key)) is None:
+            return properties
+        properties["parent"] = self._key(style, "parent-style-name")
         text = style.find("{*}text-properties")
         if display := attribute(text, "display"):
             properties["hidden"] = display == "none"
@@ -81,7 +85,7 @@ def from_odt(data: bytes) -> Converted:
     _write_numbers(content, shared)
     styles = OpenDocumentStyles(content, shared)
     for paragraph in list(content.iter(f"{TEXT}p")):
-        if attribute(paragraph, "style-name") == "Title" or styles.of(paragraph).get("is_title"):
+        if styles.of(paragraph).get("is_title"):
             paragraph.tag = f"{TEXT}h"
             paragraph.set(f"{TEXT}is-list-header", "true")  # it takes no number
     for number in shared.iter(f"{TEXT}page-number", f"{TEXT}page-count"):

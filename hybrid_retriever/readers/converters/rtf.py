@@ -92,7 +92,7 @@ class Rewriter:
             case b"annotation":
                 group.update(hidden=False, end=_encoded(END_COMMENT))  # only its anchor is hidden
                 return _encoded(COMMENT)
-            case _ if re.fullmatch(rb"(?:header|footer)[lrf]?", word):
+            case _ if word[:6] in (b"header", b"footer") and word[6:] in b"lrf":
                 group["end"] = _encoded(END_MARGIN) + rb"\par"
                 return _encoded(MARGIN)
             case _ if word in NOT_TEXT:

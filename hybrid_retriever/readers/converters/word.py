@@ -10,8 +10,8 @@ from hybrid_retriever.readers.converters import markdown, office
 from hybrid_retriever.readers.converters.formatting import (
     Formatting,
     apply_formatting,
-    inherited,
     symbols,
+    with_inheritance,
 )
 from hybrid_retriever.readers.converters.markdown import Converted
 from hybrid_retriever.readers.converters.packages import Element, Package, attribute, tag_like
@@ -23,27 +23,29 @@ OFF = ("0", "false", "off")
 
 class Styles:
     def __init__(self, tree: Element) -> None:
-        styles = {attribute(style, "styleId"): style for style in tree.iter("{*}style")}
-        # Names are in English, whatever the language of the ids.
-        self.names = {id: _value(style, "name") for id, style in styles.items()}
-        self._own = {
-            id: (_value(each, "basedOn"), _properties(each)) for id, each in styles.items()
-        }
-        defaults = (id for id in styles if attribute(styles[id], "default", "0") not in OFF)
-        self._normal = next(
-            (id for id in defaults if attribute(styles[id], "type") == "paragraph"), ""
-        )
+        self._styles = {attribute(style, "styleId"): style for style in tree.iter("{*}style")}
+        self._inherited = with_inheritance(self._own)
+        normal = "*[@*[local-name() = 'type'] = 'paragraph'][@*[local-name() = 'default'] = '1']"
+        self._normal = attribute(next(iter(tree.xpath(normal)), None), "styleId")
+
+    def name(self, id: str) -> str:
+        """It is in English, whatever the language of the id."""
+        return _value(self._styles.get(id), "name")
+
+    def _own(self, id: str) -> Formatting:
+        style = self._styles.get(id)
+        return {} if style is None else {"parent": _value(style, "basedOn"), **_properties(style)}
 
     def of_paragraph(self, paragraph: Element) -> Formatting:
         name = _value(paragraph, "pPr/{*}pStyle", self._normal)
-        return inherited(self._own, name) | _properties(paragraph)
+        return self._inherited(name) | _properties(paragraph)
 
     def of_run(self, run: Element) -> Formatting:
         if not run.tag.endswith("}r"):
             return {}
         paragraph = next(run.iterancestors("{*}p"), None)
-        formatting = inherited(self._own, _value(paragraph, "pPr/{*}pStyle", self._normal))
-        formatting |= inherited(self._own, _value(run, "rPr/{*}rStyle")) | _properties(run)
+        formatting = self._inherited(_value(paragraph, "pPr/{*}pStyle", self._normal))
+        formatting |= self._inherited(_value(run, "rPr/{*}rStyle")) | _properties(run)
         if list(run.iterchildren("{*}fldChar", "{*}commentReference")):
             formatting.pop("hidden", None)  # a field needs its end, and a comment is shown anyway
         return {"font": "", "script": ""} | formatting  # a text box inherits neither from its run
@@ -179,7 +181,7 @@ def _write_check_boxes(part: Element) -> None:
 def _remove_contents(body: Element, styles: Styles) -> None:
     """A table of contents keeps its fields, which may end in another paragraph, but no text."""
     for style in body.iter("{*}pStyle"):
-        if CONTENTS_STYLE.fullmatch(styles.names.get(attribute(style, "val"), "")):
+        if CONTENTS_STYLE.fullmatch(styles.name(attribute(style, "val"))):
             for text in style.getparent().getparent().iter("{*}t"):
                 text.text = ""
 

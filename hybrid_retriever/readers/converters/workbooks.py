@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import anydoc
 
 from hybrid_retriever.readers.converters import markdown, office, opendocument
+from hybrid_retriever.readers.converters.formatting import Formatting, apply_formatting
 from hybrid_retriever.readers.converters.packages import Element, Package, attribute
 
 HIDDEN = re.compile(rb"""(<(?:\w+:)?(?:row|col)\s[^<>]*?\b)hidden=["'](?:1|true)["']""")
@@ -27,8 +28,8 @@ def from_xlsx(data: bytes) -> Workbook:
     package = Package(data)
     [main] = package.related("", "officeDocument")
     for part in package.related(main, "sharedStrings"):
-        if b"vertAlign" in package.read(part):
-            _mark_scripts(package.tree(part))
+        if re.search(rb"vertAlign|Symbol|Wingdings", package.read(part)):
+            apply_formatting(package.tree(part), _run_formatting, ("{*}r", "{*}t"))
     parts = package.links(main, "worksheet")
     sheets, remarks = [], []
     for sheet in package.tree(main).iter("{*}sheet"):
@@ -63,10 +64,9 @@ def from_ods(data: bytes) -> Workbook:
     return _read_cells(package, "ods", sheets, remarks)
 
 
-def _mark_scripts(strings: Element) -> None:
-    for position in strings.iter("{*}vertAlign"):
-        for text in position.getparent().itersiblings("{*}t"):
-            text.text = markdown.SCRIPTS.get(position.get("val"), "{}").format(text.text or "")
+def _run_formatting(run: Element) -> Formatting:
+    found = {"script": run.find("{*}rPr/{*}vertAlign"), "font": run.find("{*}rPr/{*}rFont")}
+    return {name: each.get("val", "") for name, each in found.items() if each is not None}
 
 
 def _comments(package: Package, sheet: str) -> Iterator[str]:
