@@ -116,7 +116,7 @@ def rtf(body):
 
 def odt(body, styles="", footer=""):
     spaces = " ".join(
-        f'xmlns:{name.removeprefix("xsl-").removesuffix("-compatible")}='
+        f"xmlns:{name.removeprefix('xsl-').removesuffix('-compatible')}="
         f'"urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
         for name in ("office", "text", "style", "xsl-fo-compatible")
     )

@@ -44,8 +44,8 @@ class Styles:
         if not run.tag.endswith("}r"):
             return {}
         paragraph = next(run.iterancestors("{*}p"), None)
-        formatting = self._inherited(_value(paragraph, "pPr/{*}pStyle", self._normal))
-        formatting |= self._inherited(_value(run, "rPr/{*}rStyle")) | _properties(run)
+        outer = self._inherited(_value(paragraph, "pPr/{*}pStyle", self._normal))
+        formatting = outer | self._inherited(_value(run, "rPr/{*}rStyle")) | _properties(run)
         if list(run.iterchildren("{*}fldChar", "{*}commentReference")):
             formatting.pop("hidden", None)  # a field needs its end, and a comment is shown anyway
         return {"font": "", "script": ""} | formatting  # a text box inherits neither from its run
