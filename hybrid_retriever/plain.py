@@ -1,15 +1,21 @@
-"""Results as JSON's types, with a name for every field. The command and the service give these."""
+"""Results as JSON's types. The command, the service and MCP give these."""
 
 import dataclasses
+import functools
+from collections.abc import Iterator
 from datetime import date
-from typing import Any
+from typing import Any, NamedTuple, get_type_hints
 
-from hybrid_retriever.context.sources import Source
-from hybrid_retriever.documents import Document, Hit
 from hybrid_retriever.metadata.cells import TypedCell, bare
 from hybrid_retriever.metadata.keys import CHUNK, notes_of
 
 SCALARS = {str, int, float, bool, type(None)}  # most values; a call for each would slow a server
+PROPERTIES = ("link", "label")  # of a result, shown beside its fields
+
+
+class Lines(NamedTuple):
+    first: int
+    last: int
 
 
 def plain(value: Any) -> Any:
@@ -21,22 +27,35 @@ def plain(value: Any) -> Any:
         return value
     if isinstance(value, dict):
         return {key: item if type(item) in SCALARS else plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | Iterator):
         return plain(value._asdict()) if hasattr(value, "_asdict") else list(map(plain, value))
     if dataclasses.is_dataclass(value):
-        return plain(_fields(value))
+        return plain(public_fields(value))
     if isinstance(value, date):
         return value.isoformat()
     return bare(value) if isinstance(value, TypedCell) else value
 
 
-def _fields(value: Any) -> dict[str, Any]:
-    fields = {name: getattr(value, name) for name in value.__dataclass_fields__}
-    if isinstance(value, Hit | Document) and notes_of(value.metadata):
-        fields["metadata"] = {key: item for key, item in value.metadata.items() if key != CHUNK}
-    if isinstance(value, Hit):
-        fields["lines"] = value.lines and {"first": value.lines[0], "last": value.lines[1]}
-        fields["link"] = value.link
-    if isinstance(value, Source):
-        fields["label"] = value.label
+def is_record(kind: Any) -> bool:
+    """Whether `plain` makes an object of it, by its `field_types`."""
+    return dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")
+
+
+@functools.cache
+def field_types(kind: Any) -> dict[str, Any]:
+    """What a result shows outside Python: the fields of its class, with their types in JSON."""
+    hints = get_type_hints(kind)
+    for name in PROPERTIES:
+        if isinstance(member := getattr(kind, name, None), property):
+            hints[name] = get_type_hints(member.fget)["return"]
+    changed = {"lines": Lines | None, "embedding": list[float] | None}
+    return {name: changed.get(name, hint) for name, hint in hints.items() if name[0] != "_"}
+
+
+def public_fields(result: Any) -> dict[str, Any]:
+    fields = {name: getattr(result, name) for name in field_types(type(result))}
+    if notes_of(fields.get("metadata", {})):
+        fields["metadata"] = {key: item for key, item in result.metadata.items() if key != CHUNK}
+    if fields.get("lines"):
+        fields["lines"] = Lines(*result.lines)
     return fields

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
 
-from hybrid_retriever import limits
+from hybrid_retriever import calls, limits
 from hybrid_retriever.backend import Backend
 from hybrid_retriever.context import topic
 from hybrid_retriever.context.packing import Packer
@@ -42,8 +42,8 @@ class Reader:
 
     def search(
         self,
-        query: str,
-        k: int = 10,
+        query: calls.Query,
+        k: calls.HitCount = 10,
         *,
         embedding: Vector | None = None,
         **options: Unpack[SearchOptions],
@@ -100,14 +100,14 @@ class Reader:
 
     def context(
         self,
-        query: str,
-        max_tokens: int = 2000,
+        query: calls.Query,
+        max_tokens: calls.MaxTokens = 2000,
         *,
         count_tokens: Callable[[str], int] | None = None,
-        neighbours: int = 0,
-        parent: bool = False,
-        k: int | None = None,
-        min_on_topic: float | None = None,
+        neighbours: calls.Neighbours = 0,
+        parent: calls.Parent = False,
+        k: calls.HitCount | None = None,
+        min_on_topic: calls.MinOnTopic = None,
         embedding: Vector | None = None,
         **options: Unpack[SearchOptions],
     ) -> Context:
@@ -138,11 +138,11 @@ class Reader:
 
     def explain(
         self,
-        query: str,
-        id: str,
-        k: int = 10,
+        query: calls.Query,
+        id: calls.Id,
+        k: calls.HitCount = 10,
         *,
-        passage: str | tuple[int, int] | None = None,
+        passage: calls.Quote = None,
         embedding: Vector | None = None,
         **options: Unpack[SearchOptions],
     ) -> Explanation:
@@ -172,7 +172,7 @@ class Reader:
         self._backend.chooser.has_given_vectors = True
         return vectors
 
-    def get(self, id: str) -> Document | None:
+    def get(self, id: calls.Id) -> Document | None:
         """The document as it was added, or None."""
         if not self._filter:
             return self._backend.get(check_id(id))
@@ -185,20 +185,20 @@ class Reader:
         wanted = list(map(check_id, ids))
         return {each.id.decode() for each in self._read(lambda corpus: corpus.passages_of(wanted))}
 
-    def ids(self, filter: Mapping[str, Any] | None = None) -> Iterator[str]:
+    def ids(self, filter: calls.Where = None) -> Iterator[str]:
         """The ids inside `filter`, in order. Writes after this call do not change them."""
         runs = self._read(lambda corpus: corpus.ids(), filter)
         return map(bytes.decode, heapq.merge(*runs))
 
-    def count(self, filter: Mapping[str, Any] | None = None) -> int:
+    def count(self, filter: calls.Where = None) -> int:
         """How many documents are inside `filter`."""
         return self._read(lambda corpus: corpus.documents, filter)
 
-    def pending(self, filter: Mapping[str, Any] | None = None) -> int:
+    def pending(self, filter: calls.Where = None) -> int:
         """How many passages, inside `filter`, wait for their vectors."""
         return self._read(lambda corpus: corpus.pending, filter)
 
-    def metadata_keys(self, filter: Mapping[str, Any] | None = None) -> list[MetadataKey]:
+    def metadata_keys(self, filter: calls.Where = None) -> list[MetadataKey]:
         """The keys that documents inside `filter` have, the commonest first."""
         return self._read(lambda corpus: corpus.key_counts().summary(), filter)
 

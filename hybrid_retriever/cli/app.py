@@ -13,35 +13,24 @@ from typing import NoReturn
 
 import typer
 
-from hybrid_retriever.cli.options import NoteHandler, note
+from hybrid_retriever.calls import READING_CALLS
+from hybrid_retriever.cli.options import typer_command
+from hybrid_retriever.cli.output import NoteHandler, note
 from hybrid_retriever.errors import HybridRetrieverError
 from hybrid_retriever.parallel import limit_libraries
 
 PROGRAM = "hybrid-retriever"
-# The command `name` is the function `name_command` of its module.
-MODULES = {
-    "index": "indexing",
-    "search": "searching",
-    "context": "searching",
-    "explain": "searching",
-    "list": "documents",
-    "get": "documents",
-    "delete": "documents",
-    "info": "maintenance",
-    "forget": "indexing",
-    "check": "maintenance",
-    "compact": "maintenance",
-    "save": "maintenance",
-    "reindex": "maintenance",
-    "questions": "questions",
-    "eval": "evaluation",
-    "tune": "evaluation",
-    "compare": "evaluation",
-    "mcp": "mcp",
-    "prepare": "deployment",
-    "configure": "deployment",
-    "serve": "serve",
+# The command `name` is the function `name_command` of its module. Other reading calls get theirs
+# from `reading_command`.
+COMMANDS = {
+    "indexing": ["index", "forget"],
+    "searching": ["search", "context", "explain"],
+    "documents": ["list", "get", "delete"],
+    "maintenance": ["info", "check", "compact", "save", "reindex"],
+    "evaluation": ["questions", "eval", "tune", "compare"],
+    "deployment": ["mcp", "prepare", "configure", "serve"],
 }
+MODULES = {name: module for module, names in COMMANDS.items() for name in names}
 HELP = """Search by keywords and by meaning at once: BM25 and FAISS, merged by rank.
 
 \b
@@ -107,9 +96,14 @@ def _app(arguments: Sequence[str]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback(help=HELP)(lambda: None)
-    for name in MODULES.keys() & arguments[:1] or MODULES:
-        module = import_module(f"{__package__}.{MODULES[name]}")
-        app.command(name)(getattr(module, f"{name}_command"))
+    names = MODULES | READING_CALLS
+    for name in names.keys() & arguments[:1] or names:
+        module = import_module(f"{__package__}.{MODULES.get(name, 'searching')}")
+        if name in MODULES:
+            app.command(name)(typer_command(getattr(module, f"{name}_command")))
+        else:  # the list of commands needs only its summary, and must not import the engine
+            command = module.reading_command(name) if name in arguments else lambda: None
+            app.command(name, help=READING_CALLS[name].summary)(typer_command(command))
     return app
 
 

@@ -1,21 +1,90 @@
-"""The commands that make an index ready to be served."""
+"""The commands that serve an index, and that make it ready to be served."""
 
+import logging
 import os
+import signal
 import tempfile
-from typing import Annotated
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, TypedDict
 
 import typer
 
-from hybrid_retriever.cli.options import IndexOption, note, open_retriever
+from hybrid_retriever.calls import Option, Where
+from hybrid_retriever.cli.options import Index, open_retriever
+from hybrid_retriever.cli.output import NoteHandler, note
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.text.display import printable
 
 UNCOMPILED = "sentence-transformers"  # how such a runtime's name begins
+TOKENS_VARIABLE = "HYBRID_RETRIEVER_TOKENS"
+TOKENS_HELP = (
+    'JSON, such as [{"token": "...", "scope": {"tenant": "acme"}}]. '
+    f"Or put that in {TOKENS_VARIABLE}."
+)
+
+
+class ServeFlags(TypedDict, total=False):
+    host: Annotated[
+        str, Option("To listen on. Any but loopback needs tokens.", "ADDRESS", default="127.0.0.1")
+    ]
+    port: Annotated[int, Option("0 takes any free one.", default=8000)]
+    allow_hosts: Annotated[
+        Sequence[str],
+        Option("Answer to this Host, as behind a proxy. Repeatable.", "NAME", "--allow-host"),
+    ]
+    writable: Annotated[bool, Option("Allow /add and /delete.", default=False)]
+    rerank: Annotated[
+        bool, Option('Load a reranker, for requests with "rerank": true.', default=False)
+    ]
+    sync_every: Annotated[float, Option("Keep the index's sources in sync.", "SECONDS")]
+
+
+def serve_command(
+    index: Index,
+    flags: ServeFlags,
+    tokens: Annotated[Path | None, Option(TOKENS_HELP, "FILE")] = None,
+) -> None:
+    """Serve an index over HTTP: JSON for programs, and MCP for agents.
+
+    It has /search, /context, /get, /explain, /mcp, /health, /metrics and /openapi.json.
+
+    \b
+    Examples:
+      hybrid-retriever serve --index kb
+      hybrid-retriever serve --index kb --host 0.0.0.0 --tokens tokens.json --sync-every 60
+    """
+    from hybrid_retriever.service import serve
+
+    logging.getLogger("uvicorn").addHandler(NoteHandler(logging.ERROR))
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        # uvicorn finishes the open requests, and then passes the signal on.
+        with suppress(KeyboardInterrupt), open_retriever(index) as retriever:
+            serve(retriever, tokens=_read_tokens(tokens), **flags)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def mcp_command(index: Index, filter: Where = None) -> None:
+    """Serve an index to agents, over MCP on standard input and output.
+
+    Its tools only read: search, context, get and describe. A call can narrow --filter but never
+    widen it, and a document outside it looks like one that does not exist.
+
+    \b
+    Example:
+      hybrid-retriever mcp --index kb --filter tenant=acme
+    """
+    from hybrid_retriever.integrations.mcp import mcp_server
+
+    with open_retriever(index) as retriever:
+        mcp_server(retriever, filter).run("stdio")
 
 
 def prepare_command(
-    index: IndexOption,
-    rerank: Annotated[bool, typer.Option("--rerank", help="The default reranker too.")] = False,
+    index: Index, rerank: Annotated[bool, Option("The default reranker too.")] = False
 ) -> int:
     """Download and compile all that searching an index needs.
 
@@ -55,21 +124,8 @@ def prepare_command(
     return int(bool(slow))
 
 
-def _compile_kernels() -> None:
-    """numba compiles for one processor in a process."""
-    from hybrid_retriever.cli.precompile import precompile
-    from hybrid_retriever.jit import ANY_PROCESSOR
-    from hybrid_retriever.models.child_process import call_in_child
-    from hybrid_retriever.parallel import map_threads
-
-    portable = {"NUMBA_CPU_NAME": ANY_PROCESSOR, "NUMBA_CPU_FEATURES": ""}
-    is_own = os.environ.get("NUMBA_CPU_NAME") == ANY_PROCESSOR
-    targets = [portable] if is_own else [portable, {}]
-    map_threads(lambda target: call_in_child(precompile, **target), targets)
-
-
 def configure_command(
-    index: IndexOption,
+    index: Index,
     keyword_fallback: Annotated[
         bool, typer.Option(help="While a hosted model is down, search by keywords and do not fail.")
     ],
@@ -84,3 +140,25 @@ def configure_command(
         retriever.configure(keyword_fallback=keyword_fallback)
     outcome = "fall back to keywords" if keyword_fallback else "fail"
     print(f"Searches {outcome} while a hosted model is down.")
+
+
+def _compile_kernels() -> None:
+    """numba compiles for one processor in a process."""
+    from hybrid_retriever.cli.precompile import precompile
+    from hybrid_retriever.jit import ANY_PROCESSOR
+    from hybrid_retriever.models.child_process import call_in_child
+    from hybrid_retriever.parallel import map_threads
+
+    portable = {"NUMBA_CPU_NAME": ANY_PROCESSOR, "NUMBA_CPU_FEATURES": ""}
+    is_own = os.environ.get("NUMBA_CPU_NAME") == ANY_PROCESSOR
+    targets = [portable] if is_own else [portable, {}]
+    map_threads(lambda target: call_in_child(precompile, **target), targets)
+
+
+def _read_tokens(tokens: Path | None) -> str | None:
+    if tokens is None:
+        return os.environ.get(TOKENS_VARIABLE)
+    try:
+        return tokens.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{tokens} is not UTF-8; save the tokens in that encoding") from None

@@ -6,17 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hybrid_retriever.cli.options import (
-    FilterOption,
-    IndexOption,
-    JsonOption,
-    counted,
-    note,
-    note_unknown_keys,
-    open_retriever,
-    parse_filters,
-    print_json,
-)
+from hybrid_retriever.calls import Id, Option, Where
+from hybrid_retriever.cli.options import Index, Json, note_unknown_keys, open_retriever
+from hybrid_retriever.cli.output import counted, note, print_json, show
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.text.display import printable, text_table
 
@@ -28,13 +20,11 @@ EXAMPLES = 5  # ids or values that a line shows
 
 
 def list_command(
-    index: IndexOption,
-    filter: FilterOption = None,
-    count: Annotated[bool, typer.Option("--count", help="Print only how many.")] = False,
-    keys: Annotated[
-        bool, typer.Option("--keys", help="Print their metadata's keys, to filter on.")
-    ] = False,
-    json: JsonOption = False,
+    index: Index,
+    filter: Where = None,
+    count: Annotated[bool, Option("Print only how many.")] = False,
+    keys: Annotated[bool, Option("Print their metadata's keys, to filter on.")] = False,
+    json: Json = False,
 ) -> None:
     """Print documents' ids, in order. With --json, each line has an id, title and metadata.
 
@@ -47,52 +37,43 @@ def list_command(
 
     if count and keys:
         raise InputError("give --count or --keys, not both")
-    tests = parse_filters(filter)
     with open_retriever(index) as retriever:
-        note_unknown_keys(retriever, tests)
+        note_unknown_keys(retriever, filter)
         if count:
-            print(retriever.count(tests))
+            print(retriever.count(filter))
         elif keys and json:
-            print_json(retriever.metadata_keys(tests))
+            print_json(retriever.metadata_keys(filter))
         elif keys:
-            rows = map(_key_row, retriever.metadata_keys(tests))
+            rows = map(_key_row, retriever.metadata_keys(filter))
             print(text_table(["key", "documents", "kinds", "values"], rows))
         elif json:
-            for id in retriever.ids(tests):
+            for id in retriever.ids(filter):
                 if fields := plain(retriever.get(id)):  # unless it was deleted since
                     print_json({name: fields[name] for name in ("id", "title", "metadata")})
         else:
-            for id in retriever.ids(tests):
-                print(_on_one_line(id))
+            for id in retriever.ids(filter):  # a line break would make one id look like two
+                print(printable(id).replace("\n", r"\n"))
 
 
-def get_command(
-    id: Annotated[str, typer.Argument(metavar="ID", help="A document's, as `list` shows it.")],
-    index: IndexOption,
-    json: JsonOption = False,
-) -> None:
+def get_command(id: Id, index: Index, json: Json = False) -> None:
     """Print a document's text. With --json, all its fields, exactly as they are stored.
 
     \b
     Example:
       hybrid-retriever get docs/setup.md --index kb
     """
-
     with open_retriever(index) as retriever:
         document = retriever.get(id)
     if document is None:
         raise InputError(f"no document has the id {id!r}; `list` shows the ids")
-    if json:
-        print_json(document)
-    else:
-        print(printable(document.text).removesuffix("\n"))
+    show(document if json else document.text.removesuffix("\n"), json)
 
 
 def delete_command(
-    index: IndexOption,
+    index: Index,
     ids: Annotated[list[str] | None, typer.Argument(help="Documents' ids.")] = None,
-    filter: FilterOption = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Delete by filter without asking.")] = False,
+    filter: Where = None,
+    yes: Annotated[bool, Option("Delete by filter without asking.")] = False,
 ) -> None:
     """Delete documents by id, or by filter once you confirm. It deletes all of them or none.
 
@@ -105,16 +86,15 @@ def delete_command(
     """
     from hybrid_retriever.sync.ledger import Ledger
 
-    tests = parse_filters(filter)
-    if bool(ids) == bool(tests):
+    if bool(ids) == bool(filter):
         raise _refusal("give either ids or --filter")
     with open_retriever(index) as retriever:
-        chosen = _matching(retriever, tests) if tests else _existing(retriever, ids or [])
+        chosen = _matching(retriever, filter) if filter else _existing(retriever, ids or [])
         Ledger(retriever.catalogue()).refuse_synced(chosen)
-        if tests and chosen and not yes:
+        if filter and chosen and not yes:
             _confirm(chosen, len(retriever))
             # The answer may have taken hours. Only what was offered, and still matches, may go.
-            chosen = list(retriever.scoped(tests).present(chosen))
+            chosen = list(retriever.scoped(filter).present(chosen))
         deleted = retriever.delete(chosen)
         print(f"{counted(deleted, 'document')} deleted; the index has {len(retriever):,}.")
 
@@ -149,8 +129,3 @@ def _key_row(key: "MetadataKey") -> list[object]:
     shown = [f"{value!s:.40}" for value in key.values[:EXAMPLES]]
     more = ["..."] if len(key.values) > EXAMPLES or not key.values else []
     return [key.key, key.documents, ", ".join(key.kinds), ", ".join(shown + more)]
-
-
-def _on_one_line(id: str) -> str:
-    """Or its second line would pass for another document's id."""
-    return printable(id).replace("\n", r"\n")

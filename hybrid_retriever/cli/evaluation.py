@@ -1,4 +1,4 @@
-"""The commands `eval`, `tune` and `compare`."""
+"""The commands `questions`, `eval`, `tune` and `compare`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,21 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from hybrid_retriever.calls import Option, Where
 from hybrid_retriever.cli.options import (
-    FilterOption,
-    IndexOption,
-    JsonOption,
-    LanguageOption,
-    ModelOption,
-    OptionalIndexOption,
-    note,
+    Index,
+    Json,
+    ModelFlags,
+    OptionalIndex,
     note_unknown_keys,
     open_retriever,
-    parse_filters,
-    print_json,
-    progress,
-    recipe_options,
+    with_none,
 )
+from hybrid_retriever.cli.output import note, progress, show
 from hybrid_retriever.errors import InputError
 
 if TYPE_CHECKING:
@@ -30,53 +26,75 @@ if TYPE_CHECKING:
     from hybrid_retriever.retriever import HybridRetriever
 
 BATCH = 1_000  # documents in each commit, so that an interrupted run resumes
+METRIC_HELP = (
+    "Such as ndcg, recall or answer_recall.  "
+    "[default: one of the answers if most labels give them, else ndcg]"
+)
 
-LabelsArgument = Annotated[
-    Path,
-    typer.Argument(
-        metavar="LABELS",
-        help="A BEIR folder, a CSV of question and document id, or (with --qrels) queries.",
-    ),
+Labels = Annotated[
+    Path, Option("A BEIR folder, a CSV of question and document id, or (with --qrels) queries.")
 ]
-QrelsOption = Annotated[
-    Path | None, typer.Option("--qrels", metavar="FILE", help="TREC qrels for a file of queries.")
-]
-SplitOption = Annotated[
-    str | None,
-    typer.Option("--split", metavar="NAME", help="Of a BEIR folder's qrels.  [default: test]"),
-]
-CutoffOption = Annotated[
+Qrels = Annotated[Path | None, Option("TREC qrels for a file of queries.", "FILE")]
+Cutoff = Annotated[
     int, typer.Option("-k", min=1, metavar="N", help="How many hits count for each query.")
 ]
-BudgetOption = Annotated[
+Budget = Annotated[
     int, typer.Option(min=1, metavar="N", help="Of the context in which answers are sought.")
 ]
-MetricOption = Annotated[
-    str | None,
-    typer.Option(
-        "--metric",
-        metavar="NAME",
-        help="Such as ndcg, recall or answer_recall.  "
-        "[default: one of the answers if most labels give them, else ndcg]",
-    ),
-]
+Metric = Annotated[str | None, Option(METRIC_HELP, "NAME")]
+
+
+class LabelFlags(ModelFlags, total=False):
+    qrels: Qrels
+    split: Annotated[str, Option("Of a BEIR folder's qrels.  [default: test]", "NAME")]
+
+
+def questions_command(
+    file: Annotated[Path, Option("The CSV to write, or to add to.")],
+    index: Index,
+    llm: Annotated[
+        str, Option("A chat model of the server at OPENAI_BASE_URL.", "openai:NAME", "--llm")
+    ],
+    count: Annotated[
+        int, typer.Option("--count", "-n", min=1, metavar="N", help="Questions in the file.")
+    ] = 100,
+    filter: Where = None,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Picks the passages.")] = 0,
+    json: Json = False,
+) -> None:
+    """Have a language model write questions about the index's passages.
+
+    The sampled passages are sent to the server at OPENAI_BASE_URL, with any OPENAI_API_KEY. The
+    file is for eval, tune and compare. Its rows are never changed, and a second run resumes.
+
+    \b
+    Example:
+      export OPENAI_BASE_URL=http://localhost:11434/v1
+      hybrid-retriever questions questions.csv --index kb --llm openai:llama3.2
+    """
+    from hybrid_retriever.evaluation import write_questions
+
+    with open_retriever(index) as retriever, progress("Asking", 1) as advance:
+        note_unknown_keys(retriever, filter)
+        result = write_questions(
+            retriever, file, llm, count, filter=filter, seed=seed, progress=advance
+        )
+    show(result, json)
+    if not result.earlier + result.written:
+        note("error: no reply was of use; try another model")
+        raise typer.Exit(1)
 
 
 def eval_command(
-    labels: LabelsArgument,
-    index: OptionalIndexOption = None,
-    qrels: QrelsOption = None,
-    split: SplitOption = None,
-    k: CutoffOption = 10,
-    filter: FilterOption = None,
-    max_tokens: BudgetOption = 2000,
-    rerank: Annotated[bool, typer.Option("--rerank", help="Rerank with a cross-encoder.")] = False,
-    runs: Annotated[
-        Path | None, typer.Option("--runs", metavar="DIR", help="Write TREC runs and qrels here.")
-    ] = None,
-    model: ModelOption = None,
-    language: LanguageOption = None,
-    as_json: JsonOption = False,
+    labels: Labels,
+    flags: LabelFlags,
+    index: OptionalIndex = None,
+    k: Cutoff = 10,
+    filter: Where = None,
+    max_tokens: Budget = 2000,
+    rerank: Annotated[bool, Option("Rerank with a cross-encoder.")] = False,
+    runs: Annotated[Path | None, Option("Write TREC runs and qrels here.", "DIR")] = None,
+    json: Json = False,
 ) -> None:
     """Score sparse, dense and hybrid search on labelled queries.
 
@@ -92,38 +110,28 @@ def eval_command(
     """
     from hybrid_retriever.evaluation import evaluate
 
-    tests = parse_filters(filter)
     with (
-        _labelled_index(labels, qrels, split, index, model=model, language=language) as given,
+        _open_labelled(labels, index, filter, **flags) as given,
         progress("Searching", 1) as advance,
     ):
-        note_unknown_keys(given[0], tests)
         result = evaluate(
-            *given, k, max_tokens=max_tokens, filter=tests, rerank=rerank, progress=advance
+            *given, k, max_tokens=max_tokens, filter=filter, rerank=rerank, progress=advance
         )
-    show(result, as_json)
+    show(result, json)
     if runs:
         note("Wrote " + ", ".join(map(str, result.write_runs(runs))))
 
 
 def tune_command(
-    labels: LabelsArgument,
-    index: OptionalIndexOption = None,
-    qrels: QrelsOption = None,
-    split: SplitOption = None,
-    k: CutoffOption = 10,
-    metric: MetricOption = None,
-    filter: FilterOption = None,
-    save: Annotated[
-        bool, typer.Option("--save", help="Store the settings in the index, if they gain.")
-    ] = False,
-    plot: Annotated[
-        Path | None,
-        typer.Option("--plot", metavar="FILE", help="Draw k1 against b, as PNG, SVG or PDF."),
-    ] = None,
-    model: ModelOption = None,
-    language: LanguageOption = None,
-    as_json: JsonOption = False,
+    labels: Labels,
+    flags: LabelFlags,
+    index: OptionalIndex = None,
+    k: Cutoff = 10,
+    metric: Metric = None,
+    filter: Where = None,
+    save: Annotated[bool, Option("Store the settings in the index, if they gain.")] = False,
+    plot: Annotated[Path | None, Option("Draw k1 against b, as PNG, SVG or PDF.", "FILE")] = None,
+    json: Json = False,
 ) -> None:
     """Look for better ranking settings on labelled queries.
 
@@ -140,17 +148,15 @@ def tune_command(
     from hybrid_retriever.evaluation.tuning import new_figure
 
     # Refuse what can be refused before the long work begins.
-    tests, measure = parse_filters(filter), check_metric(metric) if metric else None
+    measure = check_metric(metric) if metric else None
     if save and index is None:
         raise InputError("--save needs --index, as an index in memory is gone afterwards")
     if plot and plot.suffix[1:].lower() not in new_figure().canvas.get_supported_filetypes():
         raise InputError(f"--plot {plot} names no image format; end it in .png, .svg or .pdf")
-    with _labelled_index(labels, qrels, split, index, model=model, language=language) as given:
-        note_unknown_keys(given[0], tests)
-        with progress("Tuning", 1) as advance:
-            result = tune(*given, k, metric=measure, filter=tests, progress=advance)
+    with _open_labelled(labels, index, filter, **flags) as given, progress("Tuning", 1) as advance:
+        result = tune(*given, k, metric=measure, filter=filter, progress=advance)
         saved = save and result.save()
-    show(result, as_json)
+    show(result, json)
     if save:
         note(f"Saved in {index}." if saved else "Nothing was saved.")
     elif result.improved:
@@ -161,22 +167,20 @@ def tune_command(
 
 
 def compare_command(
-    labels: Annotated[
-        Path, typer.Argument(metavar="LABELS", help="A CSV of labels, or (with --qrels) queries.")
-    ],
+    labels: Annotated[Path, Option("A CSV of labels, or (with --qrels) queries.")],
     models: Annotated[
         list[str], typer.Argument(metavar="MODEL", help="Each as for --model, such as fast.")
     ],
-    index: IndexOption,
-    qrels: QrelsOption = None,
-    k: CutoffOption = 10,
-    metric: MetricOption = None,
-    max_tokens: BudgetOption = 500,
-    filter: FilterOption = None,
+    index: Index,
+    qrels: Qrels = None,
+    k: Cutoff = 10,
+    metric: Metric = None,
+    max_tokens: Budget = 500,
+    filter: Where = None,
     sample_characters: Annotated[
         int, typer.Option(min=0, metavar="N", help="Of documents beside the relevant ones.")
     ] = 3_000_000,
-    as_json: JsonOption = False,
+    json: Json = False,
 ) -> None:
     """Try other embedding models against the index's own, on labelled queries.
 
@@ -190,35 +194,33 @@ def compare_command(
     from hybrid_retriever.evaluation import compare_models
     from hybrid_retriever.evaluation.metrics import check_metric
 
-    tests, measure = parse_filters(filter), check_metric(metric) if metric else None
+    measure = check_metric(metric) if metric else None
     if labels.is_dir():
         raise InputError(f"{labels} is a folder; name a file of labels, or of queries with --qrels")
-    with _labelled_index(labels, qrels, None, index) as given, progress("Comparing", 1) as advance:
-        note_unknown_keys(given[0], tests)
+    with _open_labelled(labels, index, filter, qrels) as given, progress("Comparing", 1) as advance:
         result = compare_models(
             *given,
-            [recipe_options(model)["model"] for model in models],
+            [with_none({"model": model})["model"] for model in models],
             k,
             metric=measure,
             max_tokens=max_tokens,
-            filter=tests,
+            filter=filter,
             sample_characters=sample_characters,
             progress=advance,
         )
-    show(result, as_json)
-
-
-def show(result: Any, as_json: bool) -> None:
-    if as_json:
-        print_json(result.to_dict())
-    else:
-        print(result, flush=True)
+    show(result, json)
 
 
 @contextmanager
-def _labelled_index(
-    labels: Path, qrels: Path | None, split: str | None, index: Path | None, **options: Any
+def _open_labelled(
+    labels: Path,
+    index: Path | None,
+    filter: Where,
+    qrels: Qrels = None,
+    split: str = "",
+    **flags: Any,
 ) -> Iterator[tuple["HybridRetriever", dict[str, str], dict[str, Any]]]:
+    """The index, the queries and their labels."""
     from hybrid_retriever.evaluation import label_files
 
     corpus = None
@@ -236,13 +238,14 @@ def _labelled_index(
         queries, grades = label_files.read_queries(labels), label_files.read_qrels(qrels)
     else:
         queries, grades = label_files.read_labels(labels)
-    with open_retriever(index, create=corpus is not None, **options) as retriever:
+    with open_retriever(index, create=corpus is not None, **flags) as retriever:
         if corpus is not None:
-            _fill(retriever, corpus, index)
+            _index_corpus(retriever, corpus, index)
+        note_unknown_keys(retriever, filter)
         yield retriever, queries, grades
 
 
-def _fill(retriever: "HybridRetriever", corpus: "CorpusFile", index: Path | None) -> None:
+def _index_corpus(retriever: "HybridRetriever", corpus: "CorpusFile", index: Path | None) -> None:
     """Add what the index lacks of the corpus. An index of anything else is left alone."""
     present, total = set(), 0
     for document in corpus:

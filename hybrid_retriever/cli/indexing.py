@@ -6,28 +6,16 @@ import os
 import sys
 import time
 from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from json import loads
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
 import typer
 
-from hybrid_retriever.cli.options import (
-    DocumentPromptOption,
-    IndexOption,
-    JsonOption,
-    LanguageOption,
-    ModelOption,
-    OverlapOption,
-    PassageTokensOption,
-    QueryPromptOption,
-    counted,
-    note,
-    open_retriever,
-    print_json,
-    progress,
-    recipe_options,
-)
+from hybrid_retriever.calls import Option
+from hybrid_retriever.cli.options import Index, Json, RecipeFlags, open_retriever, with_none
+from hybrid_retriever.cli.output import counted, note, print_json, progress
 from hybrid_retriever.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,73 +23,47 @@ if TYPE_CHECKING:
     from hybrid_retriever.sync import SyncResult
 
 FIRST_ESTIMATE, ESTIMATE_EVERY = 10.0, 60.0  # seconds
+METADATA_HELP = (
+    "For every document, beside the keys that the source had. Repeat it for more keys, or with one "
+    "key for a list. A JSON object does too, and 'none' clears it."
+)
 
-IdColumnOption = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="In tables and JSON: the id, or 'none' to number records."),
-]
-TitleColumnOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The title, or 'none'.")
-]
-TextColumnOption = Annotated[
-    list[str] | None, typer.Option(metavar="NAME", help="The text. Repeat it to join several.")
-]
-KeepAsTextOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="NAME", help="A table's column of codes, never made numbers or dates."),
-]
-NotationOption = Annotated[
-    str | None,
-    typer.Option(metavar="us|uk|eu", help="What 01/02/2025 and 1.500 mean in a table."),
-]
-EncodingOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Of text files, where it is detected wrongly.")
-]
-ExcludeOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="PATTERN", help="Leave files out, as a line of .gitignore would."),
-]
-GitignoreOption = Annotated[
-    bool | None,
-    typer.Option("--gitignore/--no-gitignore", help="Honour .gitignore files, as by default."),
-]
-MetadataOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="KEY=VALUE",
-        help="For every document, beside the keys that the source had. Repeat it for more keys, or "
-        "with one key for a list. A JSON object does too, and 'none' clears it.",
-    ),
-]
-BaseUrlOption = Annotated[
-    str | None,
-    typer.Option(metavar="URL", help="Where the source is on the web, for links; or 'none'."),
-]
+
+class ColumnFlags(TypedDict, total=False):
+    id_column: Annotated[
+        str, Option("In tables and JSON: the id, or 'none' to number records.", "NAME")
+    ]
+    title_column: Annotated[str, Option("The title, or 'none'.", "NAME")]
+    text_columns: Annotated[
+        Sequence[str], Option("The text. Repeat it to join several.", "NAME", "--text-column")
+    ]
+
+
+class ReadFlags(ColumnFlags, total=False):
+    keep_as_text: Annotated[
+        Sequence[str], Option("A table's column of codes, never made numbers or dates.", "NAME")
+    ]
+    notation: Annotated[str, Option("What 01/02/2025 and 1.500 mean in a table.", "us|uk|eu")]
+    encoding: Annotated[str, Option("Of text files, where it is detected wrongly.", "NAME")]
+    exclude: Annotated[
+        Sequence[str], Option("Leave files out, as a line of .gitignore would.", "PATTERN")
+    ]
+    gitignore: Annotated[bool, Option("Honour .gitignore files, as by default.")]
 
 
 def index_command(
-    index: IndexOption,
+    index: Index,
     sources: Annotated[
-        list[Path] | None,
-        typer.Argument(help="Files and folders. By default, those it has."),
+        list[Path] | None, typer.Argument(help="Files and folders. By default, those it has.")
     ] = None,
-    model: ModelOption = None,
-    query_prompt: QueryPromptOption = None,
-    document_prompt: DocumentPromptOption = None,
-    language: LanguageOption = None,
-    passage_tokens: PassageTokensOption = None,
-    overlap: OverlapOption = None,
-    id_column: IdColumnOption = None,
-    title_column: TitleColumnOption = None,
-    text_column: TextColumnOption = None,
-    keep_as_text: KeepAsTextOption = None,
-    notation: NotationOption = None,
-    encoding: EncodingOption = None,
-    exclude: ExcludeOption = None,
-    gitignore: GitignoreOption = None,
-    metadata: MetadataOption = None,
-    base_url: BaseUrlOption = None,
-    json: JsonOption = False,
+    *,
+    recipe: RecipeFlags,
+    reading: ReadFlags,
+    metadata: Annotated[Sequence[str] | None, Option(METADATA_HELP, "KEY=VALUE")] = None,
+    base_url: Annotated[
+        str | None, Option("Where the source is on the web, for links; or 'none'.", "URL")
+    ] = None,
+    json: Json = False,
 ) -> int:
     """Index files and folders, or bring their index up to date.
 
@@ -119,21 +81,9 @@ def index_command(
       hybrid-retriever index hr/ --index kb --metadata access=hr --base-url https://example.com/hr
       hybrid-retriever index --index kb
     """
-    reading = read_options(
-        id_column,
-        title_column,
-        text_column,
-        keep_as_text=keep_as_text,
-        notation=notation,
-        encoding=encoding,
-        exclude=exclude,
-        gitignore=gitignore,
-    )
-    reading |= label_options(metadata, base_url)
-    recipe = {"language": language, "passage_tokens": passage_tokens, "overlap": overlap}
-    recipe |= {"query_prompt": query_prompt, "document_prompt": document_prompt}
-    with open_for_sources(index, sources, model=model, **recipe) as retriever:
-        result = sync_files(retriever, sources, reading)
+    options = read_options(reading) | _label_options(metadata, base_url)
+    with open_for_sources(index, sources, recipe) as retriever:
+        result = sync_files(retriever, sources, **options)
         embedded = embed_pending(retriever)
         documents = len(retriever)
     if json:
@@ -149,7 +99,7 @@ def index_command(
 
 
 def forget_command(
-    index: IndexOption,
+    index: Index,
     sources: Annotated[
         list[Path], typer.Argument(help="As `info` lists them, or paths inside them.")
     ],
@@ -169,14 +119,13 @@ def forget_command(
         print(f"{counted(removed, 'document')} removed; the index has {len(retriever):,}.")
 
 
-def read_options(id: str | None, title: str | None, text: list[str] | None, **others: Any) -> Any:
+def read_options(flags: Mapping[str, Any]) -> Any:
     from hybrid_retriever.readers.files import checked_options
 
-    given = recipe_options(id_column=id, title_column=title, text_columns=text, **others)
-    return checked_options(given)
+    return checked_options(with_none(flags))
 
 
-def label_options(metadata: list[str] | None, base_url: str | None) -> dict[str, Any]:
+def _label_options(metadata: Sequence[str] | None, base_url: str | None) -> dict[str, Any]:
     from hybrid_retriever.sync.labels import checked_labels
 
     labels: dict[str, Any] = {
@@ -187,7 +136,7 @@ def label_options(metadata: list[str] | None, base_url: str | None) -> dict[str,
     return labels
 
 
-def _parse_metadata(items: list[str]) -> Any:
+def _parse_metadata(items: Sequence[str]) -> Any:
     """A value is read as a table's cell is, so 12 equals both the number and the text."""
     from hybrid_retriever.readers.cells import read_value
 
@@ -208,19 +157,23 @@ def _parse_metadata(items: list[str]) -> Any:
 
 
 def open_for_sources(
-    index: Path | None, sources: list[Path] | None, model: Any, **options: Any
+    index: Path | None, sources: list[Path] | None, recipe: Mapping[str, Any]
 ) -> "HybridRetriever":
     """Like `open_retriever`, but a mistyped source or model leaves no new index behind."""
+    if not sources:
+        return open_retriever(index, **recipe)
     from hybrid_retriever.models.encoders import tried_model
     from hybrid_retriever.readers.folders import INDEX_MARK, as_named
     from hybrid_retriever.settings import PROMPTS
 
-    for source in sources or ():
+    for source in sources:
         if os.path.exists(as_named(source) / INDEX_MARK):
             raise InputError(f"{source} is an index, not a source; give it as --index {source}")
-    if sources and recipe_options(model).get("model") and not (index and any(index.glob("*"))):
-        model = tried_model(model, **{name: options.get(name) for name in PROMPTS})
-    return open_retriever(index, create=bool(sources), model=model, **options)
+    options = with_none(recipe)
+    if options.get("model") and not (index and any(index.glob("*"))):
+        prompts = {name: options.get(name) for name in PROMPTS}
+        options["model"] = tried_model(options["model"], **prompts)
+    return open_retriever(index, create=True, **options)
 
 
 def embed_pending(retriever: "HybridRetriever", is_searchable: bool = True) -> int:
@@ -248,14 +201,14 @@ def embed_pending(retriever: "HybridRetriever", is_searchable: bool = True) -> i
 
 
 def sync_files(
-    retriever: "HybridRetriever", sources: list[Path] | None, reading: Any
+    retriever: "HybridRetriever", sources: list[Path] | None, **options: Any
 ) -> "SyncResult":
     """Sync the text with a progress bar, and say what was left out."""
     from hybrid_retriever.readers.formats import ending
     from hybrid_retriever.sync import sync
 
     with progress("Indexing") as advance:
-        result = sync(retriever, sources or None, wait=False, progress=advance, **reading)
+        result = sync(retriever, sources or None, wait=False, progress=advance, **options)
     for name, remarks in result.notes.items():
         for remark in remarks:
             note(f"note: {name}: {remark}")

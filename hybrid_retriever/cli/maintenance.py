@@ -5,27 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
-from hybrid_retriever.cli.options import (
-    DocumentPromptOption,
-    IndexOption,
-    JsonOption,
-    LanguageOption,
-    ModelOption,
-    OverlapOption,
-    PassageTokensOption,
-    QueryPromptOption,
-    counted,
-    note,
-    open_retriever,
-    print_json,
-    progress,
-    recipe_options,
-)
+from hybrid_retriever.calls import Option
+from hybrid_retriever.cli.options import Index, Json, RecipeFlags, open_retriever, with_none
+from hybrid_retriever.cli.output import counted, note, print_json, progress
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.text.display import printable
 
 
-def info_command(index: IndexOption, json: JsonOption = False) -> None:
+def info_command(index: Index, json: Json = False) -> None:
     """Show an index's size, settings and sources.
 
     \b
@@ -49,10 +36,10 @@ def info_command(index: IndexOption, json: JsonOption = False) -> None:
         if (prompt := facts.pop(name)) is not None:
             facts[name] = repr(prompt)
     for name in facts.pop("chosen"):
-        facts[name] = f"{_plain(facts[name])} (chosen by the first documents)"
+        facts[name] = f"{_as_text(facts[name])} (chosen by the first documents)"
     for name in facts.pop("undecided"):
         facts[name] = "to be chosen by the first documents"
-    rows = [(name.replace("_", " "), _plain(value)) for name, value in facts.items()]
+    rows = [(name.replace("_", " "), _as_text(value)) for name, value in facts.items()]
     rows += [("source", f"{source.name} = {source.root}") for source in sources]
     width = max(len(name) for name, _ in rows)
     for name, value in rows:
@@ -60,10 +47,8 @@ def info_command(index: IndexOption, json: JsonOption = False) -> None:
 
 
 def check_command(
-    index: IndexOption,
-    repair: Annotated[
-        bool, typer.Option("--repair", help="Rebuild what is damaged from the stored text.")
-    ] = False,
+    index: Index,
+    repair: Annotated[bool, Option("Rebuild what is damaged from the stored text.")] = False,
 ) -> None:
     """Verify every file of an index. The status is 1 if damage remains.
 
@@ -82,7 +67,7 @@ def check_command(
     print(f"Repaired {counted(len(faults), 'fault')}." if faults else "No faults.")
 
 
-def compact_command(index: IndexOption) -> None:
+def compact_command(index: Index) -> None:
     """Merge an index's segments, and erase deleted text from its files.
 
     \b
@@ -96,7 +81,7 @@ def compact_command(index: IndexOption) -> None:
 
 
 def save_command(
-    destination: Annotated[Path, typer.Argument(help="A new or empty folder.")], index: IndexOption
+    destination: Annotated[Path, typer.Argument(help="A new or empty folder.")], index: Index
 ) -> None:
     """Copy an index, consistently, while it is in use. The copy is an index too.
 
@@ -109,15 +94,7 @@ def save_command(
     print(printable(f"Saved {_size(destination) / 1e6:,.1f} MB in {destination}."))
 
 
-def reindex_command(
-    index: IndexOption,
-    model: ModelOption = None,
-    query_prompt: QueryPromptOption = None,
-    document_prompt: DocumentPromptOption = None,
-    language: LanguageOption = None,
-    passage_tokens: PassageTokensOption = None,
-    overlap: OverlapOption = None,
-) -> None:
+def reindex_command(index: Index, recipe: RecipeFlags) -> None:
     """Rebuild an index with another model or settings.
 
     It works from the stored text. It is all or nothing, and searches go on meanwhile.
@@ -126,11 +103,9 @@ def reindex_command(
     Example:
       hybrid-retriever reindex --index kb --model sentence-transformers/all-MiniLM-L6-v2
     """
-    options = recipe_options(model, language, passage_tokens=passage_tokens, overlap=overlap)
-    options |= recipe_options(query_prompt=query_prompt, document_prompt=document_prompt)
     with open_retriever(index) as retriever:
         with progress("Reindexing", len(retriever)) as advance:
-            retriever.reindex(progress=advance, **options)
+            retriever.reindex(progress=advance, **with_none(recipe))
         print(f"Reindexed {counted(len(retriever), 'document')}.")
 
 
@@ -138,9 +113,9 @@ def _size(index: Path) -> int:
     return sum(file.stat().st_size for file in index.expanduser().iterdir())
 
 
-def _plain(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{name} {_plain(each)}" for name, each in value.items()) or "none"
+        return ", ".join(f"{name} {_as_text(each)}" for name, each in value.items()) or "none"
     if isinstance(value, list):
         return ", ".join(value) or "any"
     if isinstance(value, bool):

@@ -1,72 +1,29 @@
-"""What the commands share: options, opening an index, and writing to the terminal.
+"""Turns declared options into Typer's flags, and what was typed into Python's values."""
 
-Results go to standard output, and everything else to standard error.
-"""
-
+import inspect
 import json
-import logging
 import re
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict, get_args, get_origin, is_typeddict
 
 import typer
 
+from hybrid_retriever.calls import REQUIRED, Option, Parameter, parameters_of
+from hybrid_retriever.cli.output import note
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.metadata.cells import CodeCell
-from hybrid_retriever.text.display import CONTROL, printable
 
 if TYPE_CHECKING:
     from hybrid_retriever.retriever import HybridRetriever
 
-_INDEX = typer.Option("--index", "-i", metavar="DIR", help="The index's folder.")
-IndexOption = Annotated[Path, _INDEX]
-OptionalIndexOption = Annotated[Path | None, _INDEX]
-ModelOption = Annotated[
-    str | None,
-    typer.Option(
-        "--model",
-        metavar="NAME",
-        help="fast, english, multilingual, a sentence-transformers name or folder, openai:NAME, "
-        "or 'none' for keywords only. By default, a new index chooses by its documents.",
-    ),
-]
-QueryPromptOption = Annotated[
-    str | None,
-    typer.Option(metavar="TEXT", help="Put before each query, in place of the model's prompt."),
-]
-DocumentPromptOption = Annotated[
-    str | None,
-    typer.Option(metavar="TEXT", help="Put before each passage, in place of the model's prompt."),
-]
-LanguageOption = Annotated[
-    str | None,
-    typer.Option(
-        "--language",
-        metavar="NAME",
-        help="For stemming and stop words: english, german... or none. "
-        "By default, a new index chooses by its documents.",
-    ),
-]
-PassageTokensOption = Annotated[
-    int | None, typer.Option(metavar="N", help="The most tokens in a passage.")
-]
-OverlapOption = Annotated[
-    int | None, typer.Option(metavar="N", help="Tokens that consecutive passages share.")
-]
-FilterOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--filter",
-        "-f",
-        metavar="TEST",
-        help="On metadata: KEY=VALUE (or != < <= > >=), or a filter in JSON. Repeat it for 'and'.",
-    ),
-]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+INDEX = Option("The index's folder.", "DIR", "--index -i")
+Index = Annotated[Path, INDEX]
+OptionalIndex = Annotated[Path | None, INDEX]
+Json = Annotated[bool, Option("Print JSON, for scripts.")]
 
+KEYWORD = inspect.Parameter.KEYWORD_ONLY
+METAVARS = {int: "N", str: "TEXT", list[str]: "TEXT"}
 COMPARISON = re.compile(r"([^=!<>]+?)\s*(==?|!=|<=?|>=?)\s*(.*)", re.DOTALL)
 OPERATORS = {
     "=": "$in",
@@ -77,36 +34,121 @@ OPERATORS = {
     ">": "$gt",
     ">=": "$gte",
 }
+CHOSEN = "By default, a new index chooses by its documents."
+MODEL_HELP = (
+    "fast, english, multilingual, a sentence-transformers name or folder, openai:NAME, or 'none' "
+    f"for keywords only. {CHOSEN}"
+)
+LANGUAGE_HELP = f"For stemming and stop words: english, german... or none. {CHOSEN}"
 
 
-def recipe_options(model: str | None = None, language: str | None = None, **others: Any) -> Any:
-    """Keyword arguments for a retriever: the options that were given, with 'none' as None."""
-    given = {"model": model, "language": language and language.lower(), **others}
-    return {
-        name: None if str(value).lower() == "none" else value
-        for name, value in given.items()
-        if value is not None
+class ModelFlags(TypedDict, total=False):
+    model: Annotated[str, Option(MODEL_HELP, "NAME")]
+    language: Annotated[str, Option(LANGUAGE_HELP, "NAME")]
+
+
+class RecipeFlags(ModelFlags, total=False):
+    query_prompt: Annotated[str, Option("Put before each query, in place of the model's prompt.")]
+    document_prompt: Annotated[
+        str, Option("Put before each passage, in place of the model's prompt.")
+    ]
+    passage_tokens: Annotated[int, Option("The most tokens in a passage.")]
+    overlap: Annotated[int, Option("Tokens that consecutive passages share.")]
+
+
+def typer_command(command: Callable[..., Any]) -> Callable[..., Any]:
+    """`command`, with the signature that Typer reads.
+
+    A parameter with an `Option` becomes a flag. One annotated with a TypedDict or a function stands
+    for all the parameters of that, and gets a dict of those that have a value.
+    """
+    signature = inspect.signature(command).parameters
+    groups = {
+        name: list(parameters_of(each.annotation))
+        for name, each in signature.items()
+        if is_typeddict(each.annotation) or inspect.isfunction(each.annotation)
     }
+    declared = {each.name: [each] for each in parameters_of(command)} | groups
+
+    def run(**given: Any) -> Any:
+        for name, members in declared.items():
+            typed = [(each, given.pop(each.name)) for each in members]
+            values = {each.name: _parse(each, value) for each, value in typed if value is not None}
+            given[name] = values if name in groups else values.get(name)
+        return command(**given)
+
+    shown = [
+        flag.replace(kind=KEYWORD)
+        for name, own in signature.items()
+        for flag in (map(_for_typer, declared[name]) if name in declared else [own])
+    ]
+    run.__doc__ = command.__doc__
+    run.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    return run
 
 
-def open_retriever(
-    index: Path | None, *, create: bool = False, **options: Any
-) -> "HybridRetriever":
-    """The index in that folder, or with None a new one in memory. `options` are as typed."""
+def with_none(flags: Mapping[str, Any]) -> Any:
+    """Keyword arguments for Python, in which 'none' is None."""
+    return {name: None if str(value).lower() == "none" else value for name, value in flags.items()}
+
+
+def open_retriever(index: Path | None, *, create: bool = False, **flags: Any) -> "HybridRetriever":
+    """The index in that folder, or with None a new one in memory."""
     from hybrid_retriever.retriever import HybridRetriever
 
-    return HybridRetriever(index, create=create or index is None, **recipe_options(**options))
+    return HybridRetriever(index, create=create or index is None, **with_none(flags))
 
 
-def parse_filters(tests: Sequence[str] | None) -> dict[str, Any] | None:
-    """The values of `--filter`, as one filter."""
-    return {"$and": list(map(_parse_test, tests))} if tests else None
-
-
-def note_unknown_keys(retriever: "HybridRetriever", filter: dict[str, Any] | None) -> None:
+def note_unknown_keys(retriever: "HybridRetriever", *filters: Mapping[str, Any] | None) -> None:
     """A mistyped key would find nothing or, with !=, let everything through."""
-    for key in retriever.unknown_keys(filter) if filter else ():
-        note(f"warning: no document has the key {key!r}; check its spelling")
+    for each in filter(None, filters):
+        for key in retriever.unknown_keys(each):
+            note(f"warning: no document has the key {key!r}; check its spelling")
+
+
+def parse_filters(tests: Sequence[str]) -> dict[str, Any]:
+    """The values of `--filter`, as one filter."""
+    return {"$and": list(map(_parse_test, tests))}
+
+
+def _for_typer(parameter: Parameter) -> inspect.Parameter:
+    name, kind, option, default = parameter
+    if get_origin(kind) in (Sequence, Mapping):  # the flag is repeated
+        kind, default = list[str], default or None
+    help = f"{option.help} Example: {option.example}" if option.example else option.help
+    if default is REQUIRED and not option.flags:
+        shown = typer.Argument(metavar=option.metavar or name.upper(), help=help)
+    else:
+        flags = _flags(parameter) if option.flags or default is False else []  # False: no --no-NAME
+        shown = typer.Option(*flags, metavar=option.metavar or METAVARS.get(kind), help=help)
+    annotation = Annotated[kind, shown]  # type: ignore[valid-type]
+    return inspect.Parameter(name, KEYWORD, default=default, annotation=annotation)
+
+
+def _flags(parameter: Parameter) -> list[str]:
+    return parameter.option.flags.split() or ["--" + parameter.name.replace("_", "-")]
+
+
+def _parse(parameter: Parameter, typed: Any) -> Any:
+    if parameter.name == "filter":
+        return parse_filters(typed)
+    if parameter.name == "language":
+        return typed.lower()
+    if get_origin(parameter.kind) is Mapping:
+        return dict(_parse_pair(parameter, pair) for pair in typed)
+    return typed
+
+
+def _parse_pair(parameter: Parameter, pair: str) -> tuple[str, Any]:
+    kind = get_args(parameter.kind)[1]
+    try:
+        key, value = pair.split("=", 1)
+        if get_origin(kind) is Sequence:
+            return key.strip(), value.split(",")
+        return key.strip(), json.loads(value) if kind is Any else kind(value)
+    except ValueError:
+        flag, form = _flags(parameter)[0], parameter.option.example or parameter.option.metavar
+        raise InputError(f"cannot read {flag} {pair}; write it like {form}") from None
 
 
 def _parse_test(test: str) -> Any:
@@ -146,46 +188,3 @@ def _bound(test: str, written: str) -> Any:
     operand = _operand(written)
     is_padded = isinstance(operand, CodeCell) and isinstance(operand.size, float)
     return operand.size if is_padded else operand
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def print_json(value: Any) -> None:
-    """One line of JSON, in which control characters stay escaped."""
-    from hybrid_retriever.plain import plain
-
-    text = json.dumps(plain(value), ensure_ascii=False)
-    print(CONTROL.sub(lambda match: json.dumps(match[0])[1:-1], text), flush=True)
-
-
-def note(message: str) -> None:
-    """One line on standard error, above any progress bar."""
-    print(printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
-
-
-class NoteHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        note(getattr(record, "in_command", None) or record.getMessage())
-
-
-@contextmanager
-def progress(description: str, total: float | None = None) -> Iterator[Callable[..., None]]:
-    """A bar on standard error, if that is a terminal. Yields `advance(amount, total=None)`."""
-    if not sys.stderr.isatty():
-        yield lambda amount, total=None: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress, TimeElapsedColumn
-
-    columns = (*Progress.get_default_columns(), TimeElapsedColumn())
-    with Progress(
-        *columns,
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        speed_estimate_period=300,
-    ) as bar:
-        task = bar.add_task(description, total=total)
-        yield lambda amount, total=None: bar.update(task, advance=amount, total=total)

@@ -2,34 +2,25 @@
 
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hybrid_retriever.cli.indexing import (
-    IdColumnOption,
-    TextColumnOption,
-    TitleColumnOption,
-    embed_pending,
-    open_for_sources,
-    read_options,
-    sync_files,
-)
+from hybrid_retriever import calls, limits
+from hybrid_retriever.calls import Option
+from hybrid_retriever.cli import indexing
 from hybrid_retriever.cli.options import (
-    IndexOption,
-    JsonOption,
-    LanguageOption,
-    ModelOption,
-    OptionalIndexOption,
-    note,
+    Index,
+    Json,
+    ModelFlags,
+    OptionalIndex,
     note_unknown_keys,
     open_retriever,
-    print_json,
 )
-from hybrid_retriever.cli.search_options import with_search_options
+from hybrid_retriever.cli.output import note, print_json, show
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.text.display import printable
 
@@ -37,31 +28,37 @@ if TYPE_CHECKING:
     from hybrid_retriever.documents import Hit
     from hybrid_retriever.retriever import HybridRetriever
 
-QueryArgument = Annotated[
-    str, typer.Argument(metavar="QUERY", help="Plain text, or - to read standard input.")
+Sources = Annotated[
+    list[Path] | None, typer.Argument(help="Files and folders to search, with no index.")
 ]
-SourcesArgument = Annotated[
-    list[Path] | None,
-    typer.Argument(help="Files and folders to search, with no index."),
-]
-CountOption = Annotated[int, typer.Option("-k", metavar="N", help="How many hits.")]
 
 
-@with_search_options
+class SearchFlags(calls.QueryOptions, total=False):
+    reranker: Annotated[str, Option("Rerank with this cross-encoder.", "NAME")]
+    weights: Annotated[
+        Mapping[str, float],
+        Option("Of sparse, dense, rerank, or a --ranking.", "LIST=WEIGHT", "--weight"),
+    ]
+    settings: Annotated[
+        Mapping[str, Any],
+        Option("A ranking setting, such as k1, b or depth.", "NAME=VALUE", "--set"),
+    ]
+
+
+class FileFlags(indexing.ColumnFlags, ModelFlags, total=False):
+    """For files that are searched with no index."""
+
+
 def search_command(
-    query: QueryArgument,
-    sources: SourcesArgument = None,
-    index: OptionalIndexOption = None,
-    k: CountOption = 10,
+    query: calls.Query,
+    sources: Sources = None,
     *,
-    options: dict[str, Any],
-    full: Annotated[bool, typer.Option("--full", help="Show whole passages.")] = False,
-    json: JsonOption = False,
-    model: ModelOption = None,
-    language: LanguageOption = None,
-    id_column: IdColumnOption = None,
-    title_column: TitleColumnOption = None,
-    text_column: TextColumnOption = None,
+    index: OptionalIndex = None,
+    k: calls.HitCount = 10,
+    flags: SearchFlags,
+    full: Annotated[bool, Option("Show whole passages.")] = False,
+    json: Json = False,
+    files: FileFlags,
 ) -> None:
     """Search an index, or files.
 
@@ -75,9 +72,8 @@ def search_command(
     """
     from hybrid_retriever.cli.hits import HitPrinter
 
-    columns = (id_column, title_column, text_column)
-    with _searchable(index, sources, options["mode"], model, language, columns) as retriever:
-        _note_unknown_keys(retriever, options)
+    options = _search_options(flags)
+    with _open_or_index(index, sources, files, options) as retriever:
         for text in (line.strip() for line in _standard_input()) if query == "-" else [query]:
             hits = retriever.search(text, k, **options)
             if json:
@@ -85,41 +81,25 @@ def search_command(
             elif text or query != "-":
                 if query == "-":
                     print(printable(f"> {text}\n"), flush=True)
-                corrections = _noted_corrections(hits)
+                corrections = _note_corrections(hits)
                 HitPrinter(retriever.analyzer, " ".join([text, *corrections]), full).print(hits)
                 if not hits:
                     note("No hits.")
 
 
-@with_search_options
 def context_command(
-    query: QueryArgument,
-    sources: SourcesArgument = None,
-    index: OptionalIndexOption = None,
-    max_tokens: Annotated[
-        int, typer.Option(metavar="N", help="The budget, labels and all.")
-    ] = 2000,
-    k: Annotated[
-        int | None, typer.Option("-k", metavar="N", help="How many hits. By default, all that fit.")
-    ] = None,
-    neighbours: Annotated[
-        int, typer.Option(metavar="N", help="Add this many passages on either side of a hit.")
-    ] = 0,
-    parent: Annotated[
-        bool, typer.Option("--parent", help="Give whole documents, where they fit.")
-    ] = False,
-    min_on_topic: Annotated[
-        float | None,
-        typer.Option(metavar="P", help="Print nothing for a question on another subject; try 0.5."),
-    ] = None,
+    query: calls.Query,
+    sources: Sources = None,
     *,
-    options: dict[str, Any],
-    json: JsonOption = False,
-    model: ModelOption = None,
-    language: LanguageOption = None,
-    id_column: IdColumnOption = None,
-    title_column: TitleColumnOption = None,
-    text_column: TextColumnOption = None,
+    index: OptionalIndex = None,
+    max_tokens: calls.MaxTokens = 2000,
+    k: Annotated[int | None, Option("How many hits. By default, all that fit.", "N", "-k")] = None,
+    neighbours: calls.Neighbours = 0,
+    parent: calls.Parent = False,
+    min_on_topic: calls.MinOnTopic = None,
+    flags: SearchFlags,
+    json: Json = False,
+    files: FileFlags,
 ) -> None:
     """Print the best passages as numbered sources, ready for a prompt.
 
@@ -130,40 +110,38 @@ def context_command(
     from hybrid_retriever.cli.hits import citation
     from hybrid_retriever.context.topic import THRESHOLD
 
-    columns = (id_column, title_column, text_column)
-    with _searchable(index, sources, options["mode"], model, language, columns) as retriever:
-        _note_unknown_keys(retriever, options)
+    options = _search_options(flags)
+    with _open_or_index(index, sources, files, options) as retriever:
         options |= {"neighbours": neighbours, "parent": parent, "min_on_topic": min_on_topic}
-        context = retriever.context(_whole(query), max_tokens, k=k, **options)
+        context = retriever.context(_read_query(query), max_tokens, k=k, **options)
     if json:
         print_json(context)
         return
-    is_stray = context.on_topic is not None and context.on_topic < max(THRESHOLD, min_on_topic or 0)
-    if is_stray:
+    is_off_topic = context.on_topic is not None and context.on_topic < max(
+        THRESHOLD, min_on_topic or 0
+    )
+    if is_off_topic:
         note(f"The index does not seem to cover this subject (on_topic {context.on_topic:.2f}).")
     if context.text:
-        _noted_corrections(context.sources)
+        _note_corrections(context.sources)
         print(printable(context.text), flush=True)
         if sys.stdout.isatty():  # a prompt has no use for ids, but its reader has
             note("")
             for source in context.sources:
                 note(f"[{source.number}] is {'  '.join(citation(source))}".rstrip())
-    elif not is_stray:
+    elif not is_off_topic:
         note("No hits, or none that fit.")
 
 
-@with_search_options
 def explain_command(
-    query: QueryArgument,
-    id: Annotated[str, typer.Argument(metavar="ID", help="A document's, as hits show it.")],
-    index: IndexOption,
-    k: CountOption = 10,
-    passage: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Explain the passage that has these words.")
-    ] = None,
+    query: calls.Query,
+    id: calls.Id,
     *,
-    options: dict[str, Any],
-    json: JsonOption = False,
+    index: Index,
+    k: calls.HitCount = 10,
+    passage: calls.Quote = None,
+    flags: SearchFlags,
+    json: Json = False,
 ) -> None:
     """Say why a document ranks where it does, or why it was not found.
 
@@ -171,52 +149,68 @@ def explain_command(
     Example:
       hybrid-retriever explain "how do I reset it?" docs/setup.md --index kb
     """
-
+    options = _search_options(flags)
     with open_retriever(index) as retriever:
-        _note_unknown_keys(retriever, options)
-        explanation = retriever.explain(_whole(query), id, k, passage=passage, **options)
-    if json:
-        print_json(explanation)
-    else:
-        print(explanation)
+        note_unknown_keys(retriever, options.get("filter"), options.get("boost"))
+        show(retriever.explain(_read_query(query), id, k, passage=passage, **options), json)
+
+
+def reading_command(name: str) -> Callable[..., None]:
+    """The command for a reading call that has none of its own."""
+    from hybrid_retriever.reader import Reader
+
+    method = getattr(Reader, name)
+
+    def command(arguments: method, index: Index, json: Json = False) -> None:  # type: ignore[valid-type]
+        with open_retriever(index) as retriever:
+            note_unknown_keys(retriever, arguments.get("filter"))
+            if (result := getattr(retriever, name)(**arguments)) is None:
+                raise InputError("there is no document with that id")
+            show(result, json)
+
+    return command
+
+
+def _search_options(flags: SearchFlags) -> dict[str, Any]:
+    from hybrid_retriever.settings import RankingOptions
+
+    options: dict[str, Any] = dict(flags)
+    settings = options.pop("settings", {})
+    limits.refuse_unknown(settings, RankingOptions.__annotations__.keys() - {"weights"}, "setting")
+    rerank = options.pop("reranker", None) or flags["rerank"] or "min_rerank_score" in flags
+    return {**options, **settings, "rerank": rerank}
 
 
 @contextmanager
-def _searchable(
-    index: Path | None,
-    sources: list[Path] | None,
-    mode: str,
-    model: str | None,
-    language: str | None,
-    columns: tuple[str | None, str | None, list[str] | None],
+def _open_or_index(
+    index: Path | None, sources: list[Path] | None, files: FileFlags, options: dict[str, Any]
 ) -> Iterator["HybridRetriever"]:
+    """The index, or else one of `sources` in memory, for a search with `options`."""
     if bool(index) == bool(sources):
         raise InputError(
             "give either --index DIR or files to search, and put quotes around a query of "
             "several words"
         )
-    if index:
-        if any(columns):
-            raise InputError("column options are for reading files; give them to the index command")
-        with open_retriever(index, model=model, language=language) as retriever:
-            if mode != "sparse":  # numba can start while the model loads, which frees the GIL
-                threading.Thread(target=_load_kernels, args=[retriever], daemon=True).start()
-            yield retriever
-        return
-    model = "none" if mode == "sparse" and not model else model
-    with open_for_sources(None, sources, model, language=language) as retriever:
-        if sync_files(retriever, sources, read_options(*columns)).failed and not len(retriever):
-            raise typer.Exit(1)
-        embed_pending(retriever, is_searchable=False)
+    columns: dict[str, Any] = dict(files)
+    recipe = {name: columns.pop(name) for name in files if name in ModelFlags.__annotations__}
+    if index and columns:
+        raise InputError("column options are for reading files; give them to the index command")
+    is_sparse = options["mode"] == "sparse"
+    if sources and is_sparse:
+        recipe.setdefault("model", "none")
+    with indexing.open_for_sources(index, sources, recipe) as retriever:
+        if sources:
+            synced = indexing.sync_files(retriever, sources, **indexing.read_options(columns))
+            if synced.failed and not len(retriever):
+                raise typer.Exit(1)
+            indexing.embed_pending(retriever, is_searchable=False)
+        elif not is_sparse:  # numba can start while the model loads, which frees the GIL
+            threading.Thread(target=_load_kernels, args=[retriever], daemon=True).start()
+        note_unknown_keys(retriever, options.get("filter"), options.get("boost"))
         yield retriever
 
 
-def _note_unknown_keys(retriever: "HybridRetriever", options: dict[str, Any]) -> None:
-    note_unknown_keys(retriever, options["filter"])
-    note_unknown_keys(retriever, options["boost"])
-
-
-def _noted_corrections(hits: Sequence["Hit"]) -> list[str]:
+def _note_corrections(hits: Sequence["Hit"]) -> list[str]:
     """Say which words were searched for in place of those typed, and return them."""
     corrections = hits[0].corrections if hits else {}
     if corrections:
@@ -234,5 +228,5 @@ def _standard_input() -> Iterator[str]:
     return (line.lstrip("\ufeff") for line in sys.stdin)
 
 
-def _whole(query: str) -> str:
+def _read_query(query: str) -> str:
     return "".join(_standard_input()).strip() if query == "-" else query

@@ -1,16 +1,33 @@
-"""Checks on the filters of an index that is served, by MCP or over HTTP."""
+"""What MCP and the HTTP service share: the limits on arguments, and the checks on filters."""
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
+
+from hybrid_retriever.calls import option_in
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.filters.language import Filter, Group, negated_keys, parse_filter
+from hybrid_retriever.filters.language import OPERATORS, Filter, Group, negated_keys, parse_filter
 from hybrid_retriever.reader import Reader
 
 log = logging.getLogger(__name__)
 
 MOST_TESTS = 100  # in a filter
+FILTER_HELP = (
+    'A test on metadata, such as {"team": "ops", "year": {"$gte": 2024}}. '
+    f"Operators: {OPERATORS}."
+)
+
+Text = Annotated[str, Field(max_length=10_000)]
+QueryText = Annotated[Text, Field(description="A question or keywords. Plain text: no operators.")]
+CallFilter = Annotated[dict[str, Any] | None, Field(description=FILTER_HELP)]
+
+
+def bounds(declaration: Any) -> Any:
+    """The range that an `Option` allows, or the one in an annotation."""
+    option = option_in(declaration)
+    return option and Field(ge=option.least, le=option.most_served or option.most)
 
 
 def checked_scope(retriever: Reader, filter: Mapping[str, Any]) -> Reader:
@@ -27,13 +44,16 @@ def checked_scope(retriever: Reader, filter: Mapping[str, Any]) -> Reader:
     return scope
 
 
-def unknown_keys(reader: Reader, filter: Mapping[str, Any] | None) -> list[str]:
-    """The keys of a caller's filter that no document has. Too long a filter is refused."""
-    if not filter:
-        return []
-    if _tests_in(parse_filter(filter)) > MOST_TESTS:
+def remarks_on(reader: Reader, filter: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The filter's unknown keys and the pending passages, if any. Too long a filter is refused.
+
+    Call it before the search: a later count would leave out passages that the search missed.
+    """
+    if filter and _tests_in(parse_filter(filter)) > MOST_TESTS:
         raise InputError(f"a filter may have {MOST_TESTS} tests; put alternatives into one $in")
-    return reader.unknown_keys(filter)
+    unknown_keys = filter and reader.unknown_keys(filter)
+    remarks = {"unknown_keys": unknown_keys, "pending": reader.pending(filter)}
+    return {name: each for name, each in remarks.items() if each}
 
 
 def _tests_in(filter: Filter) -> int:

@@ -17,11 +17,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from hybrid_retriever.backend import LocalBackend
+from hybrid_retriever.calls import READING_CALLS
+from hybrid_retriever.documents import AddResult
 from hybrid_retriever.errors import InputError, ModelError, StorageError
 from hybrid_retriever.integrations.mcp import ToolServer
-from hybrid_retriever.integrations.serving import unknown_keys
+from hybrid_retriever.integrations.serving import remarks_on
 from hybrid_retriever.parallel import cores
-from hybrid_retriever.plain import plain
+from hybrid_retriever.plain import is_record, plain
 from hybrid_retriever.reader import Reader
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.service import schemas
@@ -35,7 +37,7 @@ log = logging.getLogger(__name__)
 
 WAITING_THREADS = 32  # for queries that may wait on a network
 SEE_LOG = "see the service's log"
-REFUSALS: dict[int | str, dict[str, Any]] = {
+ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": schemas.Refusal, "description": "The request is refused."},
     "5XX": {"model": schemas.Refusal, "description": "Overload, or a fault of the model or disk."},
 }
@@ -69,21 +71,20 @@ def service_app(
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         redirect_slashes=False,
-        responses=REFUSALS,
+        responses=ERROR_RESPONSES,
         generate_unique_id_function=lambda route: route.name,
     )
-    routes = _Routes(retriever, reranker, metrics)
-    app.post("/search", response_model=schemas.SearchReply)(routes.search)
-    app.post("/context", response_model=schemas.ContextReply)(routes.context)
-    app.post("/explain", response_model=schemas.ExplainReply)(routes.explain)
-    app.post("/get", response_model=schemas.GetReply)(routes.get)
-    app.post("/add", response_model=schemas.AddReply)(routes.add)
+    for name, call in READING_CALLS.items():
+        route, reply = _reading_route(name, reranker), schemas.reply_of(name)
+        app.post(f"/{name}", name=name, description=call.summary, response_model=reply)(route)
+    routes = _Routes(retriever, metrics)
+    app.post("/add", response_model=schemas.shape_of(AddResult))(routes.add)
     app.post("/delete", response_model=schemas.Deleted)(routes.delete)
     app.get("/health")(routes.health)
     app.get("/metrics", include_in_schema=False)(routes.metrics)
     app.router.routes += mcp.routes
     for kind in (HTTPException, RequestValidationError, InputError, ModelError, StorageError):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, _handle_error)
     app.add_exception_handler(Exception, lambda *_: error_response(500, f"it failed; {SEE_LOG}"))
     schema = app.openapi()  # which the app keeps
     if callers.need_tokens:
@@ -92,47 +93,41 @@ def service_app(
     return RequestChecks(app, callers, hosts, metrics, paths)
 
 
-class _Routes:
-    """The docstrings of its public methods go into the schema."""
+def _reading_route(name: str, reranker: Any) -> Callable[..., Any]:
+    body_type, key = schemas.body_of(name), READING_CALLS[name].key or name
+    takes_filter = "filter" in body_type.__annotations__
 
-    def __init__(self, retriever: HybridRetriever, reranker: Any, metrics: ServiceMetrics) -> None:
-        self._whole = retriever
-        self._reranker = reranker
+    def answer(reader: Reader, body: dict[str, Any]) -> Response:
+        if body.get("rerank"):  # only ever true: a request must not make the service load a model
+            if not reranker:
+                raise InputError("this service does not rerank; start it with --rerank")
+            body["rerank"] = reranker
+        remarks = remarks_on(reader, body.get("filter")) if takes_filter else {}
+        if (result := getattr(reader, name)(**body)) is None:
+            raise HTTPException(404, "there is no document with that id")
+        return _json(result if is_record(type(result)) else {key: result}, **remarks)
+
+    async def route(body: body_type, request: Request) -> Response:  # type: ignore[valid-type]
+        return await asyncio.to_thread(answer, _reader(request), body)
+
+    return route
+
+
+class _Routes:
+    """The other routes. Their docstrings go into the schema."""
+
+    def __init__(self, retriever: HybridRetriever, metrics: ServiceMetrics) -> None:
+        self._retriever = retriever
         self._metrics = metrics
         self._monitoring = ThreadPoolExecutor(2)  # its calls must not queue behind searches
         self._writing = ThreadPoolExecutor(4)  # nor searches behind writes that wait for a lock
-
-    async def search(self, body: schemas.SearchBody, request: Request) -> Response:
-        """The passages that best match a query, best first."""
-        reader = _reader(request)
-        return await self._ask(reader, body, lambda **given: {"hits": reader.search(**given)})
-
-    async def context(self, body: schemas.ContextBody, request: Request) -> Response:
-        """The best passages as numbered sources, ready for a prompt."""
-        reader = _reader(request)
-        return await self._ask(reader, body, reader.context)
-
-    async def explain(self, body: schemas.ExplainBody, request: Request) -> Response:
-        """Why a document ranks where it does in a search, or why it is missing from it."""
-        reader = _reader(request)
-        return await self._ask(reader, body, reader.explain)
-
-    async def get(self, body: schemas.GetBody, request: Request) -> Response:
-        """A document as it was added. One outside the token's scope looks like a missing one."""
-
-        def document() -> Any:
-            if found := _reader(request).get(body["id"]):
-                return found
-            raise HTTPException(404, "there is no document with that id")
-
-        return await _answer(document)
 
     async def add(self, body: schemas.AddBody) -> Response:
         """Upsert by id: all or nothing, and durable once it is answered."""
 
         def work() -> Any:
             self._refuse_synced(each["id"] for each in body["documents"] if "id" in each)
-            return self._whole.add(body["documents"])
+            return self._retriever.add(body["documents"])
 
         return await _answer(work, self._writing)
 
@@ -141,52 +136,33 @@ class _Routes:
 
         def work() -> Any:
             filter = body.get("filter")
-            self._refuse_synced(self._whole.ids(filter) if filter else body.get("ids", []))
-            return {"deleted": self._whole.delete(**body)}
+            self._refuse_synced(self._retriever.ids(filter) if filter else body.get("ids", []))
+            return {"deleted": self._retriever.delete(**body)}
 
         return await _answer(work, self._writing)
 
     async def health(self) -> schemas.Health:
         """Whether the index can be read. It needs no token, and so tells nothing more."""
-        await asyncio.wrap_future(self._monitoring.submit(len, self._whole))
+        await asyncio.wrap_future(self._monitoring.submit(len, self._retriever))
         return schemas.Health(status="ok")
 
     async def metrics(self) -> Response:
         def text() -> bytes:
             with suppress(StorageError):  # the other metrics are then needed most
-                self._metrics.documents.set(len(self._whole))
-                self._metrics.pending.set(self._whole.pending())
+                self._metrics.documents.set(len(self._retriever))
+                self._metrics.pending.set(self._retriever.pending())
             return generate_latest(self._metrics.registry)
 
         content = await asyncio.wrap_future(self._monitoring.submit(text))
         return Response(content, media_type=CONTENT_TYPE_LATEST)
 
     def _refuse_synced(self, ids: Iterable[str]) -> None:
-        if isinstance(self._whole.backend, LocalBackend):  # a cluster has no sources
-            Ledger(self._whole.catalogue()).refuse_synced(ids)
-
-    async def _ask(
-        self, reader: Reader, body: Mapping[str, Any], call: Callable[..., Any]
-    ) -> Response:
-        if body.get("rerank"):
-            if not self._reranker:
-                raise InputError("this service does not rerank; start it with --rerank")
-            body = {**body, "rerank": self._reranker}
-
-        def work() -> Response:
-            filter = body.get("filter")
-            # Before the search, which may see fewer passages pending.
-            remarks = {
-                "unknown_keys": unknown_keys(reader, filter),
-                "pending": reader.pending(filter),
-            }
-            return _json(call(**body), **{name: each for name, each in remarks.items() if each})
-
-        return await asyncio.to_thread(work)
+        if isinstance(self._retriever.backend, LocalBackend):  # a cluster has no sources
+            Ledger(self._retriever.catalogue()).refuse_synced(ids)
 
 
 def _threads_for(retriever: HybridRetriever) -> int:
-    """More threads than can compute add nothing, and starve a sync of its turns at the GIL."""
+    """With a local model, more threads than cores gain nothing, and take the GIL from a sync."""
     runtime = retriever.info().get("runtime", "a cluster")
     computes_here = runtime is None or runtime.lower().startswith(("onnx", "sentence-transformers"))
     return cores() + 1 if computes_here else WAITING_THREADS
@@ -197,7 +173,7 @@ def _reader(request: Any) -> Reader:
     return reader
 
 
-async def _answer(work: Callable[[], Any], pool: ThreadPoolExecutor | None = None) -> Response:
+async def _answer(work: Callable[[], Any], pool: ThreadPoolExecutor) -> Response:
     return await asyncio.get_running_loop().run_in_executor(pool, lambda: _json(work()))
 
 
@@ -207,11 +183,11 @@ def _json(result: Any, **remarks: Any) -> Response:
     return Response(content, media_type="application/json")
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return error_response(error.status_code, error.detail, error.headers)
     if isinstance(error, RequestValidationError):
-        return error_response(422, "; ".join(map(_mistake, error.errors()[:10])))
+        return error_response(422, "; ".join(map(_validation_message, error.errors()[:10])))
     if isinstance(error, InputError):
         return error_response(422, str(error))
     log.error("%s failed: %s", request.url.path, error)  # it may name paths, or others' documents
@@ -220,7 +196,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return error_response(503, f"the index is busy or cannot be used; {SEE_LOG}")
 
 
-def _mistake(error: Mapping[str, Any]) -> str:
+def _validation_message(error: Mapping[str, Any]) -> str:
     if error["type"] == "json_invalid":
         return f"the body is not valid JSON: {error['ctx']['error']}"
     field = ".".join(map(str, error["loc"][1:])) or "the body"

@@ -1,22 +1,21 @@
 """What requests may hold, and what answers do. A field that is left out has Python's default."""
 
-import dataclasses
 import functools
 import operator
+from collections.abc import Iterator, Mapping, Sequence
 from types import UnionType
-from typing import Annotated, Any, NotRequired, Required, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, NotRequired, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, with_config
 from typing_extensions import TypedDict  # pydantic refuses that of Python 3.11
 
-from hybrid_retriever.calls import Mode, Unit
-from hybrid_retriever.context.sources import Context, Source
-from hybrid_retriever.documents import AddResult, Document, Hit
-from hybrid_retriever.integrations.mcp import MOST_TOKENS, CallFilter, QueryText
-from hybrid_retriever.search.explain import Explanation
+from hybrid_retriever.calls import READING_CALLS, REQUIRED, Option, first_type, parameters_of
+from hybrid_retriever.integrations.serving import CallFilter, QueryText, Text, bounds
+from hybrid_retriever.plain import field_types, is_record
+from hybrid_retriever.reader import Reader
 
-MOST_HITS = 100
-MOST_LISTS = 8  # of phrases, phrasings or boosts
+MOST_ITEMS = 8  # of a list or a mapping, such as phrases or boosts
+NOT_SERVED = ("rankings",)
 
 
 def _number_as_text(id: Any) -> Any:
@@ -25,47 +24,7 @@ def _number_as_text(id: Any) -> Any:
 
 IdText = Annotated[str, Field(min_length=1)]
 Id = Annotated[IdText, BeforeValidator(_number_as_text, json_schema_input_type=IdText | int)]
-HitCount = Annotated[int, Field(ge=1, le=MOST_HITS)]
-Texts = Annotated[list[QueryText], Field(max_length=MOST_LISTS)]
-Weight = Annotated[float, Field(ge=0, le=1e6)]
 exact = with_config(ConfigDict(extra="forbid", strict=True))
-
-
-@exact
-class SearchBody(TypedDict, total=False):
-    query: Required[QueryText]
-    k: HitCount
-    filter: CallFilter
-    phrases: Texts
-    mode: Mode
-    unit: Unit
-    typos: bool
-    phrasings: Texts
-    boost: Annotated[dict[str, Weight], Field(max_length=MOST_LISTS)]
-    rerank: bool  # never a name: a request must not make the service load a model
-    diversity: Annotated[float, Field(ge=0, le=1)]
-    max_per_document: HitCount
-    min_similarity: Annotated[float, Field(ge=-1, le=1)]
-    min_rerank_score: Annotated[float, Field(ge=-1e6, le=1e6)]
-
-
-@exact
-class ContextBody(SearchBody, total=False):
-    max_tokens: Annotated[int, Field(ge=1, le=MOST_TOKENS)]
-    neighbours: Annotated[int, Field(ge=0, le=10)]
-    parent: bool
-    min_on_topic: Annotated[float, Field(ge=0, le=1)]
-
-
-@exact
-class ExplainBody(SearchBody):
-    id: Id
-    passage: NotRequired[QueryText]
-
-
-@exact
-class GetBody(TypedDict):
-    id: Id
 
 
 @exact
@@ -106,11 +65,6 @@ class Deleted(Reply):
     deleted: int
 
 
-class Lines(Reply):
-    first: int
-    last: int
-
-
 class Remarks(Reply):
     unknown_keys: list[str] = Field(
         default_factory=list, description="Keys of the filter that no document has, if any."
@@ -120,27 +74,47 @@ class Remarks(Reply):
     )
 
 
+def body_of(call: str) -> Any:
+    """The body of a reading call, from the signature of its method."""
+    fields, named = {}, {"query": QueryText, "id": Id, "filter": CallFilter}
+    for name, kind, option, default in parameters_of(getattr(Reader, call)):
+        if name not in NOT_SERVED:
+            kind = named.get(name) or _limited(kind, option)
+            fields[name] = kind if default is REQUIRED else NotRequired[kind]
+    return exact(TypedDict(f"{call.title()}Body", fields))  # type: ignore[operator]
+
+
+def reply_of(call: str) -> Any:
+    """The answer to a reading call. One that takes a filter also has remarks on that."""
+    kind = first_type(get_type_hints(getattr(Reader, call))["return"])
+    name, has_remarks = f"{call.title()}Reply", "filter" in body_of(call).__annotations__
+    if not is_record(kind):
+        fields = {READING_CALLS[call].key or call: shape_of(kind)}
+        return create_model(name, __base__=Remarks if has_remarks else Reply, **fields)
+    return create_model(name, __base__=(shape_of(kind), Remarks)) if has_remarks else shape_of(kind)
+
+
 @functools.cache
-def _shape_of(kind: Any) -> Any:
+def shape_of(kind: Any) -> Any:
     """The type of what `plain` makes of a `kind`."""
-    if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"):
-        hints = get_type_hints(kind).items()
-        fields = {name: _shape_of(hint) for name, hint in hints if hint is not dataclasses.KW_ONLY}
-        if kind in (Hit, Source):
-            fields |= {"lines": Lines | None, "link": str | None}
-        if kind is Source:
-            fields["label"] = str
-        if kind is Document:
-            fields["embedding"] = list[float] | None
+    if is_record(kind):
+        fields = {name: shape_of(hint) for name, hint in field_types(kind).items()}
         return create_model(kind.__name__, __base__=Reply, **fields)
-    arguments = tuple(map(_shape_of, get_args(kind)))
-    if get_origin(kind) is UnionType:
+    origin, arguments = get_origin(kind), tuple(map(shape_of, get_args(kind)))
+    if origin is UnionType:
         return functools.reduce(operator.or_, arguments)
-    return get_origin(kind)[arguments] if arguments else kind
+    return (list if origin is Iterator else origin)[arguments] if arguments else kind
 
 
-SearchReply = create_model("SearchReply", __base__=Remarks, hits=_shape_of(list[Hit]))
-ContextReply = create_model("ContextReply", __base__=(_shape_of(Context), Remarks))
-ExplainReply = create_model("ExplainReply", __base__=(_shape_of(Explanation), Remarks))
-GetReply = _shape_of(Document)
-AddReply = _shape_of(AddResult)
+def _limited(kind: Any, option: Option) -> Any:
+    """The type as JSON has it, with limits on its size."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Sequence, Mapping):
+        item = _limited(arguments[-1], option)
+        container = list[item] if origin is Sequence else dict[str, item]  # type: ignore[valid-type]
+        return Annotated[container, Field(max_length=MOST_ITEMS)]
+    if origin is UnionType:  # of a list's items
+        return functools.reduce(operator.or_, (_limited(each, option) for each in arguments))
+    if kind in (int, float):
+        return Annotated[kind, bounds(option)]
+    return Text if kind is str else kind

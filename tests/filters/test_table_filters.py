@@ -9,7 +9,8 @@ from datetime import date, datetime, timedelta
 import pytest
 
 from hybrid_retriever import Document, HybridRetriever
-from hybrid_retriever.cli.options import parse_filters, print_json
+from hybrid_retriever.cli.options import parse_filters
+from hybrid_retriever.cli.output import print_json
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers import read
 from hybrid_retriever.sync import sync

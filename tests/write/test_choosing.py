@@ -12,7 +12,7 @@ from conftest import WordEncoder, shared
 from sample_languages import ENGLISH, FRENCH, GERMAN, RUSSIAN, notes
 
 from hybrid_retriever import HybridRetriever, cli
-from hybrid_retriever.cli.options import NoteHandler
+from hybrid_retriever.cli.output import NoteHandler
 from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.models import transformer
 from hybrid_retriever.models.encoders import SHORT_NAMES
