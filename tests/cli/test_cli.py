@@ -206,7 +206,7 @@ def test_list_get_and_save(run):
     assert run("list", "-i", "kb", "-f", "year>2020", "--count") == "1\n"
     head = {"id": "a\nrug\x1b", "title": "", "metadata": {"day": "2025-01-02"}}
     assert json.loads(run("list", "-i", "kb", "-f", "day>2020-01-01", "--json")) == head
-    whole = head | {"text": "one\x1b\ftwo", "embedding": None, "markup": True}
+    whole = head | {"text": "one\x1b\ftwo", "embedding": None, "markup": True, "origin": None}
     assert json.loads(run("get", head["id"], "-i", "kb", "--json")) == whole
     assert run("get", head["id"], "-i", "kb") == "one\\x1b\ntwo\n"
     assert "year 2 number 2019, 2024" in " ".join(run("list", "-i", "kb", "--keys").split())
