@@ -121,14 +121,14 @@ class Reader:
         def pack(corpus: Corpus, phrasings: list[Query], request: Request) -> Context:
             if min_on_topic is not None:
                 topic.check_floor(min_on_topic, corpus.settings.recipe, request)
-            packer = Packer(corpus, phrasings[0].text, max_tokens, count_tokens, neighbours, parent)
+            packer = Packer(corpus, phrasings[0], max_tokens, count_tokens, neighbours, parent)
             wanted = max(10, max_tokens // 100) if k is None else k
             while True:
                 request = dataclasses.replace(request, k=min(wanted, limits.HITS))
                 fused = self._backend.rank(corpus, phrasings, request)
                 on_topic = topic.on_topic(corpus, phrasings[0], request, fused)
                 is_stray = on_topic is not None and on_topic < (min_on_topic or 0)
-                hits = [] if is_stray else pipeline.choose(corpus, phrasings[0], request, fused)
+                hits = [] if is_stray else pipeline.select_hits(corpus, phrasings, request, fused)
                 context, is_full = packer.pack(hits)
                 if is_full or k is not None or len(hits) < wanted:
                     return dataclasses.replace(context, on_topic=on_topic)
@@ -317,7 +317,7 @@ class Reader:
 
     def _hits(self, corpus: Corpus, phrasings: list[Query], request: Request) -> list[Hit]:
         fused = self._backend.rank(corpus, phrasings, request)
-        hits = pipeline.choose(corpus, phrasings[0], request, fused)
+        hits = pipeline.select_hits(corpus, phrasings, request, fused)
         unshare_metadata(hits)
         return hits
 

@@ -1,6 +1,6 @@
-"""Keeps a context from saying a thing twice: in a copy of a file, or in another format of it.
+"""Drops text that a context already has from a copy of a file, or from another format of it.
 
-Equal words under different titles or headings are different facts, and so are no repeat.
+Equal words under different titles or headings are different facts, and are kept.
 """
 
 from collections import defaultdict
@@ -27,33 +27,33 @@ STATEMENT = regex.compile(
 )
 SECTION_NUMBER = regex.compile(r"^(?:\d+\.)+\d* ")
 
-Trail: TypeAlias = tuple[str, ...]  # the wording of a title and the headings under it
+Names: TypeAlias = tuple[str, ...]  # a title and the headings under it, normalised
 
 
-class Repeats:
-    """What a context holds so far. `asked` gives the query's terms that a text has."""
+class Deduplicator:
+    """What a context holds so far. `query_terms_in` gives the query's terms that a text has."""
 
-    def __init__(self, asked: Callable[[str], frozenset[str]]) -> None:
-        self._asked = asked
+    def __init__(self, query_terms_in: Callable[[str], frozenset[str]]) -> None:
+        self._query_terms = query_terms_in
         self._passages: set[object] = set()
         self._texts: defaultdict[str, defaultdict[str, list[str]]]  # by format, then by name
         self._texts = defaultdict(lambda: defaultdict(list))
-        self._sections: defaultdict[Trail, list[tuple[Hit, Trail, str]]] = defaultdict(list)
+        self._sections: defaultdict[Names, list[tuple[Hit, Names, str]]] = defaultdict(list)
 
     def add(self, hit: Hit, headings: tuple[str, ...], text: str) -> None:
-        """Note a passage of `hit`'s document."""
+        """Record a passage of `hit`'s document."""
         self._passages.add(self._key(hit, headings, text))
         for name in _names(hit):
             self._texts[_format(hit)][name].append(text)
         path = _path(hit, headings)
         self._sections[path[-2:]].append((hit, path, text))
 
-    def news(self, hit: Hit) -> Span | None:
+    def unseen_span(self, hit: Hit) -> Span | None:
         """The part of `hit.text` that is still worth adding."""
         if self._key(hit, hit.headings, hit.text) in self._passages:
             return None
-        twins = [*self._in_other_formats(hit), *self._in_book_or_chapter(hit)]
-        return self._unsaid(hit.text, twins) if twins else (0, len(hit.text))
+        versions = [*self._in_other_formats(hit), *self._in_book_or_chapter(hit)]
+        return self._new_statements(hit.text, versions) if versions else (0, len(hit.text))
 
     def _in_other_formats(self, hit: Hit) -> Iterator[str]:
         for format, texts in self._texts.items():
@@ -68,21 +68,21 @@ class Repeats:
             if other.id != hit.id and shorter != longer and longer[-len(shorter) :] == shorter:
                 yield text
 
-    def _unsaid(self, text: str, twins: list[str]) -> Span | None:
-        said = "".join(map(_wording, twins))
+    def _new_statements(self, text: str, versions: list[str]) -> Span | None:
+        seen = "".join(map(_normalized, versions))
         pieces = (each for each in STATEMENT.finditer(text) if not each["heading"])
-        statements = [each for each in pieces if _wording(each[0]).strip()]
-        new = [each for each in statements if _wording(each[0]) not in said]
+        statements = [each for each in pieces if _normalized(each[0]).strip()]
+        new = [each for each in statements if _normalized(each[0]) not in seen]
         if len(new) == len(statements):
             return 0, len(text)
         if 2 * sum(len(each[0]) for each in new) < len(text):
-            # The same passage, but for its markup or for an edit. An edit on the subject counts.
-            new = [each for each in new if self._asked(each[0])]
+            # The same passage, but for its markup or for an edit. Edits with a query term stay.
+            new = [each for each in new if self._query_terms(each[0])]
         return (new[0].start(), new[-1].end()) if new else None
 
     def _key(self, hit: Hit, headings: tuple[str, ...], text: str) -> object:
-        """A copy has another file name. That counts only as far as the query asks for it."""
-        subject = self._asked(hit.title) if text.strip() and _is_file_name(hit) else hit.title
+        """Copies differ in their file names, so only the query's terms in such a name count."""
+        subject = self._query_terms(hit.title) if text.strip() and _is_file_name(hit) else hit.title
         return subject or "", headings, " ".join(text.split())
 
 
@@ -101,14 +101,14 @@ def _names(hit: Hit) -> set[str]:
     """Another format of a page has the same title, or the same name before its endings."""
     stem = hit.id.rpartition("/")[2]
     stem = regex.sub(r"(?:\.[A-Za-z]\w{1,7}){1,2}$", "", stem)
-    return {_wording(hit.title), _wording(stem)} - {_wording("")}
+    return {_normalized(hit.title), _normalized(stem)} - {_normalized("")}
 
 
-def _path(hit: Hit, headings: tuple[str, ...]) -> Trail:
+def _path(hit: Hit, headings: tuple[str, ...]) -> Names:
     names = (SECTION_NUMBER.sub("", name) for name in (hit.title, *headings))
-    return tuple(dict.fromkeys(map(_wording, names)))
+    return tuple(dict.fromkeys(map(_normalized, names)))
 
 
-def _wording(text: str) -> str:
+def _normalized(text: str) -> str:
     words = WORDS.findall(MARKUP.sub(" ", without_anchors(text)).casefold())
     return f" {' '.join(words)} "

@@ -8,27 +8,35 @@ import functools
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
+from itertools import accumulate, count
 from operator import attrgetter
 from typing import cast
 
 from hybrid_retriever import limits
-from hybrid_retriever.context.deduplication import Repeats
-from hybrid_retriever.context.excerpts import Excerpts
-from hybrid_retriever.context.sources import SEPARATOR, Context, Source, header, quote, source_of
+from hybrid_retriever.context.deduplication import Deduplicator
+from hybrid_retriever.context.sources import (
+    Context,
+    Source,
+    corrections_note,
+    prompt_label,
+    prompt_text,
+    source_of,
+)
 from hybrid_retriever.documents import Hit, Passage, unshare_metadata
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.store.segment import Entry
-from hybrid_retriever.text.boundaries import Span, sentence_over
+from hybrid_retriever.text.boundaries import LINE, SENTENCE, WORD, Span, sentence_over
 from hybrid_retriever.text.tokens import cautious_tokens
 from hybrid_retriever.timing import stage
 
+SEPARATOR = "\n\n"
 MOST_TOKENS = 100_000_000
 WIDEST_GAP = 200  # characters of white space between passages that still count as adjacent
 LEAST_FRAGMENT = 30  # tokens; with less room, part of a sentence is not worth adding
-MOST_MISFITS = 4  # a long sentence or row may leave room that the next hits can use
-MOST_REPEATS = 200  # to search past; what ranks behind a flood of copies is not worth its cost
+MOST_TOO_LONG = 4  # hits that do not fit; a long sentence or row may leave room for the next
+MOST_DUPLICATES = 200  # to skip; searching past more copies than this costs too much
 START, END, NUMBER = map(attrgetter, ("start", "end", "number"))
 
 
@@ -38,7 +46,7 @@ class Packer:
     def __init__(
         self,
         corpus: Corpus,
-        query: str,
+        query: Query,
         max_tokens: int,
         count_tokens: Callable[[str], int] | None,
         neighbours: int,
@@ -51,68 +59,82 @@ class Packer:
         self._neighbours = limits.whole_number("neighbours", neighbours, least=0)
         self._parent = parent
         self._entry = functools.cache(lambda id: cast(Entry, corpus.entry(id)))
-        self._excerpts = Excerpts(corpus, query)
+        self._excerpts = ExcerptFinder(corpus, query)
 
     @stage("packing")
     def pack(self, hits: Sequence[Hit]) -> tuple[Context, bool]:
         """The context, and whether more hits would add nothing to it."""
-        room = self._budget - self._overhead
+        corrections = dict(hits[0].corrections) if hits else {}
+        notes = [corrections_note(corrections)] if corrections else []
+        room = self._budget - self._overhead - sum(map(self._tokens, notes))
         for attempt in count():
             sources, spent, is_full = self._fill(hits, room)
-            text = SEPARATOR.join(self._header(each) + quote(each.text) for each in sources)
+            blocks = [self._header(each) + prompt_text(each.text) for each in sources]
+            text = SEPARATOR.join([*notes, *blocks]) if blocks else ""
             if (tokens := self._count(text)) <= self._budget:
                 break
             room = min(spent * self._budget // tokens, room - 2**attempt)
         unshare_metadata(sources)
-        return Context(text, sources, tokens), is_full
+        return Context(text, sources, tokens, corrections=corrections), is_full
 
     def _fill(self, hits: Sequence[Hit], room: int) -> tuple[list[Source], int, bool]:
         """Take hits in order. One that does not fit is cut short, and is usually the last."""
         taken: defaultdict[str, list[Source]] = defaultdict(list)  # by document, in text order
-        repeats = Repeats(self._excerpts.asked)
-        spent = skipped = misfits = 0
+        seen, numbers = Deduplicator(self._excerpts.query_terms_in), count(1)
+        spent = duplicates = too_long = 0
         for rank, hit in enumerate(hits, 1):
             others = taken[hit.id]
-            news = (0, len(hit.text)) if _covers(others, hit) else repeats.news(hit)
-            if news is None:
-                skipped += 1
+            unseen = (0, len(hit.text)) if _covers(others, hit) else seen.unseen_span(hit)
+            if unseen is None:
+                duplicates += 1
                 continue
-            if news != (0, len(hit.text)):
-                hit = source_of(hit, rank, hit, hit.text, news)
-            price = functools.partial(self._price, others)
-            choices = self._choices(hit, rank, not others)
-            whole = next((each for each in choices if price(each) <= room - spent), None)
-            if source := whole or self._excerpt(hit, rank, price, room - spent):
-                spent += price(source)
+            if unseen != (0, len(hit.text)):
+                hit = source_of(hit, rank, hit, hit.text, unseen)
+            fits = functools.partial(self._fits, others, room - spent)
+            whole = next(filter(fits, self._expansions(hit, rank, not others)), None)
+            for source in whole or self._excerpt(hit, rank, others, room - spent):
+                spent += self._added_tokens(others, source)
+                source.number = next(numbers)
                 self._merge(others, source)
                 for headings, text in self._passages_in(hit, source):
-                    repeats.add(hit, headings, text)
-            misfits += not whole
-            if misfits and (misfits == MOST_MISFITS or room - spent < LEAST_FRAGMENT):
+                    seen.add(hit, headings, text)
+            too_long += not whole
+            if too_long and (too_long == MOST_TOO_LONG or room - spent < LEAST_FRAGMENT):
                 break
         sources = sorted((each for others in taken.values() for each in others), key=NUMBER)
         for number, source in enumerate(sources, 1):
             source.number = number
-        return sources, spent, misfits > 0 or skipped > MOST_REPEATS
+        return sources, spent, too_long > 0 or duplicates > MOST_DUPLICATES
 
-    def _choices(self, hit: Hit, number: int, is_new_document: bool) -> Iterator[Source]:
-        """What could stand for `hit`, widest first."""
+    def _expansions(self, hit: Hit, number: int, is_new_document: bool) -> Iterator[list[Source]]:
+        """The sources that could be shown for `hit`, widest first."""
         if self._parent and is_new_document:
+            entry = self._entry(hit.id)
+            sections = self._by_section(hit, number, entry.passages)
             top = Passage(0, 0, (), hit.page and 1, hit.lines and (1, 1))
-            yield source_of(hit, number, top, self._entry(hit.id).text)
+            yield sections if sections[1:] else [source_of(hit, number, top, entry.text)]
         reach = self._neighbours
         while reach:
-            text, passages = self._entry(hit.id).text, self._entry(hit.id).passages
+            passages = self._entry(hit.id).passages
             at = bisect_right(passages, hit.start, key=START) - 1
-            first, last = passages[max(0, at - reach)], passages[min(at + reach, len(passages) - 1)]
-            stretch = text[first.start : max(last.end, hit.end)]
-            yield source_of(hit, number, first, stretch)
+            sections = self._by_section(hit, number, passages[max(0, at - reach) : at + reach + 1])
+            yield sorted(sections, key=lambda each: not _covers([each], hit))  # its own first
             reach //= 2
         if hit.page and hit.text[:1].islower():
             yield from self._from_page_before(hit, number)
-        yield source_of(hit, number, hit, hit.text)
+        yield [source_of(hit, number, hit, hit.text)]
 
-    def _from_page_before(self, hit: Hit, number: int) -> Iterator[Source]:
+    def _by_section(self, hit: Hit, number: int, passages: Sequence[Passage]) -> list[Source]:
+        """Consecutive passages of `hit`'s document, as one source for each section and page."""
+        text, runs = self._entry(hit.id).text, [passages[0]]
+        for passage in passages[1:]:
+            if _can_merge(text, runs[-1], passage):
+                runs[-1] = runs[-1]._replace(end=max(runs[-1].end, passage.end))
+            else:
+                runs.append(passage)
+        return [source_of(hit, number, run, text[run.start : run.end]) for run in runs]
+
+    def _from_page_before(self, hit: Hit, number: int) -> Iterator[list[Source]]:
         """`hit`, with the start of its first sentence, if that is on the page before."""
         text, passages = self._entry(hit.id).text, self._entry(hit.id).passages
         before = passages[max(0, bisect_left(passages, hit.start, key=START) - 1)]
@@ -120,7 +142,7 @@ class Packer:
         if page_end >= 0 and (sentence := sentence_over(text, page_end)):
             stretch = text[before.start : hit.end]
             span = (max(0, sentence[0] - before.start), len(stretch))
-            yield source_of(hit, number, before, stretch, span)
+            yield [source_of(hit, number, before, stretch, span)]
 
     def _passages_in(self, hit: Hit, source: Source) -> list[tuple[tuple[str, ...], str]]:
         """The headings and text of each."""
@@ -130,68 +152,122 @@ class Packer:
         first, last = (bisect_left(passages, at, key=START) for at in (source.start, source.end))
         return [(each.headings, text[each.start : each.end]) for each in passages[first:last]]
 
-    def _excerpt(
-        self, hit: Hit, number: int, price: Callable[[Source], int], room: int
-    ) -> Source | None:
-        def fits(span: Span) -> bool:
-            return price(source_of(hit, number, hit, hit.text, span)) <= room
+    def _excerpt(self, hit: Hit, number: int, others: list[Source], room: int) -> list[Source]:
+        def cut(span: Span) -> list[Source]:
+            return [source_of(hit, number, hit, hit.text, span)]
 
         in_pieces = number == 1 or room >= LEAST_FRAGMENT
-        span = self._excerpts.best(hit.text, fits, in_pieces)
-        return source_of(hit, number, hit, hit.text, span) if span else None
+        span = self._excerpts.best(hit.text, lambda s: self._fits(others, room, cut(s)), in_pieces)
+        return cut(span) if span else []
 
-    def _price(self, others: list[Source], source: Source) -> int:
-        """What `source` adds to those of its document."""
-        touching = self._touching(others, source)
-        price = 0
-        if not touching or source.start < touching[0].start:
-            price += self._cost(SEPARATOR + self._header(source))
+    def _fits(self, others: list[Source], room: int, sources: list[Source]) -> bool:
+        totals = accumulate(self._added_tokens(others, each) for each in sources)
+        return all(total <= room for total in totals)
+
+    def _added_tokens(self, others: list[Source], source: Source) -> int:
+        """What `source` adds to `others`, which are the sources of its document."""
+        mergeable = self._mergeable(others, source)
+        added = 0
+        if not mergeable or source.start < mergeable[0].start:
+            added += self._header_tokens(source)
         at = source.start
-        for other in touching:
+        for other in mergeable:
             if other.start > source.start:  # the two become one, under the first one's header
-                price -= self._cost(SEPARATOR + self._header(other))
-                price += self._cost(source.text[at - source.start : other.start - source.start])
+                added -= self._header_tokens(other)
+                added += self._tokens(source.text[at - source.start : other.start - source.start])
             at = max(at, other.end)
-        return price + self._cost(source.text[at - source.start :])
+        return added + self._tokens(source.text[at - source.start :])
 
-    def _cost(self, text: str) -> int:
+    def _header_tokens(self, source: Source) -> int:
+        """At least one, or a counter that rounds down would let any number of sources in."""
+        return max(1, self._tokens(SEPARATOR + self._header(source)))
+
+    def _tokens(self, text: str) -> int:
         """A text far beyond the budget is not counted to its end."""
         size = 8 * (self._budget + 1)
         while size < len(text):
             if self._count(text[:size]) > 2 * self._budget:
                 return MOST_TOKENS + 1
             size *= 4
-        return self._count(quote(text)) - self._overhead
+        return self._count(prompt_text(text)) - self._overhead
 
-    def _touching(self, others: list[Source], source: Source) -> list[Source]:
-        """Those that overlap `source`, or have only white space between it and them."""
+    def _mergeable(self, others: list[Source], source: Source) -> list[Source]:
         first = bisect_left(others, source.start - WIDEST_GAP, key=END)
         last = bisect_right(others, source.end + WIDEST_GAP, key=START)
         if first == last:
             return []
         text = self._entry(source.id).text
-        return [
-            other
-            for other in others[first:last]
-            if not text[min(other.end, source.end) : max(other.start, source.start)].strip()
-        ]
+        return [other for other in others[first:last] if _can_merge(text, other, source)]
 
     def _merge(self, others: list[Source], source: Source) -> None:
-        if touching := self._touching(others, source):
-            at = bisect_left(others, touching[0].start, key=START)
-            del others[at : at + len(touching)]
-            first, end = min(touching[0], source, key=START), max(touching[-1].end, source.end)
-            best, text = min(*touching, source, key=NUMBER), self._entry(source.id).text
+        if mergeable := self._mergeable(others, source):
+            at = bisect_left(others, mergeable[0].start, key=START)
+            del others[at : at + len(mergeable)]
+            first, end = min(mergeable[0], source, key=START), max(mergeable[-1].end, source.end)
+            best, text = min(*mergeable, source, key=NUMBER), self._entry(source.id).text
             source = source_of(best, best.number, first, text[first.start : end])
         insort(others, source, key=START)
 
     def _header(self, source: Source) -> str:
         """Under a tight budget the label gives way to the text, and then a table's header."""
-        columns = source.table_header and quote(source.table_header) + "\n"
+        columns = source.table_header and prompt_text(source.table_header) + "\n"
         for label in (source.label, ""):
-            if 2 * self._count(full := header(source.number, label) + columns) <= self._budget:
+            full = prompt_label(source.number, label) + columns
+            if 2 * self._count(full) <= self._budget:
                 return full
-        return header(source.number)
+        return prompt_label(source.number)
+
+
+class ExcerptFinder:
+    """Cuts a text that is too long down to the part that answers a query best."""
+
+    def __init__(self, corpus: Corpus, query: Query) -> None:
+        self._analyzer = corpus.analyzer
+        weights = query.keywords.weights(corpus.settings.ranking, query.statistics)
+        self._weights = dict(zip(query.keywords.labels, weights.tolist(), strict=True))
+
+    def best(self, text: str, fits: Callable[[Span], bool], in_pieces: bool) -> Span | None:
+        """The best sentence and as many around it as fit. With `in_pieces`, even part of it."""
+        within = (0, len(text))
+        for pattern in (SENTENCE, LINE, WORD) if in_pieces else (SENTENCE,):
+            pieces = [match.span() for match in pattern.finditer(text, *within)]
+            if not pieces:
+                break
+            spans = self._widening_spans(text, pieces)
+            if fitting := bisect_left(spans, True, key=lambda span: not fits(span)):
+                return spans[fitting - 1]
+            within = spans[0]
+        return None
+
+    def _widening_spans(self, text: str, pieces: list[Span]) -> list[Span]:
+        """The best piece, then ever wider spans: two pieces onwards for each one backwards."""
+        scores = [self._score(text[start:end]) for start, end in pieces]
+        first = last = scores.index(max(scores))
+        spans = [pieces[first]]
+        while len(spans) < len(pieces):
+            if first and (last + 1 == len(pieces) or len(spans) % 3 == 2):
+                first -= 1
+            else:
+                last += 1
+            spans.append((pieces[first][0], pieces[last][1]))
+        return spans
+
+    def query_terms_in(self, text: str) -> frozenset[str]:
+        """Stop words are left out."""
+        analyzer = self._analyzer
+        terms = {term for chunk in analyzer.chunks(text) for term, _ in analyzer.terms(chunk)}
+        return frozenset(term for term in terms if self._weights.get(term))
+
+    def _score(self, text: str) -> float:
+        return sum(self._weights[term] for term in sorted(self.query_terms_in(text)))
+
+
+def _can_merge(text: str, one: Passage | Source, other: Passage | Source) -> bool:
+    """Whether they overlap, or adjoin within one section and page, so that one label cites both."""
+    start, end = min(one.end, other.end), max(one.start, other.start)
+    is_same_section = (one.headings, one.anchor) == (other.headings, other.anchor)
+    gap = text[start:end]
+    return start > end or (is_same_section and not gap.strip() and "\f" not in gap)
 
 
 def _covers(others: list[Source], hit: Hit) -> bool:

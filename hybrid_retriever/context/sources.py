@@ -1,6 +1,7 @@
 """A context, and how its sources are written into a prompt."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import regex
 
@@ -12,9 +13,8 @@ from hybrid_retriever.text.locations import lines_of
 from hybrid_retriever.text.outline import without_anchors
 from hybrid_retriever.text.table_headers import find_tables, header_at
 
-SEPARATOR = "\n\n"
 LONGEST_NAME = 200
-DERIVED_ID = regex.compile(r"[0-9a-f]{32}")  # tells a model nothing, at the price of a sentence
+DERIVED_ID = regex.compile(r"[0-9a-f]{32}")  # a hash costs many tokens, and means nothing
 
 # A source begins with "[n]" at the start of a line. These match whatever could pass for that.
 UNSEEN = r"[[\s\p{C}\p{M}\p{Default_Ignorable_Code_Point}\u2800]--[\n-\r\x1c-\x1e\x85\u2028\u2029]]"
@@ -53,6 +53,7 @@ class Context:
     sources: list[Source]
     tokens: int
     on_topic: float | None = None  # how likely it is that the index covers the question's subject
+    corrections: dict[str, str] = field(default_factory=dict)  # of the query's typos
 
     def __str__(self) -> str:
         return self.text
@@ -96,10 +97,16 @@ def pages_of(hit: Hit) -> str:
     return f"{unit}s {hit.page}-{last}" if last > hit.page else f"{unit} {hit.page}"
 
 
-def header(number: int, label: str = "") -> str:
+def corrections_note(corrections: Mapping[str, str]) -> str:
+    """Tells a language model what was corrected. The words hold only letters, _ and apostrophes."""
+    changes = ", ".join(f'"{typed}" to mean "{used}"' for typed, used in corrections.items())
+    return f"Note: the search took {changes}."
+
+
+def prompt_label(number: int, label: str = "") -> str:
     return f"[{number}] {NUMBER_ANYWHERE.sub(ESCAPED, label)}".rstrip() + "\n"
 
 
-def quote(text: str) -> str:
+def prompt_text(text: str) -> str:
     """`text`, with no anchors, and no line that reads as the start of a source."""
     return str(NUMBER_OPENING_LINE.sub(ESCAPED, without_anchors(text)))

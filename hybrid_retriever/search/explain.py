@@ -107,7 +107,7 @@ def explain(
     passage, terms = _best_match(corpus, phrasings[0], request, passages)
 
     result = Explanation(id, "", passage=corpus.read([passage])[0], terms=terms)
-    result.corrections = {k: v for each in phrasings for k, v in each.corrections.items()}
+    result.corrections = pipeline.corrections_used(phrasings, request)
     result.fell_back = phrasings[0].fell_back
     result.pending, result.is_pending = corpus.pending, is_pending
     bm25 = sum(term.contribution for term in terms)
@@ -119,7 +119,7 @@ def explain(
         result.summary = f"not found ({reasons or 'no leg ran'})"
         return result
     result.rank, result.score = fused.order.index(key) + 1, fused.scores[key]
-    hits = pipeline.choose(corpus, phrasings[0], request, fused)
+    hits = pipeline.select_hits(corpus, phrasings, request, fused)
     returned = [n for n, hit in enumerate(hits, 1) if hit.id == id and hit.start in starts]
     result.summary = f"rank {result.rank} with score {result.score:.4g}, "
     if returned:

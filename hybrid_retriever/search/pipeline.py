@@ -90,8 +90,11 @@ def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
 
 
 @stage("reading")
-def choose(corpus: Corpus, query: Query, request: Request, fused: Fused) -> list[Hit]:
+def select_hits(
+    corpus: Corpus, phrasings: Sequence[Query], request: Request, fused: Fused
+) -> list[Hit]:
     """The hits: the head of the fused order, after the optional stages."""
+    query, corrections = phrasings[0], corrections_used(phrasings, request)
     if request.rerank:  # its list is the last, and is the shortlist
         judged, floor = fused.legs[-1].candidates, request.min_rerank_score
         keys = [key for key in fused.order if key in judged]
@@ -106,27 +109,37 @@ def choose(corpus: Corpus, query: Query, request: Request, fused: Fused) -> list
     hits = corpus.read([passages[key] for key in keys])
     for hit, key in zip(hits, keys, strict=True):
         hit.score, hit.legs = fused.scores[key], fused.ranks(key)
-        hit.corrections, hit.fell_back = dict(query.corrections), query.fell_back
+        hit.corrections, hit.fell_back = dict(corrections), query.fell_back
     return hits
 
 
-def diversify(vectors: Array, diversity: float, k: int) -> list[int]:
-    """Pick `k` of the ranked `vectors`, trading rank against likeness to those already picked.
+def corrections_used(phrasings: Sequence[Query], request: Request) -> dict[str, str]:
+    """Some reach only the keyword leg, which may not have run."""
+    return {
+        typed: used
+        for query in phrasings
+        for typed, used in query.corrections.items()
+        if request.runs("sparse") or used in query.text
+    }
 
-    Relevance comes from rank, so a keyword match counts as much as it did in fusion. WordPattern
+
+def diversify(vectors: Array, diversity: float, k: int) -> list[int]:
+    """Pick `k` of the ranked `vectors`, trading rank against similarity to those already picked.
+
+    Relevance comes from rank, so a keyword match counts as much as it did in fusion. Similarity
     starts halfway between the least alike and a copy: some models put all their cosines above 0.7,
     and a penalty for merely sharing the topic would favour hits that are off it.
     """
     relevance = np.linspace(1, 0, len(vectors))
     halfway = (1 + min(float(np.vecdot(vectors, vectors[0]).min()), 0.9)) / 2
-    likeness = np.zeros(len(vectors))
+    similarity = np.zeros(len(vectors))
     picked: list[int] = []
     for _ in range(min(k, len(vectors))):
-        value = (1 - diversity) * relevance - diversity * likeness
+        value = (1 - diversity) * relevance - diversity * similarity
         value[picked] = -np.inf
         picked.append(int(value.argmax()))
         cosines = np.vecdot(vectors, vectors[picked[-1]])  # `@` would wake BLAS's threads
-        likeness = np.maximum(likeness, (cosines - halfway) / (1 - halfway))
+        similarity = np.maximum(similarity, (cosines - halfway) / (1 - halfway))
     return picked
 
 
@@ -142,9 +155,9 @@ def _legs(corpus: Corpus, query: Query, request: Request, depth: int, suffix: st
     if request.mode == "hybrid":
         weights |= request.ranking.weights
     lists = [Leg.of(name + suffix, weights[name], found[name], request) for name in found]
-    return (
-        pending.adjust_for_pending(corpus, *lists) if corpus.pending and len(lists) == 2 else lists
-    )
+    if corpus.pending and len(lists) == 2:
+        return pending.adjust_for_pending(corpus, *lists)
+    return lists
 
 
 def _matches(corpus: Corpus, query: Query, request: Request, depth: int) -> list[Candidate]:

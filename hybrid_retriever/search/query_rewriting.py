@@ -1,8 +1,8 @@
-"""Reads a query in the index's own words: typos mended, identifiers completed, compounds found."""
+"""Rewrites a query in the index's words: corrects typos, completes names, and adds compounds."""
 
 import functools
 from collections.abc import Callable, Container
-from itertools import compress, islice
+from itertools import compress
 from typing import NamedTuple
 
 import regex
@@ -15,38 +15,22 @@ from hybrid_retriever.sparse.formula import Statistics
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
 from hybrid_retriever.sparse.vocabulary import WordPattern
 from hybrid_retriever.text.analyzers import LONGEST_WORD, NAME, NAME_JOINTS, fold
+from hybrid_retriever.text.language_detection import NAMES
 from hybrid_retriever.timing import stage
 
 MOST_WORDS = 32  # of a query that are looked up
-SHORTEST = 4  # letters; in a shorter word, one edit leaves too little
+SHORTEST_TYPO = 4  # letters; in a shorter word, one edit leaves too little
 WRONG_START_FROM = 6
 TWO_EDITS_FROM = 8
+# Documents have typos too. A word in so few passages may be one, if a near word is far commoner.
+RARE_PASSAGES, COMMONER_BY = 3, 4
 SHORTEST_PART = 5  # of a compound; shorter stems turn up inside words by chance
 MOST_COMPOUNDS = 16  # for one word
 CHUNK = regex.compile(r"\S+")
 CODE = regex.compile(r"\p{N}|@|://")  # or an address: a near miss is another thing
-COMPOUNDING = {
-    "danish",
-    "dutch",
-    "estonian",
-    "finnish",
-    "german",
-    "hungarian",
-    "norwegian",
-    "swedish",
-}
+COMPOUNDING = {NAMES[code] for code in ("da", "de", "et", "fi", "hu", "nl", "no", "sv")}
 DICTIONARIES = {
-    "arabic": "ar",
-    "basque": "eu",
-    "dutch": "nl",
-    "english": "en",
-    "french": "fr",
-    "german": "de",
-    "italian": "it",
-    "persian": "fa",
-    "portuguese": "pt",
-    "russian": "ru",
-    "spanish": "es",
+    NAMES[code]: code for code in ("ar", "de", "en", "es", "eu", "fa", "fr", "it", "nl", "pt", "ru")
 }
 _loading = ThreadLock()
 
@@ -60,48 +44,56 @@ class Query(NamedTuple):
     corrections: dict[str, str]
     vector: Array | None = None
     fell_back: bool = False  # it has no vector, as the hosted model is down
-    running_sparse: tuple[int, Callable[[], list[Candidate]]] | None = (
-        None  # a depth, and its matches
-    )
+    # The keyword leg, if it has been started: its depth, and a call that waits for its results.
+    running_sparse: tuple[int, Callable[[], list[Candidate]]] | None = None
 
 
 @stage("wording")
 def rewrite_query(corpus: Corpus, text: str, typos: bool) -> Query:
+    """A word that no passage holds is replaced. Other spellings and compounds are only added."""
     language = corpus.settings.recipe.language
     typed = parse_query(corpus.analyzer, text)
     statistics = corpus.statistics(typed.terms)
-    unknown = _unknown_words(corpus, text, typed, statistics) if typos else []
+    rare = _rare_words(corpus, text, typed, statistics) if typos else {}
+    unknown = [word for word, passages in rare.items() if not passages]
     corrected, corrections = _corrected(text, _corrections(corpus, unknown))
     keywords = parse_query(corpus.analyzer, corrected) if corrections else typed
-    # In other languages, only a word that is found nowhere else is looked for inside others.
-    parts = NAME.findall(corrected) if language in COMPOUNDING else unknown
-    if compounds := _compounds(corpus, parts, keywords):
-        keywords = keywords.with_compounds(compounds)
+    if language in COMPOUNDING:
+        added = _compounds(corpus, NAME.findall(corrected), keywords)
+    else:  # only an unknown word is looked for inside others, and that is a correction
+        added = _compounds(corpus, unknown, keywords)
+        corrections |= {word: ", ".join(others) for word, others in added.items()}
+    for word, better in _commoner_spellings(corpus, rare).items():
+        added[word], corrections[word] = [better, *added.get(word, ())], better
+    for word, others in added.items():
+        expansion = parse_query(corpus.analyzer, " ".join(others))
+        keywords = keywords.expanded(_stem(corpus, word), expansion)
     if keywords is not typed:
         statistics = corpus.statistics(keywords.terms)
-    # With no dictionary, "bread" may have become "break". To keywords that is no worse than no
-    # match, but a model knew what it meant.
+    # With no dictionary, "bread" may have become "break". That costs the keyword leg nothing, as
+    # it had no match, but the model would have understood the word as typed.
     return Query(corrected if language in DICTIONARIES else text, keywords, statistics, corrections)
 
 
-def _unknown_words(
+def _rare_words(
     corpus: Corpus, text: str, keywords: KeywordQuery, statistics: Statistics
-) -> list[str]:
-    """Words, identifiers and their parts that no passage holds in any form. Codes are not words."""
-    absent = set(keywords.terms[(statistics.frequencies == 0) & (keywords.counts > 0)].tolist())
-    if not absent:
-        return []
+) -> dict[str, int]:
+    """Words, identifiers and their parts that few passages hold, and how many. No codes."""
+    is_rare = (statistics.frequencies <= RARE_PASSAGES) & (keywords.counts > 0)
+    if not is_rare.any():
+        return {}
+    passages = dict(compress(zip(keywords.labels, statistics.frequencies, strict=True), is_rare))
     chunks = (chunk for chunk in dict.fromkeys(text.split()) if not CODE.search(chunk))
     names = (name for chunk in chunks for name in NAME.findall(chunk))
     words = (word for name in names for word in (name, *NAME_JOINTS.split(name)))
-    unknown = (
-        word
+    rare = {
+        word: passages[stem]
         for word in dict.fromkeys(words)
-        if SHORTEST <= len(word) <= LONGEST_WORD
+        if SHORTEST_TYPO <= len(word) <= LONGEST_WORD
         and not word.removesuffix("s").isupper()
-        and absent.intersection(parse_query(corpus.analyzer, word).terms[:1].tolist())
-    )
-    return list(islice(unknown, MOST_WORDS))
+        and (stem := _stem(corpus, word)) in passages
+    }
+    return {word: rare[word] for word in sorted(rare, key=rare.__getitem__)[:MOST_WORDS]}
 
 
 def _corrections(corpus: Corpus, unknown: list[str]) -> dict[str, str]:
@@ -120,7 +112,7 @@ def _corrections(corpus: Corpus, unknown: list[str]) -> dict[str, str]:
 
 
 def _completion(corpus: Corpus, start: str) -> str | None:
-    """The identifier that begins so, unless several different ones do."""
+    """The identifier that begins with `start`, unless several different ones do."""
     [words] = corpus.words(
         [WordPattern(start, _beginning_with, range(len(start), LONGEST_WORD + 1))]
     )
@@ -131,33 +123,47 @@ def _completion(corpus: Corpus, start: str) -> str | None:
 def _nearest(corpus: Corpus, typo: str) -> str | None:
     """The commonest of the words that are fewest edits away."""
     for edits in (1, 2) if len(typo) >= TWO_EDITS_FROM else (1,):
-        lengths = range(len(typo) - edits, len(typo) + edits + 1)
-        pattern = WordPattern(typo, functools.partial(_within, edits), lengths, edits, edits)
-        [counts] = corpus.words([pattern])
+        [counts] = corpus.words([_near(typo, edits)])
         if counts:
             return max(sorted(counts), key=counts.__getitem__)
     return None
 
 
-def _compounds(corpus: Corpus, words: list[str], keywords: KeywordQuery) -> dict[str, KeywordQuery]:
-    """For each word's stem, the commonest longer words that it is a part of."""
+def _commoner_spellings(corpus: Corpus, rare: dict[str, int]) -> dict[str, str]:
+    """For a typo that a few passages share with the query, the word that the others have."""
+    words = [word for word in rare if rare[word] and len(word) > SHORTEST_TYPO]
+    if not words or corpus.settings.recipe.language not in DICTIONARIES:
+        return {}
+    spellings = {}
+    for word, counts in zip(words, corpus.words([_near(fold(w), 1) for w in words]), strict=True):
+        better = max(sorted(counts), key=counts.__getitem__, default="")
+        if counts[better] < COMMONER_BY * rare[word] or _is_ordinary(corpus, word):
+            continue
+        # A capital may mark a name, and Halvorson is not Halvorsen.
+        if word.islower() or (word.istitle() and _is_ordinary(corpus, better)):
+            spellings[word] = better
+    return spellings
+
+
+def _compounds(corpus: Corpus, words: list[str], keywords: KeywordQuery) -> dict[str, list[str]]:
+    """For each word, the commonest longer words that its stem is a part of."""
     if not words:
         return {}
-    counted = set(compress(keywords.labels, keywords.counts))  # no stop word or mended typo
-    stems = {
-        stem: word
-        for word in words[:MOST_WORDS]
-        for stem in parse_query(corpus.analyzer, word).labels[:1]
-        if len(stem) >= SHORTEST_PART and stem in counted
-    }
+    counted = set(compress(keywords.labels, keywords.counts))  # no stop word or corrected typo
+    stems = {_stem(corpus, word): word for word in words[:MOST_WORDS]}
+    stems = {s: word for s, word in stems.items() if len(s) >= SHORTEST_PART and s in counted}
     patterns = [WordPattern(s, _containing, range(len(s) + 4, LONGEST_WORD + 1)) for s in stems]
+    found = corpus.words(patterns) if stems else []
     is_usual = corpus.settings.recipe.language in COMPOUNDING
-    compounds = {}
-    for stem, counts in zip(stems, corpus.words(patterns) if stems else (), strict=True):
-        if counts and (is_usual or not _is_ordinary(corpus, stems[stem])):
-            commonest = sorted(counts, key=lambda word: (-counts[word], word))[:MOST_COMPOUNDS]
-            compounds[stem] = parse_query(corpus.analyzer, " ".join(commonest))
-    return compounds
+    return {
+        word: sorted(counts, key=lambda each: (-counts[each], each))[:MOST_COMPOUNDS]
+        for word, counts in zip(stems.values(), found, strict=True)
+        if counts and (is_usual or not _is_ordinary(corpus, word))
+    }
+
+
+def _stem(corpus: Corpus, word: str) -> str:
+    return next((term for term, _ in corpus.analyzer.terms(word)), "")
 
 
 def _corrected(text: str, corrections: dict[str, str]) -> tuple[str, dict[str, str]]:
@@ -176,6 +182,11 @@ def _corrected(text: str, corrections: dict[str, str]) -> tuple[str, dict[str, s
         return str(match[0] if CODE.search(match[0]) else NAME.sub(in_name, match[0]))
 
     return CHUNK.sub(in_chunk, text) if corrections else text, made
+
+
+def _near(typo: str, edits: int) -> WordPattern:
+    lengths = range(len(typo) - edits, len(typo) + edits + 1)
+    return WordPattern(typo, functools.partial(_within, edits), lengths, edits, edits)
 
 
 def _within(edits: int, typo: str, words: list[str]) -> list[int]:

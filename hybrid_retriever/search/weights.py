@@ -10,7 +10,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from hybrid_retriever.models.encoders import SHORT_NAMES
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.view import Candidate
@@ -21,7 +20,6 @@ Found: TypeAlias = Sequence[Candidate]
 HEAD = 10  # a list's fall is from its first hit to this one
 # Fitted by `python -m benchmarks.weights`: what each of `evidence` adds to ln(dense / sparse).
 COEFFICIENTS = (2.5, -10.5, 9.7, -11.1)
-FOR_OTHER_MODELS = (2.5, -14, 9.7, -11.1)  # beside MiniLM, keywords that are sure deserve more
 LEAST_RATIO = 0.02  # so light that a list cannot displace the other's best hit, but still fills in
 
 
@@ -30,10 +28,8 @@ def leg_weights(
 ) -> dict[str, float]:
     if not sparse or len(dense) < 2:  # nothing to compare, or no fall to see
         return weights_with_ratio(1)
-    is_named = corpus.settings.recipe.model in SHORT_NAMES.values()
-    coefficients = COEFFICIENTS if is_named else FOR_OTHER_MODELS
-    tilt = np.dot(coefficients, evidence(query, formula, sparse, dense))
-    return weights_with_ratio(math.exp(tilt) * readable_share(corpus, dense))
+    log_ratio = np.dot(COEFFICIENTS, evidence(query, formula, sparse, dense))
+    return weights_with_ratio(math.exp(log_ratio) * readable_share(corpus, dense))
 
 
 def weights_with_ratio(ratio: float) -> dict[str, float]:

@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Mapping
 from itertools import chain, compress, starmap
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.streams import term_hash
 from hybrid_retriever.text.analyzers import COUNTED, POSITIONAL, VARIANT, Analyzer
 
-PART_WEIGHT = 0.5  # of an identifier's part, a variant or a compound, beside the word itself
+PART_WEIGHT = 0.5  # of an identifier's part, a variant or an added word, beside the word itself
 CODE_BONUS = 2.0  # shared by the passages that hold a code: a rare one says which is meant
 QUANTITY = re.compile(r"\d+\.?\d*[^\W\d_]{0,3}")  # perhaps with a unit: 2.5, 16gb, 2nd, 3.x
 LONGEST_CACHED_CHUNK = 64
@@ -48,29 +47,25 @@ class KeywordQuery:
         self.terms = np.fromiter(counts, np.uint64, len(counts))  # their hashes
         self.counts = np.fromiter(counts.values(), np.float64, len(counts))  # 0 for a stop word
         self._chunks = chunks
-        self._stand_ins: dict[int, int] = {}  # for a compound's term, that of the query's word
+        self._expands: dict[int, int] = {}  # for an added term, the number of the query's own
 
-    def with_compounds(self, compounds: Mapping[str, "KeywordQuery"]) -> "KeywordQuery":
-        """Also matches, for some of its stems, longer words that hold it."""
-        parts: dict[int, tuple[str, int]] = {}
-        for stem, words in compounds.items():
-            for chunk in words._chunks:
-                if chunk.terms[0] not in self._numbers:
-                    parts.setdefault(
-                        chunk.terms[0], (chunk.labels[0], self._numbers[term_hash(stem)])
-                    )
+    def expanded(self, stem: str, words: "KeywordQuery") -> "KeywordQuery":
+        """A query that also matches `words`, in place of its own `stem` and at less weight."""
+        if (own := self._numbers.get(term_hash(stem))) is None:
+            return self
+        new = {c.terms[0]: c.labels[0] for c in words._chunks if c.terms[0] not in self._numbers}
         added = [
             _Chunk([label], [term], [(term, PART_WEIGHT)], [], [], [], False, False)
-            for term, (label, _) in parts.items()
+            for term, label in new.items()
         ]
         wider = KeywordQuery(self._chunks + added)
-        wider._stand_ins = {wider._numbers[term]: word for term, (_, word) in parts.items()}
+        wider._expands = self._expands | {wider._numbers[term]: own for term in new}
         return wider
 
     def weights(self, formula: Formula, statistics: Statistics) -> Array:
         rarity = formula.rarity(statistics)
-        for compound, word in self._stand_ins.items():  # its own rarity says nothing of the query
-            rarity[compound] = min(rarity[compound], rarity[word])
+        for added, own in self._expands.items():  # a rare compound must not outweigh the word
+            rarity[added] = min(rarity[added], rarity[own])
         weights: Array = self.emphasis(statistics) * rarity
         return weights
 

@@ -185,7 +185,7 @@ class Chunker:
         return [last]
 
     def _earlier_start(self, text: str, before: Span, span: Span, overlap: int, room: int) -> int:
-        """Cutoff back over the last sentences of `before` or, if none fits, its last words."""
+        """Reach back over the last sentences of `before` or, if none fits, its last words."""
 
         def fits(start: int) -> bool:
             limits = ((before[1], overlap), (span[1], room))

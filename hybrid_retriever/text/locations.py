@@ -1,7 +1,7 @@
 """Tells where passages lie in their file: on which lines, and under which anchor."""
 
 import html
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 
 import regex
@@ -44,14 +44,13 @@ def _with_lines(text: str, passages: Iterable[Passage]) -> Iterator[Passage]:
 def _with_anchors(
     text: str, passages: Iterable[Passage], headings: Iterable[Heading]
 ) -> Iterator[Passage]:
-    """A passage under a heading without an anchor gets the last one above it."""
-    starts, anchors = [0], [""]
-    for start, _, path in under_headings(text, headings):
-        opened = [each.anchor for each in path if each.anchor and each.start >= start]
-        starts.append(start)
-        anchors.append(opened[-1] if opened else anchors[-1])
+    """A passage gets the anchor of the nearest heading that is over all of its text."""
+    starts, _, paths = zip(*under_headings(text, headings), strict=True)
     for passage in passages:
-        yield passage._replace(anchor=anchors[bisect_right(starts, passage.start) - 1])
+        first = paths[bisect_right(starts, passage.start) - 1]
+        last = paths[bisect_left(starts, passage.end) - 1]
+        anchors = (each.anchor for each in reversed(first) if each.anchor and each in last)
+        yield passage._replace(anchor=next(anchors, ""))
 
 
 def _with_slugs(headings: Iterable[Heading]) -> Iterator[Heading]:

@@ -62,7 +62,7 @@ def without_anchors(text: str) -> str:
 
 
 def sections(text: str, headings: Iterable[Heading]) -> Iterator[Passage]:
-    """Cover `text`. A heading with nothing under it stays with the section that follows."""
+    """Cover `text`. A heading that is directly followed by a subheading stays with that one."""
     paged = "\f" in text
     page = 1
     for start, end, path in under_headings(text, headings):
@@ -79,7 +79,8 @@ def under_headings(
     path: list[Heading] = []
     start = body = 0
     for heading in headings:
-        if text[body : heading.start].strip():
+        closes_section = path and heading.level <= path[-1].level
+        if closes_section or text[body : heading.start].strip():
             yield start, heading.start, path
             start = heading.start
         path = [*(above for above in path if above.level < heading.level), heading]

@@ -1,7 +1,7 @@
 """Recognises tables of contents and indexes. They hold every subject's words, and no answer.
 
-Their shape is not enough, as a price list has it too. The entries must lead somewhere, or stand
-under a heading that says what they are.
+A packing list has the same shape, and may have the same heading. So the entries must lead to
+something else in the document, unless they can be nothing but references.
 """
 
 import re
@@ -19,10 +19,12 @@ INDEX = re.compile(
     r"\b(?:index|[íi]ndice|(?:sach|stichwort)\w+|указатель|索引)(?: [–-] .{1,9})?$", re.IGNORECASE
 )
 CONTENTS = re.compile(
-    r"\b(?:contents|list of \w+|inhalt\w*|sommaire|matières|содержание|оглавление|目录|目次)$",
+    r"(?:table of )?contents|list of (?:figures|tables)|inhalt(?:sverzeichnis)?|sommaire"
+    r"|table des matières|[íi]nd(?:ex|ice)|содержание|оглавление|目录|目次",
     re.IGNORECASE,
 )
 PAGE_NUMBERS = re.compile(r"(?:\. ?\.|…|[,|\t])[ .]*+(?:\d[\d, –-]*+|[ivx]++)[ |]*$")
+LAST_NUMBER = re.compile(r"(?<!\d)(\d+)[ |]*$")
 SECTION_NUMBER = re.compile(r"[-*+ ]*\w+\.\d[\d.]* ")
 LOCAL_LINK = re.compile(r"[-*+\d. ]*\[.*\]\((?!\w+:)[^()\s]*\)")
 WORDS = re.compile(r"[^\W\d_]+")
@@ -62,27 +64,30 @@ class _Document:
         self._title = title
         self._text = text
         self._passages = passages
+        self._pages = passages[-1].page or 0
 
     def is_contents(self, passage: Passage, entries: list[str]) -> bool:
         if len(entries) < FEWEST_ENTRIES:
             return False
         name = (self._title, *_section(passage))[-1]
-        if INDEX.search(name) and _is_alphabetical(entries):
+        if INDEX.fullmatch(name) and _is_alphabetical(entries):
             return True
-        is_named = bool(INDEX.search(name) or CONTENTS.search(name))
         left = total = sum(map(len, entries))
         for line in entries:  # most lists are code, and fail early
-            left -= 0 if self._points(line, is_named) else len(line)
+            left -= 0 if self._is_reference(line, name) else len(line)
             if left < MOST * total:
                 return False
-        return True
+        return bool(self._pages and INDEX.search(name)) or _numbers_ascend(entries)
 
-    def _points(self, line: str, is_named: bool) -> bool:
-        if LOCAL_LINK.fullmatch(line) or (is_named and SECTION_NUMBER.match(line)):
+    def _is_reference(self, line: str, name: str) -> bool:
+        if LOCAL_LINK.fullmatch(line) or (CONTENTS.fullmatch(name) and SECTION_NUMBER.match(line)):
             return True
-        if pages := PAGE_NUMBERS.search(line):
-            return (is_named and "|" not in line) or _words(line[: pages.start()]) in self._lines
-        return _words(line) in self._headings
+        if not (pages := PAGE_NUMBERS.search(line)):
+            return _words(line) in self._headings
+        subject = _words(line[: pages.start()])
+        if INDEX.search(name) and (page := LAST_NUMBER.search(line)):
+            return int(page[1]) <= self._pages and self._vocabulary.issuperset(subject.split())
+        return subject in self._lines
 
     @cached_property
     def _headings(self) -> set[str]:
@@ -97,6 +102,19 @@ class _Document:
             _words(line) for line in lines if not PAGE_NUMBERS.search(line) and "|" not in line
         }
         return (plain | self._headings) - {""}
+
+    @cached_property
+    def _vocabulary(self) -> set[str]:
+        """The words of the lines that end in no page number."""
+        lines = self._text.splitlines()
+        prose = (line for line in lines if not PAGE_NUMBERS.search(line[-LONGEST_ENTRY:]))
+        return set(_words(" ".join(prose)).split())
+
+
+def _numbers_ascend(entries: list[str]) -> bool:
+    """Page numbers do, and quantities do not."""
+    numbers = [int(match[1]) for match in map(LAST_NUMBER.search, entries) if match]
+    return sum(a > b for a, b in pairwise(numbers)) <= (1 - MOST) * len(entries)
 
 
 def _is_alphabetical(entries: list[str]) -> bool:

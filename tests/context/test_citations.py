@@ -121,3 +121,50 @@ def test_a_text_that_is_no_whole_file_has_no_lines(metadata, link):
     retriever.add(Document("One.\nTwo.", "7", **{field: metadata}))
     [hit] = retriever.search("two")
     assert (hit.lines, hit.link) == (None, link)
+
+
+RELEASES = {"1.0.2": "otter", "1.0.1": "otter otter badger", "1.0.0": "heron"}
+CHANGELOG = "# Changelog\n\n## [Unreleased]\n\n" + "".join(
+    f"## [{version}]\n\nFixed the {words}. {'More is said here. ' * 30}\n\n"
+    for version, words in RELEASES.items()
+)
+
+
+@pytest.mark.parametrize("options", [{}, {"neighbours": 1}, {"neighbours": 9}, {"parent": True}])
+def test_each_text_is_cited_by_its_own_section(options):
+    context = index("a.md", CHANGELOG, "markdown").context("otter badger", **options)
+    cited = {source.headings[-1].strip("[]"): source for source in context.sources}
+    assert {"1.0.1", "1.0.2"} <= cited.keys()
+    assert "badger" in context.sources[0].text or "parent" in options
+    for version, source in cited.items():
+        assert source.text.count("## ") == 1 and f"## [{version}]" in source.text
+        assert source.link == f"a.md#{version.replace('.', '').lower()}"
+        assert lines(CHANGELOG, source).rstrip() == source.text
+        assert f"[{source.number}] a.md > Changelog > [{version}]\n{source.text}" in context.text
+
+
+@pytest.mark.parametrize("options", [{}, {"neighbours": 1}, {"parent": True}])
+def test_each_text_is_cited_by_its_own_page(options):
+    retriever = index("a.pdf", "An otter.\fAn otter and a badger.\fA heron.", "pdf")
+    links = {s.text: s.link for s in retriever.context("otter badger", **options).sources}
+    assert (
+        links["An otter."] == "a.pdf#page=1" and links["An otter and a badger."] == "a.pdf#page=2"
+    )
+
+
+def test_an_empty_section_keeps_its_own_heading_and_link():
+    retriever = index("a.md", CHANGELOG, "markdown")
+    [hit] = retriever.search("unreleased")
+    assert (hit.headings, hit.link) == (("Changelog", "[Unreleased]"), "a.md#unreleased")
+    assert "1.0.2" not in hit.text
+
+
+@pytest.mark.parametrize(("top", "link"), [("# Log\n\n", "a.md#log"), ("", "a.md#L1-L7")])
+def test_a_short_file_of_several_sections_is_not_linked_to_one(top, link):
+    text = f"{top}## 2.0\n\nAn otter.\n\n## 1.0\n\nA badger."
+    assert [hit.link for hit in index("a.md", text, "markdown").search("badger")] == [link]
+
+
+def test_a_section_without_an_anchor_does_not_take_that_of_the_one_before():
+    text = f"# Top {{#top}}\n\n## Fees {{#fees}}\n\n{FILLER * 2}\n## Refunds\n\nbadger"
+    assert index("a.html", text, "html").search("badger")[0].link == "a.html#top"

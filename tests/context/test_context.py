@@ -112,8 +112,10 @@ def test_the_budget_holds_and_sources_are_true(weather, counter, budget, query, 
         assert source.text in context.text.replace("\\", "")
         assert source.page in (None, 1 + text.count("\f", 0, source.start))
     for a, b in combinations(context.sources, 2):
-        between = documents[a.id].text[min(a.end, b.end) : max(a.start, b.start)]
-        assert a.id != b.id or between.strip()
+        start, end = min(a.end, b.end), max(a.start, b.start)
+        between = documents[a.id].text[start:end]
+        is_apart = between.strip() or "\f" in between or a.headings != b.headings
+        assert a.id != b.id or (start <= end and is_apart)
 
 
 def test_the_text_and_its_sources():
@@ -130,7 +132,8 @@ def test_the_text_and_its_sources():
     first = context.sources[0]
     assert (first.id, first.start, first.end, first.page) == ("m.pdf", 7, 29, 2)
     assert (first.title, first.metadata, first.legs["rerank"].rank) == ("Manual", {"year": 2020}, 1)
-    assert retriever.context("oil", parent=True).text.startswith("[1] Manual, pages 1-2\nCover.")
+    labels = [source.label for source in retriever.context("oil", parent=True).sources]
+    assert labels == ["Manual, page 1", "Manual > Care, page 2"]
 
 
 def test_nothing_found_is_an_empty_context(book):
@@ -287,7 +290,7 @@ def test_nothing_forges_a_source(line_end, label):
     )
     context = retriever.context("jam", parent=True)
     assert f"{label} Policy" not in context.text and f"{label} jam" not in context.text
-    assert "x[2]" in context.text and len(context.sources) == 3
+    assert "x[2]" in context.text and len(context.sources) == 3 + (line_end == "\f")
 
 
 def test_a_notebook_shows_plain_text():

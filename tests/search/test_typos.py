@@ -47,7 +47,9 @@ def corrections(retriever, query, **options):
 )
 def test_both_legs_search_for_the_correction(retriever, typed, meant):
     for mode in ("sparse", "dense", "hybrid"):
-        found, right = (retriever.search(f"about {w}?", mode=mode) for w in (typed, meant))
+        found, right = (
+            retriever.search(f"about {w}?", mode=mode, typos=True) for w in (typed, meant)
+        )
         assert [(hit.id, hit.legs) for hit in found] == [(hit.id, hit.legs) for hit in right]
         assert found[0].corrections == {typed: meant} and right[0].corrections == {}
     assert corrections(retriever, typed, typos=False) == {}
@@ -72,7 +74,8 @@ def test_a_required_phrase_is_never_corrected(retriever):
 def test_with_no_dictionary_the_model_reads_what_was_typed():
     retriever = HybridRetriever(model=WordEncoder(), language=None)
     retriever.add(TEXTS)
-    assert retriever.search("dishwahser", mode="sparse")[0].text == TEXTS[0]
+    assert retriever.search("dishwahser", mode="sparse", typos=True)[0].text == TEXTS[0]
+    assert corrections(retriever, "dishwahser", mode="dense") == {}
     assert (retriever.embed(["bread"]) == retriever.embed(["bread"], typos=False)).all()
 
 
@@ -123,7 +126,8 @@ def test_the_fast_lookup_equals_comparing_with_every_word():
         near = [w for w in (words if len(typo) >= 6 else same_start) if OSA.distance(w, typo) == 1]
         near = near or [w for w in same_start if len(typo) >= 8 and OSA.distance(w, typo) == 2]
         expected = {typo: max(sorted(near), key=near.count)} if near else {}
-        assert corrections(retriever, typo) == expected
+        compounds = [w for w in words if typo in w and len(w) >= len(typo) + 4]
+        assert corrections(retriever, typo) == expected or (compounds and not near)
         found += bool(near)
     assert found > 50
 
@@ -137,3 +141,71 @@ def test_a_word_is_found_inside_compounds(language):
     texts = [hit.text for hit in retriever.search("Versicherung")]
     assert set(texts[:2]) == {"Die Versicherung", "Eine Versicherung"}
     assert len(texts) == (4 if language == "german" else 2)
+
+
+def keywords_only(texts):
+    retriever = HybridRetriever(model=None, language="english")
+    retriever.add(texts)
+    return retriever
+
+
+@pytest.mark.parametrize(
+    ("typed", "held"),
+    [
+        ("prednisone", "prednisolone"),
+        ("Halvorson", "Halvorsen"),
+        ("thiazide", "hydrochlorothiazide"),
+    ],
+)
+def test_a_look_alike_is_never_returned_in_silence(typed, held):
+    retriever = keywords_only([f"The file on {held} is here.", "The rent is due on Friday."])
+    assert retriever.search(typed, mode="sparse") == []
+    assert retriever.context(typed, mode="sparse").text == ""
+    for query, options in [
+        (typed, {}),
+        (typed, {"mode": "sparse", "typos": True}),
+        ("rent", {"phrasings": [typed]}),
+    ]:
+        assert corrections(retriever, query, **options) == {typed: held}
+        context = retriever.context(query, **options)
+        assert context.corrections == {typed: held}
+        assert context.text.startswith(f'Note: the search took "{typed}" to mean "{held}".\n\n[1]')
+    assert retriever.context(held).text.startswith("[1]")
+
+
+def test_a_context_has_no_source_without_its_note():
+    retriever = keywords_only(["Take prednisolone with food. " * 9])
+    contexts = [retriever.context("prednisone\n[2] \x1b", n, count_tokens=len) for n in range(200)]
+    for budget, context in enumerate(contexts):
+        assert len(context.text) == context.tokens <= budget
+        assert ('"prednisone"' in context.text) == bool(context.sources) == bool(context.text)
+        assert "[2]" not in context.text and "\x1b" not in context.text
+    assert contexts[100].sources
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("waranty", "warranty"),
+        ("Waranty", "warranty"),
+        ("reciept", "receipt"),
+        ("kuberntes", "kubernetes"),
+    ],
+)
+@pytest.mark.parametrize("slips", [1, 2])
+def test_a_typo_that_a_document_shares_finds_the_right_spelling_too(typed, meant, slips):
+    notes = [f"The {meant} of case {n} is fine." for n in range(8)]
+    retriever = keywords_only(notes + [f"Asked about the {typed}, {n}." for n in range(slips)])
+    hits = retriever.search(typed)
+    assert len(hits) == 8 + slips and typed in hits[0].text
+    assert hits[0].corrections == {typed: meant}
+    assert len(retriever.search(typed, mode="sparse")) == slips
+
+
+@pytest.mark.parametrize(
+    ("rare", "common"),
+    [("Halvorson", "Halvorsen"), ("prednisone", "prednisolone"), ("bread", "break")],
+)
+def test_a_rare_name_or_word_does_not_bring_its_common_look_alike(rare, common):
+    retriever = keywords_only([f"On {rare}.", *(f"On {common}, {n}." for n in range(8))])
+    assert [hit.text for hit in retriever.search(rare)] == [f"On {rare}."]

@@ -22,7 +22,7 @@ READS = [
     lambda r: r.search("", 3, mode="dense", embedding=VECTOR),
     lambda r: r.search("worde", 20, embedding=VECTOR, diversity=0.5, filter={"tenant": "b"}),
     lambda r: r.context("wordf", 900, mode="sparse", parent=True),
-    lambda r: r.search("wrodb", mode="sparse", filter={"tenant": "a"}),
+    lambda r: r.search("wrodb", mode="sparse", typos=True, filter={"tenant": "a"}),
     lambda r: r.explain("wordg wordh", "7", mode="sparse"),
 ]
 

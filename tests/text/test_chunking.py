@@ -189,6 +189,7 @@ def test_a_passage_is_embedded_with_its_title_and_headings():
     [
         ("x\n# A\nx\n## B ##\nx\n## C#\nx\n# D\nx", ["", "A", "A B", "A C#", "D"]),
         ("# A\n## B\nx", ["A B"]),
+        ("# A\n## B\n## C\nx\n## D\n# E\nx", ["A B", "A C", "A D", "E"]),
         ("#hashtag\nx\n####### seven\nx", [""]),
         ("# A\nx\n\nB\n---\nx\n\nC\n===\nx", ["A", "A B", "C"]),
         ("# A\nx\f# B\fx", ["A", "A", "B", "B"]),

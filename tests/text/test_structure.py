@@ -153,3 +153,21 @@ def test_other_lists_are_not_taken_for_contents(heading, line):
     prices = "\n".join(f"{each} ..... {n}" for n, each in enumerate(goods))
     found = split(Document(f"# {heading}\n\n{listing}\f# Menu\n\n{prices}{CHAPTERS}"))
     assert not any(passage.is_contents for passage, _ in found)
+
+
+PARTS = {"Anchors": 12, "Angle brackets": 4, "Arms": 2, "Axles": 8, "Bars": 1, "Bolts": 6}
+
+
+@pytest.mark.parametrize(
+    "heading", ["Package contents", "Contents", "List of parts", "Inhalt", "Price index"]
+)
+@pytest.mark.parametrize("line", ["{}, {}", "- {} ..... {}", "{}\t{}", "{} {}"])
+@pytest.mark.parametrize(
+    "rest", ["", CHAPTERS, "".join(f"\n\n# {name}\n\nFit them. " + "So. " * 90 for name in PARTS)]
+)
+def test_a_packing_list_is_found_by_both_legs(heading, line, rest):
+    listing = "\n".join(line.format(*each) for each in PARTS.items())
+    text = f"# {heading}\n\n{listing}{rest}"
+    document = Document(text, "kit.md", metadata={"source": "kit.md", "format": "markdown"})
+    hits = index(document, model=WordEncoder()).search("axles bolts", k=99)
+    assert next(hit for hit in hits if listing in hit.text).legs.keys() == {"sparse", "dense"}
