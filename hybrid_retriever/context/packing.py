@@ -66,14 +66,14 @@ class Packer:
         """The context, and whether more hits would add nothing to it."""
         corrections = dict(hits[0].corrections) if hits else {}
         notes = [corrections_note(corrections)] if corrections else []
-        room = self._budget - self._overhead - sum(map(self._tokens, notes))
+        self._room = self._budget - self._overhead - sum(map(self._tokens, notes))
         for attempt in count():
-            sources, spent, is_full = self._fill(hits, room)
+            sources, spent, is_full = self._fill(hits, self._room)
             blocks = [self._header(each) + prompt_text(each.text) for each in sources]
             text = SEPARATOR.join([*notes, *blocks]) if blocks else ""
             if (tokens := self._count(text)) <= self._budget:
                 break
-            room = min(spent * self._budget // tokens, room - 2**attempt)
+            self._room = min(spent * self._budget // tokens, self._room - 2**attempt)
         unshare_metadata(sources)
         return Context(text, sources, tokens, corrections=corrections), is_full
 
@@ -169,18 +169,14 @@ class Packer:
         mergeable = self._mergeable(others, source)
         added = 0
         if not mergeable or source.start < mergeable[0].start:
-            added += self._header_tokens(source)
+            added += self._tokens(SEPARATOR + self._header(source))
         at = source.start
         for other in mergeable:
             if other.start > source.start:  # the two become one, under the first one's header
-                added -= self._header_tokens(other)
+                added -= self._tokens(SEPARATOR + self._header(other))
                 added += self._tokens(source.text[at - source.start : other.start - source.start])
             at = max(at, other.end)
         return added + self._tokens(source.text[at - source.start :])
-
-    def _header_tokens(self, source: Source) -> int:
-        """At least one, or a counter that rounds down would let any number of sources in."""
-        return max(1, self._tokens(SEPARATOR + self._header(source)))
 
     def _tokens(self, text: str) -> int:
         """A text far beyond the budget is not counted to its end."""
@@ -213,7 +209,7 @@ class Packer:
         columns = source.table_header and prompt_text(source.table_header) + "\n"
         for label in (source.label, ""):
             full = prompt_label(source.number, label) + columns
-            if 2 * self._count(full) <= self._budget:
+            if 2 * self._count(full) <= self._room + self._overhead:
                 return full
         return prompt_label(source.number)
 

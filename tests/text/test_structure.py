@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hybrid_retriever import Document, HybridRetriever
+from hybrid_retriever.origin import Origin
 from hybrid_retriever.text.chunking import Chunker
 from hybrid_retriever.text.tokens import estimate_tokens
 
@@ -168,6 +169,6 @@ PARTS = {"Anchors": 12, "Angle brackets": 4, "Arms": 2, "Axles": 8, "Bars": 1, "
 def test_a_packing_list_is_found_by_both_legs(heading, line, rest):
     listing = "\n".join(line.format(*each) for each in PARTS.items())
     text = f"# {heading}\n\n{listing}{rest}"
-    document = Document(text, "kit.md", metadata={"source": "kit.md", "format": "markdown"})
+    document = Document(text, "kit.md", origin=Origin("kit.md", "markdown"))
     hits = index(document, model=WordEncoder()).search("axles bolts", k=99)
     assert next(hit for hit in hits if listing in hit.text).legs.keys() == {"sparse", "dense"}
