@@ -14,8 +14,8 @@ from tokenizers import Tokenizer
 
 from benchmarks.vectors import MINILM, cache_folder, cached
 from hybrid_retriever.documents import Array
+from hybrid_retriever.models.base import WINDOW
 from hybrid_retriever.models.loading import load
-from hybrid_retriever.models.local import LONGEST_INPUT
 from hybrid_retriever.models.session import MOST_THREADS_PER_TEXT, SLOWER_FUSIONS
 from hybrid_retriever.parallel import cores
 
@@ -90,7 +90,7 @@ def _exported(name: str) -> tuple[str, Any]:
         model = load("SentenceTransformer", name, "cpu")
         _export(model, folder / "model.onnx")
         tokenizer = model.tokenizer.backend_tokenizer
-        tokenizer.enable_truncation(min(model.max_seq_length, LONGEST_INPUT))
+        tokenizer.enable_truncation(min(model.max_seq_length, WINDOW))
         tokenizer.save(str(folder / "tokenizer.json"))
     return str(folder / "model.onnx"), Tokenizer.from_file(str(folder / "tokenizer.json"))
 

@@ -13,7 +13,7 @@ import platformdirs
 from xxhash import xxh3_128_digest
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.models.local import LONGEST_INPUT
+from hybrid_retriever.models.base import WINDOW
 from hybrid_retriever.models.transformer import TransformerEncoder
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -57,7 +57,7 @@ def transformer(model: str) -> Any:
     from sentence_transformers import SentenceTransformer
 
     loaded = SentenceTransformer(model, device="cpu")
-    loaded.max_seq_length = min(loaded.max_seq_length, LONGEST_INPUT)
+    loaded.max_seq_length = min(loaded.max_seq_length, WINDOW)
     has_bf16 = torch.cpu._is_avx512_bf16_supported()
     return loaded if has_bf16 else loaded.float()
 

@@ -1,9 +1,6 @@
 """Where compiled models and kernels are kept between processes."""
 
-import atexit
-import functools
 import os
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -15,18 +12,11 @@ def cache_folder() -> Path:
     return Path(chosen or platformdirs.user_cache_dir("hybrid-retriever"))
 
 
-@functools.cache
-def writable(folder: Path) -> Path:
-    """`folder` or, under a read-only home, a private one that lasts as long as the process."""
+def is_usable(folder: Path) -> bool:
+    """Whether `folder` exists or can be made, and can be written to."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError:
-        folder, owner = Path(tempfile.mkdtemp(prefix="hybrid-retriever-")), os.getpid()
-
-        @atexit.register
-        def remove() -> None:
-            if os.getpid() == owner:
-                shutil.rmtree(folder, ignore_errors=True)
-
-    return folder
+        return False
+    return True

@@ -12,8 +12,10 @@ import numba
 from numba.core import event
 from numba.core.caching import FunctionCache, IndexDataCacheFile, NullCache
 from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
 
 from hybrid_retriever.cache import cache_folder
+from hybrid_retriever.parallel import hold_during_forks
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ class KernelCache(NullCache):  # type: ignore[misc]
     processor. A container has the one, and its image was often built on the other.
     """
 
-    is_preparing = False  # then it keeps to the prepared code of this process's own target
+    is_preparing = False  # in `prepare`: load and save only prepared code, for this target
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -81,7 +83,7 @@ def _folder_for(target: tuple[str, ...]) -> Path:
     return cache_folder() / "kernels" / target[1]
 
 
-class _Notice(event.Listener):  # type: ignore[misc]
+class _CompileNotice(event.Listener):  # type: ignore[misc]
     """Says why the first run is slow. A kernel that loads from the cache raises no event."""
 
     is_given = False
@@ -95,4 +97,5 @@ class _Notice(event.Listener):  # type: ignore[misc]
         pass
 
 
-event.register("numba:compile", _Notice())
+event.register("numba:compile", _CompileNotice())
+hold_during_forks(global_compiler_lock)

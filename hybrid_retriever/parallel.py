@@ -1,22 +1,29 @@
 """Threads, and what they share, in forms that survive a fork."""
 
+import _imp
 import contextvars
 import functools
 import math
 import os
 import sys
 import threading
+import time
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+import filelock  # noqa: F401  A fork runs the newest hook first, and its hook would block an import.
 
 P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 
-_last_to_offer = threading.get_ident()  # the thread that last called `run_in_background`
+IMPORT_WAIT_SECONDS = 60  # in case the import is itself waiting for the thread that forks
+
+_last_caller = threading.get_ident()  # the thread that last called `run_in_background`
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     from functools import cached_property as cached_property
@@ -39,6 +46,44 @@ class ThreadLock:
 
     def __call__(self) -> threading.Lock:
         return self._locks.setdefault(os.getpid(), threading.Lock())
+
+
+def at_fork(**hooks: Callable[[], object]) -> None:
+    """`os.register_at_fork`, where there is one. These hooks run before the wait for imports."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
+def hold_during_forks(lock: Any) -> None:
+    """Make a fork wait for the thread that holds `lock`, so that a child inherits no half-done work."""
+    at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+def _wait_for_imports() -> None:
+    """A child would wait for ever for a module that another thread was importing.
+
+    Returns with the interpreter's import lock, without which no import begins.
+    """
+    deadline = time.monotonic() + IMPORT_WAIT_SECONDS
+    _imp.acquire_lock()
+    while _is_importing_elsewhere() and time.monotonic() < deadline:
+        _imp.release_lock()
+        time.sleep(0.005)
+        _imp.acquire_lock()
+
+
+def _is_importing_elsewhere() -> bool:
+    """Whether another thread is in an import that a call of this package has led to."""
+    for thread, top in sys._current_frames().items():
+        callers = " ".join(str(f.f_globals.get("__name__")) for f, _ in traceback.walk_stack(top))
+        if thread != threading.get_ident() and __package__ in callers.partition("importlib.")[2]:
+            return True
+    return False
+
+
+at_fork(
+    before=_wait_for_imports, after_in_parent=_imp.release_lock, after_in_child=_imp.release_lock
+)
 
 
 def cores() -> int:
@@ -77,9 +122,9 @@ def cpu_quota(root: str = "/") -> int:
 def _quota_in(group: Path) -> int:
     for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):  # no such file, or "max"
-            time, period = map(int, " ".join((group / f).read_text() for f in files).split())
-            if time > 0:
-                return math.ceil(time / period)
+            allowed, period = map(int, " ".join((group / f).read_text() for f in files).split())
+            if allowed > 0:
+                return math.ceil(allowed / period)
     return sys.maxsize
 
 
@@ -109,11 +154,11 @@ def run_in_background(task: Callable[[], R]) -> Callable[[], R]:
 
     If no thread has begun it by then, the caller does it, and so never waits for a busy pool.
     """
-    global _last_to_offer
+    global _last_caller
     once = functools.cache(task)
-    last, _last_to_offer = _last_to_offer, threading.get_ident()
+    last, _last_caller = _last_caller, threading.get_ident()
     # Where threads take turns, they keep the cores busy, and a hand-over would only cost time.
-    if last != _last_to_offer or cores() == 1:
+    if last != _last_caller or cores() == 1:
         return once
     try:
         offered = _spare_threads(os.getpid()).submit(contextvars.copy_context().run, task)

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 from conftest import WordEncoder
 
-from hybrid_retriever.models.signature import PROBE
+from hybrid_retriever.models.base import PROBE
 
 
 class EmbeddingsServer(ThreadingHTTPServer):

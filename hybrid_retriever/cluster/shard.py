@@ -15,8 +15,8 @@ from hybrid_retriever.cluster.layout import ShardStore
 from hybrid_retriever.documents import AddResult, Array
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.filters.language import Filter
+from hybrid_retriever.models.base import PROBE
 from hybrid_retriever.models.encoders import Embedder
-from hybrid_retriever.models.signature import PROBE
 from hybrid_retriever.options import TIMEOUT
 from hybrid_retriever.search.view import View
 from hybrid_retriever.settings import Recipe, Settings, Space

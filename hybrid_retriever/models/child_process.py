@@ -9,21 +9,25 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
 from hybrid_retriever.errors import ModelError
-from hybrid_retriever.parallel import limit_libraries
+from hybrid_retriever.parallel import hold_during_forks, limit_libraries
 
 log = logging.getLogger(__name__)
 
-MARK = "hybrid-retriever says "  # tells the package's messages from whatever else is printed
+LOG_PREFIX = "hybrid-retriever says "  # tells the package's messages from whatever else is printed
 PROGRAM = f"""\
 import pickle, sys
 sys.path[:] = pickle.load(sys.stdin.buffer)
 from {__name__} import serve
 serve()
 """
+
+_starting = threading.Lock()
+hold_during_forks(_starting)  # a fork that inherited the child's pipes would keep them open
 
 
 def can_start_child() -> bool:
@@ -34,13 +38,14 @@ def can_start_child() -> bool:
 
 def call_in_child(function: Callable[[], object], **environment: str) -> None:
     """Its messages are logged here, and its `ModelError` is raised here."""
-    child = subprocess.Popen(
-        [sys.executable, "-P", "-c", PROGRAM],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env=os.environ | environment,
-    )
+    with _starting:
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-c", PROGRAM],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=os.environ | environment,
+        )
     assert child.stdin and child.stdout
     last_line = ""
     with child:
@@ -72,8 +77,8 @@ def serve() -> None:
 
 
 def _relay(line: str) -> None:
-    _, mark, said = line.partition(MARK)
-    level, message = json.loads(said) if mark else (logging.DEBUG, line)
+    _, prefix, record = line.partition(LOG_PREFIX)
+    level, message = json.loads(record) if prefix else (logging.DEBUG, line)
     if level == logging.ERROR:
         raise ModelError(message)
     log.log(level, "%s", message)
@@ -81,4 +86,4 @@ def _relay(line: str) -> None:
 
 class _ToParent(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(MARK + json.dumps([record.levelno, self.format(record)]), flush=True)
+        print(LOG_PREFIX + json.dumps([record.levelno, self.format(record)]), flush=True)

@@ -1,37 +1,34 @@
-"""What an encoder must do, and the guard that keeps one model's vectors in an index."""
+"""The `Encoder` protocol, and the `Embedder`, which keeps one model's vectors in an index."""
 
 import logging
 import os
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard, runtime_checkable
-
-import numpy as np
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from hybrid_retriever import limits
-from hybrid_retriever.dense.vectors import unit_vector, unit_vectors
+from hybrid_retriever.dense.vectors import unit_vector
 from hybrid_retriever.documents import Array, Vector
 from hybrid_retriever.errors import EndpointDown, InputError, ModelError
-from hybrid_retriever.models.endpoint import PREFIX
-from hybrid_retriever.models.hosted import HostedEncoder, Keep
-from hybrid_retriever.models.signature import (
-    FLOAT16_NOISE,
-    INT8_NOISE,
+from hybrid_retriever.models.base import (
     PROBE,
+    ROLES,
+    WINDOW,
+    BaseEncoder,
+    Keep,
+    Verify,
     difference,
-    distance,
+    signature_of,
 )
+from hybrid_retriever.models.hosted import PREFIX, HostedEncoder
 from hybrid_retriever.parallel import ThreadLock
-from hybrid_retriever.settings import DEFAULT_MODEL, PROMPTS, Recipe, Signature, Space
+from hybrid_retriever.settings import DEFAULT_MODEL, Recipe, Signature, Space
 from hybrid_retriever.text.chunking import Chunker
 from hybrid_retriever.text.language_detection import spread
 from hybrid_retriever.text.languages import stop_words
 from hybrid_retriever.text.tokens import cautious_tokens, estimate_tokens
 from hybrid_retriever.timing import stage
-
-if TYPE_CHECKING:
-    from hybrid_retriever.models.transformer import TransformerEncoder
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +37,9 @@ SHORT_NAMES = {
     "english": DEFAULT_MODEL,
     "multilingual": "ibm-granite/granite-embedding-97m-multilingual-r2",
 }
-DEFAULT_WINDOW = 512
-REST_SECONDS = 10.0  # for which searches that may fall back leave a failed server alone
+BACKOFF_SECONDS = 10.0  # after a server fails, searches that may fall back skip it for so long
+COMPARED_VECTORS = 3  # of those that were made elsewhere
+LEAST_COSINE = 0.95  # to ours; quantising, or another runtime, changes a vector far less
 
 
 @runtime_checkable
@@ -63,14 +61,42 @@ class Encoder(Protocol):
 ModelLike: TypeAlias = str | os.PathLike[str] | Encoder | Any  # Any: a loaded SentenceTransformer
 
 
+class CustomEncoder(BaseEncoder):
+    """The user's own `Encoder`, with its output and optional attributes checked."""
+
+    kind, runtime = "custom", "the user's Encoder"
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.name, self.source, self.overrides = str(encoder.name), encoder, {}
+        self.languages = limits.texts("an encoder's languages", getattr(encoder, "languages", ()))
+        limits.refuse_unknown(self.languages, stop_words(), "encoder language")
+
+    @property
+    def max_tokens(self) -> int:
+        window = getattr(self.source, "max_tokens", WINDOW)
+        return limits.whole_number("an encoder's max_tokens", window)
+
+    @property
+    def signature(self) -> Signature:
+        return signature_of({role: self.embed([PROBE], role, lambda: None)[0] for role in ROLES})
+
+    def count_tokens(self, text: str) -> int:
+        return getattr(self.source, "count_tokens", cautious_tokens)(text)
+
+    def embed(self, texts: Sequence[str], role: str, verify: Verify, keep: Any = None) -> Array:
+        verify()
+        encode = self.source.encode_queries if role == "query" else self.source.encode_documents
+        return self._normalised(encode(list(texts)), len(texts))
+
+
 def describe(model: ModelLike) -> dict[str, Any]:
     """The fields of a `Recipe` that stand for `model`."""
     if isinstance(model, str | os.PathLike):
         return {"model": _full_name(model), "custom_model": False}
     if model is None:
         return {"model": None, "custom_model": False}
-    if _is_transformer_encoder(model):
-        return {"model": _full_name(model.name), "custom_model": False, **model.overrides}
+    if isinstance(model, BaseEncoder):
+        return describe(model.source) | model.overrides
     if isinstance(model, Encoder) and not isinstance(model, type):
         return {"model": str(model.name), "custom_model": True}
     if hasattr(model, "encode_document") and hasattr(model, "truncate_dim"):
@@ -105,175 +131,131 @@ def _full_name(model: str | os.PathLike[str]) -> str:
     return os.path.abspath(name) if os.path.isdir(name) or name in SHORT_NAMES else name
 
 
-def _is_transformer_encoder(model: Any) -> TypeGuard["TransformerEncoder"]:
-    """Asking by type would import the runtime, which keyword search does without."""
-    return isinstance(model, Encoder) and hasattr(model, "library_class")
+def load_encoder(source: ModelLike, **overrides: Any) -> BaseEncoder:
+    """The one place that chooses between the kinds of encoder."""
+    if isinstance(source, BaseEncoder):
+        is_ready = overrides.items() <= source.overrides.items()
+        return source if is_ready else load_encoder(source.source, **source.overrides | overrides)
+    if isinstance(source, Encoder):
+        return CustomEncoder(source)
+    if isinstance(source, str) and source.startswith(PREFIX):
+        return HostedEncoder(source, **overrides)
+    from hybrid_retriever.models.transformer import TransformerEncoder  # imports ONNX Runtime
+
+    return TransformerEncoder(source, **overrides)
 
 
 class Embedder:
-    """An index's model. It loads on first use, and its output is checked."""
+    """An index's model. It loads on first use, and is checked against the stored `Space`."""
 
     def __init__(self, recipe: Recipe, model: ModelLike = None) -> None:
         self.recipe = recipe
         # As the user gave it; None if it is to be loaded by its stored name.
         self.source = _full_name(model) if isinstance(model, str | os.PathLike) else model
-        self._encoder: Any = None
+        self._encoder: BaseEncoder | None = None
         self._loading = ThreadLock()
-        self._probe: Array | None = None
         self._accepted: Space | None = None
         self._is_down_until = 0.0
 
     @property
-    def encoder(self) -> Any:
-        if self._encoder is None and self.recipe.model:
+    def encoder(self) -> BaseEncoder:
+        if self._encoder is None:
             with self._loading():
-                if self._encoder is None:
-                    self._encoder = self._load()
+                self._encoder = self._encoder or self._load()
         return self._encoder
 
     @property
     def is_hosted(self) -> bool:
-        source = self.recipe.model if self.source is None else self.source
-        is_prefixed = isinstance(source, str) and source.startswith(PREFIX)
-        return is_prefixed and not self.recipe.custom_model
+        return self.encoder.kind == "hosted"
 
-    def _load(self) -> Any:
+    def _load(self) -> BaseEncoder:
+        if not self.recipe.model:
+            raise InputError.with_cure(
+                "this index has no model; ",
+                "pass embedding=, or search by keywords",
+                "use --mode sparse, or reindex --model",
+            )
         source = self.recipe.model if self.source is None else self.source
-        overrides = self.recipe.overrides
-        if _is_transformer_encoder(source) and not overrides.items() <= source.overrides.items():
-            source, overrides = source.source, source.overrides | overrides
-        if isinstance(source, Encoder):
-            return source
-        if self.recipe.custom_model:
+        if self.recipe.custom_model and isinstance(source, str):
             raise ModelError.with_cure(
                 f"this index was built with the Encoder {self.recipe.model!r}; ",
                 'pass it as model=, or search with mode="sparse"',
                 "only a Python program can supply that; the command can search with --mode sparse",
             )
-        if self.is_hosted:
-            return HostedEncoder(str(source), *(overrides.get(name, "") for name in PROMPTS))
-        from hybrid_retriever.models.transformer import TransformerEncoder
+        return load_encoder(source, **self.recipe.overrides)
 
-        return TransformerEncoder(source, **overrides)
+    def info(self) -> dict[str, Any]:
+        """What runs the model. A custom encoder need not have been passed in."""
+        if not self.recipe.model:
+            return {"runtime": None, "model_kind": None}
+        encoder = CustomEncoder if self.recipe.custom_model else self.encoder
+        return {"runtime": encoder.runtime, "model_kind": encoder.kind}
 
     def chunker(self) -> Chunker:
         size, overlap = self.recipe.passage_tokens, self.recipe.overlap
-        window = getattr(self.encoder, "max_tokens", DEFAULT_WINDOW)
-        window = limits.whole_number("an encoder's max_tokens", window)
-        if self.encoder is None and size:  # with no model, nothing caps the size that was asked for
-            window = max(window, 2 * size + 2)
-        # An encoder cuts or refuses what is too long, so a guess for it must err on the high side.
-        guess = estimate_tokens if self.encoder is None else cautious_tokens
-        count_tokens = getattr(self.encoder, "count_tokens", guess)
-        return Chunker(count_tokens, window, size, overlap)
+        if not self.recipe.model:  # no window caps the size that was asked for
+            return Chunker(estimate_tokens, max(WINDOW, 2 * (size or 0) + 2), size, overlap)
+        return Chunker(self.encoder.count_tokens, self.encoder.max_tokens, size, overlap)
 
     @stage("embedding")
     def embed(
         self, texts: Sequence[str], space: Space, *, queries: bool, keep: Keep | None = None
     ) -> Array:
         """Unit vectors that are sure to lie in `space`. `keep` gets a hosted model's on arrival."""
-        if self.encoder is None:
-            cures = (
-                "pass embedding=, or search by keywords",
-                "use --mode sparse, or reindex --model",
-            )
-            raise InputError.with_cure("this index has no model; ", *cures)
-        if self.is_hosted:
-            role, check = "query" if queries else "document", partial(self.check_probe, space)
-            vectors: Array = self.encoder.encode(texts, role, check, keep)
-            return vectors
-        self.check(space)
-        return self._encode(texts, space.dimension, queries)
+        role = "query" if queries else "document"
+        vectors = self.encoder.embed(texts, role, partial(self.check, space), keep)
+        self._check_dimension(vectors.shape[1], space.dimension)
+        return vectors
 
     def embed_unless_down(
         self, texts: Sequence[str], space: Space, *, queries: bool = True
     ) -> Array | None:
-        """None while a hosted model is down. Not every search waits to find that out."""
+        """None while a hosted model is down. After a failure it is not asked again for a while."""
         if time.monotonic() < self._is_down_until:
             return None
         try:
             return self.embed(texts, space, queries=queries)
         except EndpointDown as error:
-            self._is_down_until = time.monotonic() + REST_SECONDS
+            self._is_down_until = time.monotonic() + BACKOFF_SECONDS
             log.warning("Searching by keywords alone: %s", error)
             return None
 
     def space(self, dimension: int | None) -> Space:
         """The space of this model, to store with its first vectors."""
-        languages = limits.texts("an encoder's languages", getattr(self.encoder, "languages", ()))
-        limits.refuse_unknown(languages, stop_words(), "encoder language")
-        if self.recipe.custom_model:
+        languages = list(self.encoder.languages)
+        if self.recipe.custom_model:  # known by its name, so it is never sent the probe
             return Space(dimension, None, languages)
-        if self.is_hosted:
-            signature = self._signature()
-            probe = signature["vectors"]["document"]
-            self.check_probe(Space(dimension), probe)
-            return Space(len(probe), probe, languages, signature)
-        probe = self._probe_vector().round(4).tolist()
-        return Space(dimension, probe, languages, self._signature())
+        signature = self.encoder.signature
+        probe = signature["vectors"]["document"]
+        self._check_dimension(len(probe), dimension)
+        return Space(len(probe), probe, languages, signature)
 
-    def check(self, space: Space) -> None:
-        """Names prove nothing: a model has several, and a folder's weights can change."""
-        if space is self._accepted:
+    def check(self, space: Space, found: Signature | None = None) -> None:
+        """Refuse a model other than that of `space`. `found` is a signature that was just taken.
+
+        Names prove nothing: a model has several, and a folder's weights can change.
+        """
+        if space is self._accepted and not found:
             return
         if space.probe:
-            if reason := self._difference(space.probe, space.signature):
+            stored = space.signature or signature_of({"document": space.probe})
+            if reason := difference(stored, found or self.encoder.signature):
                 raise other_model(self.recipe.model, self.encoder.name, reason)
-        elif _is_transformer_encoder(self.encoder) and self.encoder.flaw:
-            raise ModelError(f"the model {self.encoder.name!r} {self.encoder.flaw}")
+        elif self.encoder.unsuitable:
+            raise ModelError(f"the model {self.encoder.name!r} {self.encoder.unsuitable}")
         self._accepted = space
 
-    def check_probe(self, space: Space, probe: Vector) -> None:
-        """`probe` is what a hosted model has just made of the fixed text."""
-        name = self.encoder.name
-        if space.probe and distance(space.probe, probe) > INT8_NOISE:
-            raise other_model(self.recipe.model, name, "it gives a document another vector")
-        if space.dimension not in (None, len(probe)):
-            raise ModelError(
-                f"{name!r} gives {len(probe)} dimensions; the index has {space.dimension}"
-            )
-
-    def _difference(self, probe: list[float], signature: Signature | None) -> str | None:
-        if signature:
-            return difference(signature, self._signature())
-        # The probe may have been quantised: allow it a few times what that costs this model.
-        exact = self._signature()["vectors"]["document"]
-        noise = INT8_NOISE
-        if getattr(self.encoder, "runtime", "").endswith("int8"):
-            noise = min(noise, 3 * distance(exact, self._probe_vector()) + FLOAT16_NOISE)
-        return "it gives a document another vector" if distance(probe, exact) > noise else None
-
-    def _signature(self) -> Signature:
-        if _is_transformer_encoder(self.encoder) or isinstance(self.encoder, HostedEncoder):
-            return self.encoder.signature
-        query = self._encode([PROBE], None, queries=True)[0]
-        vectors = {"query": query.tolist(), "document": self._probe_vector().tolist()}
-        return Signature(vectors=vectors, noise=INT8_NOISE, settings={})
-
-    def _probe_vector(self) -> Array:
-        if self._probe is None:
-            self._probe = self._encode([PROBE], None, queries=False)[0].astype(np.float64)
-        return self._probe
-
-    def _encode(self, texts: Sequence[str], dimension: int | None, queries: bool) -> Array:
-        encoder = self.encoder
-        output = (encoder.encode_queries if queries else encoder.encode_documents)(list(texts))
-        try:
-            vectors = unit_vectors(f"a vector from {encoder.name!r}", output, dimension)
-        except InputError as error:
-            raise ModelError(str(error)) from None
-        if len(vectors) != len(texts):
-            raise ModelError(f"{encoder.name!r} gave {len(vectors)} vectors for {len(texts)} texts")
-        return vectors
+    def _check_dimension(self, found: int, stored: int | None) -> None:
+        if stored not in (None, found):
+            name = self.encoder.name
+            raise ModelError(f"{name!r} gives {found} dimensions; the index has {stored}")
 
 
 def tried_model(name: str, **prompts: Any) -> ModelLike:
     """What to pass as `model`, once it has loaded or its server has answered."""
     embedder = Embedder(Recipe(**describe(name), **prompts))
-    if not embedder.is_hosted:
-        return embedder.encoder
     embedder.space(None)
-    return name
+    return embedder.encoder
 
 
 def other_model(stored: str | None, given: str | None, reason: str = "") -> ModelError:
@@ -284,19 +266,16 @@ def other_model(stored: str | None, given: str | None, reason: str = "") -> Mode
     return ModelError.needing_reindex(f"{cause}; open it with its own model", "model")
 
 
-SAMPLE = 3
-LEAST_COSINE = 0.95  # quantising, or another runtime, costs a model far less
-
-
 def are_by_model(
     embedder: Embedder, space: Space, texts: Sequence[str], vectors: Sequence[Vector]
 ) -> bool:
+    """Whether vectors that were made elsewhere are from an index's model, judged by a sample."""
     rows = [row for row, text in enumerate(texts) if text.strip()]
     if not rows:
         return True
-    # A long text may be past the model's window, and who made its vector may have cut it anywhere.
+    # A long text may exceed the model's window, and other code may have cut it elsewhere.
     shorter = sorted(rows, key=lambda row: len(texts[row]))[: len(rows) // 2 + 1]
-    sample = spread(sorted(shorter), SAMPLE)
+    sample = spread(sorted(shorter), COMPARED_VECTORS)
     made = embedder.embed([texts[row] for row in sample], space, queries=False)
     given = [unit_vector("an embedding", vectors[row], None) for row in sample]
     return all(

@@ -1,7 +1,7 @@
 """Loads a model through sentence-transformers: whole, or not at all.
 
-The library takes a file that is not on disk for one that the model lacks, and goes on with mean
-pooling, another window or an empty vocabulary. The hub's cache often holds only part of a model.
+Where a file or a weight is missing, the libraries go on with mean pooling, another window, an empty
+vocabulary or random weights. The hub's cache often holds only part of a model.
 """
 
 import json
@@ -16,7 +16,7 @@ from hybrid_retriever.errors import ModelError
 
 log = logging.getLogger(__name__)
 
-CHATTY = ("sentence_transformers", "transformers")
+VERBOSE_LIBRARIES = ("sentence_transformers", "transformers")
 MODULES_FILE = "modules.json"
 TOKENIZER_FILE = "tokenizer_config.json"
 PROMPTS_FILE = "config_sentence_transformers.json"
@@ -59,12 +59,50 @@ def is_saved_classifier(model: Any) -> bool:
     return any(name.endswith("Classification") for name in architectures)
 
 
+def check_weights(model: Any, name: str) -> None:
+    """Refuse a model that is not the network that was trained."""
+    network = model.transformers_model
+    auto_map = getattr(model.config, "auto_map", None) or {}
+    own = {path.rpartition(".")[2] for auto, path in auto_map.items() if "Model" in auto}
+    is_stock = type(network).__module__.startswith("transformers.")
+    if own and is_stock and not own & {type(network).__name__, type(network.base_model).__name__}:
+        raise ModelError(
+            f"the model {name!r} needs its own code ({min(own)}); if you trust that, load it with "
+            "trust_remote_code=True, and pass it in"
+        )
+    if missing := untrained_weights(model):
+        raise ModelError(
+            f"the model {name!r} would run with random weights: its files lack {len(missing)}, "
+            f"such as {missing[0]}; if it needs trust_remote_code, load it so, and pass it in"
+        )
+
+
+def untrained_weights(model: Any) -> list[str]:
+    """The names of those that were neither loaded from its files nor trained since."""
+    if (network := model.transformers_model) is None:
+        return []
+    # Only a classifier reads the pooler, and an adapter's weights are new on purpose.
+    ignored = (
+        ("lora_",) if type(network).__name__.endswith("Classification") else ("lora_", "pooler")
+    )
+    missing = {
+        name: weights
+        for name, weights in network.named_parameters()
+        # transformers marks what it has loaded, and reports the rest only in its log.
+        if not hasattr(weights, "_is_hf_initialized") and not any(map(name.__contains__, ignored))
+    }
+    # Biases start as zeros, and the scales of norms as ones. Training moves them.
+    vectors = (weights for weights in missing.values() if weights.ndim == 1)
+    is_trained = any(((each != 0) & (each != 1)).any() for each in vectors)
+    return [] if is_trained else list(missing)
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hold back the libraries' bars, and advice about a model that is about to be compiled."""
     from transformers.utils import logging as library
 
-    loggers = {each: each.level for each in map(logging.getLogger, CHATTY)}
+    loggers = {each: each.level for each in map(logging.getLogger, VERBOSE_LIBRARIES)}
     hook = library.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
     for logger in loggers:
         logger.setLevel(logging.ERROR)
@@ -94,7 +132,7 @@ def _fetch_missing(model: Any) -> bool:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
-    if model.config is None:  # no transformer: its modules all fail without their files
+    if model.config is None:  # no transformer, and other modules raise if a file is missing
         return False
     repository = model.config.name_or_path
     for file in _missing_files(repository, model):

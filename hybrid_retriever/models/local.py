@@ -8,34 +8,70 @@ import logging
 import os
 import shutil
 import sys
+import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from filelock import FileLock
 from tokenizers import Tokenizer
 
-from hybrid_retriever.cache import cache_folder, writable
+from hybrid_retriever.cache import cache_folder, is_usable
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import ModelError
+from hybrid_retriever.models.base import WINDOW, ModelKind
 from hybrid_retriever.models.child_process import call_in_child, can_start_child
-from hybrid_retriever.models.failures import is_lasting, summary
-from hybrid_retriever.models.loading import load, name_of, quietly
-from hybrid_retriever.models.session import Input, Runner
+from hybrid_retriever.models.loading import check_weights, load, name_of, quietly
+from hybrid_retriever.models.session import Input, Runner, is_out_of_resources
 from hybrid_retriever.parallel import ThreadLock
 
 log = logging.getLogger(__name__)
 
-RECIPE = 4  # raise it when a change here gives other graphs
-LONGEST_INPUT = 512  # tokens; attention is quadratic, and long passages dilute a vector
+COMPILER_VERSION = 4  # raise it when a change gives other graphs
 MOST_PARAMETERS = 380_000_000  # float and integer weights together must fit ONNX's 2 GB
+# These calibrate a compiled model, and the next check it against the original.
+CALIBRATION_TEXTS = [
+    "why does the upload fail?",
+    "Tenants must give thirty days' notice in writing. The deposit ($1,250) is returned within two "
+    "weeks, less the cost of any repairs.\nSee section 4.2 for exceptions.",
+    "In a randomised trial of 412 patients, low-dose aspirin reduced platelet aggregation "
+    "(p < 0.01), but had no effect on IL-6 expression or on mortality after five years. These "
+    "results suggest that inflammation is regulated by another pathway.",
+    "def retry(call, attempts=3):\n    for i in range(attempts):\n        yield call(timeout=2**i)",
+    "The river town grew around a Roman bridge. After the fire of 1731 it was rebuilt in brick, "
+    "and the railway, which came in 1858, made it the largest wool market in the north.",
+    "Der Zug fährt um acht. Поезд уходит в восемь. 火车八点出发。",
+]
+
+CHECK_TEXTS = [
+    "Who Signed the Treaty?",
+    "reset a forgotten password",
+    "The proxy logs ERR_CONN_RESET when a peer hangs up. Raise max_retry_count, then restart it.",
+    # Long enough to cross a sliding attention window, and to be cut by a short one.
+    " ".join(
+        f"On day {day} the crew measured {what}, and wrote the result in the log."
+        for day, what in enumerate(["wind", "salinity", "the depth of the ice", "fuel"] * 4)
+    ),
+]
+
 _loading = ThreadLock()  # torch's exporter keeps global state
+_uncached: dict[Path, tuple[dict[str, Any], str, Runner | None]] = {}  # the folder is read-only
 
 
-class Model(ABC):
-    """A sentence-transformers model, compiled if it can be. Subclasses say which kind it is.
+class Samples(NamedTuple):
+    """What the compiler needs for one kind of model."""
+
+    output: str  # the feature of the model that the graph gives
+    calibration: Sequence[Input]
+    checks: Sequence[Input]
+    error: Callable[[Array], float]  # of the outputs for `checks`, on the scale of 1 - cosine
+
+
+class LocalModel(ABC):
+    """A sentence-transformers model, compiled if it can be: an encoder or a reranker.
 
     `source` is a name, a folder or a loaded model, and `overrides` replace settings of its own.
     `facts` is what the cache keeps about the model, so that later processes need no torch.
@@ -45,29 +81,26 @@ class Model(ABC):
     facts: dict[str, Any]
 
     def __init__(self, source: Any, **overrides: Any) -> None:
-        self._set_source(source, overrides)
+        self.source = source
+        self.name = source if isinstance(source, str) else name_of(source)
+        self.overrides = {name: value for name, value in overrides.items() if value is not None}
+        self._runner: Runner | None = None
+        self._original_lock = ThreadLock()  # its tokenizer cannot be shared
         with _loading():
-            if isinstance(source, str) or self._is_worth_compiling(source):
+            if isinstance(source, str) or _is_compilable(source):
                 self._open_or_compile(cache_folder() / self._cache_key())
-            if self._runner is None:
+            self.kind: ModelKind = "compiled" if self._runner else "torch"
+            if self._runner:
+                self.runtime = f"ONNX Runtime, {self.facts['precision']}"
+            else:
                 self._original = self._load_original()
                 self._read_facts(self._original)
-
-    @property
-    def is_compiled(self) -> bool:
-        return self._runner is not None
-
-    @property
-    def runtime(self) -> str:
-        """Which path runs the model, for people to read."""
-        if self._runner:
-            return f"ONNX Runtime, {self.facts['precision']}"
-        return f"sentence-transformers on {self._original.device}"
+                self.runtime = f"sentence-transformers on {self._original.device}"
 
     def _run(self, texts: Sequence[Input], **options: Any) -> Array:
         if self._runner:
             return self._runner(self._inputs(texts, **options))
-        with self._original_is_free():
+        with self._original_lock():
             return self._run_original(self._original, texts, **options)
 
     def _inputs(self, texts: Sequence[Input], **options: Any) -> Sequence[Input]:
@@ -81,19 +114,11 @@ class Model(ABC):
     def _run_original(self, model: Any, texts: Sequence[Input], **options: Any) -> Array: ...
 
     @abstractmethod
-    def _write_graph(self, model: Any, file: Path) -> str | None:
-        """Compile `model` into `file`; return the precision, or None if no graph is faithful."""
-
-    def _set_source(self, source: Any, overrides: dict[str, Any]) -> None:
-        self.source = source
-        self.name = source if isinstance(source, str) else name_of(source)
-        self.overrides = {name: value for name, value in overrides.items() if value is not None}
-        self._runner: Runner | None = None
-        self._original_is_free = ThreadLock()  # its tokenizer cannot be shared
+    def _samples(self, model: Any) -> Samples: ...
 
     def _open_or_compile(self, folder: Path) -> None:
         is_open = self._open(folder)
-        if not self.is_compiled and not find_spec("sentence_transformers"):
+        if not self._runner and not find_spec("sentence_transformers"):
             raise ModelError(
                 f"{self.name!r} is not compiled in {folder.parent}, and sentence-transformers is "
                 "not installed; install it, or run `hybrid-retriever prepare` where it is, with "
@@ -102,75 +127,74 @@ class Model(ABC):
         if is_open:
             return
         try:
-            folder = writable(folder.parent) / folder.name
-            if self._should_compile_in_child():
-                # A user's subclass may be one that no other process can import.
-                kind: Any = next(c for c in type(self).__mro__ if "library_class" in vars(c))
-                call_in_child(functools.partial(kind._compile, self.name, self.overrides, folder))
-            else:
-                self._compile(self.source, self.overrides, folder)
+            if is_usable(folder.parent):
+                self._compile_and_open(folder)
+                return
+            # Removed at once, as a process that is killed cannot clean up at its exit.
+            with tempfile.TemporaryDirectory(prefix="hybrid-retriever-") as temporary:
+                if self._compile_and_open(Path(temporary, folder.name), in_memory=True):
+                    _uncached[folder] = self.facts, self._tokenizer_json, self._runner
         except ModelError:
             raise
         except Exception as error:  # the model may still run as it is
-            log.warning(
-                "Could not compile %s (%s); it runs more slowly now, and its next use tries again",
-                self.name,
-                summary(error),
+            message = (
+                "Could not compile %s (%s); it runs more slowly now, and its next use tries again"
             )
-        self._open(folder)
+            log.warning(message, self.name, _summary(error))
 
-    def _should_compile_in_child(self) -> bool:
-        """To keep torch out of this process, unless it is here or will be needed for a GPU."""
-        return "torch" not in sys.modules and not shutil.which("nvidia-smi") and can_start_child()
+    def _compile_and_open(self, folder: Path, in_memory: bool = False) -> bool:
+        # A child keeps torch out of this process, unless it is here or will be needed for a GPU.
+        if "torch" not in sys.modules and not shutil.which("nvidia-smi") and can_start_child():
+            call_in_child(functools.partial(self._compile, folder))
+        else:
+            self._compile(folder)
+        return self._open(folder, in_memory)
 
-    def _open(self, folder: Path) -> bool:
+    def _open(self, folder: Path, in_memory: bool = False) -> bool:
+        if folder in _uncached:
+            self.facts, self._tokenizer_json, self._runner = _uncached[folder]
+            return True
         try:
             self.facts = json.loads((folder / "facts.json").read_bytes())
+            self._tokenizer_json = (folder / "tokenizer.json").read_text("utf-8")
             if self.facts["precision"]:
-                self._tokenizer_json = (folder / "tokenizer.json").read_text("utf-8")
-                self._runner = Runner(str(folder / "model.onnx"), self._truncating_tokenizer())
+                file = folder / "model.onnx"
+                graph = file.read_bytes() if in_memory else str(file)
+                self._runner = Runner(graph, self._truncating_tokenizer())
         except Exception:  # absent or damaged: either way it is compiled again
             return False
         return True
 
-    @classmethod
-    def _compile(cls, source: Any, overrides: dict[str, Any], folder: Path) -> None:
+    def _compile(self, folder: Path) -> None:
         """Fill `folder` with a graph, or with the finding that there can be none."""
-        from filelock import FileLock
-
-        self = cls.__new__(cls)
-        self._set_source(source, overrides)
         with FileLock(folder.with_suffix(".lock")):
             if self._open(folder):  # another process got there first
                 return
-            if isinstance(source, str) and _has_gpu():
+            if isinstance(self.source, str) and _has_gpu():
                 return
             model = self._load_original("cpu")
             self._read_facts(model)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
-            if self._tokenizer_json and self._is_worth_compiling(model):
+            if self._tokenizer_json and _is_compilable(model):
                 log.info("Compiling %s for this processor (once)", self.name)
-                self.facts["precision"] = self._try_graph(model, folder)
+                self.facts["precision"] = self._write_graph(model, folder)
             (folder / "tokenizer.json").write_text(self._tokenizer_json, "utf-8")
             (folder / "facts.json").write_text(json.dumps(self.facts))  # last: it marks the end
 
-    def _try_graph(self, model: Any, folder: Path) -> str | None:
-        exact = copy.deepcopy(model).float().eval()
+    def _write_graph(self, model: Any, folder: Path) -> str | None:
+        """Returns the graph's precision, or None if this model can have no graph."""
+        exact, tokenizer = copy.deepcopy(model).float().eval(), self._truncating_tokenizer()
         try:
-            with quietly():
-                return self._write_graph(exact, folder / "model.onnx")
-        except Exception as error:  # a model's own code may raise anything while it is traced
-            if not is_lasting(error, folder.with_suffix(".failure")):
-                raise
-            log.warning("%s cannot be compiled (%s), so it is slower", self.name, summary(error))
-            return None
+            from hybrid_retriever.models.compiler.pipeline import compile_model
 
-    @staticmethod
-    def _is_worth_compiling(model: Any) -> bool:
-        if model.device.type != "cpu" or model.transformers_model is None:
-            return False
-        return bool(sum(weights.numel() for weights in model.parameters()) <= MOST_PARAMETERS)
+            with quietly():
+                return compile_model(exact, tokenizer, folder / "model.onnx", *self._samples(exact))
+        except Exception as error:  # a model's own code may raise anything while it is traced
+            if is_out_of_resources(error) or not _is_repeat(error, folder.with_suffix(".failure")):
+                raise
+            log.warning("%s cannot be compiled (%s), so it is slower", self.name, _summary(error))
+            return None
 
     def _load_original(self, device: str | None = None) -> Any:
         if not isinstance(self.source, str):
@@ -183,9 +207,9 @@ class Model(ABC):
 
     def _read_facts(self, model: Any) -> None:
         self._tokenizer_json = _tokenizer_json(model)
-        window = int(min(model.max_seq_length or LONGEST_INPUT, LONGEST_INPUT))
-        self.facts = {"precision": None, "window": window}
+        self.facts = {"precision": None, "window": int(min(model.max_seq_length or WINDOW, WINDOW))}
         self._add_facts(model)
+        check_weights(model, self.name)
 
     def _truncating_tokenizer(self) -> Any:
         tokenizer = Tokenizer.from_str(self._tokenizer_json)
@@ -194,8 +218,9 @@ class Model(ABC):
 
     def _cache_key(self) -> str:
         """Covers whatever the compiled model depends on, without loading anything."""
-        gpus = [shutil.which("nvidia-smi"), os.environ.get("CUDA_VISIBLE_DEVICES")]
-        parts = [RECIPE, version("onnxruntime"), self.library_class, self.name, gpus[0] and gpus]
+        nvidia = shutil.which("nvidia-smi")
+        gpus = nvidia and [nvidia, os.environ.get("CUDA_VISIBLE_DEVICES")]
+        parts = [COMPILER_VERSION, version("onnxruntime"), self.library_class, self.name, gpus]
         key = hashlib.sha256(repr([*parts, sorted(self.overrides.items())]).encode())
         if not isinstance(model := self.source, str):
             settings = [model.prompts, model.default_prompt_name, model.max_seq_length]
@@ -207,6 +232,12 @@ class Model(ABC):
             for file in sorted(Path(self.name).rglob("*")):
                 key.update(repr((file, file.stat().st_size, file.stat().st_mtime_ns)).encode())
         return key.hexdigest()[:24]
+
+
+def _is_compilable(model: Any) -> bool:
+    if model.device.type != "cpu" or model.transformers_model is None:
+        return False
+    return bool(sum(weights.numel() for weights in model.parameters()) <= MOST_PARAMETERS)
 
 
 def _has_gpu() -> bool:
@@ -226,3 +257,15 @@ def _tokenizer_json(model: Any) -> str:
     own.no_padding()
     own.no_truncation()
     return str(own.to_str())
+
+
+def _is_repeat(error: Exception, record: Path) -> bool:
+    """Whether the last attempt ended in the same kind of error. `record` remembers it."""
+    last = record.read_text("utf-8") if record.exists() else None
+    record.write_text(type(error).__name__, "utf-8")
+    return last == type(error).__name__
+
+
+def _summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line:.200}".removesuffix(": ")

@@ -10,9 +10,8 @@ import numpy as np
 
 from hybrid_retriever.documents import Array, Hit
 from hybrid_retriever.errors import InputError, ModelError
-from hybrid_retriever.models import samples
-from hybrid_retriever.models.loading import is_saved_classifier
-from hybrid_retriever.models.local import Model
+from hybrid_retriever.models.loading import is_saved_classifier, untrained_weights
+from hybrid_retriever.models.local import CALIBRATION_TEXTS, CHECK_TEXTS, LocalModel, Samples
 from hybrid_retriever.text.chunking import caption
 
 DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -37,7 +36,7 @@ def _is_score(value: Any) -> bool:
     return hasattr(value, "__float__") and np.ndim(value) == 0 and math.isfinite(value)
 
 
-class CrossEncoderReranker(Model):
+class CrossEncoderReranker(LocalModel):
     """Scores are the model's logits, whichever path runs it."""
 
     library_class = "CrossEncoder"
@@ -46,7 +45,9 @@ class CrossEncoderReranker(Model):
         return self._run([(query, text) for text in texts]).reshape(-1)
 
     def _add_facts(self, model: Any) -> None:
-        if not hasattr(model, "predict") or _has_untrained_head(model):
+        # The library puts a random head on a model that was saved without one.
+        has_random_head = not is_saved_classifier(model) and untrained_weights(model)
+        if not hasattr(model, "predict") or has_random_head:
             raise ModelError(
                 f"{self.name!r} is no reranker: it has no trained layer that scores a query with "
                 f"a text; give a cross-encoder, such as {DEFAULT_RERANKER!r}"
@@ -60,28 +61,15 @@ class CrossEncoderReranker(Model):
         logits = model.predict(list(texts), activation_fn=lambda x: x, show_progress_bar=False)
         return np.asarray(logits, np.float32)
 
-    def _write_graph(self, model: Any, file: Path) -> str | None:
-        from hybrid_retriever.models.compiler.pipeline import compile_model
-
-        checks = [(query, text) for query in samples.CHECKS[:2] for text in samples.CHECKS]
+    def _samples(self, model: Any) -> Samples:
+        checks = [(query, text) for query in CHECK_TEXTS[:2] for text in CHECK_TEXTS]
         expected = self._run_original(model, checks)
 
         def relative_error(found: Array) -> float:
             return float(np.abs(found.reshape(-1) - expected).mean() / (np.ptp(expected) + 1))
 
-        calibration = [(samples.CALIBRATION[0], text) for text in samples.CALIBRATION]
-        tokenizer = self._truncating_tokenizer()
-        return compile_model(model, "scores", tokenizer, calibration, checks, relative_error, file)
-
-
-def _has_untrained_head(model: Any) -> bool:
-    """The library puts a random head, with biases of zero, on a model that was saved without."""
-    network = model.transformers_model
-    if is_saved_classifier(model) or not type(network).__name__.endswith("Classification"):
-        return False
-    body = f"{network.base_model_prefix}."
-    head = {name: each for name, each in network.named_parameters() if not name.startswith(body)}
-    return not any(each.any() for name, each in head.items() if name.endswith("bias"))
+        calibration = [(CALIBRATION_TEXTS[0], text) for text in CALIBRATION_TEXTS]
+        return Samples("scores", calibration, checks, relative_error)
 
 
 @functools.lru_cache(maxsize=4)

@@ -6,15 +6,17 @@ alone, and no time goes on padding. Many texts use the cores through threads ins
 
 import ctypes
 import os
+import re
 import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.parallel import cores, map_threads
+from hybrid_retriever.parallel import at_fork, cores, map_threads
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, as the runtime loads
 
@@ -25,6 +27,18 @@ onnxruntime.disable_telemetry_events()  # Windows ignores the variable
 Input = str | tuple[str, str]
 MOST_THREADS_PER_TEXT = 4  # a query's matrices are too small to keep more busy
 SLOWER_FUSIONS = ["SkipLayerNormFusion"]  # several times the cost of its two parts
+# torch and ONNX Runtime have no error class for these.
+NO_RESOURCES = re.compile(
+    r"allocat|bad_alloc|out of memory|not enough memory|no space", re.IGNORECASE
+)
+
+
+def is_out_of_resources(error: BaseException) -> bool:
+    """Whether memory, disk or the like ran out, which says nothing about the model."""
+    if isinstance(error, MemoryError | OSError) or NO_RESOURCES.search(str(error)):
+        return True
+    cause = error.__cause__ or error.__context__
+    return cause is not None and is_out_of_resources(cause)
 
 
 def open_session(graph: bytes | str, threads: int = 1, save_to: str = "") -> Any:
@@ -53,47 +67,51 @@ class Runner:
     def __init__(self, graph: bytes | str, tokenizer: Any) -> None:
         self._graph = graph
         self._tokenizer = tokenizer
-        self._narrow = open_session(graph)
-        self._wide: Any = None
-        self._wide_is_free = threading.Lock()
+        self._single_threaded = open_session(graph)
+        self._threaded: Any = None
+        self._threaded_lock = threading.Lock()
         self._callers: list[None] = []
         self._lone_calls = 0
-        self._process = os.getpid()
+        self._is_forked = False
+        _runners.add(self)
 
     def __call__(self, texts: Sequence[Input]) -> Array:
         self._callers.append(None)
         try:
+            session = self._single_threaded = self._single_threaded or open_session(self._graph)
             if len(texts) == 1 and self._is_alone():
-                with self._wide_is_free:
-                    self._wide = self._wide or self._open_wide()
-                    return self._run(self._wide, texts[0])
-            return np.concatenate(map_threads(lambda text: self._run(self._narrow, text), texts))
+                with self._threaded_lock:
+                    self._threaded = self._threaded or self._open_threaded()
+                    return self._run(self._threaded, texts[0])
+            return np.concatenate(map_threads(lambda text: self._run(session, text), texts))
         finally:
             self._callers.pop()
 
-    def _is_alone(self) -> bool:
-        """Whether to spread one text over the cores: only after a few calls that had no company.
+    def after_fork(self) -> None:
+        """A child has lost the sessions' threads, and any that held a session's locks."""
+        self._is_forked = True
+        for session in (self._single_threaded, self._threaded):  # freeing one waits for them
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+        if self._callers:
+            self._single_threaded, self._callers = None, []
 
-        A one-off search then never pays for a second session. A forked child has lost that
-        session's threads, and stays on the first.
+    def _is_alone(self) -> bool:
+        """Whether to spread one text over the cores: only after a few calls with no other caller.
+
+        A one-off search then never pays for a second session, nor does a forked worker.
         """
         self._lone_calls = self._lone_calls + 1 if len(self._callers) == 1 else 0
-        return self._lone_calls > 3 and os.getpid() == self._process and cores() > 1
+        return self._lone_calls > 3 and not self._is_forked and cores() > 1
 
-    def _open_wide(self) -> Any:
-        session = open_session(self._graph, min(cores(), MOST_THREADS_PER_TEXT))
-        _keep_in_forked_children(session)
-        return session
+    def _open_threaded(self) -> Any:
+        with suppress(Exception):  # the cache may have been deleted
+            return open_session(self._graph, min(cores(), MOST_THREADS_PER_TEXT))
+        return self._single_threaded
 
     def _run(self, session: Any, text: Input) -> Array:
         output: Array = session.run(None, feed(self._tokenizer, text))[0]
         return output
 
 
-def _keep_in_forked_children(session: Any) -> None:
-    """Freeing a session joins its threads, which in a forked child would wait for ever."""
-    reference = weakref.ref(session)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(reference()))
-        )
+_runners: weakref.WeakSet[Runner] = weakref.WeakSet()
+at_fork(after_in_child=lambda: list(map(Runner.after_fork, _runners)))

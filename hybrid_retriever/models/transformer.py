@@ -1,20 +1,25 @@
-"""A sentence-transformers model as an `Encoder`."""
+"""A sentence-transformers model as an encoder."""
 
 import math
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.models import samples
+from hybrid_retriever.models.base import (
+    FLOAT16_NOISE,
+    FLOAT32_NOISE,
+    PROBE,
+    ROLES,
+    BaseEncoder,
+    Verify,
+)
 from hybrid_retriever.models.loading import is_saved_classifier, name_of
-from hybrid_retriever.models.local import Model
+from hybrid_retriever.models.local import CALIBRATION_TEXTS, CHECK_TEXTS, LocalModel, Samples
 from hybrid_retriever.models.session import Input
-from hybrid_retriever.models.signature import FLOAT16_NOISE, FLOAT32_NOISE, PROBE, ROLES
 from hybrid_retriever.models.token_counting import token_counter
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.settings import Signature
@@ -47,7 +52,7 @@ def settings_of(model: Any) -> dict[str, Any]:
     }
 
 
-class TransformerEncoder(Model):
+class TransformerEncoder(LocalModel, BaseEncoder):
     """`overrides` are those of `settings_of`."""
 
     library_class = "SentenceTransformer"
@@ -56,6 +61,11 @@ class TransformerEncoder(Model):
         own = {} if isinstance(source, str) else settings_of(source)
         given = {name: value for name, value in overrides.items() if value is not None}
         super().__init__(source, **own | given)
+        self.languages, self.unsuitable = self.facts["languages"], self.facts["flaw"]
+
+    def embed(self, texts: Sequence[str], role: str, verify: Verify, keep: Any) -> Array:
+        verify()
+        return self._normalised(self._run(texts, role=role), len(texts))
 
     def encode_queries(self, texts: Sequence[str]) -> Array:
         return self._run(texts, role="query")
@@ -64,21 +74,11 @@ class TransformerEncoder(Model):
         return self._run(texts, role="document")
 
     @property
-    def languages(self) -> list[str]:
-        return list(self.facts["languages"])
-
-    @property
     def signature(self) -> Signature:
         return cast(Signature, self.facts["signature"])
 
-    @property
-    def flaw(self) -> str | None:
-        """Why an index of its unit vectors would not rank as the model was meant to."""
-        return cast(str | None, self.facts["flaw"])
-
     @cached_property
     def max_tokens(self) -> int:
-        """What the window leaves for a passage, beside the prompt and the special tokens."""
         special = self._tokenizer.num_special_tokens_to_add(False) if self._tokenizer else 2
         prompt = self.count_tokens(self.facts["prompts"]["document"])
         return int(self.facts["window"] - special - prompt)
@@ -99,11 +99,11 @@ class TransformerEncoder(Model):
         self.facts["prompts"] = {role: settings[f"{role}_prompt"] for role in ROLES}
         self.facts["truncate_dim"] = settings["truncate_dim"]
         self.facts["languages"] = languages_known(self._is_one_token)
-        texts = [PROBE, *samples.CHECKS[:2]]
+        texts = [PROBE, *CHECK_TEXTS[:2]]
         vectors = {role: self._run_original(model, texts, role=role) for role in ROLES}
-        self.facts["flaw"] = self._prompt_flaw() or _model_flaw(model, vectors["document"])
+        self.facts["flaw"] = self._prompt_problem() or _model_problem(model, vectors["document"])
         self.facts["signature"] = Signature(
-            vectors={role: _rounded(vectors[role][0]) for role in ROLES},
+            vectors={role: _rounded_unit(vectors[role][0]) for role in ROLES},
             noise=FLOAT32_NOISE if str(model.dtype) == "torch.float32" else FLOAT16_NOISE,
             settings={
                 "query_prompt": settings["query_prompt"],
@@ -113,7 +113,7 @@ class TransformerEncoder(Model):
             },
         )
 
-    def _prompt_flaw(self) -> str | None:
+    def _prompt_problem(self) -> str | None:
         window = self.facts["window"]
         longest = max(map(self.count_tokens, self.facts["prompts"].values()))
         if 2 * longest <= window:
@@ -146,34 +146,26 @@ class TransformerEncoder(Model):
         vectors = encode(bare, prompt=prompt, truncate_dim=size, show_progress_bar=False)
         return np.asarray(vectors, np.float32)
 
-    def _write_graph(self, model: Any, file: Path) -> str | None:
-        from hybrid_retriever.models.compiler.pipeline import compile_model
-
-        expected = np.vstack([self._run_original(model, samples.CHECKS, role=r) for r in ROLES])
-        checks = [text for role in ROLES for text in self._inputs(samples.CHECKS, role=role)]
+    def _samples(self, model: Any) -> Samples:
+        expected = np.vstack([self._run_original(model, CHECK_TEXTS, role=r) for r in ROLES])
+        checks = [text for role in ROLES for text in self._inputs(CHECK_TEXTS, role=role)]
 
         def worst_cosine_distance(found: Array) -> float:
             found = found[:, : self.facts["truncate_dim"]]
             lengths = np.linalg.norm(found, axis=1) * np.linalg.norm(expected, axis=1)
             return float(1 - ((found * expected).sum(axis=1) / lengths).min())
 
-        return compile_model(
-            model,
-            "sentence_embedding",
-            self._truncating_tokenizer(),
-            self._inputs(samples.CALIBRATION, role="document"),
-            checks,
-            worst_cosine_distance,
-            file,
-        )
+        calibration = self._inputs(CALIBRATION_TEXTS, role="document")
+        return Samples("sentence_embedding", calibration, checks, worst_cosine_distance)
 
 
-def _rounded(vector: Array) -> list[float]:
+def _rounded_unit(vector: Array) -> list[float]:
     unit = vector.astype(np.float64) / (np.linalg.norm(vector) or 1)
     return list(unit.round(5).tolist())
 
 
-def _model_flaw(model: Any, documents: Array) -> str | None:
+def _model_problem(model: Any, documents: Array) -> str | None:
+    """Why an index of its unit vectors would not rank as the model was meant to."""
     if is_saved_classifier(model) and model.config.num_labels == 1:
         return "is a reranker, and was not trained to give vectors; pass it as rerank= instead"
     similarity = model.similarity_fn_name

@@ -14,7 +14,7 @@ import numpy as np
 from xxhash import xxh3_64_digest
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.models.signature import INT8_NOISE, distance
+from hybrid_retriever.models.base import INT8_NOISE, distance
 from hybrid_retriever.store.database import Connection
 from hybrid_retriever.store.folder import os_errors
 

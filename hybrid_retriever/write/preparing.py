@@ -7,8 +7,8 @@ from contextlib import suppress
 from hybrid_retriever.dense.vectors import unit_vector
 from hybrid_retriever.documents import Array, Passage
 from hybrid_retriever.errors import InputError, StorageError
+from hybrid_retriever.models.base import PROBE
 from hybrid_retriever.models.encoders import Embedder
-from hybrid_retriever.models.signature import PROBE
 from hybrid_retriever.settings import Settings, Space
 from hybrid_retriever.store.paid import PaidVectors
 from hybrid_retriever.store.records import Record

@@ -108,7 +108,7 @@ def test_prepare_names_the_runtime_and_refuses_what_it_cannot_finish(
 
 def test_without_the_library_only_a_compiled_model_loads(minilm, tmp_path, monkeypatch):
     monkeypatch.setattr(local, "find_spec", lambda name: None)
-    assert TransformerEncoder(MINILM).is_compiled
+    assert TransformerEncoder(MINILM).kind == "compiled"
     monkeypatch.setenv("HYBRID_RETRIEVER_CACHE", str(tmp_path))
     with pytest.raises(ModelError, match="run `hybrid-retriever prepare`"):
         TransformerEncoder(MINILM)

@@ -19,7 +19,7 @@ from hybrid_retriever.cli.app import run
 from hybrid_retriever.errors import EndpointDown, InputError, ModelError
 from hybrid_retriever.integrations.mcp import mcp_server
 from hybrid_retriever.models import encoders, hosted
-from hybrid_retriever.models.signature import PROBE
+from hybrid_retriever.models.base import PROBE
 
 MODEL = "openai:words"
 KEY = "sk-test-0123456789abcdef"
@@ -139,7 +139,7 @@ def test_blank_and_long_texts_stay_within_the_limits(server):
 
 
 def test_an_ingest_outlasts_rate_limits_errors_and_a_time_out(server, monkeypatch):
-    monkeypatch.setattr(hosted, "PATIENT", (1.0, 6))
+    monkeypatch.setattr(hosted, "WRITE_LIMITS", (1.0, 6))
     faults, is_over = (
         [error(429, headers={"Retry-After": "1"}), error(500), None],
         threading.Event(),
@@ -311,7 +311,7 @@ def test_own_vectors_of_another_size_are_refused_before_any_text_is_sent(server)
 
 
 def test_a_search_tries_twice_and_waits_for_no_long_rate_limit(server, monkeypatch):
-    monkeypatch.setattr(hosted, "URGENT", (0.5, 1))
+    monkeypatch.setattr(hosted, "SEARCH_LIMITS", (0.5, 1))
     retriever, is_over = built(), threading.Event()
     server.fail_next(error(500))
     assert retriever.search("item3")
@@ -352,7 +352,7 @@ def test_a_search_may_fall_back_to_keywords_and_says_so(server, monkeypatch, cap
         with pytest.raises(EndpointDown):
             retriever.search("item3", **needs_vector)
     server.fail_next()
-    later = encoders.time.monotonic() + encoders.REST_SECONDS
+    later = encoders.time.monotonic() + encoders.BACKOFF_SECONDS
     monkeypatch.setattr(encoders.time, "monotonic", lambda: later)
     assert not retriever.search("item3")[0].fell_back
 

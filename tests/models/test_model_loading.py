@@ -27,9 +27,9 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Poolin
 from hybrid_retriever import HybridRetriever, cli
 from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.models import loading, local
+from hybrid_retriever.models.base import distance
 from hybrid_retriever.models.compiler import pipeline as compiler
 from hybrid_retriever.models.encoders import Embedder, describe
-from hybrid_retriever.models.signature import distance
 from hybrid_retriever.models.transformer import TransformerEncoder
 from hybrid_retriever.settings import DEFAULT_MODEL, Recipe, Space
 
@@ -277,16 +277,16 @@ def test_a_shortage_while_compiling_is_said_and_not_kept(tiny, step, error, monk
     with monkeypatch.context() as patch:
         patch.setattr(compiler, step, raising(error))
         for _ in range(2):
-            assert not TransformerEncoder(tiny).is_compiled
+            assert TransformerEncoder(tiny).kind == "torch"
     warnings = [r.message for r in caplog.records if r.levelno == logging.WARNING]
     assert sum(type(error).__name__ in each and "tries again" in each for each in warnings) == 2
-    assert TransformerEncoder(tiny).is_compiled
+    assert TransformerEncoder(tiny).kind == "compiled"
 
 
 def test_another_error_is_kept_once_it_repeats(tiny, monkeypatch, caplog):
     monkeypatch.setattr(compiler, "export", raising(NotImplementedError("aten::odd")))
     for said in ("tries again", "cannot be compiled"):
-        assert not TransformerEncoder(tiny).is_compiled
+        assert TransformerEncoder(tiny).kind == "torch"
         assert said in caplog.text
     caplog.clear()
     assert len(TransformerEncoder(tiny).encode_queries(TEXTS)) == len(TEXTS)
@@ -295,7 +295,7 @@ def test_another_error_is_kept_once_it_repeats(tiny, monkeypatch, caplog):
 
 def test_a_mac_gets_the_compiled_path(tiny, monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert TransformerEncoder(tiny).is_compiled
+    assert TransformerEncoder(tiny).kind == "compiled"
 
 
 def test_a_model_too_large_to_compile_is_not_copied(tiny, monkeypatch):

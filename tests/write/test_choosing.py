@@ -15,7 +15,7 @@ from hybrid_retriever import HybridRetriever, cli
 from hybrid_retriever.cli.output import NoteHandler
 from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.models import transformer
-from hybrid_retriever.models.encoders import SHORT_NAMES
+from hybrid_retriever.models.encoders import SHORT_NAMES, CustomEncoder
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.store.store import Store
 from hybrid_retriever.sync import sync
@@ -30,9 +30,7 @@ def loaded(monkeypatch):
 
     def load(name):
         names.append(NAMES[name])
-        encoder = WordEncoder(name, dimension=384)
-        encoder.runtime = "words"
-        return encoder
+        return CustomEncoder(WordEncoder(name, dimension=384))
 
     monkeypatch.setattr(transformer, "TransformerEncoder", load)
     return names

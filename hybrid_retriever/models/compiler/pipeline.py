@@ -19,8 +19,7 @@ from hybrid_retriever.models.compiler.rewriting import (
     split_linear_layers,
 )
 from hybrid_retriever.models.compiler.sliding_window import band, take_reaches
-from hybrid_retriever.models.failures import is_shortage
-from hybrid_retriever.models.session import Input, Runner, feed, open_session
+from hybrid_retriever.models.session import Input, Runner, feed, is_out_of_resources, open_session
 
 log = logging.getLogger(__name__)
 
@@ -29,19 +28,16 @@ TOLERANCE = {"float32": 1e-4, "int8": 0.015}
 
 def compile_model(
     model: Any,
-    output: str,
     tokenizer: Any,
+    file: Path,
+    output: str,
     calibration: Sequence[Input],
     checks: Sequence[Input],
     error: Callable[[Array], float],
-    file: Path,
 ) -> str | None:
-    """Write a graph to `file` and return its precision, or None if no graph is faithful.
+    """Write a graph to `file` and return its precision, or None if no graph is accurate enough."""
 
-    `error` measures outputs for `checks` against the original's, on the scale of 1 - cosine.
-    """
-
-    def is_faithful(graph: bytes, precision: str) -> bool:
+    def is_accurate(graph: bytes, precision: str) -> bool:
         open_session(graph, save_to=str(file))
         return error(Runner(str(file), tokenizer)(checks)) <= TOLERANCE[precision]
 
@@ -51,10 +47,10 @@ def compile_model(
         graph = export(model, output, samples[1]["tokens"], fuse_attention)
         simplify(graph, samples, tokenizer.truncation["max_length"])
         exact = graph.serialise()
-        if not is_faithful(exact, "float32"):
+        if not is_accurate(exact, "float32"):
             return None
         quantize(graph)
-        if is_faithful(graph.serialise(), "int8"):
+        if is_accurate(graph.serialise(), "int8"):
             return "int8"
         open_session(exact, save_to=str(file))
         return "float32"
@@ -63,7 +59,7 @@ def compile_model(
         if precision := attempt(fuse_attention=True):
             return precision
     except Exception as failure:  # many architectures have an attention of their own
-        if is_shortage(failure):
+        if is_out_of_resources(failure):
             raise
         log.debug("The model's attention could not be fused", exc_info=True)
     return attempt(fuse_attention=False)

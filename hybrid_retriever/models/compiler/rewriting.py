@@ -7,7 +7,7 @@ import numpy as np
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.models.compiler.graph import Feed, Graph, Node
-from hybrid_retriever.models.failures import is_shortage
+from hybrid_retriever.models.session import is_out_of_resources
 
 ROTATION = "com.microsoft:RotaryEmbedding"
 
@@ -168,7 +168,7 @@ def _first_row_suffices(graph: Graph, tensor: str, sample: Feed, expected: Array
     try:
         [found] = graph.observe([graph.output], [sample])[graph.output]
     except Exception as error:  # it looked for another row
-        if is_shortage(error):
+        if is_out_of_resources(error):
             raise
         return False
     finally:
