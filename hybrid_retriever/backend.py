@@ -126,9 +126,8 @@ class LocalBackend(Backend):
 
     def info(self, corpus: View) -> dict[str, Any]:
         recipe, parts = corpus.settings.recipe, corpus.snapshot.parts
-        runtime = "the user's Encoder" if recipe.custom_model else None
-        if recipe.model and not runtime and "model" not in corpus.settings.choice.undecided:
-            runtime = self.embedder_for(recipe).encoder.runtime
+        is_undecided = "model" in corpus.settings.choice.undecided
+        embedder = Embedder(Recipe(model=None)) if is_undecided else self.embedder_for(recipe)
         return {
             "path": self.store.path and str(self.store.path),
             "format": corpus.snapshot.format,
@@ -136,7 +135,7 @@ class LocalBackend(Backend):
             "passages": corpus.passages,
             "segments": len(parts),
             "compressed_segments": sum(part.segment.scanner.is_compressed for part in parts),
-            "runtime": runtime,
+            **embedder.info(),
         }
 
     def add(

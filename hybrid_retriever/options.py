@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError, StorageError
-from hybrid_retriever.models.encoders import Embedder, ModelLike, describe, other_model
+from hybrid_retriever.models.encoders import Embedder, ModelLike, model_mismatch, recipe_fields
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.settings import (
     CUSTOM,
@@ -73,7 +73,7 @@ def recipe_with(base: Recipe, options: Mapping[str, Any]) -> Recipe:
     changes = dict(options)
     limits.refuse_unknown(changes, RecipeOptions.__annotations__)
     if "model" in changes:
-        model = describe(changes.pop("model"))
+        model = recipe_fields(changes.pop("model"))
         if (model["model"], model["custom_model"]) != (base.model, base.custom_model):
             model = dict.fromkeys(base.overrides) | model  # they were meant for the other model
         changes = model | changes
@@ -107,6 +107,6 @@ def matching_embedder(stored: Settings, options: Mapping[str, Any]) -> Embedder:
                 'mode="sparse", which does not load it'
             )
         if not stored.space.probe:
-            raise other_model(built.model, asked.model)
+            raise model_mismatch(built.model, asked.model)
         embedder.check(stored.space)  # it may be the same model under another name
     return embedder

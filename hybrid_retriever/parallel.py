@@ -55,7 +55,7 @@ def at_fork(**hooks: Callable[[], object]) -> None:
 
 
 def hold_during_forks(lock: Any) -> None:
-    """Make a fork wait for the thread that holds `lock`, so that a child inherits no half-done work."""
+    """Make a fork wait for `lock`, so that a child inherits neither it nor half-done work."""
     at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 

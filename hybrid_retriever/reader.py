@@ -84,7 +84,7 @@ class Reader:
             # the others' ranking, which holds the GIL.
             batch: list[Query] = []
             embeds = embeddings is None and needs_model(corpus, request)
-            if embeds and not getattr(embedder.encoder, "is_compiled", False):
+            if embeds and embedder.encoder.kind != "compiled":
                 batch = build_queries(corpus, request, embedder, texts, given)
 
             def search(number: int) -> list[Hit]:

@@ -14,7 +14,7 @@ from hybrid_retriever.backend import Backend, LocalBackend
 from hybrid_retriever.documents import AddResult, DocumentLike, Vector
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.language import parse_filter
-from hybrid_retriever.models.encoders import are_by_model
+from hybrid_retriever.models.encoders import are_from_model
 from hybrid_retriever.options import TIMEOUT, IndexOptions, RecipeOptions, index_folder, storable
 from hybrid_retriever.parallel import in_thread
 from hybrid_retriever.reader import Reader
@@ -134,7 +134,7 @@ class HybridRetriever(Reader):
         if not settings.recipe.model or "model" in settings.choice.undecided:
             return False
         embedder = self.backend.embedder_for(settings.recipe)
-        return are_by_model(embedder, settings.space, texts, vectors)
+        return are_from_model(embedder, settings.space, texts, vectors)
 
     def configure(self, **options: Unpack[RankingOptions]) -> None:
         """Store ranking settings, for every process. Nothing is indexed again."""

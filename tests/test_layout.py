@@ -10,8 +10,8 @@ PACKAGE = Path(hybrid_retriever.__file__).parent
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py")}
 # Each imports only from the lines above its own.
 LAYERS = """
-    origin cache
-    errors documents parallel merge_policy jit timing
+    origin cache parallel
+    errors documents merge_policy jit timing
     limits calls
     fusion metadata text
     filters sparse readers

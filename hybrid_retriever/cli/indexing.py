@@ -162,7 +162,7 @@ def open_for_sources(
     """Like `open_retriever`, but a mistyped source or model leaves no new index behind."""
     if not sources:
         return open_retriever(index, **recipe)
-    from hybrid_retriever.models.encoders import tried_model
+    from hybrid_retriever.models.encoders import preloaded_model
     from hybrid_retriever.readers.folders import INDEX_MARK, as_named
     from hybrid_retriever.settings import PROMPTS
 
@@ -172,7 +172,7 @@ def open_for_sources(
     options = with_none(recipe)
     if options.get("model") and not (index and any(index.glob("*"))):
         prompts = {name: options.get(name) for name in PROMPTS}
-        options["model"] = tried_model(options["model"], **prompts)
+        options["model"] = preloaded_model(options["model"], **prompts)
     return open_retriever(index, create=True, **options)
 
 

@@ -20,7 +20,7 @@ from hybrid_retriever.cluster.shard import Shard, ViewLost
 from hybrid_retriever.documents import AddResult, Document
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.filters.language import Filter
-from hybrid_retriever.models.encoders import describe
+from hybrid_retriever.models.encoders import recipe_fields
 from hybrid_retriever.options import matching_embedder, split_options, with_undecided_given
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.search import pipeline
@@ -183,7 +183,7 @@ class ShardedBackend(Backend):
             or isinstance(source, str | os.PathLike)
             or hasattr(source, "library_class")
         ):
-            return describe(source)["model"]
+            return recipe_fields(source)["model"]
         check_connected()
         try:
             return ray.put(source)

@@ -118,11 +118,10 @@ class Labelled:
                 raise InputError(f"got {len(given)} embeddings for {count} queries")
             self.vectors = [given[row] for row in self._rows]
             return
-        texts = self.queries.values()
-        try:
-            made = self.retriever.embed(texts, **{k: options[k] for k in options.keys() & READING})
-        except InputError:  # the texts are checked already, so the index is for keywords only
+        if not self.retriever.has_model:
             return
+        texts = self.queries.values()
+        made = self.retriever.embed(texts, **{k: options[k] for k in options.keys() & READING})
         # A blank query finds nothing in a search, so it must find nothing here.
         self.vectors = [v if text.strip() else None for text, v in zip(texts, made, strict=True)]
 

@@ -17,7 +17,7 @@ from hybrid_retriever.evaluation.labels import Caveats, Labelled, Qrels, Queries
 from hybrid_retriever.evaluation.metrics import TITLES, Comparison, Metric, choose_metric, compare
 from hybrid_retriever.evaluation.report import Report, Table, p_text
 from hybrid_retriever.evaluation.sampling import sample_documents
-from hybrid_retriever.models.encoders import SHORT_NAMES, ModelLike, describe
+from hybrid_retriever.models.encoders import SHORT_NAMES, ModelLike, recipe_fields
 from hybrid_retriever.reader import Reader, within
 from hybrid_retriever.retriever import HybridRetriever
 
@@ -185,7 +185,7 @@ def _options_by_name(retriever: Reader, models: Any) -> dict[str, dict[str, Any]
 
 
 def _name(model: ModelLike) -> str:
-    name = describe(model)["model"] or "none"
+    name = recipe_fields(model)["model"] or "none"
     return SHORT_NAME_OF.get(name, name)
 
 

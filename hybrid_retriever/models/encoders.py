@@ -89,14 +89,14 @@ class CustomEncoder(BaseEncoder):
         return self._normalised(encode(list(texts)), len(texts))
 
 
-def describe(model: ModelLike) -> dict[str, Any]:
+def recipe_fields(model: ModelLike) -> dict[str, Any]:
     """The fields of a `Recipe` that stand for `model`."""
     if isinstance(model, str | os.PathLike):
         return {"model": _full_name(model), "custom_model": False}
     if model is None:
         return {"model": None, "custom_model": False}
     if isinstance(model, BaseEncoder):
-        return describe(model.source) | model.overrides
+        return recipe_fields(model.source) | model.overrides
     if isinstance(model, Encoder) and not isinstance(model, type):
         return {"model": str(model.name), "custom_model": True}
     if hasattr(model, "encode_document") and hasattr(model, "truncate_dim"):
@@ -240,7 +240,7 @@ class Embedder:
         if space.probe:
             stored = space.signature or signature_of({"document": space.probe})
             if reason := difference(stored, found or self.encoder.signature):
-                raise other_model(self.recipe.model, self.encoder.name, reason)
+                raise model_mismatch(self.recipe.model, self.encoder.name, reason)
         elif self.encoder.unsuitable:
             raise ModelError(f"the model {self.encoder.name!r} {self.encoder.unsuitable}")
         self._accepted = space
@@ -251,14 +251,14 @@ class Embedder:
             raise ModelError(f"{name!r} gives {found} dimensions; the index has {stored}")
 
 
-def tried_model(name: str, **prompts: Any) -> ModelLike:
+def preloaded_model(name: str, **prompts: Any) -> ModelLike:
     """What to pass as `model`, once it has loaded or its server has answered."""
-    embedder = Embedder(Recipe(**describe(name), **prompts))
+    embedder = Embedder(Recipe(**recipe_fields(name), **prompts))
     embedder.space(None)
     return embedder.encoder
 
 
-def other_model(stored: str | None, given: str | None, reason: str = "") -> ModelError:
+def model_mismatch(stored: str | None, given: str | None, reason: str = "") -> ModelError:
     how = "has changed since" if stored == given else f"is not {given!r}"
     if reason:
         how += f" ({reason})"
@@ -266,7 +266,7 @@ def other_model(stored: str | None, given: str | None, reason: str = "") -> Mode
     return ModelError.needing_reindex(f"{cause}; open it with its own model", "model")
 
 
-def are_by_model(
+def are_from_model(
     embedder: Embedder, space: Space, texts: Sequence[str], vectors: Sequence[Vector]
 ) -> bool:
     """Whether vectors that were made elsewhere are from an index's model, judged by a sample."""

@@ -11,6 +11,7 @@ from pathlib import Path, PurePath
 from urllib.parse import quote
 
 from hybrid_retriever.errors import StorageError
+from hybrid_retriever.parallel import at_fork
 
 CLOCK_TICK = 2  # seconds; on some file systems, changes this close together get the same time
 NO_ROOM = ("SQLITE_IOERR_SHM", "SQLITE_CANTOPEN", "SQLITE_FULL")
@@ -170,5 +171,4 @@ def _resume() -> None:
     _forking.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)
+at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)

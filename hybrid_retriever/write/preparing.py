@@ -99,10 +99,7 @@ class Preparer:
                 f"these vectors have {found.dimension} dimensions; the index has {stored.dimension}"
             )
         if stored.probe and self.has_seen_model:
-            if found.probe and self._embedder.is_hosted:  # no request while writers are kept out
-                self._embedder.check_probe(stored, found.probe)
-            else:
-                self._embedder.check(stored)
+            self._embedder.check(stored, found.signature)  # no request while writers are kept out
         if stored.probe or found == stored or not found.dimension:
             return settings
         return dataclasses.replace(settings, space=found)

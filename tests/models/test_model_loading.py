@@ -29,7 +29,7 @@ from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.models import loading, local
 from hybrid_retriever.models.base import distance
 from hybrid_retriever.models.compiler import pipeline as compiler
-from hybrid_retriever.models.encoders import Embedder, describe
+from hybrid_retriever.models.encoders import Embedder, recipe_fields
 from hybrid_retriever.models.transformer import TransformerEncoder
 from hybrid_retriever.settings import DEFAULT_MODEL, Recipe, Space
 
@@ -187,7 +187,7 @@ def test_a_prompt_that_cannot_be_used_is_refused(options):
     ],
 )
 def test_each_side_gets_its_own_prompt(tiny, prompts, default, expected):
-    settings = describe(loaded(tiny, prompts=prompts, default_prompt_name=default))
+    settings = recipe_fields(loaded(tiny, prompts=prompts, default_prompt_name=default))
     assert (settings["query_prompt"], settings["document_prompt"]) == expected
 
 
@@ -362,10 +362,10 @@ def test_passages_fit_an_encoder_that_cannot_count_tokens(minilm):
 def test_short_names_are_stored_in_full_and_never_taken_for_a_model_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("english").mkdir()  # of documents, say
-    assert describe("english")["model"] == DEFAULT_MODEL
-    assert describe("fast")["model"] == "ibm-granite/granite-embedding-30m-english"
+    assert recipe_fields("english")["model"] == DEFAULT_MODEL
+    assert recipe_fields("fast")["model"] == "ibm-granite/granite-embedding-30m-english"
     Path("english/modules.json").touch()
     with pytest.raises(InputError, match=r"or '\./english'"):
         HybridRetriever(model="english")
     for folder in ("./english", Path("english")):
-        assert describe(folder)["model"] == str(tmp_path / "english")
+        assert recipe_fields(folder)["model"] == str(tmp_path / "english")
