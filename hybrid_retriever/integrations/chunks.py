@@ -11,14 +11,14 @@ import numpy as np
 from hybrid_retriever import limits
 from hybrid_retriever.documents import Document, Hit, Vector
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.metadata.keys import CHUNK, notes_of
+from hybrid_retriever.metadata.keys import CHUNK, notes_of, unpack
 from hybrid_retriever.options import IndexOptions
 from hybrid_retriever.reader import Reader
 from hybrid_retriever.retriever import HybridRetriever
 
-ATTEMPTS = 3  # at a search whose winners are rewritten before they can be read
+ATTEMPTS = 3  # at a search whose hits change before they can be read whole
 
-Trail = list[str | int]  # the keys and positions that lead to a value in metadata
+KeyPath = list[str | int]  # the keys and positions that lead to a value in metadata
 
 
 def writable(retriever: Reader) -> HybridRetriever:
@@ -48,10 +48,10 @@ def to_chunk(
         raise InputError(
             f"the metadata key {CHUNK!r} is reserved; rename it in {id or 'the chunk'}"
         )
-    tuples: list[Trail] = []
+    tuples: list[KeyPath] = []
     stored = _storable({**metadata, CHUNK: notes}, [], tuples)
     notes = stored.pop(CHUNK)
-    values = dict(fields(stored))
+    values = dict(dotted_fields(stored))
     shape = {
         "tuples": tuples,
         "lists": [key for key, value in values.items() if isinstance(value, list)],
@@ -61,12 +61,12 @@ def to_chunk(
     return Document(text, id, title, stored)
 
 
-def fields(metadata: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted_fields(metadata: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each value that a filter can name, with its dotted key."""
     for key, value in metadata.items():
         yield f"{prefix}{key}", value
         if isinstance(value, dict):
-            yield from fields(value, f"{prefix}{key}.")
+            yield from dotted_fields(value, f"{prefix}{key}.")
 
 
 def with_vectors(
@@ -91,8 +91,8 @@ def find(retriever: Reader, query: str, k: int, **options: Any) -> list[Hit]:
     """`search`, but a chunk comes once and whole. Other documents come as passages."""
     k = limits.whole_number("k", k, least=0)
     for _ in range(ATTEMPTS):
-        best = _best(retriever, query, k, options)
-        found = [hit for hit in best if _make_whole(retriever, hit)]
+        best = _distinct_hits(retriever, query, k, options)
+        found = [hit for hit in best if _expand_to_chunk(retriever, hit)]
         if len(found) == len(best):
             break
     return found
@@ -103,20 +103,24 @@ def passage_id(hit: Hit) -> str:
     return f"{hit.id}#{hit.start}" if hit.start else hit.id
 
 
-def origin(hit: Hit, page_key: str) -> dict[str, Any]:
-    """What a passage knows of its place in its document."""
-    known = {
-        "title": hit.title,
-        "headings": " > ".join(hit.headings),
-        page_key: hit.page,
-        "lines": hit.lines and list(hit.lines),
-        "link": hit.link,
-        "table_header": hit.table_header,
-    }
-    return {key: value for key, value in known.items() if value}
+def metadata_of(hit: Hit, page_key: str, **more: Any) -> dict[str, Any]:
+    """The user's metadata and any corrections. A passage also gets its location, and `more`."""
+    metadata, notes = unpack(hit.metadata)
+    added: dict[str, Any] = {"corrections": hit.corrections}
+    if notes is None:
+        added |= {
+            "title": hit.title,
+            "headings": " > ".join(hit.headings),
+            page_key: hit.page,
+            "lines": hit.lines and list(hit.lines),
+            "link": hit.link,
+            "table_header": hit.table_header,
+        }
+        metadata = more | metadata
+    return {key: value for key, value in added.items() if value} | metadata
 
 
-def _best(retriever: Reader, query: str, k: int, options: Mapping[str, Any]) -> list[Hit]:
+def _distinct_hits(retriever: Reader, query: str, k: int, options: Mapping[str, Any]) -> list[Hit]:
     """Chunks rank best as documents, but a long file must be free to give several passages."""
     search = retriever.search
     # A keyword hit shows what the index is likely to hold, without embedding the query twice.
@@ -141,7 +145,7 @@ def _are_chunks(hits: Sequence[Hit]) -> bool:
     return all(notes_of(hit.metadata) for hit in hits)
 
 
-def _make_whole(retriever: Reader, hit: Hit) -> bool:
+def _expand_to_chunk(retriever: Reader, hit: Hit) -> bool:
     """False if the chunk changed since the search, so that it may now be outside the filter."""
     notes = notes_of(hit.metadata)
     if notes is None or (hit.start, hit.end) == (0, notes["length"]):
@@ -158,16 +162,16 @@ def _is_filled(value: Any) -> bool:
     return isinstance(value, dict | list) and value != []
 
 
-def _storable(value: Any, trail: Trail, tuples: list[Trail]) -> Any:
+def _storable(value: Any, path: KeyPath, tuples: list[KeyPath]) -> Any:
     """A copy with text for loaders' paths, and lists for splitters' tuples, noted inner first."""
-    if len(trail) > limits.NESTING:
+    if len(path) > limits.NESTING:
         raise InputError(f"metadata is nested more than {limits.NESTING} deep")
     if isinstance(value, dict):
-        return {key: _storable(item, [*trail, key], tuples) for key, item in value.items()}
+        return {key: _storable(item, [*path, key], tuples) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [_storable(item, [*trail, at], tuples) for at, item in enumerate(value)]
+        items = [_storable(item, [*path, at], tuples) for at, item in enumerate(value)]
         if isinstance(value, tuple):
-            tuples.append(trail)
+            tuples.append(path)
         return items
     if isinstance(value, PurePath):
         return str(value)

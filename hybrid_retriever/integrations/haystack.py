@@ -1,10 +1,8 @@
 """Haystack components: a retriever, and a writer for indexing pipelines."""
 
-import dataclasses
 import os
 import threading
 import warnings
-from datetime import datetime
 from typing import Any
 
 from hybrid_retriever.backend import LocalBackend
@@ -12,24 +10,10 @@ from hybrid_retriever.documents import Document as Stored
 from hybrid_retriever.documents import Hit
 from hybrid_retriever.errors import InputError, needs_extra
 from hybrid_retriever.filters.language import parse_filter
-from hybrid_retriever.filters.values import as_date
 from hybrid_retriever.integrations import chunks
-from hybrid_retriever.integrations.conditions import (
-    NOTHING,
-    ORDERS,
-    Condition,
-    all_of,
-    any_of,
-    either,
-    exists,
-    is_none,
-    negated,
-    single,
-    truths,
-)
-from hybrid_retriever.metadata.keys import CHUNK, unpack
+from hybrid_retriever.integrations.filter_translation import as_datetime, combined, from_haystack
 from hybrid_retriever.parallel import in_thread
-from hybrid_retriever.reader import Reader, checked, within
+from hybrid_retriever.reader import Reader, checked
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.settings import RankingOptions
 
@@ -43,7 +27,6 @@ with needs_extra("haystack"):
     from haystack.document_stores.types import DuplicatePolicy, FilterPolicy, apply_filter_policy
     from haystack.errors import FilterError
 
-DOCUMENT_FIELDS = {field.name for field in dataclasses.fields(Document)}
 _checking_ids = threading.Lock()  # keeps a check for duplicates and its write together
 
 
@@ -67,12 +50,12 @@ class HaystackRetriever:
         filter_policy: FilterPolicy | str | None = None,
         search_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        self.retriever = _opened(retriever)
+        self.retriever = _open(retriever)
         self.filters = filters
         self.top_k = top_k
         self.filter_policy = filter_policy and FilterPolicy.from_str(str(filter_policy))
         self.search_kwargs = dict(search_kwargs or {})
-        _parsed(filters)  # refuses a bad one now, and not at the first query
+        _translated(filters)  # refuses a bad one now, and not at the first query
 
     @component.output_types(documents=list[Document])
     def run(
@@ -80,11 +63,11 @@ class HaystackRetriever:
     ) -> dict[str, list[Document]]:
         given = [self.filters, filters]
         if isinstance(self.filter_policy, FilterPolicy):
-            _parsed(filters)  # the policy takes a malformed filter for none
+            _translated(filters)  # the policy takes a malformed filter for none
             given = [apply_filter_policy(self.filter_policy, self.filters, filters)]
-        options = dict(self.search_kwargs)
-        scope = within(self.retriever, options.pop("filter", None), *map(_parsed, given))
-        hits = chunks.find(scope, query, self.top_k if top_k is None else top_k, **options)
+        filter = combined(self.search_kwargs.get("filter"), *map(_translated, given))
+        options = self.search_kwargs | {"filter": filter}
+        hits = chunks.find(self.retriever, query, self.top_k if top_k is None else top_k, **options)
         return {"documents": list(map(_document, hits))}
 
     @component.output_types(documents=list[Document])
@@ -94,7 +77,7 @@ class HaystackRetriever:
         return await in_thread(self.run, query, filters, top_k)
 
     def to_dict(self) -> dict[str, Any]:
-        path, ranking = _location(self.retriever)
+        path, ranking = _path_and_ranking(self.retriever)
         return default_to_dict(
             self,
             retriever=path,
@@ -114,7 +97,7 @@ class HaystackWriter:
         retriever: Reader | str | os.PathLike[str],
         policy: DuplicatePolicy | str = DuplicatePolicy.NONE,
     ) -> None:
-        self.retriever = chunks.writable(_opened(retriever))
+        self.retriever = chunks.writable(_open(retriever))
         self.policy = DuplicatePolicy(policy)
 
     @component.output_types(documents_written=int)
@@ -147,17 +130,17 @@ class HaystackWriter:
         return await in_thread(self.run, documents, policy)
 
     def to_dict(self) -> dict[str, Any]:
-        path, _ = _location(self.retriever)
+        path, _ = _path_and_ranking(self.retriever)
         return default_to_dict(self, retriever=path, policy=self.policy.value)
 
 
-def _opened(retriever: Reader | str | os.PathLike[str]) -> Reader:
+def _open(retriever: Reader | str | os.PathLike[str]) -> Reader:
     if isinstance(retriever, str | os.PathLike):
         return HybridRetriever(retriever, create=False)
     return checked(retriever)
 
 
-def _location(retriever: Reader) -> tuple[str, dict[str, Any]]:
+def _path_and_ranking(retriever: Reader) -> tuple[str, dict[str, Any]]:
     """The index's path, and the ranking options that this object was opened with."""
     cure = "a pipeline can be saved only with a HybridRetriever that opens by its path alone"
     if not (isinstance(retriever, HybridRetriever) and isinstance(retriever.backend, LocalBackend)):
@@ -177,89 +160,27 @@ def _to_chunk(document: Document) -> Stored:
         raise InputError(
             f"document {document.id!r} must have content and no blob; convert it first"
         )
-    moments = {key: m for key, value in chunks.fields(document.meta) if (m := _moment(value))}
+    moments = {
+        key: m for key, value in chunks.dotted_fields(document.meta) if (m := as_datetime(value))
+    }
     notes: dict[str, Any] = {}
-    if moments:  # for `_dated`
+    if moments:  # for filters on dates
         notes["clock"] = {key: moment.replace(tzinfo=None) for key, moment in moments.items()}
         notes["naive"] = [key for key, moment in moments.items() if not moment.tzinfo]
     return chunks.to_chunk(document.id, document.content, document.meta, **notes)
 
 
 def _document(hit: Hit) -> Document:
-    meta, notes = unpack(hit.metadata)
-    if notes is None:  # under the names that Haystack's splitter gives them
-        place = {"source_id": hit.id, "split_idx_start": hit.start}
-        meta = {**chunks.origin(hit, "page_number"), **place, **meta}
+    # These have the names that Haystack's splitter gives them.
+    meta = chunks.metadata_of(hit, "page_number", source_id=hit.id, split_idx_start=hit.start)
     return Document(id=chunks.passage_id(hit), content=hit.text, meta=meta, score=hit.score)
 
 
-def _parsed(filters: Any) -> Condition | None:
+def _translated(filters: Any) -> Any:
     if filters is None or filters == {}:
         return None
-    translated = _translate(filters)
     try:
-        parse_filter(translated)
+        parse_filter(translated := from_haystack(filters))
     except InputError as error:
         raise UntranslatableFilter(str(error)) from None
     return translated
-
-
-def _translate(filter: Any) -> Condition:
-    match filter:
-        case {"field": str(field), "operator": str(operator), "value": value}:
-            return _comparison(_key(field), operator, value)
-        case {"operator": "AND" | "OR" | "NOT" as operator, "conditions": [*conditions]}:
-            if "field" not in filter:
-                group = (any_of if operator == "OR" else all_of)(map(_translate, conditions))
-                return negated(group) if operator == "NOT" else group
-    raise UntranslatableFilter(
-        f"{filter!r:.100} is no Haystack filter; it needs field, operator and value, or else "
-        "an operator (AND, OR, NOT) and conditions"
-    )
-
-
-def _key(field: str) -> str:
-    if field.startswith("meta."):
-        return field.removeprefix("meta.")
-    if "." in field or field in DOCUMENT_FIELDS:
-        raise UntranslatableFilter(f"only fields of meta can be filtered on, and not {field!r}")
-    return field
-
-
-def _comparison(key: str, operator: str, value: Any) -> Condition:
-    """As Haystack does: a missing key is None, True is not 1, and only dates' strings order."""
-    if operator in ("==", "!="):
-        return _among(key, [value]) if operator == "==" else negated(_among(key, [value]))
-    if operator in ("in", "not in") and isinstance(value, list):
-        return _among(key, value) if operator == "in" else negated(_among(key, value))
-    if operator in ORDERS:
-        if moment := _moment(value):
-            return _dated(key, ORDERS[operator], moment)
-        if isinstance(value, bool):
-            return single(key, {key: {"$in": truths(operator, value)}})
-        if not isinstance(value, str):
-            return NOTHING if value is None else single(key, {key: {ORDERS[operator]: value}})
-    raise UntranslatableFilter(
-        f"the filter `{key} {operator} {value!r:.60}` cannot be translated; use == or !=, in or "
-        "not in with a list, or <, <=, >, >= with a number or an ISO 8601 date"
-    )
-
-
-def _among(key: str, values: list[Any]) -> Condition:
-    tests = [single(key, {key: {"$in": [value for value in values if not _moment(value)]}})]
-    tests += [_dated(key, "$eq", moment) for value in values if (moment := _moment(value))]
-    return any_of([*tests, is_none(key)] if any(value is None for value in values) else tests)
-
-
-def _dated(key: str, operator: str, moment: datetime) -> Condition:
-    """If either side has no time zone, Haystack compares what the two clocks read."""
-    clock = f"{CHUNK}.clock.{key}"
-    by_clock = {f"{CHUNK}.naive": key} if moment.tzinfo else exists(clock)
-    by_instant = single(key, {key: {operator: moment}})
-    return either(by_clock, {clock: {operator: moment.replace(tzinfo=None)}}, by_instant)
-
-
-def _moment(value: Any) -> datetime | None:
-    if isinstance(value, str) and as_date(value):
-        return datetime.fromisoformat(value)
-    return value if isinstance(value, datetime) else None

@@ -1,8 +1,6 @@
 """A LangChain retriever and vector store."""
 
-import copy
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeAlias
@@ -11,17 +9,10 @@ from hybrid_retriever import limits
 from hybrid_retriever.documents import Hit, Vector
 from hybrid_retriever.errors import InputError, needs_extra
 from hybrid_retriever.integrations import chunks
-from hybrid_retriever.integrations.langchain_faiss import (
-    DISTANCE,
-    STRATEGIES,
-    translate_filter,
-    translate_options,
-)
-from hybrid_retriever.integrations.langchain_models import LangChainEncoder as LangChainEncoder
-from hybrid_retriever.integrations.langchain_models import name_of
+from hybrid_retriever.integrations.filter_translation import combined, from_langchain
 from hybrid_retriever.metadata.keys import unpack
 from hybrid_retriever.parallel import in_thread
-from hybrid_retriever.reader import Reader, checked, within
+from hybrid_retriever.reader import Reader, checked
 from hybrid_retriever.store.records import to_record
 
 with needs_extra("langchain"):
@@ -31,20 +22,49 @@ with needs_extra("langchain"):
     from langchain_core.vectorstores import VectorStore, VectorStoreRetriever
     from pydantic import ConfigDict, Field
 
+# Where LangChain's `Embeddings` classes keep what chooses their model, and the vectors' size.
+MODEL_FIELDS = (
+    *("model", "model_name", "model_id", "model_path", "repo_id", "deployment", "endpoint_name"),
+    *("size", "dimensions", "output_dimensionality"),
+)
+# Values of the FAISS store's `DistanceStrategy`. All but the inner product are squared distances.
+DISTANCE, INNER_PRODUCT = "EUCLIDEAN_DISTANCE", "MAX_INNER_PRODUCT"
+STRATEGIES = (DISTANCE, INNER_PRODUCT, "COSINE", "DOT_PRODUCT")
+
+
+class LangChainEncoder:
+    """LangChain `Embeddings` as a retriever's `model`. The index remembers `name`."""
+
+    def __init__(self, embeddings: Embeddings, name: str | None = None) -> None:
+        self.embeddings = embeddings
+        self.name = name or _name_of(embeddings)
+        if not self.name:
+            raise InputError(
+                f"{type(embeddings).__name__} does not say which model it runs, and an index must "
+                'remember that; pass LangChainEncoder(embeddings, name="...") in its place'
+            )
+
+    def encode_documents(self, texts: Sequence[str]) -> list[list[float]]:
+        return self.embeddings.embed_documents(list(texts))
+
+    def encode_queries(self, texts: Sequence[str]) -> list[list[float]]:
+        return [self.embeddings.embed_query(text) for text in texts]
+
+
 EmbeddingsLike: TypeAlias = Embeddings | LangChainEncoder | None
 Ids: TypeAlias = Sequence[str | None] | None
 Metadatas: TypeAlias = Iterable[dict[str, Any]] | None
 TextsWithVectors: TypeAlias = Iterable[tuple[str, Vector]]
 
 
-class _Writable(ABC):
-    """The ways in, which the retriever and the vector store share."""
+class _Writable:
+    """The writing methods that the retriever and the vector store share."""
 
     retriever: Reader
 
     @classmethod
-    @abstractmethod
-    def _create(cls, embedding: EmbeddingsLike, options: dict[str, Any]) -> Self: ...
+    def _create(cls, embedding: EmbeddingsLike, options: dict[str, Any]) -> Self:
+        return cls(**_with_retriever(embedding, options))
 
     @classmethod
     def from_documents(
@@ -132,10 +152,17 @@ class _Writable(ABC):
         return [to_record(chunk)[0].id if chunk.id == "" else str(chunk.id) for chunk in stored]
 
 
-class LangChainRetriever(_Writable, BaseRetriever):
-    """`invoke` also takes `k`, `filter` and any option of `search`. Filters add up."""
-
+class _StrictRetriever(BaseRetriever):
     model_config = ConfigDict(extra="forbid")  # a misspelt filter must not go unnoticed
+
+    async def _aget_relevant_documents(
+        self, query: str, *, run_manager: Any, **options: Any
+    ) -> list[Document]:
+        return await in_thread(self._get_relevant_documents, query, run_manager=None, **options)
+
+
+class LangChainRetriever(_Writable, _StrictRetriever):
+    """`invoke` also takes `k`, `filter` and any option of `search`. Filters add up."""
 
     retriever: Reader
     k: int = 4
@@ -144,24 +171,15 @@ class LangChainRetriever(_Writable, BaseRetriever):
 
     def model_post_init(self, context: Any, /) -> None:
         super().model_post_init(context)
-        translate_filter(self.filter)
-
-    @classmethod
-    def _create(cls, embedding: EmbeddingsLike, options: dict[str, Any]) -> Self:
-        return cls(**_with_retriever(embedding, options))
+        from_langchain(self.filter)
 
     def _get_relevant_documents(
         self, query: str, *, run_manager: Any, verbose: bool = False, **options: Any
     ) -> list[Document]:
-        fixed = map(translate_filter, (self.filter, self.search_kwargs.get("filter")))
-        options = translate_options({"k": self.k, **self.search_kwargs, **options})
-        hits = chunks.find(within(self.retriever, *fixed), query, **options)
+        filter = combined(self.filter, self.search_kwargs.get("filter"), options.get("filter"))
+        options = _search_options({"k": self.k, **self.search_kwargs, **options, "filter": filter})
+        hits = chunks.find(self.retriever, query, **options)
         return list(map(_document, hits))
-
-    async def _aget_relevant_documents(
-        self, query: str, *, run_manager: Any, **options: Any
-    ) -> list[Document]:
-        return await in_thread(self._get_relevant_documents, query, run_manager=None, **options)
 
 
 class LangChainVectorStore(_Writable, VectorStore):
@@ -201,7 +219,7 @@ class LangChainVectorStore(_Writable, VectorStore):
     def delete(self, ids: list[str] | None = None, **options: Any) -> bool:
         """By `ids`, or by `filter=`. With neither, nothing is deleted: it is an error."""
         if "filter" in options:
-            options["filter"] = translate_filter(options["filter"])
+            options["filter"] = from_langchain(options["filter"])
         chunks.writable(self.retriever).delete(ids, **options)
         return True
 
@@ -220,7 +238,7 @@ class LangChainVectorStore(_Writable, VectorStore):
         self, query: str, k: int = 4, **options: Any
     ) -> list[tuple[Document, float]]:
         """With fused scores: higher is better, and they order the results but measure nothing."""
-        hits = chunks.find(self.retriever, query, k, **translate_options(options, self._strategy))
+        hits = chunks.find(self.retriever, query, k, **_search_options(options, self._strategy))
         return [(_document(hit), hit.score) for hit in hits]
 
     def similarity_search_by_vector(
@@ -259,28 +277,39 @@ class LangChainVectorStore(_Writable, VectorStore):
         return await in_thread(self._similarity_search_with_relevance_scores, query, k, **options)
 
 
-class _StoreRetriever(VectorStoreRetriever):
+class _StoreRetriever(_StrictRetriever, VectorStoreRetriever):
     """LangChain's own lets the filter of a call replace the one in `search_kwargs`."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    vectorstore: LangChainVectorStore
 
     def _get_relevant_documents(
         self, query: str, *, run_manager: Any, **options: Any
     ) -> list[Document]:
-        store = copy.copy(self.vectorstore)
-        fixed = translate_filter(self.search_kwargs.get("filter"))
-        store.retriever = within(store.retriever, fixed)
-        inside = self.model_copy(update={"vectorstore": store})
-        return VectorStoreRetriever._get_relevant_documents(
-            inside, query, run_manager=run_manager, **options
-        )
+        options["filter"] = combined(self.search_kwargs.get("filter"), options.get("filter"))
+        return super()._get_relevant_documents(query, run_manager=run_manager, **options)
 
-    async def _aget_relevant_documents(
-        self, query: str, *, run_manager: Any, **options: Any
-    ) -> list[Document]:
-        return await in_thread(self._get_relevant_documents, query, run_manager=None, **options)
+
+def _search_options(options: Mapping[str, Any], strategy: str = DISTANCE) -> dict[str, Any]:
+    """From the FAISS store's keywords. Its `fetch_k` is for filtering after the search."""
+    rest = {name: value for name, value in options.items() if name != "fetch_k"}
+    rest["filter"] = from_langchain(rest.get("filter"))
+    if (threshold := rest.pop("score_threshold", None)) is None:
+        return rest
+    if "min_similarity" in rest:
+        raise InputError("give score_threshold or min_similarity, not both")
+    if strategy == INNER_PRODUCT:
+        return rest | {"min_similarity": limits.number("score_threshold", threshold, -1, 1)}
+    distance = limits.number(
+        "score_threshold, a squared distance of unit vectors,", threshold, 0, 4
+    )
+    return rest | {"min_similarity": 1 - distance / 2}
+
+
+def _name_of(embeddings: Any) -> str:
+    """The class and its model's fields; empty if it has none."""
+    if inner := getattr(embeddings, "underlying_embeddings", None):  # a cache
+        return _name_of(inner)
+    values = {name: getattr(embeddings, name, None) for name in MODEL_FIELDS}
+    known = [f"{name}={value}" for name, value in values.items() if isinstance(value, str | int)]
+    return f"{type(embeddings).__name__}({', '.join(known)})" if known else ""
 
 
 def _with_retriever(embedding: Any, options: dict[str, Any]) -> dict[str, Any]:
@@ -289,8 +318,8 @@ def _with_retriever(embedding: Any, options: dict[str, Any]) -> dict[str, Any]:
             raise InputError("give one of embedding, model and retriever: each brings a model")
         options = {**options, "model": embedding}
     if isinstance(model := options.get("model"), Embeddings):
-        lasts = options.get("path") is not None  # an index in memory never meets another model
-        name = name_of(model) or (None if lasts else type(model).__name__)
+        is_stored = options.get("path") is not None  # an index in memory never meets another model
+        name = _name_of(model) or (None if is_stored else type(model).__name__)
         options = {**options, "model": LangChainEncoder(model, name)}
     return chunks.with_retriever(options)
 
@@ -311,7 +340,5 @@ def _one_each(name: str, values: Iterable[Any] | None, count: int) -> list[Any]:
 
 
 def _document(hit: Hit) -> Document:
-    metadata, notes = unpack(hit.metadata)
-    if notes is None:
-        metadata = {**chunks.origin(hit, "page"), "start_index": hit.start, **metadata}
+    metadata = chunks.metadata_of(hit, "page", start_index=hit.start)
     return Document(hit.text, id=hit.id, metadata=metadata)

@@ -1,31 +1,16 @@
 """A LlamaIndex retriever."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import date
 from typing import Any, Self
 
 from hybrid_retriever import limits
 from hybrid_retriever.documents import Document, Hit
 from hybrid_retriever.errors import InputError, needs_extra
 from hybrid_retriever.integrations import chunks
-from hybrid_retriever.integrations.conditions import (
-    NOTHING,
-    ORDERS,
-    Condition,
-    all_of,
-    any_of,
-    either,
-    equals,
-    exists,
-    holds,
-    negated,
-    ordered,
-    single,
-)
-from hybrid_retriever.metadata.keys import CHUNK, unpack
+from hybrid_retriever.integrations import filter_translation as translation
+from hybrid_retriever.metadata.keys import notes_of
 from hybrid_retriever.parallel import in_thread
-from hybrid_retriever.reader import Reader, checked, within
+from hybrid_retriever.reader import Reader, checked
 from hybrid_retriever.store.records import check_id
 
 with needs_extra("llama-index"):
@@ -43,8 +28,6 @@ with needs_extra("llama-index"):
     from llama_index.core.storage.docstore.utils import json_to_doc
     from llama_index.core.vector_stores import MetadataFilter, MetadataFilters
 
-SOURCE = f"{CHUNK}.source"
-SOURCE_KEYS = ("ref_doc_id", "doc_id", "document_id")  # LlamaIndex's stores add these to a node
 LIST_OPERATORS = ("contains", "any", "all")
 
 
@@ -64,7 +47,7 @@ class LlamaIndexRetriever(BaseRetriever):
         self.similarity_top_k = similarity_top_k
         self.filters = filters
         self.search_kwargs = dict(search_kwargs or {})
-        _translate(filters)  # refuses a bad one now, and not at the first query
+        _translated(filters)  # refuses a bad one now, and not at the first query
 
     @classmethod
     def from_nodes(cls, nodes: Iterable[BaseNode], **options: Any) -> Self:
@@ -87,9 +70,9 @@ class LlamaIndexRetriever(BaseRetriever):
 
     def delete_ref_doc(self, ref_doc_id: str) -> int:
         """Remove the nodes that were cut from one document. Returns how many there were."""
-        index, filter = chunks.writable(self.retriever), {SOURCE: check_id(ref_doc_id)}
-        is_before_any_node = index.unknown_keys(filter)
-        return 0 if is_before_any_node else index.delete(filter=filter)
+        index, filter = chunks.writable(self.retriever), {translation.SOURCE: check_id(ref_doc_id)}
+        has_no_nodes = index.unknown_keys(filter)
+        return 0 if has_no_nodes else index.delete(filter=filter)
 
     async def adelete_ref_doc(self, ref_doc_id: str) -> int:
         return await in_thread(self.delete_ref_doc, ref_doc_id)
@@ -102,8 +85,8 @@ class LlamaIndexRetriever(BaseRetriever):
                 limits.texts("phrasings", options.get("phrasings", ())) + rewrites
             )
         self._refuse_substrings(query, options)
-        scope = within(self.retriever, options.pop("filter", None), _translate(self.filters))
-        hits = chunks.find(scope, query, self.similarity_top_k, **options)
+        options["filter"] = translation.combined(options.get("filter"), _translated(self.filters))
+        hits = chunks.find(self.retriever, query, self.similarity_top_k, **options)
         return [NodeWithScore(node=_node(hit), score=hit.score) for hit in hits]
 
     async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
@@ -112,9 +95,8 @@ class LlamaIndexRetriever(BaseRetriever):
     def _refuse_substrings(self, query: str, options: Mapping[str, Any]) -> None:
         """On a string, LlamaIndex's list operators look for a substring. Only the data tells."""
         for key in set(_list_keys(self.filters)):
-            strings = all_of([exists(CHUNK), single(key, {key: {"$gte": ""}})])
             probe = {name: options[name] for name in options.keys() & {"mode", "phrasings"}}
-            if self.retriever.search(query, 1, filter=strings, **probe):
+            if self.retriever.search(query, 1, filter=translation.holds_string(key), **probe):
                 raise InputError(
                     f"some nodes hold a string in {key!r}, and a substring test cannot be "
                     "translated; store lists there, or filter with == or in"
@@ -142,12 +124,12 @@ def _to_chunk(node: BaseNode) -> Document:
 
 
 def _node(hit: Hit) -> BaseNode:
-    metadata, notes = unpack(hit.metadata)
+    notes, metadata = notes_of(hit.metadata), chunks.metadata_of(hit, "page_label")
     if notes is None:
         return TextNode(
             id_=chunks.passage_id(hit),
             text=hit.text,
-            metadata={**chunks.origin(hit, "page_label"), **metadata},
+            metadata=metadata,
             relationships={NodeRelationship.SOURCE: RelatedNodeInfo(node_id=hit.id)},
             start_char_idx=hit.start,
             end_char_idx=hit.end,
@@ -159,52 +141,10 @@ def _node(hit: Hit) -> BaseNode:
     return json_to_doc({TYPE_KEY: notes["type"], DATA_KEY: data})
 
 
-def _translate(filters: MetadataFilters | MetadataFilter | None) -> Condition | None:
-    if filters is None:
-        return None
-    if isinstance(filters, MetadataFilter):
-        key = filters.key
-        if key in SOURCE_KEYS:
-            return either(exists(key), _test(key, filters), _test(SOURCE, filters))
-        return _test(key, filters)
-    if not isinstance(filters, MetadataFilters):
+def _translated(filters: MetadataFilters | None) -> Any:
+    if filters is not None and not isinstance(filters, MetadataFilters | MetadataFilter):
         raise InputError(f"filters must be MetadataFilters, not {type(filters).__name__}")
-    members = [translated for each in filters.filters if (translated := _translate(each))]
-    if filters.condition == "not":
-        return negated(any_of(members))
-    return any_of(members) if filters.condition == "or" and members else all_of(members)
-
-
-def _test(key: str, filter: MetadataFilter) -> Condition:
-    """As LlamaIndex's own evaluator: a missing or None value passes only !=, nin and is_empty."""
-    operator, value = filter.operator.value, filter.value
-    is_list = isinstance(value, list)
-    if operator == "is_empty":
-        return negated(_filled(key))
-    if operator in ("==", "!=") and not is_list:
-        equal = NOTHING if value is None else equals(key, [value])
-        return equal if operator == "==" else negated(equal)
-    if operator in ORDERS and not is_list and value is not None:
-        return ordered(key, operator, value)
-    if operator == "contains" and not is_list and value is not None:
-        return holds(key, [value])
-    if isinstance(value, list):
-        if operator in ("in", "nin"):
-            return equals(key, value) if operator == "in" else negated(equals(key, value))
-        if operator == "any":
-            return holds(key, value)
-        if operator == "all":
-            there = all_of([exists(key), negated(equals(key, [None]))])
-            return all_of([there, *(holds(key, [each]) for each in value)])
-    raise InputError(
-        f"the filter `{filter.key} {operator} {value!r:.60}` cannot be translated; use ==, !=, <, "
-        "<=, >, >= or contains with one value, in, nin, any or all with a list, or is_empty"
-    )
-
-
-def _filled(key: str) -> Condition:
-    tests = [{"$gt": ""}, {"$gte": -math.inf}, {"$gte": date.min}, {"$in": [False, True]}]
-    return any_of([{f"{CHUNK}.filled": key}, *({key: test} for test in tests)])
+    return filters and translation.from_llama_index(filters)
 
 
 def _list_keys(filters: MetadataFilters | MetadataFilter | None) -> Iterator[str]:
@@ -212,4 +152,6 @@ def _list_keys(filters: MetadataFilters | MetadataFilter | None) -> Iterator[str
         for each in filters.filters:
             yield from _list_keys(each)
     elif filters is not None and filters.operator.value in LIST_OPERATORS:
-        yield from (filters.key, SOURCE) if filters.key in SOURCE_KEYS else (filters.key,)
+        yield filters.key
+        if filters.key in translation.SOURCE_KEYS:
+            yield translation.SOURCE

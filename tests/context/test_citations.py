@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 from hybrid_retriever import Document, HybridRetriever
-from hybrid_retriever.integrations.chunks import origin
+from hybrid_retriever.integrations.chunks import metadata_of
 from hybrid_retriever.origin import Origin
 from hybrid_retriever.plain import plain
 from hybrid_retriever.sync import sync
@@ -37,7 +37,7 @@ def test_code_opens_at_its_lines(tmp_path):
     assert pickle.loads(pickle.dumps(hit)) == hit
     place = {"lines": {"first": 4, "last": 5}, "link": hit.link}
     assert json.loads(json.dumps(plain(hit))).items() >= place.items()
-    assert origin(hit, "page").items() >= {"lines": [4, 5], "link": hit.link}.items()
+    assert metadata_of(hit, "page").items() >= {"lines": [4, 5], "link": hit.link}.items()
 
 
 @pytest.mark.parametrize("options", [{}, {"neighbours": 1}, {"parent": True}, {"max_tokens": 40}])
