@@ -26,7 +26,7 @@ from pydantic_core import from_json
 from benchmarks.collection import Collection
 from benchmarks.processes import serving
 from hybrid_retriever import HybridRetriever
-from hybrid_retriever.service.background_sync import kept_in_sync
+from hybrid_retriever.service.background_sync import BackgroundSync
 from hybrid_retriever.service.metrics import ServiceMetrics
 from hybrid_retriever.sync import sync
 
@@ -146,7 +146,7 @@ def search_many_rate(work: Path, queries: list[str], seconds: float) -> float:
     with HybridRetriever(work / "kb") as retriever:
         scopes = itertools.cycle([retriever.scoped({"tenant": tenant}) for tenant in TENANTS])
         next(scopes).search_many(queries[:20])
-        with kept_in_sync(retriever, SYNC_EVERY, ServiceMetrics()):
+        with BackgroundSync(retriever, SYNC_EVERY, ServiceMetrics()):
             started, count = time.perf_counter(), 0
             while time.perf_counter() < started + seconds:
                 count += len(next(scopes).search_many(queries, 10))

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -25,7 +25,6 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.text.display import printable
 
 if TYPE_CHECKING:
-    from hybrid_retriever.documents import Hit
     from hybrid_retriever.retriever import HybridRetriever
 
 Sources = Annotated[
@@ -71,6 +70,7 @@ def search_command(
       hybrid-retriever search - --index kb --json < questions.txt
     """
     from hybrid_retriever.cli.hits import HitPrinter
+    from hybrid_retriever.context.sources import corrections_note
 
     options = _search_options(flags)
     with _open_or_index(index, sources, files, options) as retriever:
@@ -81,8 +81,12 @@ def search_command(
             elif text or query != "-":
                 if query == "-":
                     print(printable(f"> {text}\n"), flush=True)
-                corrections = _note_corrections(hits)
-                HitPrinter(retriever.analyzer, " ".join([text, *corrections]), full).print(hits)
+                corrections = hits[0].corrections if hits else {}
+                _note_corrections(corrections)
+                if corrections and not sys.stdout.isatty():  # its reader may not see the notes
+                    print(printable(corrections_note(corrections)), end="\n\n", flush=True)
+                words = " ".join([text, *corrections.values()])
+                HitPrinter(retriever.analyzer, words, full).print(hits)
                 if not hits:
                     note("No hits.")
 
@@ -123,7 +127,7 @@ def context_command(
     if is_off_topic:
         note(f"The index does not seem to cover this subject (on_topic {context.on_topic:.2f}).")
     if context.text:
-        _note_corrections(context.sources)
+        _note_corrections(context.corrections)
         print(printable(context.text), flush=True)
         if sys.stdout.isatty():  # a prompt has no use for ids, but its reader has
             note("")
@@ -210,13 +214,10 @@ def _open_or_index(
         yield retriever
 
 
-def _note_corrections(hits: Sequence["Hit"]) -> list[str]:
-    """Say which words were searched for in place of those typed, and return them."""
-    corrections = hits[0].corrections if hits else {}
+def _note_corrections(corrections: Mapping[str, str]) -> None:
     if corrections:
         changes = ", ".join(f"{better} for {typed}" for typed, better in corrections.items())
         note(f"Searched with {changes}; --no-typos keeps words as they are typed.")
-    return list(corrections.values())
 
 
 def _load_kernels(retriever: "HybridRetriever") -> None:

@@ -9,14 +9,22 @@ from typing import Any
 import numpy as np
 
 from hybrid_retriever import limits
+from hybrid_retriever.context.sources import corrections_note
 from hybrid_retriever.documents import Document, Hit, Vector
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.filters.language import keys_of, negated_keys, optional_filter
+from hybrid_retriever.integrations.filter_translation import SOURCE
 from hybrid_retriever.metadata.keys import CHUNK, notes_of, unpack
 from hybrid_retriever.options import IndexOptions
 from hybrid_retriever.reader import Reader
 from hybrid_retriever.retriever import HybridRetriever
 
 ATTEMPTS = 3  # at a search whose hits change before they can be read whole
+ABSENT = {"$exists": False}
+ADDED_KEYS = {  # what `metadata_of` and the adapters add to a passage
+    *("title", "headings", "lines", "link", "table_header", "page", "page_label", "page_number"),
+    *("start_index", "source_id", "split_idx_start", SOURCE),
+}
 
 KeyPath = list[str | int]  # the keys and positions that lead to a value in metadata
 
@@ -90,11 +98,14 @@ def with_vectors(
 def find(retriever: Reader, query: str, k: int, **options: Any) -> list[Hit]:
     """`search`, but a chunk comes once and whole. Other documents come as passages."""
     k = limits.whole_number("k", k, least=0)
+    _refuse_added_keys(retriever, options.get("filter"))
     for _ in range(ATTEMPTS):
         best = _distinct_hits(retriever, query, k, options)
         found = [hit for hit in best if _expand_to_chunk(retriever, hit)]
         if len(found) == len(best):
             break
+    if found and found[0].corrections:  # a prompt is usually made of the texts alone
+        found[0].text += f"\n\n{corrections_note(found[0].corrections)}"
     return found
 
 
@@ -118,6 +129,19 @@ def metadata_of(hit: Hit, page_key: str, **more: Any) -> dict[str, Any]:
         }
         metadata = more | metadata
     return {key: value for key, value in added.items() if value} | metadata
+
+
+def _refuse_added_keys(retriever: Reader, filter: Mapping[str, Any] | None) -> None:
+    """A filter cannot see these keys on a passage, so one that denies by them would let it pass."""
+    if parsed := optional_filter(filter):
+        for key in keys_of(parsed) & ADDED_KEYS:
+            is_wrong = key in negated_keys(parsed) or retriever.unknown_keys({key: ABSENT})
+            if is_wrong and retriever.count({CHUNK: ABSENT, key: ABSENT}):
+                name = "ref_doc_id" if key == SOURCE else key
+                raise InputError(
+                    f"passages get {name!r} after the search, so a filter cannot test it; use a "
+                    "key of the documents' own metadata, or `source` for files"
+                )
 
 
 def _distinct_hits(retriever: Reader, query: str, k: int, options: Mapping[str, Any]) -> list[Hit]:

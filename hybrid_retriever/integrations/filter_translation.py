@@ -102,7 +102,9 @@ def _haystack_test(key: str, operator: str, value: Any) -> Condition:
 def _among(key: str, values: list[Any]) -> Condition:
     tests = [_single(key, {key: {"$in": [value for value in values if not as_datetime(value)]}})]
     tests += [_dated(key, "$eq", moment) for value in values if (moment := as_datetime(value))]
-    return _any_of([*tests, _is_none(key)] if any(value is None for value in values) else tests)
+    if any(value is None for value in values):
+        tests += [_negated(_exists(key)), _equals(key, [None])]
+    return _any_of(tests)
 
 
 def _dated(key: str, operator: str, moment: datetime) -> Condition:
@@ -189,24 +191,17 @@ def _exists(key: str) -> Condition:
 def _holds(key: str, values: Iterable[Any]) -> Condition:
     """The value, or an item of the list, equals one of `values`."""
     listed = list(values)
-    twins = [
-        twin for twin in (False, True, 0, 1) if any(_is_number(v) and v == twin for v in listed)
-    ]
-    return {key: {"$in": listed + twins}}
+    equal_in_python = [each for each in (False, True, 0, 1) if each in listed]
+    return {key: {"$in": listed + equal_in_python}}
 
 
 def _equals(key: str, values: Iterable[Any]) -> Condition:
     return _single(key, _holds(key, values))
 
 
-def _is_none(key: str) -> Condition:
-    """Missing, or None."""
-    return _any_of([_negated(_exists(key)), _equals(key, [None])])
-
-
 def _ordered(key: str, sign: str, value: Any) -> Condition:
     """`sign` is one of `ORDERS`."""
-    if not _is_number(value):
+    if not isinstance(value, int | float):
         return _single(key, {key: {ORDERS[sign]: value}})
     tests = [{ORDERS[sign]: value + 0}, {"$in": _truths(sign, value)}]
     return _single(key, _any_of({key: test} for test in tests))
@@ -218,12 +213,8 @@ def _truths(sign: str, value: float) -> list[bool]:
 
 def _single(key: str, filter: Condition) -> Condition:
     """`filter`, where `key` is neither a list nor inside one."""
-    way = list(accumulate(key.split("."), "{}.{}".format))
-    return _all_of([filter, {f"{CHUNK}.lists": {"$nin": way}}])
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float)
+    keys = list(accumulate(key.split("."), "{}.{}".format))
+    return _all_of([filter, {f"{CHUNK}.lists": {"$nin": keys}}])
 
 
 def _group(name: str, members: list[Condition]) -> Condition:

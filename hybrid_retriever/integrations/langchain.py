@@ -280,6 +280,8 @@ class LangChainVectorStore(_Writable, VectorStore):
 class _StoreRetriever(_StrictRetriever, VectorStoreRetriever):
     """LangChain's own lets the filter of a call replace the one in `search_kwargs`."""
 
+    model_config = _StrictRetriever.model_config
+
     def _get_relevant_documents(
         self, query: str, *, run_manager: Any, **options: Any
     ) -> list[Document]:

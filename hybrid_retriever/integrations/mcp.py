@@ -161,9 +161,9 @@ class ToolServer(MCPServer):
             subscriptions=False,  # nothing is ever announced, and a listener would wait for ever
         )
         self._public_errors = public_errors
-        tools = _Tools(reader_for)
+        self._reader_for = reader_for
         hints = ToolAnnotations(read_only_hint=True, idempotent_hint=True, open_world_hint=False)
-        for tool in (tools.search, tools.context, tools.get, tools.describe):
+        for tool in (self.search, self.context, self.get, self.describe):
             self.add_tool(tool, annotations=hints)
 
     async def call_tool(self, name: str, arguments: dict[str, Any], context: Any = None) -> Any:
@@ -180,11 +180,6 @@ class ToolServer(MCPServer):
                 raise ToolError(str(error.__cause__)[:ERROR_SIZE]) from None
             log.error("%s failed: %r", name, error.__cause__)
             raise
-
-
-class _Tools:
-    def __init__(self, reader_for: Callable[[Context], Reader]) -> None:
-        self._reader_for = reader_for
 
     def search(
         self,

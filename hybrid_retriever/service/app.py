@@ -1,8 +1,8 @@
-"""The routes. Each hands its work, and the writing of its JSON, to a thread."""
+"""The routes. Each hands its work to a thread."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
@@ -53,7 +53,6 @@ def service_app(
     tools = ToolServer(lambda call: _reader(call.request_context.request), public_errors=InputError)
     # Stateless, so that each call is checked by its own token. The middleware checks the host.
     mcp = tools.streamable_http_app(stateless_http=True, json_response=True, host="")
-
     threads = _threads_for(retriever)
 
     @asynccontextmanager
@@ -74,14 +73,9 @@ def service_app(
         responses=ERROR_RESPONSES,
         generate_unique_id_function=lambda route: route.name,
     )
-    for name, call in READING_CALLS.items():
-        route, reply = _reading_route(name, reranker), schemas.reply_of(name)
-        app.post(f"/{name}", name=name, description=call.summary, response_model=reply)(route)
-    routes = _Routes(retriever, metrics)
-    app.post("/add", response_model=schemas.shape_of(AddResult))(routes.add)
-    app.post("/delete", response_model=schemas.Deleted)(routes.delete)
-    app.get("/health")(routes.health)
-    app.get("/metrics", include_in_schema=False)(routes.metrics)
+    for name in READING_CALLS:
+        _add_reading_route(app, name, reranker)
+    _add_other_routes(app, retriever, metrics)
     app.router.routes += mcp.routes
     for kind in (HTTPException, RequestValidationError, InputError, ModelError, StorageError):
         app.add_exception_handler(kind, _handle_error)
@@ -93,8 +87,8 @@ def service_app(
     return RequestChecks(app, callers, hosts, metrics, paths)
 
 
-def _reading_route(name: str, reranker: Any) -> Callable[..., Any]:
-    body_type, key = schemas.body_of(name), READING_CALLS[name].key or name
+def _add_reading_route(app: FastAPI, name: str, reranker: Any) -> None:
+    call, body_type = READING_CALLS[name], schemas.body_of(name)
     takes_filter = "filter" in body_type.__annotations__
 
     def answer(reader: Reader, body: dict[str, Any]) -> Response:
@@ -105,60 +99,56 @@ def _reading_route(name: str, reranker: Any) -> Callable[..., Any]:
         remarks = remarks_on(reader, body.get("filter")) if takes_filter else {}
         if (result := getattr(reader, name)(**body)) is None:
             raise HTTPException(404, "there is no document with that id")
-        return _json(result if is_record(type(result)) else {key: result}, **remarks)
+        return _json(result if is_record(type(result)) else {call.key or name: result}, **remarks)
 
+    @app.post(
+        f"/{name}", name=name, description=call.summary, response_model=schemas.reply_of(name)
+    )
     async def route(body: body_type, request: Request) -> Response:  # type: ignore[valid-type]
         return await asyncio.to_thread(answer, _reader(request), body)
 
-    return route
 
+def _add_other_routes(app: FastAPI, retriever: HybridRetriever, metrics: ServiceMetrics) -> None:
+    """Their docstrings go into the schema."""
+    monitoring = ThreadPoolExecutor(2)  # its calls must not queue behind searches
+    writing = ThreadPoolExecutor(4)  # nor searches behind writes that wait for a lock
 
-class _Routes:
-    """The other routes. Their docstrings go into the schema."""
+    def refuse_synced(ids: Iterable[str]) -> None:
+        if isinstance(retriever.backend, LocalBackend):  # a cluster has no sources
+            Ledger(retriever.catalogue()).refuse_synced(ids)
 
-    def __init__(self, retriever: HybridRetriever, metrics: ServiceMetrics) -> None:
-        self._retriever = retriever
-        self._metrics = metrics
-        self._monitoring = ThreadPoolExecutor(2)  # its calls must not queue behind searches
-        self._writing = ThreadPoolExecutor(4)  # nor searches behind writes that wait for a lock
-
-    async def add(self, body: schemas.AddBody) -> Response:
+    @app.post("/add", response_model=schemas.shape_of(AddResult))
+    async def add(body: schemas.AddBody) -> Response:
         """Upsert by id: all or nothing, and durable once it is answered."""
+        await _run_in(
+            writing, refuse_synced, [each["id"] for each in body["documents"] if "id" in each]
+        )
+        return _json(await _run_in(writing, retriever.add, body["documents"]))
 
-        def work() -> Any:
-            self._refuse_synced(each["id"] for each in body["documents"] if "id" in each)
-            return self._retriever.add(body["documents"])
-
-        return await _answer(work, self._writing)
-
-    async def delete(self, body: schemas.DeleteBody) -> Response:
+    @app.post("/delete", response_model=schemas.Deleted)
+    async def delete(body: schemas.DeleteBody) -> Response:
         """Remove documents by id, or by filter."""
+        await _run_in(
+            writing,
+            lambda: refuse_synced(
+                retriever.ids(body["filter"]) if body.get("filter") else body.get("ids", [])
+            ),
+        )
+        return _json({"deleted": await _run_in(writing, retriever.delete, **body)})
 
-        def work() -> Any:
-            filter = body.get("filter")
-            self._refuse_synced(self._retriever.ids(filter) if filter else body.get("ids", []))
-            return {"deleted": self._retriever.delete(**body)}
-
-        return await _answer(work, self._writing)
-
-    async def health(self) -> schemas.Health:
+    @app.get("/health")
+    async def health() -> schemas.Health:
         """Whether the index can be read. It needs no token, and so tells nothing more."""
-        await asyncio.wrap_future(self._monitoring.submit(len, self._retriever))
+        await _run_in(monitoring, len, retriever)
         return schemas.Health(status="ok")
 
-    async def metrics(self) -> Response:
-        def text() -> bytes:
-            with suppress(StorageError):  # the other metrics are then needed most
-                self._metrics.documents.set(len(self._retriever))
-                self._metrics.pending.set(self._retriever.pending())
-            return generate_latest(self._metrics.registry)
-
-        content = await asyncio.wrap_future(self._monitoring.submit(text))
-        return Response(content, media_type=CONTENT_TYPE_LATEST)
-
-    def _refuse_synced(self, ids: Iterable[str]) -> None:
-        if isinstance(self._retriever.backend, LocalBackend):  # a cluster has no sources
-            Ledger(self._retriever.catalogue()).refuse_synced(ids)
+    @app.get("/metrics", include_in_schema=False)
+    async def metrics_text() -> Response:
+        with suppress(StorageError):  # the other metrics are then needed most
+            metrics.documents.set(await _run_in(monitoring, len, retriever))
+            metrics.pending.set(await _run_in(monitoring, retriever.pending))
+        text = await _run_in(monitoring, generate_latest, metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
 def _threads_for(retriever: HybridRetriever) -> int:
@@ -173,8 +163,8 @@ def _reader(request: Any) -> Reader:
     return reader
 
 
-async def _answer(work: Callable[[], Any], pool: ThreadPoolExecutor) -> Response:
-    return await asyncio.get_running_loop().run_in_executor(pool, lambda: _json(work()))
+async def _run_in(pool: ThreadPoolExecutor, call: Any, *arguments: Any, **options: Any) -> Any:
+    return await asyncio.wrap_future(pool.submit(call, *arguments, **options))
 
 
 @stage("json")

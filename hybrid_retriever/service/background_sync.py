@@ -2,8 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.service.metrics import ServiceMetrics
@@ -11,61 +10,51 @@ from hybrid_retriever.sync import sync
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 5  # seconds for a sync to stop. One that is cut off loses nothing that it committed.
+STOP_SECONDS = 5  # to wait for a sync to stop. One that is cut off loses nothing that it committed.
 
 
 class _Stopped(BaseException):
-    """No handler of a file's failure may catch it."""
+    """Not an `Exception`, so that sync does not report it as a file's failure."""
 
 
-@contextmanager
-def kept_in_sync(
-    retriever: HybridRetriever, seconds: float, metrics: ServiceMetrics
-) -> Iterator[None]:
-    """Sync at once, and again `seconds` after each.
+class BackgroundSync:
+    """Inside its `with`, it syncs at once, and again `seconds` after each sync.
 
     Embedding has a thread of its own, so that no deletion or change of access waits for a model.
     """
-    refresher = _Refresher(retriever, seconds, metrics)
-    threads = [
-        threading.Thread(target=job, name=job.__name__, daemon=True)
-        for job in (refresher.keep_syncing, refresher.keep_embedding)
-    ]
-    for thread in threads:
-        thread.start()
-    try:
-        yield
-    finally:
-        refresher.stop()
-        for thread in threads:
-            thread.join(PATIENCE)
 
-
-class _Refresher:
     def __init__(self, retriever: HybridRetriever, seconds: float, metrics: ServiceMetrics) -> None:
         self._retriever = retriever
         self._seconds = seconds
         self._metrics = metrics
         self._stopping = threading.Event()
         self._embedding_is_due = threading.Event()
+        jobs = (self._keep_syncing, self._keep_embedding)
+        self._threads = [threading.Thread(target=job, daemon=True) for job in jobs]
         self._failures: dict[str, set[str]] = {"Sync": set(), "Embedding": set()}
         metrics.sync_failures.set_function(lambda: sum(map(len, self._failures.values())))
 
-    def keep_syncing(self) -> None:
+    def __enter__(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def __exit__(self, *error: object) -> None:
+        self._stopping.set()
+        self._embedding_is_due.set()
+        for thread in self._threads:
+            thread.join(STOP_SECONDS)
+
+    def _keep_syncing(self) -> None:
         while not self._stopping.is_set():
             self._attempt("Sync", self._sync)
             self._embedding_is_due.set()
             self._stopping.wait(self._seconds)
 
-    def keep_embedding(self) -> None:
+    def _keep_embedding(self) -> None:
         while not self._stopping.is_set():
             self._embedding_is_due.wait()
             self._embedding_is_due.clear()
             self._attempt("Embedding", self._embed)
-
-    def stop(self) -> None:
-        self._stopping.set()
-        self._embedding_is_due.set()
 
     def _attempt(self, name: str, job: Callable[[], set[str]]) -> None:
         """`job` returns what failed. Each failure is logged once, while it lasts."""

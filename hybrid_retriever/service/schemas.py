@@ -34,6 +34,8 @@ class NewDocument(TypedDict):
     title: NotRequired[str]
     metadata: NotRequired[dict[str, Any]]
     markup: NotRequired[bool]
+    embedding: NotRequired[list[float] | None]
+    origin: NotRequired[dict[str, Any] | None]
 
 
 @exact

@@ -17,7 +17,7 @@ from hybrid_retriever.dense.scan import SCANS_UNSKETCHED
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.service.app import service_app
-from hybrid_retriever.service.background_sync import kept_in_sync
+from hybrid_retriever.service.background_sync import BackgroundSync
 from hybrid_retriever.service.metrics import ServiceMetrics
 from hybrid_retriever.service.tokens import Callers
 
@@ -70,7 +70,7 @@ def serve(
             if not isinstance(retriever.backend, LocalBackend):
                 raise InputError("a cluster has no sources to keep in sync")
             seconds = limits.number("sync_every", sync_every, least=0.1)
-            stack.enter_context(kept_in_sync(retriever, seconds, metrics))
+            stack.enter_context(BackgroundSync(retriever, seconds, metrics))
         name = f"[{host}]" if ":" in host else host
         log.info("Ready at http://%s:%d", name, listener.getsockname()[1])
         uvicorn.Server(config).run([listener])

@@ -1,7 +1,6 @@
 """Who may call the service, and what each caller sees."""
 
 import hashlib
-import hmac
 import json
 import re
 from typing import Any, NamedTuple
@@ -28,9 +27,9 @@ class Callers:
     def __init__(self, retriever: HybridRetriever, tokens: str | None, writable: bool) -> None:
         self._anyone = Caller(retriever, may_write=writable) if tokens is None else None
         self._by_digest: dict[bytes, Caller] = {}
-        for number, entry in enumerate([] if tokens is None else _entries(tokens), 1):
+        for number, entry in enumerate([] if tokens is None else _parse_entries(tokens), 1):
             try:
-                self._enrol(retriever, entry, writable)
+                self._register(retriever, entry, writable)
             except InputError as error:
                 raise InputError(f"token {number}: {error}") from None
 
@@ -39,19 +38,13 @@ class Callers:
         return self._anyone is None
 
     def identify(self, authorization: str) -> Caller | None:
-        """The time that this takes tells nothing of any token."""
-        if self._anyone:
-            return self._anyone
+        """Only digests are compared, so the time that this takes reveals nothing of a token."""
         scheme, _, token = authorization.partition(" ")
-        given = _digest(token.strip())
-        found = [
-            caller
-            for digest, caller in self._by_digest.items()
-            if hmac.compare_digest(digest, given)
-        ]
-        return found[0] if found and scheme.lower() == "bearer" else None
+        if self._anyone or scheme.lower() != "bearer":
+            return self._anyone
+        return self._by_digest.get(_digest(token.strip()))
 
-    def _enrol(self, retriever: HybridRetriever, entry: dict[str, Any], writable: bool) -> None:
+    def _register(self, retriever: HybridRetriever, entry: dict[str, Any], writable: bool) -> None:
         if unknown := entry.keys() - KEYS:
             key = min(unknown)
             shown = f" {key!r}" if len(key) < SHORTEST_TOKEN else ""  # it may be a misplaced token
@@ -71,9 +64,9 @@ class Callers:
         self._by_digest[_digest(token)] = caller
 
 
-def _entries(tokens: str) -> list[dict[str, Any]]:
+def _parse_entries(tokens: str) -> list[dict[str, Any]]:
     try:
-        entries = json.loads(tokens, object_pairs_hook=_without_repeats)
+        entries = json.loads(tokens, object_pairs_hook=_refuse_duplicate_keys)
     except json.JSONDecodeError as error:
         raise InputError(f"the tokens are not valid JSON: {error}") from None
     if not (entries and isinstance(entries, list) and all(isinstance(e, dict) for e in entries)):
@@ -83,7 +76,7 @@ def _entries(tokens: str) -> list[dict[str, Any]]:
     return entries
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """JSON would keep the last, and so drop a part of a scope."""
     if len(dict(pairs)) < len(pairs):
         raise InputError("an object in the tokens has the same key twice")

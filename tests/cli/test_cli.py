@@ -52,7 +52,10 @@ def test_a_correction_is_shown_and_can_be_refused(run, capsys):
     assert run("search", "pupies", "-i", "kb", "--json", "--no-typos") == "[]\n"
     for command in ("search", "context"):
         assert cli.run([command, "pupies", "-i", "kb"]) == 0
-        assert "puppies for pupies" in capsys.readouterr().err
+        output, notes = capsys.readouterr()
+        assert "puppies for pupies" in notes and '"pupies" to mean "puppies"' in output
+    sparse = ["search", "pupies", "-i", "kb", "--json", "--mode", "sparse"]
+    assert (ids(run(*sparse)), ids(run(*sparse, "--typos"))) == ([], ["docs/pets.txt"])
 
 
 def test_index_says_what_it_did(run):

@@ -235,3 +235,24 @@ def test_documents_keep_the_models_own_embeddings_and_a_scope_only_reads(tmp_pat
         scoped.to_dict()
     with pytest.raises(InputError, match="read-only"):
         HaystackWriter(scoped.retriever)
+
+
+def test_a_correction_reaches_the_prompt():
+    index = HybridRetriever(model=WordEncoder())
+    index.add("Prednisolone is taken with food.")
+    found = HaystackRetriever(index).run("prednisone")["documents"]
+    prompt = PromptBuilder("{% for each in found %}{{ each.content }}{% endfor %}").run(found=found)
+    assert '"prednisone" to mean "prednisolone"' in prompt["prompt"]
+    assert found[0].meta["corrections"] == {"prednisone": "prednisolone"}
+
+
+def test_a_filter_cannot_pretend_to_hide_a_passage_by_its_source_id():
+    index = HybridRetriever(model=None)
+    HaystackWriter(index).run([Document(id="c", content="Salaries.", meta={"source_id": "x"})])
+    index.add({"id": "pay", "text": "Salaries rose."})
+    search = HaystackRetriever(index).run
+    assert [each.id for each in search("salaries", where("source_id", "==", "x"))["documents"]] == [
+        "c"
+    ]
+    with pytest.raises(InputError, match="'source_id'"):
+        search("salaries", where("meta.source_id", "!=", "pay"))

@@ -334,3 +334,22 @@ def test_score_threshold_means_what_it_does_to_the_faiss_store(store):
         assert ids(store.as_retriever(search_kwargs=options).invoke("vault.")) == near
         floor = query @ bound - 1e-4
         assert ids(products.similarity_search("vault.", score_threshold=floor)) == near
+
+
+def test_a_correction_reaches_the_prompt(store):
+    for search in (LangChainRetriever(retriever=store.retriever).invoke, store.similarity_search):
+        found = search("pasword")
+        assert found[0].page_content.startswith("Reset the password.\n\nNote: ")
+        assert '"pasword" to mean "password"' in found[0].page_content
+        assert all(each.metadata["corrections"] == {"pasword": "password"} for each in found)
+        assert search("password")[0] == NOTES[1]
+        assert search("pasword", mode="sparse") == []
+        assert search("pasword", mode="sparse", typos=True)[0].id == "b"
+
+
+@pytest.mark.parametrize("filter", [{"title": {"$ne": "Pay"}}, {"title": "Pay"}, {"page": 1}])
+def test_a_filter_on_a_key_that_only_passages_get_is_an_error(store, filter):
+    store.similarity_search("salaries", filter=filter)  # chunks get no such keys
+    store.retriever.add({"text": "Salaries rose.", "title": "Pay"})
+    with pytest.raises(InputError, match="after the search"):
+        store.similarity_search("salaries", filter=filter)

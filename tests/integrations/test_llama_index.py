@@ -196,3 +196,17 @@ def test_nodes_keep_the_models_own_embeddings_and_a_scope_only_reads():
     assert found(scoped, "note") == {"n1", "n3", "n5", "n7"}
     with pytest.raises(InputError, match="read-only"):
         scoped.insert_nodes(nodes)
+
+
+def test_a_correction_reaches_the_language_model():
+    nodes = [TextNode(text="Prednisolone is taken with food.")]
+    retriever = LlamaIndexRetriever.from_nodes(nodes, model=WordEncoder())
+    echoed = RetrieverQueryEngine.from_args(retriever, llm=MockLLM()).query("prednisone")
+    assert '"prednisone" to mean "prednisolone"' in str(echoed)
+
+
+def test_a_filter_cannot_pretend_to_hide_a_passage_by_its_ref_doc_id():
+    index = HybridRetriever(model=None)
+    index.add({"id": "pay", "text": "Salaries rose."})
+    with pytest.raises(InputError, match="'ref_doc_id'"):
+        LlamaIndexRetriever(index, filters=where("ref_doc_id", "!=", "pay")).retrieve("salaries")

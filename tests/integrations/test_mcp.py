@@ -268,3 +268,13 @@ async def test_describe_is_bounded(retriever):
     assert len(json.dumps(contents)) < 13_000
     assert len(contents["keys"]) + contents["omitted_keys"] == 302
     assert (contents["documents"], len(contents["examples"])) == (44, 10)
+
+
+async def test_the_model_is_told_of_a_correction(retriever):
+    async with Client(mcp_server(retriever)) as client:
+        for tool in ("search", "context"):
+            answer = await call(client, tool, query="pasword")
+            assert answer["corrections"] == {"pasword": "password"}
+            assert "corrections" not in await call(client, tool, query="password")
+        assert '"pasword" to mean "password"' in answer["text"]
+        assert (await call(client, "search", query="pasword", mode="sparse"))["hits"] == []

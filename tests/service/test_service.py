@@ -29,10 +29,11 @@ from hybrid_retriever import HybridRetriever
 from hybrid_retriever.cli import run
 from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.plain import plain
+from hybrid_retriever.readers import read
 from hybrid_retriever.search import query_rewriting
 from hybrid_retriever.service import middleware, serve
 from hybrid_retriever.service.app import service_app
-from hybrid_retriever.service.background_sync import kept_in_sync
+from hybrid_retriever.service.background_sync import BackgroundSync
 from hybrid_retriever.service.metrics import ServiceMetrics
 from hybrid_retriever.service.server import LimitedHeaders
 from hybrid_retriever.service.tokens import Callers
@@ -298,6 +299,24 @@ def test_a_write_that_a_sync_would_undo_is_refused(tmp_path):
         assert service.ok("/delete", {"filter": {"tenant": "bolt"}}) == {"deleted": 1}
 
 
+def test_a_correction_is_told_and_sparse_mode_makes_none_unless_asked(local):
+    typo, corrected = {"query": "pasword"}, {"pasword": "password"}
+    context = local.ok("/context", typo)
+    assert context["corrections"] == corrected and '"pasword" to mean "password"' in context["text"]
+    assert local.ok("/search", {**typo, "mode": "sparse"})["hits"] == []
+    [hit] = local.ok("/search", {**typo, "mode": "sparse", "typos": True})["hits"]
+    assert hit["corrections"] == corrected
+
+
+def test_a_document_that_get_gave_can_be_added_again(tmp_path):
+    (tmp_path / "a.md").write_text("Otters.")
+    with running(writable=True) as service:
+        service.retriever.add(read(tmp_path / "a.md"))
+        documents = [service.ok("/get", {"id": id}) for id in ("a.md", "a2")]
+        assert documents[0]["origin"]["path"] == "a.md"
+        assert service.ok("/add", {"documents": documents})["unchanged"] == 2
+
+
 def test_a_whole_number_is_an_id(guarded):
     guarded.ok("/add", {"documents": [{"id": 17, "text": "Kiln"}]}, WRITER)
     assert guarded.ok("/get", {"id": 17}, READER)["id"] == "17"
@@ -448,7 +467,7 @@ def test_files_are_synced_while_the_model_hangs(tmp_path, monkeypatch, request, 
 
     server.fault = hang_and_fail
     (tmp_path / "first.md").write_text("Beavers.")
-    with kept_in_sync(retriever, 0.01, metrics):
+    with BackgroundSync(retriever, 0.01, metrics):
         eventually(asked.is_set)
         (tmp_path / "gone.md").unlink()
         (tmp_path / "moved.md").write_text("---\ntenant: bolt\n---\nVoles.")
@@ -472,7 +491,7 @@ def test_a_failed_sync_is_logged_once_and_tried_again(tmp_path, caplog):
     def metric(name):
         return metrics.registry.get_sample_value(f"hybrid_retriever_{name}")
 
-    with kept_in_sync(retriever, 0.01, metrics):
+    with BackgroundSync(retriever, 0.01, metrics):
         eventually(lambda: metric("sync_failures") == 1)
         first = metric("last_sync_timestamp_seconds")
         eventually(lambda: metric("last_sync_timestamp_seconds") > first)
