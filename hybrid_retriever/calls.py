@@ -26,7 +26,7 @@ class Option:
     default: Any = None  # of a field; a function's parameter has its own
     least: float = 0
     most: float = 1e6
-    most_served: int | None = None  # a stricter limit, for HTTP
+    most_served: int | None = None  # a stricter limit for HTTP, on a number or a list's length
     example: str = ""  # of a mapping, as the command takes it
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from datetime import date
 from typing import Any, NamedTuple, get_type_hints
 
+from hybrid_retriever.documents import Document, Hit
 from hybrid_retriever.metadata.cells import TypedCell, bare
 from hybrid_retriever.metadata.keys import CHUNK, notes_of
 
@@ -48,14 +49,17 @@ def field_types(kind: Any) -> dict[str, Any]:
     for name in PROPERTIES:
         if isinstance(member := getattr(kind, name, None), property):
             hints[name] = get_type_hints(member.fget)["return"]
-    changed = {"lines": Lines | None, "embedding": list[float] | None}
-    return {name: changed.get(name, hint) for name, hint in hints.items() if name[0] != "_"}
+    if issubclass(kind, Hit):
+        hints["lines"] = Lines | None
+    if kind is Document:
+        hints["embedding"] = list[float] | None
+    return {name: hint for name, hint in hints.items() if not name.startswith("_")}
 
 
 def public_fields(result: Any) -> dict[str, Any]:
-    fields = {name: getattr(result, name) for name in field_types(type(result))}
-    if notes_of(fields.get("metadata", {})):
+    fields = {name: getattr(result, name) for name in field_types(result.__class__)}
+    if isinstance(result, Hit | Document) and notes_of(result.metadata):
         fields["metadata"] = {key: item for key, item in result.metadata.items() if key != CHUNK}
-    if fields.get("lines"):
+    if isinstance(result, Hit) and result.lines:
         fields["lines"] = Lines(*result.lines)
     return fields

@@ -3,11 +3,10 @@
 import logging
 import os
 import signal
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, TypedDict
+from typing import Annotated, Any, TypedDict
 
 import typer
 
@@ -17,7 +16,6 @@ from hybrid_retriever.cli.output import NoteHandler, note
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.text.display import printable
 
-UNCOMPILED = "sentence-transformers"  # how such a runtime's name begins
 TOKENS_VARIABLE = "HYBRID_RETRIEVER_TOKENS"
 TOKENS_HELP = (
     'JSON, such as [{"token": "...", "scope": {"tenant": "acme"}}]. '
@@ -96,30 +94,27 @@ def prepare_command(
     Example:
       HYBRID_RETRIEVER_CACHE=/opt/cache hybrid-retriever prepare --index kb --rerank
     """
-    from hybrid_retriever.cache import cache_folder
+    from hybrid_retriever.cache import cache_folder, is_usable
+    from hybrid_retriever.cli.precompile import precompile
+    from hybrid_retriever.models.rerank import DEFAULT_RERANKER, CrossEncoderReranker
 
-    folder = cache_folder()
     with open_retriever(index) as retriever:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
+        if not is_usable(folder := cache_folder()):
             cure = "set HYBRID_RETRIEVER_CACHE to a folder that is writable"
-            raise StorageError(f"cannot use {folder}: {error.strerror}; {cure}") from error
+            raise StorageError(f"cannot use {folder}; {cure}")
         facts = retriever.info()  # which loads the model
     if "model" in facts["undecided"]:
         raise InputError("this index has yet to choose its model; add documents first")
-    runtimes = {facts["model"]: facts["runtime"]} if facts["model"] else {}
+    models = [(facts["model"], facts["runtime"], facts["model_kind"])] if facts["model"] else []
     if rerank:
-        from hybrid_retriever.models.rerank import DEFAULT_RERANKER, CrossEncoderReranker
-
-        runtimes[DEFAULT_RERANKER] = CrossEncoderReranker(DEFAULT_RERANKER).runtime
+        reranker: Any = CrossEncoderReranker(DEFAULT_RERANKER)
+        models.append((DEFAULT_RERANKER, reranker.runtime, reranker.kind))
     note("Compiling the search, for this processor and for any")
-    _compile_kernels()
-    for name, runtime in runtimes.items():
+    precompile()
+    for name, runtime, _ in models:
         print(printable(f"{name}: {runtime}"))
     print(printable(f"Prepared in {folder}."))
-    if slow := [name for name, runtime in runtimes.items() if runtime.startswith(UNCOMPILED)]:
+    if slow := [name for name, _, kind in models if kind == "torch"]:
         note(f"warning: {slow[0]} is not compiled, so it needs torch and its own files (HF_HOME)")
     return int(bool(slow))
 
@@ -140,19 +135,6 @@ def configure_command(
         retriever.configure(keyword_fallback=keyword_fallback)
     outcome = "fall back to keywords" if keyword_fallback else "fail"
     print(f"Searches {outcome} while a hosted model is down.")
-
-
-def _compile_kernels() -> None:
-    """numba compiles for one processor in a process."""
-    from hybrid_retriever.cli.precompile import precompile
-    from hybrid_retriever.jit import ANY_PROCESSOR
-    from hybrid_retriever.models.child_process import call_in_child
-    from hybrid_retriever.parallel import map_threads
-
-    portable = {"NUMBA_CPU_NAME": ANY_PROCESSOR, "NUMBA_CPU_FEATURES": ""}
-    is_own = os.environ.get("NUMBA_CPU_NAME") == ANY_PROCESSOR
-    targets = [portable] if is_own else [portable, {}]
-    map_threads(lambda target: call_in_child(precompile, **target), targets)
 
 
 def _read_tokens(tokens: Path | None) -> str | None:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hybrid_retriever.calls import Id, Option, Where
-from hybrid_retriever.cli.options import Index, Json, note_unknown_keys, open_retriever
-from hybrid_retriever.cli.output import counted, note, print_json, show
+from hybrid_retriever.cli.options import Index, Json, open_retriever
+from hybrid_retriever.cli.output import counted, note, note_unknown_keys, print_json, show
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.text.display import printable, text_table
 
@@ -87,9 +87,9 @@ def delete_command(
     from hybrid_retriever.sync.ledger import Ledger
 
     if bool(ids) == bool(filter):
-        raise _refusal("give either ids or --filter")
+        raise _nothing_deleted("give either ids or --filter")
     with open_retriever(index) as retriever:
-        chosen = _matching(retriever, filter) if filter else _existing(retriever, ids or [])
+        chosen = _matching_ids(retriever, filter) if filter else _existing_ids(retriever, ids or [])
         Ledger(retriever.catalogue()).refuse_synced(chosen)
         if filter and chosen and not yes:
             _confirm(chosen, len(retriever))
@@ -99,15 +99,15 @@ def delete_command(
         print(f"{counted(deleted, 'document')} deleted; the index has {len(retriever):,}.")
 
 
-def _matching(retriever: "HybridRetriever", filter: dict[str, Any]) -> list[str]:
+def _matching_ids(retriever: "HybridRetriever", filter: Any) -> list[str]:
     if unknown := retriever.unknown_keys(filter):
-        raise _refusal(f"no document has the key {unknown[0]!r}; check its spelling")
+        raise _nothing_deleted(f"no document has the key {unknown[0]!r}; check its spelling")
     return list(retriever.ids(filter))
 
 
-def _existing(retriever: "HybridRetriever", ids: list[str]) -> list[str]:
+def _existing_ids(retriever: "HybridRetriever", ids: list[str]) -> list[str]:
     if missing := set(ids) - retriever.present(ids):
-        raise _refusal(f"no document has the id {min(missing)!r}")
+        raise _nothing_deleted(f"no document has the id {min(missing)!r}")
     return ids
 
 
@@ -115,13 +115,13 @@ def _confirm(ids: list[str], total: int) -> None:
     examples = ", ".join(map(repr, islice(ids, EXAMPLES)))
     offer = f"the filter matches {len(ids):,} of {counted(total, 'document')}, such as {examples}"
     if not sys.stdin.isatty():
-        raise _refusal(f"{offer}; add --yes to delete them")
+        raise _nothing_deleted(f"{offer}; add --yes to delete them")
     note(f"{offer[0].upper()}{offer[1:]}.")
     if not typer.confirm("Delete them?", err=True):
-        raise _refusal("the answer was no")
+        raise _nothing_deleted("the answer was no")
 
 
-def _refusal(cause: str) -> InputError:
+def _nothing_deleted(cause: str) -> InputError:
     return InputError(f"{cause}; nothing was deleted")
 
 

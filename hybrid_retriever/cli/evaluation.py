@@ -9,16 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hybrid_retriever.calls import Option, Where
-from hybrid_retriever.cli.options import (
-    Index,
-    Json,
-    ModelFlags,
-    OptionalIndex,
-    note_unknown_keys,
-    open_retriever,
-    with_none,
-)
-from hybrid_retriever.cli.output import note, progress, show
+from hybrid_retriever.cli.options import Index, Json, ModelFlags, OptionalIndex, open_retriever
+from hybrid_retriever.cli.output import note, note_unknown_keys, progress, show
 from hybrid_retriever.errors import InputError
 
 if TYPE_CHECKING:
@@ -200,7 +192,7 @@ def compare_command(
     with _open_labelled(labels, index, filter, qrels) as given, progress("Comparing", 1) as advance:
         result = compare_models(
             *given,
-            [with_none({"model": model})["model"] for model in models],
+            [None if model.lower() == "none" else model for model in models],
             k,
             metric=measure,
             max_tokens=max_tokens,

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any, TypedDict, get_args, get_origi
 import typer
 
 from hybrid_retriever.calls import REQUIRED, Option, Parameter, parameters_of
-from hybrid_retriever.cli.output import note
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.metadata.cells import CodeCell
 
@@ -97,13 +96,6 @@ def open_retriever(index: Path | None, *, create: bool = False, **flags: Any) ->
     from hybrid_retriever.retriever import HybridRetriever
 
     return HybridRetriever(index, create=create or index is None, **with_none(flags))
-
-
-def note_unknown_keys(retriever: "HybridRetriever", *filters: Mapping[str, Any] | None) -> None:
-    """A mistyped key would find nothing or, with !=, let everything through."""
-    for each in filter(None, filters):
-        for key in retriever.unknown_keys(each):
-            note(f"warning: no document has the key {key!r}; check its spelling")
 
 
 def parse_filters(tests: Sequence[str]) -> dict[str, Any]:

@@ -36,6 +36,13 @@ def note(message: str) -> None:
     print(printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
 
 
+def note_unknown_keys(retriever: Any, *filters: Any) -> None:
+    """A mistyped key would find nothing or, with !=, let everything through."""
+    for each in filter(None, filters):
+        for key in retriever.unknown_keys(each):
+            note(f"warning: no document has the key {key!r}; check its spelling")
+
+
 class NoteHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(getattr(record, "in_command", None) or record.getMessage())

@@ -4,6 +4,7 @@ numba compiles a kernel again for each set of argument types, and those depend o
 """
 
 import logging
+import os
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,9 @@ import numpy as np
 
 from hybrid_retriever.dense.scan import SCANS_UNSKETCHED, SKETCH_FROM
 from hybrid_retriever.documents import Document
-from hybrid_retriever.jit import KernelCache
+from hybrid_retriever.jit import ANY_PROCESSOR, KernelCache
+from hybrid_retriever.models.child_process import call_in_child
+from hybrid_retriever.parallel import map_threads
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.folder import READ_WHOLE_UP_TO
 
@@ -24,7 +27,14 @@ QUERIES = ["harbour library", "harbuor libary", "close_harb", "branch"]
 
 
 def precompile() -> None:
-    """Run it in a process of its own."""
+    """For this processor and for any. numba compiles for only one in each process."""
+    portable = {"NUMBA_CPU_NAME": ANY_PROCESSOR, "NUMBA_CPU_FEATURES": ""}
+    is_portable = os.environ.get("NUMBA_CPU_NAME") == ANY_PROCESSOR
+    targets = [portable] if is_portable else [portable, {}]
+    map_threads(lambda target: call_in_child(compile_in_child, **target), targets)
+
+
+def compile_in_child() -> None:
     logging.getLogger("hybrid_retriever.jit").disabled = True  # the command prints its own note
     KernelCache.is_preparing = True
     run_every_kernel()

@@ -12,15 +12,8 @@ import typer
 from hybrid_retriever import calls, limits
 from hybrid_retriever.calls import Option
 from hybrid_retriever.cli import indexing
-from hybrid_retriever.cli.options import (
-    Index,
-    Json,
-    ModelFlags,
-    OptionalIndex,
-    note_unknown_keys,
-    open_retriever,
-)
-from hybrid_retriever.cli.output import note, print_json, show
+from hybrid_retriever.cli.options import Index, Json, ModelFlags, OptionalIndex, open_retriever
+from hybrid_retriever.cli.output import note, note_unknown_keys, print_json, show
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.text.display import printable
 
@@ -121,9 +114,8 @@ def context_command(
     if json:
         print_json(context)
         return
-    is_off_topic = context.on_topic is not None and context.on_topic < max(
-        THRESHOLD, min_on_topic or 0
-    )
+    floor = max(THRESHOLD, min_on_topic or 0)
+    is_off_topic = context.on_topic is not None and context.on_topic < floor
     if is_off_topic:
         note(f"The index does not seem to cover this subject (on_topic {context.on_topic:.2f}).")
     if context.text:
@@ -167,7 +159,7 @@ def reading_command(name: str) -> Callable[..., None]:
 
     def command(arguments: method, index: Index, json: Json = False) -> None:  # type: ignore[valid-type]
         with open_retriever(index) as retriever:
-            note_unknown_keys(retriever, arguments.get("filter"))
+            note_unknown_keys(retriever, arguments.get("filter"))  # type: ignore[attr-defined]
             if (result := getattr(retriever, name)(**arguments)) is None:
                 raise InputError("there is no document with that id")
             show(result, json)

@@ -1,7 +1,6 @@
 """Haystack components: a retriever, and a writer for indexing pipelines."""
 
 import os
-import threading
 import warnings
 from typing import Any
 
@@ -12,7 +11,7 @@ from hybrid_retriever.errors import InputError, needs_extra
 from hybrid_retriever.filters.language import parse_filter
 from hybrid_retriever.integrations import chunks
 from hybrid_retriever.integrations.filter_translation import as_datetime, combined, from_haystack
-from hybrid_retriever.parallel import in_thread
+from hybrid_retriever.parallel import ThreadLock, in_thread
 from hybrid_retriever.reader import Reader, checked
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.settings import RankingOptions
@@ -27,7 +26,7 @@ with needs_extra("haystack"):
     from haystack.document_stores.types import DuplicatePolicy, FilterPolicy, apply_filter_policy
     from haystack.errors import FilterError
 
-_checking_ids = threading.Lock()  # keeps a check for duplicates and its write together
+_checking_ids = ThreadLock()  # keeps a check for duplicates and its write together
 
 
 class UntranslatableFilter(InputError, FilterError):
@@ -113,7 +112,7 @@ class HaystackWriter:
         if policy in (DuplicatePolicy.NONE, DuplicatePolicy.OVERWRITE):
             self.retriever.add({chunk.id: chunk for chunk in stored}.values())
             return {"documents_written": len(stored)}
-        with _checking_ids:
+        with _checking_ids():
             new: dict[str, Stored] = {}
             for chunk in stored:
                 if chunk.id not in new and self.retriever.get(chunk.id) is None:

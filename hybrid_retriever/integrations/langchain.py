@@ -158,7 +158,8 @@ class _StrictRetriever(BaseRetriever):
     async def _aget_relevant_documents(
         self, query: str, *, run_manager: Any, **options: Any
     ) -> list[Document]:
-        return await in_thread(self._get_relevant_documents, query, run_manager=None, **options)
+        options["run_manager"] = None
+        return await in_thread(self._get_relevant_documents, query, **options)
 
 
 class LangChainRetriever(_Writable, _StrictRetriever):

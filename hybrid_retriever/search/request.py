@@ -40,7 +40,7 @@ class Request(make_dataclass("Options", map(_field, OPTIONS.values()))):  # type
         return cls(limits.whole_number("k", k, least=0), ranking.updated(rest), **own)
 
     def __post_init__(self) -> None:
-        if self.typos is None:
+        if self.typos is None:  # type: ignore[has-type]
             self.typos = self.mode != "sparse"
         self._check_lists()
         if self.min_rerank_score is not None and not self.rerank:
@@ -56,14 +56,6 @@ class Request(make_dataclass("Options", map(_field, OPTIONS.values()))):  # type
         return can and self.ranking.keyword_fallback
 
     def _check_lists(self) -> None:
-        if not isinstance(self.boost, Mapping):
-            raise InputError('boost must map metadata keys to weights, as in {"published": 0.3}')
-        if not isinstance(self.rankings, Mapping) or any(
-            not isinstance(ids, list | tuple) for ids in self.rankings.values()
-        ):
-            raise InputError('rankings must map names to lists of ids, as in {"clicks": ["a"]}')
-        self.boost = {key: limits.number(f"boost {key!r}", w) for key, w in self.boost.items()}
-        self.rankings = {name: list(map(check_id, ids)) for name, ids in self.rankings.items()}
         names = [*LEGS, DEFINITION, RERANK, *self.boost, *self.rankings]
         if len(set(names)) < len(names) or not all(isinstance(name, str) for name in names):
             raise InputError(f"each ranked list needs a name of its own, but they are {names}")
@@ -87,4 +79,15 @@ def _checked(parameter: Parameter, value: Any) -> Any:
         return limits.whole_number(name, value, int(option.least), int(option.most))
     if kind is float:
         return limits.number(name, value, option.least, option.most)
-    return limits.texts(name, value) if kind == Sequence[str] else value
+    if kind == Sequence[str]:
+        return limits.texts(name, value)
+    if name == "boost":
+        if not isinstance(value, Mapping):
+            raise InputError('boost must map metadata keys to weights, as in {"published": 0.3}')
+        return {key: limits.number(f"boost {key!r}", weight) for key, weight in value.items()}
+    if name == "rankings":
+        lists = value.values() if isinstance(value, Mapping) else [None]
+        if not all(isinstance(ids, list | tuple) for ids in lists):
+            raise InputError('rankings must map names to lists of ids, as in {"clicks": ["a"]}')
+        return {key: list(map(check_id, ids)) for key, ids in value.items()}
+    return value

@@ -153,9 +153,10 @@ def _add_other_routes(app: FastAPI, retriever: HybridRetriever, metrics: Service
 
 def _threads_for(retriever: HybridRetriever) -> int:
     """With a local model, more threads than cores gain nothing, and take the GIL from a sync."""
-    runtime = retriever.info().get("runtime", "a cluster")
-    computes_here = runtime is None or runtime.lower().startswith(("onnx", "sentence-transformers"))
-    return cores() + 1 if computes_here else WAITING_THREADS
+    is_local = isinstance(retriever.backend, LocalBackend)
+    if is_local and retriever.info()["model_kind"] in (None, "compiled", "torch"):
+        return cores() + 1
+    return WAITING_THREADS
 
 
 def _reader(request: Any) -> Reader:

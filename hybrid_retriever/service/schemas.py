@@ -14,7 +14,7 @@ from hybrid_retriever.integrations.serving import CallFilter, QueryText, Text, b
 from hybrid_retriever.plain import field_types, is_record
 from hybrid_retriever.reader import Reader
 
-MOST_ITEMS = 8  # of a list or a mapping, such as phrases or boosts
+MOST_ITEMS = 8  # of a list or a mapping, unless its option has a limit of its own
 NOT_SERVED = ("rankings",)
 
 
@@ -114,7 +114,7 @@ def _limited(kind: Any, option: Option) -> Any:
     if origin in (Sequence, Mapping):
         item = _limited(arguments[-1], option)
         container = list[item] if origin is Sequence else dict[str, item]  # type: ignore[valid-type]
-        return Annotated[container, Field(max_length=MOST_ITEMS)]
+        return Annotated[container, Field(max_length=option.most_served or MOST_ITEMS)]
     if origin is UnionType:  # of a list's items
         return functools.reduce(operator.or_, (_limited(each, option) for each in arguments))
     if kind in (int, float):

@@ -8,7 +8,7 @@ import pytest
 from conftest import MINILM
 
 from hybrid_retriever import HybridRetriever, parallel
-from hybrid_retriever.cli import deployment, run
+from hybrid_retriever.cli import precompile, run
 from hybrid_retriever.errors import ModelError
 from hybrid_retriever.models import local
 from hybrid_retriever.models.transformer import TransformerEncoder
@@ -93,7 +93,7 @@ def test_precompiling_covers_all_that_reading_calls(tmp_path):
 def test_prepare_names_the_runtime_and_refuses_what_it_cannot_finish(
     minilm, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(deployment, "_compile_kernels", lambda: None)  # the tests above hold it
+    monkeypatch.setattr(precompile, "precompile", lambda: None)  # the tests above hold it
     prepare = ["prepare", "--index", str(tmp_path / "kb")]
     HybridRetriever(tmp_path / "kb").close()
     assert run(prepare) == 1
