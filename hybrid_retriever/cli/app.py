@@ -99,11 +99,12 @@ def _app(arguments: Sequence[str]) -> typer.Typer:
     names = MODULES | READING_CALLS
     for name in names.keys() & arguments[:1] or names:
         module = import_module(f"{__package__}.{MODULES.get(name, 'searching')}")
-        if name in MODULES:
-            app.command(name)(typer_command(getattr(module, f"{name}_command")))
-        else:  # the list of commands needs only its summary, and must not import the engine
-            command = module.reading_command(name) if name in arguments else lambda: None
-            app.command(name, help=READING_CALLS[name].summary)(typer_command(command))
+        own = getattr(module, f"{name}_command", None)
+        register = app.command(name, help=own.__doc__ if own else READING_CALLS[name].summary)
+        if name in arguments:
+            register(typer_command(own or module.reading_command(name)))
+        else:  # the list of commands needs only its help
+            register(lambda: None)
     return app
 
 
