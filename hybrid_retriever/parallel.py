@@ -24,6 +24,7 @@ R = TypeVar("R")
 IMPORT_WAIT_SECONDS = 60  # in case the import is itself waiting for the thread that forks
 
 _last_caller = threading.get_ident()  # the thread that last called `run_in_background`
+_inherited_modules: set[str] = set()  # those that were loaded when this process was forked
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     from functools import cached_property as cached_property
@@ -81,9 +82,16 @@ def _is_importing_elsewhere() -> bool:
     return False
 
 
+def limit_inherited_torch() -> None:
+    """In a forked child, torch would wait for ever for the OpenMP threads of its parent."""
+    if "torch" in _inherited_modules:
+        sys.modules["torch"].set_num_threads(1)
+
+
 at_fork(
     before=_wait_for_imports, after_in_parent=_imp.release_lock, after_in_child=_imp.release_lock
 )
+at_fork(after_in_child=lambda: _inherited_modules.update(sys.modules))
 
 
 def cores() -> int:

@@ -26,7 +26,7 @@ from hybrid_retriever.models.base import WINDOW, ModelKind
 from hybrid_retriever.models.child_process import call_in_child, can_start_child
 from hybrid_retriever.models.loading import check_weights, load, name_of, quietly
 from hybrid_retriever.models.session import Input, Runner, is_out_of_resources
-from hybrid_retriever.parallel import ThreadLock
+from hybrid_retriever.parallel import ThreadLock, limit_inherited_torch
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +86,7 @@ class LocalModel(ABC):
         self.overrides = {name: value for name, value in overrides.items() if value is not None}
         self._runner: Runner | None = None
         self._original_lock = ThreadLock()  # its tokenizer cannot be shared
+        limit_inherited_torch()
         with _loading():
             if isinstance(source, str) or _is_compilable(source):
                 self._open_or_compile(cache_folder() / self._cache_key())
@@ -100,6 +101,7 @@ class LocalModel(ABC):
     def _run(self, texts: Sequence[Input], **options: Any) -> Array:
         if self._runner:
             return self._runner(self._inputs(texts, **options))
+        limit_inherited_torch()
         with self._original_lock():
             return self._run_original(self._original, texts, **options)
 

@@ -1,5 +1,6 @@
 import json
 import logging
+import os
 import sqlite3
 import subprocess
 import sys
@@ -14,12 +15,14 @@ from conftest import WordEncoder
 from embeddings_server import EmbeddingsServer, error
 from mcp import Client
 
-from hybrid_retriever import Document, HybridRetriever
+from hybrid_retriever import Document, HybridRetriever, evaluate, tune
 from hybrid_retriever.cli.app import run
-from hybrid_retriever.errors import EndpointDown, InputError, ModelError
+from hybrid_retriever.errors import EndpointDown, InputError, MissingExtra, ModelError
+from hybrid_retriever.evaluation import compare_models, write_questions
 from hybrid_retriever.integrations.mcp import mcp_server
 from hybrid_retriever.models import encoders, hosted
 from hybrid_retriever.models.base import PROBE
+from hybrid_retriever.sync import sync
 
 MODEL = "openai:words"
 KEY = "sk-test-0123456789abcdef"
@@ -103,6 +106,78 @@ def test_a_key_alone_sends_nothing_anywhere(address, tmp_path, monkeypatch):
         monkeypatch.setenv("OPENAI_BASE_URL", address)
     with pytest.raises(ModelError, match="address in OPENAI_BASE_URL"):
         HybridRetriever(tmp_path, keyword_fallback=True).search("item3")
+
+
+@pytest.fixture
+def proxy(monkeypatch):
+    """It serves nothing, and records the key of each request that reaches it."""
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    proxy = EmbeddingsServer()
+    proxy.url = proxy.url.removesuffix("/v1")
+    yield proxy
+    proxy.stop()
+
+
+@pytest.mark.parametrize(
+    ("variable", "bound", "host"),
+    [
+        ("HTTP_PROXY", "127.0.0.1", "LocalHost"),
+        ("http_proxy", "127.0.0.1", "127.1"),
+        ("ALL_PROXY", "127.0.0.1", "127.0.0.1"),
+        ("HTTP_PROXY", "127.0.0.2", "127.0.0.2"),
+        ("all_proxy", "::1", "[::1]"),
+    ],
+)
+def test_text_for_this_machine_passes_no_proxy(variable, bound, host, proxy, tmp_path, monkeypatch):
+    try:
+        local = EmbeddingsServer(bound)
+    except OSError:
+        pytest.skip(f"this machine has no {bound}")
+    monkeypatch.setenv(variable, proxy.url)
+    monkeypatch.setenv("OPENAI_BASE_URL", f"http://{host}:{local.server_port}/v1")
+    text = "A refund reaches your card in five working days, and the invoice is sent by email."
+    retriever = built(texts=[text])
+    assert retriever.search("refund", mode="dense")
+    with pytest.raises(ModelError, match="no route"):  # the mock has no chat model
+        write_questions(retriever, tmp_path / "questions.csv", "openai:chat")
+    local.stop()
+    assert (local.billed[0], proxy.keys) == (text, set())
+
+
+def test_another_machine_is_reached_through_the_proxy(proxy, monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", proxy.url)
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://embeddings.invalid/v1")
+    with pytest.raises(ModelError, match="no route"):
+        built()
+    assert proxy.keys == {f"Bearer {KEY}"}
+
+
+def test_every_spelling_of_this_machine_is_known():
+    own = "localhost. ollama.localhost localhost.localdomain 0.0.0.0 :: ::ffff:127.0.0.1 127.8.9.1"
+    others = "localhost.example.com 127.0.0.1.example.com notlocalhost 192.0.2.1 2001:db8::1 a..b"
+    assert list(filter(hosted._is_loopback, f"{own} {others}".split())) == own.split()
+
+
+def test_without_the_extra_every_call_that_embeds_says_so(tmp_path, monkeypatch):
+    built(tmp_path / "kb").close()
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs" / "note.txt").write_text("new text")
+    monkeypatch.setitem(sys.modules, "openai", None)
+    retriever = HybridRetriever(tmp_path / "kb", keyword_fallback=True)
+    labels = ["item3"], [retriever.search("item3", mode="sparse")[0].id]
+    for call in (
+        lambda: retriever.search("item3"),
+        lambda: retriever.context("item3"),
+        lambda: evaluate(retriever, *labels),
+        lambda: tune(retriever, *labels),
+        lambda: compare_models(retriever, *labels, [None]),
+        lambda: retriever.add("new text"),
+        lambda: sync(retriever, tmp_path / "docs"),
+    ):
+        with pytest.raises(MissingExtra, match=r"pip install 'hybrid-retriever\[openai\]'"):
+            call()
+    assert evaluate(retriever, *labels, mode="sparse").means["sparse"]["ndcg"] == 1
 
 
 def test_a_server_may_need_no_key(monkeypatch):

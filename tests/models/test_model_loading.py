@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import multiprocessing
+import os
 import pickle
 import re
 import shutil
@@ -12,6 +13,7 @@ import socket
 import string
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -21,6 +23,7 @@ import pytest
 import torch
 import transformers
 from conftest import MINILM, WordEncoder
+from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
 
@@ -258,6 +261,72 @@ def test_only_a_reranker_reranks_and_it_does_not_embed(tiny, tmp_path):
         built(model=reranker)
 
 
+def without_weights(folder, part):
+    """As if they were another architecture's, with other names."""
+    file = Path(folder, "model.safetensors")
+    renamed = {name.replace(part, "other"): each for name, each in load_file(file).items()}
+    save_file(renamed, file, {"format": "pt"})
+    return str(folder)
+
+
+@pytest.mark.parametrize("part", ["intermediate", "word_embeddings", "query.weight", "e"])
+def test_a_model_whose_weights_did_not_load_is_refused(tiny, part, tmp_path):
+    folder = without_weights(shutil.copytree(tiny, tmp_path / "model"), part)
+    for model in (folder, folder, loaded(folder)):
+        with pytest.raises(ModelError, match="would run with random weights"):
+            built(model=model)
+
+
+@pytest.mark.parametrize("part", ["intermediate", "classifier", "pooler"])
+def test_a_reranker_whose_weights_did_not_load_is_refused(part, tmp_path):
+    save_bert(tmp_path / "model", transformers.BertForSequenceClassification, num_labels=1)
+    folder = without_weights(tmp_path / "model", part)
+    for model in (folder, CrossEncoder(folder)):
+        with pytest.raises(ModelError, match="would run with random weights"):
+            built(model=None).search("moon", rerank=model)
+
+
+def test_an_encoder_needs_no_weights_that_it_does_not_read(tiny, tmp_path):
+    folder = without_weights(shutil.copytree(tiny, tmp_path / "model"), "pooler")
+    assert hits(built(model=folder)) == hits(built(model=tiny))
+
+
+def test_a_model_with_its_own_code_is_not_run_as_the_stock_one(tmp_path):
+    folder = save_bert(tmp_path / "own", auto_map={"AutoModel": "acme/code--net.AlibiBertModel"})
+    for model in (folder, loaded(folder)):
+        with pytest.raises(ModelError, match=r"needs its own code \(AlibiBertModel\)"):
+            built(model=model)
+    adopted = save_bert(tmp_path / "adopted", auto_map={"AutoModel": "net.BertModel"})
+    assert len(hits(built(model=adopted))) == len(TEXTS)  # transformers has that class by now
+
+
+def test_with_an_unwritable_cache_nothing_is_left_or_compiled_twice(tiny, tmp_path, monkeypatch):
+    (tmp_path / "cache").touch()
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
+    first = TransformerEncoder(tiny)
+    assert os.listdir(tmp_path / "tmp") == []  # already, so however the process ends
+    monkeypatch.setattr(compiler, "export", raising(MemoryError()))
+    second = TransformerEncoder(tiny)
+    assert first.kind == second.kind == "compiled"
+    for _ in range(6):  # enough lone calls to open the threaded session
+        np.testing.assert_allclose(second.encode_queries([QUERY]), first.encode_queries([QUERY]))
+
+
+def test_the_cache_may_be_deleted_under_a_running_model(tiny, tmp_path):
+    retriever = built(model=tiny)
+    shutil.rmtree(tmp_path / "cache")
+    assert len({tuple(hits(retriever)) for _ in range(6)}) == 1
+
+
+def test_info_names_the_kind_of_model(tiny, monkeypatch):
+    models = tiny, "openai:name", WordEncoder(), None
+    kinds = [HybridRetriever(model=model).info()["model_kind"] for model in models]
+    assert kinds == ["compiled", "hosted", "custom", None]
+    monkeypatch.setattr(local, "MOST_PARAMETERS", 1000)
+    assert HybridRetriever(model=loaded(tiny)).info()["model_kind"] == "torch"
+
+
 def raising(error):
     def fail(*arguments, **options):
         raise error
@@ -314,6 +383,7 @@ def test_a_script_without_a_main_guard_hears_why_its_model_does_not_load(tmp_pat
     (tmp_path / "empty").mkdir()
     (tmp_path / "script.py").write_text("""if True:
         import sys
+import tempfile
         from hybrid_retriever import HybridRetriever, errors
         try:
             HybridRetriever(model=sys.argv[1]).add("text")

@@ -14,6 +14,7 @@ import pypdfium2.raw as pdfium
 
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.parallel import hold_during_forks
 from hybrid_retriever.readers.converters import markdown, pdf_layout, pdf_lines
 from hybrid_retriever.readers.converters.markdown import Converted
 from hybrid_retriever.readers.converters.pdf_lines import SOFT_HYPHEN, UNKNOWN, Box, Line, PageText
@@ -30,6 +31,7 @@ STAMP_CHARACTERS = 100  # a scanner or an archive may print this much text on a 
 CHECK_BOXES = pdfium.FPDF_FORMFIELD_CHECKBOX, pdfium.FPDF_FORMFIELD_RADIOBUTTON
 
 _pdfium_lock = threading.Lock()  # PDFium is not thread-safe
+hold_during_forks(_pdfium_lock)
 
 
 class Page(NamedTuple):
