@@ -18,10 +18,9 @@ from hybrid_retriever.options import (
     with_undecided_given,
 )
 from hybrid_retriever.search import pipeline
-from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.corpus import Corpus, View
 from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import Request
-from hybrid_retriever.search.view import View
 from hybrid_retriever.settings import CUSTOM, Recipe, Settings
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.store import Store

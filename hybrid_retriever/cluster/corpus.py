@@ -14,8 +14,8 @@ from hybrid_retriever.cluster.link import Call, Link, results
 from hybrid_retriever.cluster.shard import Shard, ViewSummary
 from hybrid_retriever.documents import Array, Hit
 from hybrid_retriever.filters.key_counts import KeyCounts
+from hybrid_retriever.search.corpus import Candidate, Cutoff, View
 from hybrid_retriever.search.legs import PROXIMITY_DEPTH
-from hybrid_retriever.search.view import Candidate, Cutoff, View
 from hybrid_retriever.settings import Recipe, Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery

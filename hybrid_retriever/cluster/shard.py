@@ -18,7 +18,7 @@ from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.models.base import PROBE
 from hybrid_retriever.models.encoders import Embedder
 from hybrid_retriever.options import TIMEOUT
-from hybrid_retriever.search.view import View
+from hybrid_retriever.search.corpus import View
 from hybrid_retriever.settings import Recipe, Settings, Space
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.segment import Entry

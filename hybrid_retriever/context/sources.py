@@ -9,8 +9,7 @@ from hybrid_retriever.documents import Hit, Passage
 from hybrid_retriever.text.boundaries import Span
 from hybrid_retriever.text.chunking import caption
 from hybrid_retriever.text.display import printable
-from hybrid_retriever.text.locations import lines_of
-from hybrid_retriever.text.outline import without_anchors
+from hybrid_retriever.text.outline import lines_of, without_anchors
 from hybrid_retriever.text.table_headers import find_tables, header_at
 
 LONGEST_NAME = 200

@@ -25,8 +25,7 @@ from hybrid_retriever.models.hosted import PREFIX, HostedEncoder
 from hybrid_retriever.parallel import ThreadLock
 from hybrid_retriever.settings import DEFAULT_MODEL, Recipe, Signature, Space
 from hybrid_retriever.text.chunking import Chunker
-from hybrid_retriever.text.language_detection import spread
-from hybrid_retriever.text.languages import stop_words
+from hybrid_retriever.text.language_detection import spread, stop_words
 from hybrid_retriever.text.tokens import cautious_tokens, estimate_tokens
 from hybrid_retriever.timing import stage
 

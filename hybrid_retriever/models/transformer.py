@@ -23,7 +23,7 @@ from hybrid_retriever.models.session import Input
 from hybrid_retriever.models.token_counting import token_counter
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.settings import Signature
-from hybrid_retriever.text.languages import languages_known
+from hybrid_retriever.text.language_detection import languages_known
 from hybrid_retriever.text.tokens import cautious_tokens
 
 # E5 models were trained with these prompts, but their configurations do not list them.

@@ -7,8 +7,7 @@ from hybrid_retriever.origin import Origin
 from hybrid_retriever.readers.converters.markdown import without_pictures
 from hybrid_retriever.readers.files import File, Items
 from hybrid_retriever.readers.front_matter import front_matter
-from hybrid_retriever.text.outline import find_headings
-from hybrid_retriever.text.syntax import syntax_of
+from hybrid_retriever.text.outline import find_headings, syntax_of
 
 PROSE = re.compile(r"^\w", re.MULTILINE)  # unlike a badge, a comment or a directive
 

@@ -1,39 +1,91 @@
-"""What a search needs of an index. One snapshot provides it, and so can a set of shards."""
+"""What a search needs of an index, and `View`, which provides it from one snapshot."""
 
+import functools
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from itertools import count, repeat
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from hybrid_retriever.documents import Array, Hit
+import numpy as np
+
+from hybrid_retriever.dense.scan import nearest
+from hybrid_retriever.documents import Array, Hit, RankedList
+from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.key_counts import KeyCounts
-from hybrid_retriever.search.view import Candidate, Cutoff
+from hybrid_retriever.filters.language import Filter
+from hybrid_retriever.metadata.encoding import decode_metadata
+from hybrid_retriever.origin import Origin
+from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
-from hybrid_retriever.sparse.query import KeywordQuery
+from hybrid_retriever.sparse.query import KeywordQuery, parse_query
+from hybrid_retriever.sparse.scoring import best_rows, sum_totals
 from hybrid_retriever.sparse.vocabulary import WordPattern
 from hybrid_retriever.store.segment import Entry
+from hybrid_retriever.store.snapshot import Snapshot
 from hybrid_retriever.text.analyzers import Analyzer
 
 R = TypeVar("R")
 
+PART = 1 << 32  # a row's id in a ranked list is its part's number times this, plus the row
+
+Masks: TypeAlias = list[Array | None]  # for each part, the rows that may be returned
+
+
+class Candidate(NamedTuple):
+    """A passage in a leg's list. Tuples sort best first, with ties by (id, start)."""
+
+    negated_score: float
+    id: bytes
+    start: int
+    part: int
+    row: int
+
+    @property
+    def score(self) -> float:
+        return -self.negated_score
+
+    def with_score(self, score: float) -> "Candidate":
+        return self._replace(negated_score=-score)
+
+
+class Cutoff(NamedTuple):
+    """How far a leg's list must go: its best `head`, and `depth` with `most` of each document."""
+
+    depth: int
+    most: int | None = None
+    head: int = 0
+
+
+def per_document(candidates: Sequence[Candidate], most: int | None) -> Sequence[Candidate]:
+    """`candidates` with at most `most` of each document."""
+    if most is None:
+        return candidates
+    if most == 1:
+        first: dict[bytes, Candidate] = {}
+        for candidate in candidates:
+            first.setdefault(candidate.id, candidate)
+        return list(first.values())
+    seen: dict[bytes, int] = {}
+    kept = []
+    for candidate in candidates:
+        id = candidate.id
+        seen[id] = times = seen.get(id, 0) + 1
+        if times <= most:
+            kept.append(candidate)
+    return kept
+
 
 class Corpus(Protocol):
-    """One committed state, seen through a filter. `View` documents the methods."""
+    """One committed state of an index or a cluster. `View` documents the methods."""
 
     settings: Settings
     analyzer: Analyzer
-
-    @property
-    def documents(self) -> int: ...
-
-    @property
-    def passages(self) -> int: ...
-
-    @property
-    def foreign(self) -> int: ...
-
-    @property
-    def pending(self) -> int: ...
+    documents: int
+    passages: int
+    foreign: int
+    pending: int
 
     def map_views(self, function: Callable[..., R], *arguments: Any) -> list[R]: ...
 
@@ -68,3 +120,203 @@ class Corpus(Protocol):
     def shapes(self, terms: Array, candidate: Candidate) -> Array: ...
 
     def entry(self, id: str) -> Entry | None: ...
+
+
+class View:
+    """A snapshot under a filter and required phrases. No result depends on what is outside."""
+
+    def __init__(self, snapshot: Snapshot, filter: Filter | None, phrases: Sequence[str]) -> None:
+        self.snapshot = snapshot
+        self.settings = snapshot.settings
+        self.analyzer = snapshot.analyzer
+        self._parts = [part.within(filter) if filter else part for part in snapshot.parts]
+        self._masks = self._with_phrases(phrases)
+
+    @cached_property
+    def documents(self) -> int:
+        return sum(part.documents for part in self._parts)
+
+    @cached_property
+    def passages(self) -> int:
+        return sum(part.passages for part in self._parts)
+
+    @cached_property
+    def foreign(self) -> int:
+        """How many passages are in a language that the model does not read."""
+        return sum(part.foreign for part in self._parts)
+
+    @cached_property
+    def pending(self) -> int:
+        """How many passages wait for their vectors."""
+        return sum(part.pending for part in self._parts)
+
+    def map_views(self, function: Callable[..., R], *arguments: Any) -> list[R]:
+        """`function(view, *arguments)` for each shard. It must be defined at a module's top."""
+        return [function(self, *arguments)]
+
+    def ids(self) -> list[Array]:
+        """Those inside the filter, as sorted runs of bytes."""
+        return [part.segment.ids[part.live] for part in self._parts]
+
+    def key_counts(self) -> KeyCounts:
+        return KeyCounts.of_all(part.key_counts for part in self._parts)
+
+    def statistics(self, terms: Array) -> Statistics:
+        """Over the passages inside the filter, with or without the required phrases."""
+        frequencies = np.zeros(len(terms))
+        for part in self._parts:
+            part.keywords.count(part.keywords.look_up(terms), frequencies)
+        return Statistics(sum_totals([part.keywords.totals for part in self._parts]), frequencies)
+
+    def words(self, patterns: Sequence[WordPattern]) -> list[Counter[str]]:
+        """For each pattern, the words inside the filter, and how many passages hold them."""
+        found: list[Counter[str]] = [Counter() for _ in patterns]
+        for part in self._parts:
+            for counts, pattern in zip(found, patterns, strict=True):
+                counts += part.keywords.words(part.segment.vocabulary, pattern)  # drops zeros
+        return found
+
+    def sparse(
+        self, query: KeywordQuery, statistics: Statistics, formula: Formula, cutoff: Cutoff
+    ) -> list[Candidate]:
+        parts = [part.keywords for part in self._parts]
+        numbers = [part.look_up(query.terms) for part in parts]
+        weights, totals = query.weights(formula, statistics), statistics.totals
+
+        def best(masks: Masks, k: int) -> RankedList:
+            return best_rows(parts, numbers, masks, count(0, PART), weights, formula, totals, k)
+
+        return self._up_to_cutoff(best, cutoff)
+
+    def proximity(
+        self, query: KeywordQuery, weights: Array, candidates: Sequence[Candidate]
+    ) -> list[float]:
+        *_, parts, rows = zip(*candidates, strict=True)
+        owners, all_rows, result = np.array(parts), np.array(rows), np.empty(len(rows))
+        for number in set(parts):
+            here = owners == number
+            result[here] = self._parts[number].keywords.proximity(query, weights, all_rows[here])
+        return result.tolist()
+
+    def dense(self, vector: Array, cutoff: Cutoff) -> list[Candidate]:
+        return self._up_to_cutoff(functools.partial(self._nearest, vector), cutoff)
+
+    def passages_of(self, ids: Sequence[str]) -> list[Candidate]:
+        """All that the view allows of these documents, in order of (id, start)."""
+        found = [np.empty(0, np.int64)]
+        for number, (part, mask) in enumerate(zip(self._parts, self._masks, strict=True)):
+            rows = part.segment.rows(part.find(ids).tolist())
+            found.append(number * PART + (rows if mask is None else rows[mask[rows]]))
+        addresses = np.concatenate(found)
+        return self._candidates(RankedList(addresses, np.zeros(len(addresses), np.float32)))
+
+    def read(self, candidates: Sequence[Candidate]) -> list[Hit]:
+        """Hits without their scores and legs. A document's metadata is decoded once."""
+        hits = []
+        heads: dict[bytes, tuple[str, dict[str, Any], Origin | None]] = {}
+        for _, id, _, part, row in candidates:
+            segment = self._parts[part].segment
+            if id not in heads:
+                title, stored = segment.head(row)
+                heads[id] = title, *decode_metadata(stored)
+            title, metadata, origin = heads[id]
+            (start, end, headings, page, lines, anchor, header, *_), text = segment.read(row)
+            hit = Hit(id.decode(), text, start, end, title, {**metadata}, headings, page, 0, {})
+            hit.lines, hit.anchor, hit.table_header, hit.origin = lines, anchor, header, origin
+            hits.append(hit)
+        return hits
+
+    def vectors(self, candidates: Sequence[Candidate]) -> Array:
+        """A row for each; zeros for a passage without a vector."""
+        vectors = np.zeros((len(candidates), self.settings.space.dimension or 0), np.float32)
+        for vector, candidate in zip(vectors, candidates, strict=True):
+            if (segment := self._parts[candidate.part].segment).has_vector[candidate.row]:
+                vector[:] = segment.vector(candidate.row)
+        return vectors
+
+    def are_foreign(self, candidates: Sequence[Candidate]) -> list[bool]:
+        return [bool(self._parts[each.part].segment.foreign[each.row]) for each in candidates]
+
+    def are_pending(self, candidates: Sequence[Candidate]) -> list[bool]:
+        return [bool(self._parts[each.part].segment.is_pending[each.row]) for each in candidates]
+
+    def shapes(self, terms: Array, candidate: Candidate) -> Array:
+        return self._parts[candidate.part].keywords.shapes(terms, candidate.row)
+
+    def entry(self, id: str) -> Entry | None:
+        """A whole document with its passages."""
+        for part in self._parts:
+            for document in part.find([id]):
+                return part.segment.entry(document)
+        return None
+
+    def _with_phrases(self, phrases: Sequence[str]) -> Masks:
+        parsed = [parse_query(self.analyzer, phrase) for phrase in phrases]
+        if not all(phrase.sequence for phrase in parsed):
+            raise InputError("a required phrase must hold at least one word")
+        masks = []
+        for part in self._parts:
+            mask = part.keywords.allowed
+            for phrase in parsed:
+                holders = part.keywords.with_phrase(phrase)
+                mask = holders if mask is None else mask & holders
+            masks.append(mask)
+        return masks
+
+    def _nearest(self, vector: Array, allowed: Masks, k: int) -> RankedList:
+        scanners, masks, first_ids = [], [], []
+        for number, (part, mask) in enumerate(zip(self._parts, allowed, strict=True)):
+            for scanner, held in part.segment.scanners():
+                scanners.append(scanner)
+                masks.append(mask if held is None else held if mask is None else mask & held)
+                first_ids.append(number * PART)
+        return nearest(scanners, masks, first_ids, vector, k)
+
+    def _up_to_cutoff(
+        self, best: Callable[[Masks, int], RankedList], cutoff: Cutoff
+    ) -> list[Candidate]:
+        """Search again without the documents that have given their share, until enough have."""
+        depth, most, head = cutoff
+        if most is None or self.passages == self.documents:
+            size = max(depth, head)
+            return self._candidates(best(self._masks, size))[:size]
+        surplus = min(2.0, 1.1 * self.passages / self.documents)  # so that one search mostly does
+        size, masks = max(int(surplus * depth), head), self._masks
+        first = latest = self._candidates(best(masks, size))[:size]
+        kept = per_document(first, most)
+        while len(latest) == size and len(kept) < depth:
+            masks = self._without(masks, kept, most)
+            latest = self._candidates(best(masks, size))[:size]
+            kept = per_document(sorted([*kept, *latest]), most)
+        leaders = first[:head]
+        return [*leaders, *kept[bisect_right(kept, leaders[-1]) if leaders else 0 :]]
+
+    def _without(self, masks: Masks, taken: Sequence[Candidate], most: int) -> Masks:
+        """Also without the other passages of a document that has `most` of them taken."""
+        narrower = [
+            np.ones(part.keywords.size, np.bool_) if mask is None else mask.copy()
+            for part, mask in zip(self._parts, masks, strict=True)
+        ]
+        times = Counter(each.id for each in taken)
+        for _, id, _, part, row in taken:
+            rows = self._parts[part].segment.rows_around(row) if times[id] >= most else row
+            narrower[part][rows] = False
+        return list(narrower)
+
+    def _candidates(self, found: RankedList) -> list[Candidate]:
+        numbers, all_rows = np.divmod(found.ids, PART)
+        present = set(numbers.tolist())
+        candidates: list[Candidate] = []
+        for number in present:
+            here = numbers == number if len(present) > 1 else slice(None)
+            segment, rows = self._parts[number].segment, all_rows[here]
+            fields = zip(
+                (-found.scores[here]).tolist(),
+                segment.ids[segment.owners[rows]].tolist(),
+                segment.spans[rows, 0].tolist(),
+                repeat(number),
+                rows.tolist(),
+            )
+            candidates += map(tuple.__new__, repeat(Candidate), fields)  # no Python call for each
+        candidates.sort()
+        return candidates

@@ -8,11 +8,10 @@ from hybrid_retriever.documents import Array, Hit
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.fusion import share
 from hybrid_retriever.search import legs, pipeline
-from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.corpus import Candidate, Corpus
 from hybrid_retriever.search.pipeline import Fused
 from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import Request
-from hybrid_retriever.search.view import Candidate
 from hybrid_retriever.text.boundaries import Span
 from hybrid_retriever.text.display import printable, text_table
 from hybrid_retriever.text.quotes import QuoteFinder

@@ -8,9 +8,8 @@ from typing import NamedTuple, TypeAlias
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.filters.values import magnitudes, values_at
-from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.corpus import Candidate, Corpus, Cutoff, per_document
 from hybrid_retriever.search.request import DEFINITION, LEGS, RERANK, Request
-from hybrid_retriever.search.view import Candidate, Cutoff, per_document
 from hybrid_retriever.sparse.formula import Statistics
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
 from hybrid_retriever.text.definitions import definition_mark

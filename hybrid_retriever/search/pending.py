@@ -7,10 +7,9 @@ import numpy as np
 
 from hybrid_retriever.documents import Array, Passage
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.corpus import Candidate, Corpus
 from hybrid_retriever.search.legs import Leg
 from hybrid_retriever.search.request import Request
-from hybrid_retriever.search.view import Candidate
 
 REMEDIES = "call catch_up()", "run `hybrid-retriever index` on the index"
 

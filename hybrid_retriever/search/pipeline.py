@@ -10,11 +10,10 @@ from hybrid_retriever.documents import Array, Hit, LegRank
 from hybrid_retriever.fusion import fuse
 from hybrid_retriever.parallel import run_in_background
 from hybrid_retriever.search import legs, pending
-from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.corpus import Candidate, Corpus, per_document
 from hybrid_retriever.search.legs import WHOLE, Key, Leg
 from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import DEFINITION, LEGS, RERANK, Request
-from hybrid_retriever.search.view import Candidate, per_document
 from hybrid_retriever.search.weights import leg_weights
 from hybrid_retriever.timing import stage
 

@@ -9,8 +9,7 @@ import regex
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.parallel import ThreadLock
-from hybrid_retriever.search.corpus import Corpus
-from hybrid_retriever.search.view import Candidate
+from hybrid_retriever.search.corpus import Candidate, Corpus
 from hybrid_retriever.sparse.formula import Statistics
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
 from hybrid_retriever.sparse.vocabulary import WordPattern

@@ -10,9 +10,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.corpus import Candidate, Corpus
 from hybrid_retriever.search.query_rewriting import Query
-from hybrid_retriever.search.view import Candidate
 from hybrid_retriever.sparse.formula import Formula
 
 Found: TypeAlias = Sequence[Candidate]

@@ -10,10 +10,9 @@ from hybrid_retriever.documents import RankedList
 from hybrid_retriever.merge_policy import parts_to_merge
 from hybrid_retriever.parallel import map_threads
 from hybrid_retriever.sparse.formula import Formula, Statistics, Totals
-from hybrid_retriever.sparse.postings import Postings
+from hybrid_retriever.sparse.postings import Postings, concatenate, tokenize
 from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.sparse.scoring import LivePostings, best_rows, best_rows_of_each, sum_totals
-from hybrid_retriever.sparse.streams import concatenate, tokenize
 from hybrid_retriever.text.analyzers import AnalyzerLike, make_analyzer
 
 BATCH = 1 << 20  # texts that are analyzed together, and become one part

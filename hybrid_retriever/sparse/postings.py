@@ -1,15 +1,161 @@
-"""The inverted index of a fixed set of passages."""
+"""Builds an inverted index: passages become streams of term numbers, and those postings."""
 
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.jit import kernel
-from hybrid_retriever.sparse.streams import IN_TITLE, ROLE_BITS, Tokens
-from hybrid_retriever.text.analyzers import COUNTED
+from hybrid_retriever.jit import kernel, unchecked_kernel
+from hybrid_retriever.text.analyzers import COUNTED, JOINER, SEPARATOR, WORD, Analyzer
+
+# A token is its term's number, shifted left past the analyzer's two role bits and this one.
+IN_TITLE = 4
+ROLE_BITS = 3
 
 BUCKETS = 1 << 16
+
+
+def term_hash(term: str) -> int:
+    """Terms are known by 64 bits: among ten million, any collision has odds of 3 in a million."""
+    return xxh3_64_intdigest(term.encode(errors="surrogatepass"))
+
+
+class Tokens(NamedTuple):
+    terms: Array  # sorted hashes
+    tokens: Array
+    offsets: Array  # passage i is tokens[offsets[i] : offsets[i + 1]]
+
+
+class Chunks(NamedTuple):
+    """Passages cut at separators. Analysis then runs once for each distinct chunk."""
+
+    distinct: list[str]
+    stream: Array  # every text as chunk numbers
+    field_ends: Array
+
+    @classmethod
+    def of(cls, analyzer: Analyzer, passages: Iterable[tuple[str, str]]) -> "Chunks":
+        """From pairs of (title, body)."""
+        return cls(*_intern(analyzer, (text for pair in passages for text in pair)))
+
+    def tokens(self, analyzer: Analyzer) -> Tokens:
+        hashes, roles, chunk_ends = array("Q"), array("B"), array("q", [0])
+        for chunk in self.distinct:
+            for term, role in analyzer.terms(chunk):
+                hashes.append(term_hash(term))
+                roles.append(role & WORD)
+            chunk_ends.append(len(roles))
+        terms, numbers = np.unique(np.asarray(hashes), return_inverse=True)
+        return self.expand(terms, numbers, np.asarray(roles), np.asarray(chunk_ends))
+
+    def expand(self, terms: Array, numbers: Array, roles: Array | int, chunk_ends: Array) -> Tokens:
+        """The passages' tokens, given the term numbers and roles of one chunk after another."""
+        chunk_tokens = (numbers << ROLE_BITS | roles).astype(np.uint32)
+        return Tokens(terms, *_expand(self.stream, self.field_ends, chunk_tokens, chunk_ends))
+
+
+def tokenize(analyzer: Analyzer, passages: Iterable[tuple[str, str]]) -> Tokens:
+    return Chunks.of(analyzer, passages).tokens(analyzer)
+
+
+def concatenate(streams: Sequence[Tokens]) -> Tokens:
+    terms = np.unique(np.concatenate([stream.terms for stream in streams]))
+    tokens = []
+    for stream in streams:
+        renumbered = terms.searchsorted(stream.terms).astype(np.uint32) << ROLE_BITS
+        tokens.append(renumbered[stream.tokens >> ROLE_BITS] | stream.tokens % (1 << ROLE_BITS))
+    sizes = np.concatenate([[0], *(np.diff(stream.offsets) for stream in streams)])
+    return Tokens(terms, np.concatenate(tokens), sizes.cumsum())
+
+
+def _intern(analyzer: Analyzer, texts: Iterable[str]) -> tuple[list[str], Array, Array]:
+    """The distinct chunks, every text as chunk numbers, and where each text ends."""
+    if analyzer.classes is None:
+        numbers: defaultdict[str, int] = defaultdict(count().__next__)
+        stream, ends = array("I"), array("q")
+        for text in texts:
+            stream.extend(map(numbers.__getitem__, analyzer.chunks(text)))
+            ends.append(len(stream))
+        return list(numbers), np.asarray(stream), np.asarray(ends)
+    encoded = list(map(str.encode, texts))
+    sizes = np.fromiter(map(len, encoded), np.int64, len(encoded))
+    joined, classes = (
+        np.frombuffer(each, np.uint8) for each in (b"".join(encoded), analyzer.classes)
+    )
+    distinct, numbered, field_ends = _cut(joined, sizes, classes)
+    return str(distinct.data, "utf-8").split(" ")[:-1], numbered, field_ends
+
+
+@unchecked_kernel
+def _cut(text: Array, sizes: Array, classes: Array) -> tuple[Array, Array, Array]:
+    """`_intern` for UTF-8 and a table of byte classes. The distinct chunks end in spaces.
+
+    A chunk that finds its slot taken replaces the holder, which may then be listed twice. That
+    costs a little analysis, where probing could cost quadratic time on unlucky text.
+    """
+    most = (len(text) + len(sizes)) // 2 + 1
+    stream, ends = np.empty(most, np.uint32), np.empty(len(sizes), np.int64)
+    distinct = np.empty(len(text) + len(sizes), np.uint8)
+    slots = np.zeros((len(text) // 16 + 256, 3), np.uint32)  # start in `distinct`, length, number
+    at = limit = chunks = listed = filled = 0
+    for field, size in enumerate(sizes):
+        limit += size
+        while at < limit:
+            if classes[text[at]] == SEPARATOR:
+                at += 1
+                continue
+            start = end = at
+            code = hashed = np.uint32(0)
+            while at < limit and classes[text[np.uint64(at)]] != SEPARATOR:
+                code = np.uint32((code + text[np.uint64(at)]) * 2654435761)
+                at += 1
+                if classes[text[np.uint64(at - 1)]] != JOINER:
+                    end, hashed = at, code
+            if end == start:
+                continue
+            slot = (np.int64(hashed) * len(slots)) >> 32
+            held, length = np.int64(slots[slot, 0]), end - start
+            same = 0
+            if slots[slot, 1] == length:
+                while same < length and distinct[held + same] == text[start + same]:
+                    same += 1
+            if same < length:
+                slots[slot, 0], slots[slot, 1], slots[slot, 2] = filled, length, listed
+                for i in range(length):
+                    distinct[filled + i] = text[start + i]
+                distinct[filled + length] = 32
+                filled += length + 1
+                listed += 1
+            stream[chunks] = slots[slot, 2]
+            chunks += 1
+        ends[field] = chunks
+    return distinct[:filled], stream[:chunks], ends
+
+
+@kernel
+def _expand(
+    stream: Array, field_ends: Array, chunk_tokens: Array, chunk_ends: Array
+) -> tuple[Array, Array]:
+    size = 0
+    for chunk in stream:
+        size += chunk_ends[chunk + 1] - chunk_ends[chunk]
+    tokens = np.empty(size, np.uint32)
+    offsets = np.zeros(len(field_ends) // 2 + 1, np.int64)
+    size = start = 0
+    for field, end in enumerate(field_ends):
+        role = 0 if field % 2 else IN_TITLE
+        for chunk in stream[start:end]:
+            for i in range(chunk_ends[chunk], chunk_ends[chunk + 1]):
+                tokens[size] = chunk_tokens[i] | role
+                size += 1
+        offsets[field // 2 + 1] = size
+        start = end
+    return tokens, offsets
 
 
 class Postings(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 from hybrid_retriever.documents import Array
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse.formula import Formula, Statistics
-from hybrid_retriever.sparse.streams import term_hash
+from hybrid_retriever.sparse.postings import term_hash
 from hybrid_retriever.text.analyzers import COUNTED, POSITIONAL, VARIANT, Analyzer
 
 PART_WEIGHT = 0.5  # of an identifier's part, a variant or an added word, beside the word itself

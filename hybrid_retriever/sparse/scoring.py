@@ -10,7 +10,7 @@ import numpy as np
 
 from hybrid_retriever.documents import Array, RankedList
 from hybrid_retriever.parallel import cached_property
-from hybrid_retriever.sparse import kernels, positions
+from hybrid_retriever.sparse import kernels
 from hybrid_retriever.sparse.formula import Formula, Statistics, Totals
 from hybrid_retriever.sparse.postings import Postings
 from hybrid_retriever.sparse.query import KeywordQuery
@@ -89,7 +89,7 @@ class LivePostings:
 
     def proximity(self, query: KeywordQuery, weights: Array, rows: Array) -> Array:
         words = self.look_up(query.terms)[query.sequence]
-        return positions.proximity(*self.streams(rows), words, weights[query.sequence])
+        return kernels.proximity(*self.streams(rows), words, weights[query.sequence])
 
     def with_phrase(self, phrase: KeywordQuery) -> Array:
         """A mask of the rows that hold the terms that `phrase` requires, its words in order."""
@@ -102,7 +102,7 @@ class LivePostings:
             for number in required:
                 held[all_rows[starts[number] : starts[number + 1]]] += 1
             rows = np.flatnonzero(held == len(required))
-            mask[rows] = positions.has_phrase(*self.streams(rows), numbers[phrase.sequence])
+            mask[rows] = kernels.has_phrase(*self.streams(rows), numbers[phrase.sequence])
         return mask
 
     def shapes(self, terms: Array, row: int) -> Array:

@@ -7,8 +7,7 @@ import numpy as np
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.jit import unchecked_kernel
-from hybrid_retriever.sparse.postings import Postings
-from hybrid_retriever.sparse.streams import Chunks
+from hybrid_retriever.sparse.postings import Chunks, Postings
 from hybrid_retriever.text.analyzers import LONGEST_WORD, Analyzer
 
 

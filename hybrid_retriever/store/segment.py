@@ -21,14 +21,13 @@ from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.filters.masks import ColumnCache
 from hybrid_retriever.metadata.encoding import ORIGIN_IN_JSON, decode_metadata
 from hybrid_retriever.parallel import cached_property
-from hybrid_retriever.sparse.postings import Postings
+from hybrid_retriever.sparse.postings import Chunks, Postings
 from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
-from hybrid_retriever.sparse.streams import Chunks
 from hybrid_retriever.sparse.vocabulary import Vocabulary
 from hybrid_retriever.store.arrays import CHECKSUMS, Arrays
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import keyword_fields
-from hybrid_retriever.text.locations import with_locations
+from hybrid_retriever.text.outline import with_locations
 
 LAYOUT = 6  # of the derived arrays; raise it when they change, and they are rebuilt
 NO_FINGERPRINT = b""

@@ -12,7 +12,7 @@ import regex
 import Stemmer
 
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.text.languages import stop_words
+from hybrid_retriever.text.language_detection import stop_words
 
 VERSION = 5  # raise it with any change to the terms produced: stored postings are then rebuilt
 

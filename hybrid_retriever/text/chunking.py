@@ -16,8 +16,14 @@ from hybrid_retriever.text.definitions import (
     find_definitions,
     with_names,
 )
-from hybrid_retriever.text.outline import FENCE, find_headings, sections, without_anchors
-from hybrid_retriever.text.syntax import LANGUAGE_ENDINGS, syntax_of
+from hybrid_retriever.text.outline import (
+    FENCE,
+    LANGUAGE_ENDINGS,
+    find_headings,
+    sections,
+    syntax_of,
+    without_anchors,
+)
 from hybrid_retriever.text.table_headers import TableRows, column_names, find_tables, header_at
 from hybrid_retriever.text.tables_of_contents import with_contents
 

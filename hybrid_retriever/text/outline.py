@@ -1,10 +1,28 @@
-"""Finds a text's headings, and its sections: what lies under one heading path and on one page."""
+"""A document's structure: its syntax, headings and sections, and where passages lie in it."""
 
+import html
 import re
-from collections.abc import Callable, Iterable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from hybrid_retriever.documents import Passage
+import regex
+
+from hybrid_retriever.documents import Document, Passage
+
+MARKUPS = {"adoc": "asciidoc", "asciidoc": "asciidoc", "org": "org"}
+LANGUAGE_ENDINGS = {
+    "c": "c",
+    "cpp": "cc cpp cu cxx h hh hpp",  # a header may be C or C++, and this grammar reads both
+    "go": "go",
+    "java": "java",
+    "javascript": "cjs js jsx mjs",
+    "python": "py pyi",
+    "rust": "rs",
+    "tsx": "tsx",
+    "typescript": "cts mts ts",
+}
+LANGUAGES = {end: name for name, endings in LANGUAGE_ENDINGS.items() for end in endings.split()}
 
 FENCE = re.compile(
     r"^[ ]{0,3}(?P<fence>`{3,}+(?=[^`\n]*$)|~{3,}+(?=[ ]?\w)|~~~(?=\r?$))", re.MULTILINE
@@ -41,6 +59,25 @@ ORG = re.compile(
     """,
     re.MULTILINE | re.VERBOSE | re.IGNORECASE,
 )
+
+VERBATIM_FORMATS = ("code", "markdown", "rst", "text")  # the others are converted, line ends too
+# GitHub makes a heading's anchor from the text that it shows.
+UNSHOWN = regex.compile(
+    r"`(?P<kept>[^`]*)`|!\[[^\]]*\]\([^)]*\)|(?<=\])(?:\([^)]*\)|\[[^\]]*\])|</?[A-Za-z][^<>]*>"
+    r"|\b(?P<mark>__?)(?P<kept>[^_].*?)(?P=mark)\b"
+)
+NOT_IN_SLUG = regex.compile(r"[^\p{L}\p{M}\p{Nd}\p{Nl}\p{Pc} -]")
+
+
+def syntax_of(document: Document) -> str:
+    """A programming language, "markdown", "asciidoc", "org", "plain", or "" for no structure."""
+    origin = document.origin
+    _, dot, ending = (origin.path if origin else document.id).lower().rpartition(".")
+    if not document.markup:
+        return LANGUAGES.get(ending, "") if dot else ""
+    if dot and ending in MARKUPS:
+        return MARKUPS[ending]
+    return "plain" if origin and origin.format in ("text", "rst") else "markdown"
 
 
 class Heading(NamedTuple):
@@ -147,3 +184,50 @@ FINDERS: dict[str, Callable[[str], Iterator[Heading]]] = {
     "asciidoc": _asciidoc,
     "org": _org,
 }
+
+
+def with_locations(text: str, passages: Sequence[Passage], format: str) -> Sequence[Passage]:
+    """`passages`, with `lines` and `anchor`. `format` is empty unless `text` is a whole file."""
+    if format in VERBATIM_FORMATS:
+        passages = list(_with_lines(text, passages))
+    if format == "markdown":
+        return list(_with_anchors(text, passages, _with_slugs(find_headings(text, "markdown"))))
+    if format not in VERBATIM_FORMATS and " {#" in text:
+        return list(_with_anchors(text, passages, find_headings(text, "markdown")))
+    return passages
+
+
+def lines_of(text: str, first: int) -> tuple[int, int]:
+    """The lines that `text` covers, if it starts on line `first`."""
+    return first, first + text.rstrip().count("\n")
+
+
+def _with_lines(text: str, passages: Iterable[Passage]) -> Iterator[Passage]:
+    line, at = 1, 0
+    for passage in passages:
+        line, at = line + text.count("\n", at, passage.start), passage.start
+        yield passage._replace(lines=lines_of(text[at : passage.end], line))
+
+
+def _with_anchors(
+    text: str, passages: Iterable[Passage], headings: Iterable[Heading]
+) -> Iterator[Passage]:
+    """A passage gets the anchor of the nearest heading that is over all of its text."""
+    starts, _, paths = zip(*under_headings(text, headings), strict=True)
+    for passage in passages:
+        first = paths[bisect_right(starts, passage.start) - 1]
+        last = paths[bisect_left(starts, passage.end) - 1]
+        anchors = (each.anchor for each in reversed(first) if each.anchor and each in last)
+        yield passage._replace(anchor=next(anchors, ""))
+
+
+def _with_slugs(headings: Iterable[Heading]) -> Iterator[Heading]:
+    repeats: dict[str, int] = {}
+    for heading in headings:
+        shown = html.unescape(UNSHOWN.sub(lambda match: match["kept"] or "", heading.name))
+        slug = base = NOT_IN_SLUG.sub("", shown.lower()).replace(" ", "-")
+        while slug in repeats:
+            repeats[base] += 1
+            slug = f"{base}-{repeats[base]}"
+        repeats[slug] = 0
+        yield heading._replace(anchor=heading.anchor or slug)

@@ -14,8 +14,12 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.models.encoders import SHORT_NAMES, Embedder
 from hybrid_retriever.settings import DEFAULT_MODEL, Choice, Recipe, Settings
 from hybrid_retriever.store.records import Record, to_record
-from hybrid_retriever.text.language_detection import language_shares, spread
-from hybrid_retriever.text.languages import SAMPLE_CHARACTERS, stemmed_languages
+from hybrid_retriever.text.language_detection import (
+    SAMPLE_CHARACTERS,
+    language_shares,
+    spread,
+    stemmed_languages,
+)
 
 log = logging.getLogger(__name__)
 

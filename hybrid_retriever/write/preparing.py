@@ -15,7 +15,7 @@ from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.segment import NO_FINGERPRINT, Embedded, Entry, fingerprint
 from hybrid_retriever.store.snapshot import Snapshot
 from hybrid_retriever.store.store import housekeeping
-from hybrid_retriever.text.languages import is_foreign
+from hybrid_retriever.text.language_detection import is_foreign
 
 BATCH_PASSAGES = 256  # for one call of the encoder
 WITHOUT_VECTOR = Embedded()

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.origin import Origin
-from hybrid_retriever.search.view import View
+from hybrid_retriever.search.corpus import View
 from hybrid_retriever.text.tokens import cautious_tokens
 
 # Each paragraph is one passage, and "topic07" is in the eighth alone.

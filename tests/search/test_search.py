@@ -6,7 +6,7 @@ import pytest
 from conftest import WordEncoder
 
 from hybrid_retriever import HybridRetriever, HybridRetrieverError, reciprocal_rank_fusion
-from hybrid_retriever.text.languages import is_foreign
+from hybrid_retriever.text.language_detection import is_foreign
 
 NOTES = {
     "proxy": "The proxy logs ERR_CONN_RESET when a peer hangs up.",

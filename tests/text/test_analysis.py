@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybrid_retriever import HybridRetriever, HybridRetrieverError
-from hybrid_retriever.sparse.streams import ROLE_BITS, term_hash, tokenize
+from hybrid_retriever.sparse.postings import ROLE_BITS, term_hash, tokenize
 from hybrid_retriever.text.analyzers import make_analyzer
-from hybrid_retriever.text.languages import stop_words
+from hybrid_retriever.text.language_detection import stop_words
 
 
 def assert_first(query, first, *others, **options):

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.origin import Origin
 from hybrid_retriever.text.chunking import SMALL_PASSAGE_TOKENS, Chunker
-from hybrid_retriever.text.outline import find_headings, sections
-from hybrid_retriever.text.syntax import syntax_of
+from hybrid_retriever.text.outline import find_headings, sections, syntax_of
 from hybrid_retriever.text.tokens import estimate_tokens
 
 FRAGMENTS = [
