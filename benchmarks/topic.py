@@ -41,7 +41,7 @@ def ask(reader: Reader, text: str) -> list[float]:
     [best] = reader.search(text, 1, embedding=query.vector, mode="dense")
     matches = reader.search(text, 1, mode="sparse")
     match = matches[0].legs["sparse"].score if matches and "sparse" in matches[0].legs else 0
-    return topic.evidence(query, request, match, best.score)
+    return topic.features(query, request, match, best.score)
 
 
 def keywords(data: Collection) -> list[str]:

@@ -81,7 +81,7 @@ def trials(folder: Path, model: str) -> Iterator[Trial]:
             query = rewrite_query(corpus, text, typos=True)
             sparse = legs.sparse_leg(corpus, query.keywords, query.statistics, request, 100)
             dense = legs.dense_leg(corpus, vector, request, 100)
-            evidence.append(weights.evidence(query, request.ranking, sparse, dense))
+            evidence.append(weights.features(query, request.ranking, sparse, dense))
             readable.append(max(weights.readable_share(corpus, dense), 1e-3))
             for ids, found in zip(lists, (sparse, dense), strict=True):
                 ids.append([each.id.decode() for each in found])

@@ -24,7 +24,7 @@ from hybrid_retriever.search.request import Request
 from hybrid_retriever.settings import CUSTOM, Recipe, Settings
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.store import Store
-from hybrid_retriever.text.language_detection import spread
+from hybrid_retriever.text.language_detection import sample_evenly
 from hybrid_retriever.write import catching_up, merging, writing
 from hybrid_retriever.write.choosing import Chooser
 from hybrid_retriever.write.replacing import Replacement
@@ -120,7 +120,9 @@ class LocalBackend(Backend):
 
     def sample(self, most: int) -> list[Record]:
         ids = self.ids()
-        records = (self.store.catalogue.get(ids[n].decode()) for n in spread(range(len(ids)), most))
+        records = (
+            self.store.catalogue.get(ids[n].decode()) for n in sample_evenly(range(len(ids)), most)
+        )
         return [record for record in records if record]
 
     def info(self, corpus: View) -> dict[str, Any]:

@@ -36,15 +36,14 @@ class Deduplicator:
     def __init__(self, query_terms_in: Callable[[str], frozenset[str]]) -> None:
         self._query_terms = query_terms_in
         self._passages: set[object] = set()
-        self._texts: defaultdict[str, defaultdict[str, list[str]]]  # by format, then by name
-        self._texts = defaultdict(lambda: defaultdict(list))
+        self._texts: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)  # by name
         self._sections: defaultdict[Names, list[tuple[Hit, Names, str]]] = defaultdict(list)
 
     def add(self, hit: Hit, headings: tuple[str, ...], text: str) -> None:
         """Record a passage of `hit`'s document."""
         self._passages.add(self._key(hit, headings, text))
         for name in _names(hit):
-            self._texts[_format(hit)][name].append(text)
+            self._texts[name].append((_format(hit), text))
         path = _path(hit, headings)
         self._sections[path[-2:]].append((hit, path, text))
 
@@ -52,13 +51,10 @@ class Deduplicator:
         """The part of `hit.text` that is still worth adding."""
         if self._key(hit, hit.headings, hit.text) in self._passages:
             return None
-        versions = [*self._in_other_formats(hit), *self._in_book_or_chapter(hit)]
+        namesakes = (each for name in sorted(_names(hit)) for each in self._texts[name])
+        versions = [text for format, text in namesakes if format != _format(hit)]
+        versions += self._in_book_or_chapter(hit)
         return self._new_statements(hit.text, versions) if versions else (0, len(hit.text))
-
-    def _in_other_formats(self, hit: Hit) -> Iterator[str]:
-        for format, texts in self._texts.items():
-            for name in _names(hit) if format != _format(hit) else ():
-                yield from texts.get(name, ())
 
     def _in_book_or_chapter(self, hit: Hit) -> Iterator[str]:
         """A manual often comes both whole and as a file for each chapter."""
@@ -87,7 +83,7 @@ class Deduplicator:
 
 
 def _is_file_name(hit: Hit) -> bool:
-    """Whether the title only stands in for one that the document lacks."""
+    """Whether the document has no title of its own, and goes by its file's name."""
     if hit.origin:
         return hit.title == hit.origin.path.rpartition("/")[2]
     return hit.title == hit.id.rpartition("/")[2] and " " not in hit.title

@@ -1,6 +1,6 @@
 """Fills a budget of tokens with the best hits.
 
-Each piece is counted once, by itself. A counter need not be additive, so the finished text is
+Each source is counted once, by itself. A counter need not be additive, so the finished text is
 counted again, and packed anew with less room if it is over.
 """
 
@@ -12,22 +12,18 @@ from itertools import accumulate, count
 from operator import attrgetter
 from typing import cast
 
+import regex
+
 from hybrid_retriever import limits
 from hybrid_retriever.context.deduplication import Deduplicator
-from hybrid_retriever.context.sources import (
-    Context,
-    Source,
-    corrections_note,
-    prompt_label,
-    prompt_text,
-    source_of,
-)
+from hybrid_retriever.context.sources import Context, Source, corrections_note, source_of
 from hybrid_retriever.documents import Hit, Passage, unshare_metadata
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.text.boundaries import LINE, SENTENCE, WORD, Span, sentence_over
+from hybrid_retriever.text.outline import without_anchors
 from hybrid_retriever.text.tokens import cautious_tokens
 from hybrid_retriever.timing import stage
 
@@ -38,6 +34,15 @@ LEAST_FRAGMENT = 30  # tokens; with less room, part of a sentence is not worth a
 MOST_TOO_LONG = 4  # hits that do not fit; a long sentence or row may leave room for the next
 MOST_DUPLICATES = 200  # to skip; searching past more copies than this costs too much
 START, END, NUMBER = map(attrgetter, ("start", "end", "number"))
+
+# A source begins with "[n]" at the start of a line. These match whatever could pass for that.
+BLANK = r"[[\s\p{C}\p{M}\p{Default_Ignorable_Code_Point}\u2800]--[\n-\r\x1c-\x1e\x85\u2028\u2029]]"
+BRACKETED = rf"(?P<number>[\[［【](?:{BLANK}*+\p{{N}})++{BLANK}*+)(?=[\]］】])"
+NUMBER_ANYWHERE = regex.compile(BRACKETED, regex.VERSION1)
+NUMBER_OPENING_LINE = regex.compile(
+    rf"(?<![^\n-\r\x1c-\x1e\x85\u2028\u2029]){BLANK}*+\K{BRACKETED}", regex.VERSION1
+)
+ESCAPED = r"\\\g<number>\\"  # as in Markdown: \[2\]
 
 
 class Packer:
@@ -54,6 +59,7 @@ class Packer:
     ) -> None:
         counter = cautious_tokens if count_tokens is None else count_tokens
         self._count = functools.cache(functools.partial(_checked_count, counter))
+        self._escape = functools.cache(_escaped)
         self._overhead = self._count("")  # special tokens, which the whole text pays for once
         self._budget = limits.whole_number("max_tokens", max_tokens, self._overhead, MOST_TOKENS)
         self._neighbours = limits.whole_number("neighbours", neighbours, least=0)
@@ -69,7 +75,7 @@ class Packer:
         self._room = self._budget - self._overhead - sum(map(self._tokens, notes))
         for attempt in count():
             sources, spent, is_full = self._fill(hits, self._room)
-            blocks = [self._header(each) + prompt_text(each.text) for each in sources]
+            blocks = [self._header(each) + self._escape(each.text) for each in sources]
             text = SEPARATOR.join([*notes, *blocks]) if blocks else ""
             if (tokens := self._count(text)) <= self._budget:
                 break
@@ -88,11 +94,11 @@ class Packer:
             if unseen is None:
                 duplicates += 1
                 continue
-            if unseen != (0, len(hit.text)):
-                hit = source_of(hit, rank, hit, hit.text, unseen)
+            hit = source_of(hit, hit, hit.text, unseen)
+            hit.number = rank
             fits = functools.partial(self._fits, others, room - spent)
-            whole = next(filter(fits, self._expansions(hit, rank, not others)), None)
-            for source in whole or self._excerpt(hit, rank, others, room - spent):
+            whole = next(filter(fits, self._expansions(hit, not others)), None)
+            for source in whole or self._excerpt(hit, others, room - spent):
                 spent += self._added_tokens(others, source)
                 source.number = next(numbers)
                 self._merge(others, source)
@@ -106,25 +112,25 @@ class Packer:
             source.number = number
         return sources, spent, too_long > 0 or duplicates > MOST_DUPLICATES
 
-    def _expansions(self, hit: Hit, number: int, is_new_document: bool) -> Iterator[list[Source]]:
+    def _expansions(self, hit: Source, is_new_document: bool) -> Iterator[list[Source]]:
         """The sources that could be shown for `hit`, widest first."""
         if self._parent and is_new_document:
             entry = self._entry(hit.id)
-            sections = self._by_section(hit, number, entry.passages)
+            sections = self._by_section(hit, entry.passages)
             top = Passage(0, 0, (), hit.page and 1, hit.lines and (1, 1))
-            yield sections if sections[1:] else [source_of(hit, number, top, entry.text)]
+            yield sections if sections[1:] else [source_of(hit, top, entry.text)]
         reach = self._neighbours
         while reach:
             passages = self._entry(hit.id).passages
             at = bisect_right(passages, hit.start, key=START) - 1
-            sections = self._by_section(hit, number, passages[max(0, at - reach) : at + reach + 1])
+            sections = self._by_section(hit, passages[max(0, at - reach) : at + reach + 1])
             yield sorted(sections, key=lambda each: not _covers([each], hit))  # its own first
             reach //= 2
         if hit.page and hit.text[:1].islower():
-            yield from self._from_page_before(hit, number)
-        yield [source_of(hit, number, hit, hit.text)]
+            yield from self._from_page_before(hit)
+        yield [hit]
 
-    def _by_section(self, hit: Hit, number: int, passages: Sequence[Passage]) -> list[Source]:
+    def _by_section(self, hit: Source, passages: Sequence[Passage]) -> list[Source]:
         """Consecutive passages of `hit`'s document, as one source for each section and page."""
         text, runs = self._entry(hit.id).text, [passages[0]]
         for passage in passages[1:]:
@@ -132,9 +138,9 @@ class Packer:
                 runs[-1] = runs[-1]._replace(end=max(runs[-1].end, passage.end))
             else:
                 runs.append(passage)
-        return [source_of(hit, number, run, text[run.start : run.end]) for run in runs]
+        return [source_of(hit, run, text[run.start : run.end]) for run in runs]
 
-    def _from_page_before(self, hit: Hit, number: int) -> Iterator[list[Source]]:
+    def _from_page_before(self, hit: Source) -> Iterator[list[Source]]:
         """`hit`, with the start of its first sentence, if that is on the page before."""
         text, passages = self._entry(hit.id).text, self._entry(hit.id).passages
         before = passages[max(0, bisect_left(passages, hit.start, key=START) - 1)]
@@ -142,7 +148,7 @@ class Packer:
         if page_end >= 0 and (sentence := sentence_over(text, page_end)):
             stretch = text[before.start : hit.end]
             span = (max(0, sentence[0] - before.start), len(stretch))
-            yield [source_of(hit, number, before, stretch, span)]
+            yield [source_of(hit, before, stretch, span)]
 
     def _passages_in(self, hit: Hit, source: Source) -> list[tuple[tuple[str, ...], str]]:
         """The headings and text of each."""
@@ -152,13 +158,12 @@ class Packer:
         first, last = (bisect_left(passages, at, key=START) for at in (source.start, source.end))
         return [(each.headings, text[each.start : each.end]) for each in passages[first:last]]
 
-    def _excerpt(self, hit: Hit, number: int, others: list[Source], room: int) -> list[Source]:
-        def cut(span: Span) -> list[Source]:
-            return [source_of(hit, number, hit, hit.text, span)]
+    def _excerpt(self, hit: Source, others: list[Source], room: int) -> list[Source]:
+        def fits(span: Span) -> bool:
+            return self._added_tokens(others, source_of(hit, hit, hit.text, span)) <= room
 
-        in_pieces = number == 1 or room >= LEAST_FRAGMENT
-        span = self._excerpts.best(hit.text, lambda s: self._fits(others, room, cut(s)), in_pieces)
-        return cut(span) if span else []
+        span = self._excerpts.best(hit.text, fits, hit.number == 1 or room >= LEAST_FRAGMENT)
+        return [source_of(hit, hit, hit.text, span)] if span else []
 
     def _fits(self, others: list[Source], room: int, sources: list[Source]) -> bool:
         totals = accumulate(self._added_tokens(others, each) for each in sources)
@@ -169,7 +174,7 @@ class Packer:
         mergeable = self._mergeable(others, source)
         added = 0
         if not mergeable or source.start < mergeable[0].start:
-            added += self._tokens(SEPARATOR + self._header(source))
+            added += max(1, self._tokens(SEPARATOR + self._header(source)))  # 0 would never fill
         at = source.start
         for other in mergeable:
             if other.start > source.start:  # the two become one, under the first one's header
@@ -185,7 +190,7 @@ class Packer:
             if self._count(text[:size]) > 2 * self._budget:
                 return MOST_TOKENS + 1
             size *= 4
-        return self._count(prompt_text(text)) - self._overhead
+        return self._count(self._escape(text)) - self._overhead
 
     def _mergeable(self, others: list[Source], source: Source) -> list[Source]:
         first = bisect_left(others, source.start - WIDEST_GAP, key=END)
@@ -201,17 +206,17 @@ class Packer:
             del others[at : at + len(mergeable)]
             first, end = min(mergeable[0], source, key=START), max(mergeable[-1].end, source.end)
             best, text = min(*mergeable, source, key=NUMBER), self._entry(source.id).text
-            source = source_of(best, best.number, first, text[first.start : end])
+            source = source_of(best, first, text[first.start : end])
         insort(others, source, key=START)
 
     def _header(self, source: Source) -> str:
         """Under a tight budget the label gives way to the text, and then a table's header."""
-        columns = source.table_header and prompt_text(source.table_header) + "\n"
+        columns = source.table_header and _escaped(source.table_header) + "\n"
         for label in (source.label, ""):
-            full = prompt_label(source.number, label) + columns
+            full = _numbered(source.number, label) + columns
             if 2 * self._count(full) <= self._room + self._overhead:
                 return full
-        return prompt_label(source.number)
+        return _numbered(source.number)
 
 
 class ExcerptFinder:
@@ -222,10 +227,10 @@ class ExcerptFinder:
         weights = query.keywords.weights(corpus.settings.ranking, query.statistics)
         self._weights = dict(zip(query.keywords.labels, weights.tolist(), strict=True))
 
-    def best(self, text: str, fits: Callable[[Span], bool], in_pieces: bool) -> Span | None:
-        """The best sentence and as many around it as fit. With `in_pieces`, even part of it."""
+    def best(self, text: str, fits: Callable[[Span], bool], may_cut_sentence: bool) -> Span | None:
+        """The best sentence and as many around it as fit. Or else, if allowed, a part of it."""
         within = (0, len(text))
-        for pattern in (SENTENCE, LINE, WORD) if in_pieces else (SENTENCE,):
+        for pattern in (SENTENCE, LINE, WORD) if may_cut_sentence else (SENTENCE,):
             pieces = [match.span() for match in pattern.finditer(text, *within)]
             if not pieces:
                 break
@@ -269,6 +274,15 @@ def _can_merge(text: str, one: Passage | Source, other: Passage | Source) -> boo
 def _covers(others: list[Source], hit: Hit) -> bool:
     at = bisect_right(others, hit.start, key=START)
     return at > 0 and others[at - 1].end >= hit.end
+
+
+def _numbered(number: int, label: str = "") -> str:
+    return f"[{number}] {NUMBER_ANYWHERE.sub(ESCAPED, label)}".rstrip() + "\n"
+
+
+def _escaped(text: str) -> str:
+    """`text`, with no anchors, and no line that reads as the start of a source."""
+    return str(NUMBER_OPENING_LINE.sub(ESCAPED, without_anchors(text)))
 
 
 def _checked_count(count_tokens: Callable[[str], int], text: str) -> int:

@@ -1,4 +1,4 @@
-"""A context, and how its sources are written into a prompt."""
+"""A context and its sources."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,20 +9,11 @@ from hybrid_retriever.documents import Hit, Passage
 from hybrid_retriever.text.boundaries import Span
 from hybrid_retriever.text.chunking import caption
 from hybrid_retriever.text.display import printable
-from hybrid_retriever.text.outline import lines_of, without_anchors
+from hybrid_retriever.text.outline import lines_of
 from hybrid_retriever.text.table_headers import find_tables, header_at
 
 LONGEST_NAME = 200
 DERIVED_ID = regex.compile(r"[0-9a-f]{32}")  # a hash costs many tokens, and means nothing
-
-# A source begins with "[n]" at the start of a line. These match whatever could pass for that.
-UNSEEN = r"[[\s\p{C}\p{M}\p{Default_Ignorable_Code_Point}\u2800]--[\n-\r\x1c-\x1e\x85\u2028\u2029]]"
-NUMBER = rf"(?P<number>[\[［【](?:{UNSEEN}*+\p{{N}})++{UNSEEN}*+)(?=[\]］】])"
-NUMBER_ANYWHERE = regex.compile(NUMBER, regex.VERSION1)
-NUMBER_OPENING_LINE = regex.compile(
-    rf"(?<![^\n-\r\x1c-\x1e\x85\u2028\u2029]){UNSEEN}*+\K{NUMBER}", regex.VERSION1
-)
-ESCAPED = r"\\\g<number>\\"  # as in Markdown: \[2\]
 
 
 @dataclass(slots=True)
@@ -58,34 +49,19 @@ class Context:
         return self.text
 
 
-def source_of(
-    hit: Hit, number: int, place: Hit | Passage, text: str, span: Span | None = None
-) -> Source:
+def source_of(hit: Hit, place: Hit | Passage, text: str, span: Span | None = None) -> Source:
     """`text`, which starts at `place` in the document of `hit`; or only a `span` of it."""
     start, end = span or (0, len(text))
     skipped, shown, table_header = text[:start], text[start:end], place.table_header
     if skipped:
         above = table_header and table_header + "\n"
         table_header = header_at(find_tables(above + text), len(above) + start)
-    return Source(
-        hit.id,
-        shown,
-        place.start + start,
-        place.start + end,
-        hit.title,
-        hit.metadata,
-        place.headings,
-        place.page and place.page + skipped.count("\f"),
-        hit.score,
-        hit.legs,
-        number,
-        lines=place.lines and lines_of(shown, place.lines[0] + skipped.count("\n")),
-        anchor=place.anchor,
-        table_header=table_header,
-        origin=hit.origin,
-        corrections=hit.corrections,
-        fell_back=hit.fell_back,
-    )
+    source = Source(**{name: getattr(hit, name) for name in hit.__dataclass_fields__})
+    source.text, source.start, source.end = shown, place.start + start, place.start + end
+    source.headings, source.anchor, source.table_header = place.headings, place.anchor, table_header
+    source.page = place.page and place.page + skipped.count("\f")
+    source.lines = place.lines and lines_of(shown, place.lines[0] + skipped.count("\n"))
+    return source
 
 
 def pages_of(hit: Hit) -> str:
@@ -100,12 +76,3 @@ def corrections_note(corrections: Mapping[str, str]) -> str:
     """Tells a language model what was corrected. The words hold only letters, _ and apostrophes."""
     changes = ", ".join(f'"{typed}" to mean "{used}"' for typed, used in corrections.items())
     return f"Note: the search took {changes}."
-
-
-def prompt_label(number: int, label: str = "") -> str:
-    return f"[{number}] {NUMBER_ANYWHERE.sub(ESCAPED, label)}".rstrip() + "\n"
-
-
-def prompt_text(text: str) -> str:
-    """`text`, with no anchors, and no line that reads as the start of a source."""
-    return str(NUMBER_OPENING_LINE.sub(ESCAPED, without_anchors(text)))

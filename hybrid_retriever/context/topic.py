@@ -15,7 +15,7 @@ from hybrid_retriever.search.weights import readable_share
 from hybrid_retriever.settings import Recipe
 
 THRESHOLD = 0.5
-# Fitted by `python -m benchmarks.topic`: what each of `evidence` adds to the log odds.
+# Fitted by `python -m benchmarks.topic`: what each of `features` adds to the log odds.
 COEFFICIENTS = {
     SHORT_NAMES["fast"]: (-19.82, 32.59, 5.77, 0.76, -0.85),
     SHORT_NAMES["english"]: (-45.48, 57.84, 7.62, 0.98, -0.98),
@@ -34,32 +34,32 @@ def on_topic(corpus: Corpus, query: Query, request: Request, fused: Fused) -> fl
     if corpus.pending or not found.get("dense") or readable_share(corpus, found["dense"]) < 0.5:
         return None
     match, cosine = (found[leg][0].score if found[leg] else 0.0 for leg in LEGS)
-    odds = np.dot(coefficients, evidence(query, request, match, cosine))
-    return (1 + math.tanh(odds / 2)) / 2  # the logistic function, which cannot overflow so
+    odds = np.dot(coefficients, features(query, request, match, cosine))
+    return (1 + math.tanh(odds / 2)) / 2  # the logistic function, in a form that cannot overflow
 
 
-def evidence(query: Query, request: Request, match: float, cosine: float) -> list[float]:
+def features(query: Query, request: Request, match: float, cosine: float) -> list[float]:
     """`match` is the best BM25 score, and `cosine` that of the nearest passage."""
     keywords = query.keywords
-    asked = float(keywords.weights(request.ranking, query.statistics).sum())
-    # About the share of the query that one passage holds. Stop words are on no subject.
-    share = min(match / asked, 1) if asked and not keywords.has_only_stop_words else 0
+    query_weight = float(keywords.weights(request.ranking, query.statistics).sum())
+    # About the share of the query that one passage holds. Stop words say nothing of a subject.
+    share = min(match / query_weight, 1) if query_weight and not keywords.has_only_stop_words else 0
     return [
         1,
         cosine,
         share,
         math.log(max(1, int(np.count_nonzero(keywords.counts)))),
-        math.log(query.statistics.totals.passages),  # among more, some are near by chance
+        math.log(query.statistics.totals.passages),  # a larger index has more chance matches
     ]
 
 
 def check_floor(floor: float, recipe: Recipe, request: Request) -> None:
-    """A floor that could never apply must not pass every question in silence."""
+    """Refuse `min_on_topic` where there is no `on_topic`, as it would let every question pass."""
     limits.number("min_on_topic", floor, most=1)
     if not _coefficients(recipe):
         raise InputError(
-            f"min_on_topic needs one of the models {', '.join(SHORT_NAMES)}, as it comes; with "
-            "another, use min_similarity or min_rerank_score"
+            f"min_on_topic needs one of the models {', '.join(SHORT_NAMES)}, with its default "
+            "prompts and dimensions; otherwise use min_similarity or min_rerank_score"
         )
     if not all(map(request.runs, LEGS)):
         raise InputError("min_on_topic needs both legs; search in hybrid mode")

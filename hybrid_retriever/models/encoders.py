@@ -25,7 +25,7 @@ from hybrid_retriever.models.hosted import PREFIX, HostedEncoder
 from hybrid_retriever.parallel import ThreadLock
 from hybrid_retriever.settings import DEFAULT_MODEL, Recipe, Signature, Space
 from hybrid_retriever.text.chunking import Chunker
-from hybrid_retriever.text.language_detection import spread, stop_words
+from hybrid_retriever.text.language_detection import sample_evenly, stop_words
 from hybrid_retriever.text.tokens import cautious_tokens, estimate_tokens
 from hybrid_retriever.timing import stage
 
@@ -274,7 +274,7 @@ def are_from_model(
         return True
     # A long text may exceed the model's window, and other code may have cut it elsewhere.
     shorter = sorted(rows, key=lambda row: len(texts[row]))[: len(rows) // 2 + 1]
-    sample = spread(sorted(shorter), COMPARED_VECTORS)
+    sample = sample_evenly(sorted(shorter), COMPARED_VECTORS)
     made = embedder.embed([texts[row] for row in sample], space, queries=False)
     given = [unit_vector("an embedding", vectors[row], None) for row in sample]
     return all(

@@ -2,8 +2,8 @@
 
 import functools
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count, repeat
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -51,7 +51,7 @@ class Candidate(NamedTuple):
 
 
 class Cutoff(NamedTuple):
-    """How far a leg's list must go: its best `head`, and `depth` with `most` of each document."""
+    """A leg lists `depth` passages, at most `most` of a document, and always its best `head`."""
 
     depth: int
     most: int | None = None
@@ -67,14 +67,8 @@ def per_document(candidates: Sequence[Candidate], most: int | None) -> Sequence[
         for candidate in candidates:
             first.setdefault(candidate.id, candidate)
         return list(first.values())
-    seen: dict[bytes, int] = {}
-    kept = []
-    for candidate in candidates:
-        id = candidate.id
-        seen[id] = times = seen.get(id, 0) + 1
-        if times <= most:
-            kept.append(candidate)
-    return kept
+    seen: defaultdict[bytes, Iterator[int]] = defaultdict(count)
+    return [candidate for candidate in candidates if next(seen[candidate.id]) < most]
 
 
 class Corpus(Protocol):
@@ -186,7 +180,7 @@ class View:
         def best(masks: Masks, k: int) -> RankedList:
             return best_rows(parts, numbers, masks, count(0, PART), weights, formula, totals, k)
 
-        return self._up_to_cutoff(best, cutoff)
+        return self._top(best, cutoff)
 
     def proximity(
         self, query: KeywordQuery, weights: Array, candidates: Sequence[Candidate]
@@ -199,7 +193,7 @@ class View:
         return result.tolist()
 
     def dense(self, vector: Array, cutoff: Cutoff) -> list[Candidate]:
-        return self._up_to_cutoff(functools.partial(self._nearest, vector), cutoff)
+        return self._top(functools.partial(self._nearest, vector), cutoff)
 
     def passages_of(self, ids: Sequence[str]) -> list[Candidate]:
         """All that the view allows of these documents, in order of (id, start)."""
@@ -258,8 +252,8 @@ class View:
         for part in self._parts:
             mask = part.keywords.allowed
             for phrase in parsed:
-                holders = part.keywords.with_phrase(phrase)
-                mask = holders if mask is None else mask & holders
+                has_phrase = part.keywords.with_phrase(phrase)
+                mask = has_phrase if mask is None else mask & has_phrase
             masks.append(mask)
         return masks
 
@@ -272,15 +266,13 @@ class View:
                 first_ids.append(number * PART)
         return nearest(scanners, masks, first_ids, vector, k)
 
-    def _up_to_cutoff(
-        self, best: Callable[[Masks, int], RankedList], cutoff: Cutoff
-    ) -> list[Candidate]:
-        """Search again without the documents that have given their share, until enough have."""
+    def _top(self, best: Callable[[Masks, int], RankedList], cutoff: Cutoff) -> list[Candidate]:
+        """Until the list is deep enough, search again without documents that have `most` hits."""
         depth, most, head = cutoff
         if most is None or self.passages == self.documents:
             size = max(depth, head)
             return self._candidates(best(self._masks, size))[:size]
-        surplus = min(2.0, 1.1 * self.passages / self.documents)  # so that one search mostly does
+        surplus = min(2.0, 1.1 * self.passages / self.documents)  # so one search is usually enough
         size, masks = max(int(surplus * depth), head), self._masks
         first = latest = self._candidates(best(masks, size))[:size]
         kept = per_document(first, most)
@@ -288,11 +280,11 @@ class View:
             masks = self._without(masks, kept, most)
             latest = self._candidates(best(masks, size))[:size]
             kept = per_document(sorted([*kept, *latest]), most)
-        leaders = first[:head]
-        return [*leaders, *kept[bisect_right(kept, leaders[-1]) if leaders else 0 :]]
+        top = first[:head]
+        return [*top, *kept[bisect_right(kept, top[-1]) if top else 0 :]]
 
     def _without(self, masks: Masks, taken: Sequence[Candidate], most: int) -> Masks:
-        """Also without the other passages of a document that has `most` of them taken."""
+        """`masks` less the `taken` passages, and less each document that has `most` of those."""
         narrower = [
             np.ones(part.keywords.size, np.bool_) if mask is None else mask.copy()
             for part, mask in zip(self._parts, masks, strict=True)

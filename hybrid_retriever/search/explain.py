@@ -16,7 +16,7 @@ from hybrid_retriever.text.boundaries import Span
 from hybrid_retriever.text.display import printable, text_table
 from hybrid_retriever.text.quotes import QuoteFinder
 
-OPENING = 70  # characters that show which passage is meant
+PREVIEW = 70  # characters that show which passage is meant
 
 
 class TermScore(NamedTuple):
@@ -59,8 +59,8 @@ class Explanation:
     def __str__(self) -> str:
         blocks = [printable(f"{self.id}: {self.summary}")]
         if self.passage:
-            opening = " ".join(self.passage.text[:OPENING].split())
-            blocks.append(printable(f"passage {self.passage.start}-{self.passage.end}: {opening}"))
+            preview = " ".join(self.passage.text[:PREVIEW].split())
+            blocks.append(printable(f"passage {self.passage.start}-{self.passage.end}: {preview}"))
         if self.pending:
             among = ", some of this document's among them" if self.is_pending else ""
             blocks.append(f"{self.pending:,} passages are not embedded yet{among}.")
@@ -88,12 +88,12 @@ def explain(
     if not passages:
         if corpus.entry(id):
             return Explanation(id, "filtered out, by a required phrase")
-        return Explanation(id, "not in the index, or filtered out")  # a filter hides which
+        return Explanation(id, "not in the index, or filtered out")  # saying which would leak
 
     if quote is not None:
         if request.unit == "document":
             raise InputError("a passage has no rank among documents; leave the unit out")
-        if not (passages := _holders(corpus, id, quote, passages)):
+        if not (passages := _with_quote(corpus, id, quote, passages)):
             return Explanation(id, "that passage is filtered out, by a required phrase")
 
     is_pending = corpus.pending > 0 and any(corpus.are_pending(passages))
@@ -112,7 +112,7 @@ def explain(
     bm25 = sum(term.contribution for term in terms)
     if key in sparse and sparse[key].score > bm25 * (1 + 1e-5):  # beyond float32 rounding
         result.proximity = sparse[key].score - bm25
-    result.lists = [_share(fused, leg, key, request, matches=bm25 > 0) for leg in fused.legs]
+    result.lists = [_list_share(fused, leg, key, request, matches=bm25 > 0) for leg in fused.legs]
     if key is None:
         reasons = "; ".join(f"{each.name}: {each.why_absent}" for each in result.lists)
         result.summary = f"not found ({reasons or 'no leg ran'})"
@@ -130,20 +130,20 @@ def explain(
     return result
 
 
-def _holders(corpus: Corpus, id: str, quote: Any, passages: list[Candidate]) -> list[Candidate]:
+def _with_quote(corpus: Corpus, id: str, quote: Any, passages: list[Candidate]) -> list[Candidate]:
     """For each place that has the quote, the passages that hold the most of it."""
     if not (entry := corpus.entry(id)):
         return []
     starts: set[int] = set()
     spans = [(passage.start, passage.end) for passage in entry.passages]
-    for place in _places(id, entry.text, quote):
+    for place in _find_quote(id, entry.text, quote):
         firsts, lasts = place.searchsorted(spans).T
         held = lasts - firsts
         starts.update(spans[at][0] for at in (held == held.max()).nonzero()[0])
     return [each for each in passages if each.start in starts]
 
 
-def _places(id: str, text: str, quote: Any) -> list[Array]:
+def _find_quote(id: str, text: str, quote: Any) -> list[Array]:
     most = limits.DOCUMENT_CHARACTERS
     if isinstance(quote, tuple | list) and len(quote) == 2:
         start, end = (limits.whole_number("a passage's offset", at, 0, most) for at in quote)
@@ -167,11 +167,11 @@ def _best_match(
         key=lambda pair: weights @ formula.saturation(pair[0], totals),
     )
     columns = (
-        query.emphasis(statistics),
+        query.boosted_counts(statistics),
         shapes[:, 0],
         shapes[:, 1],
         statistics.frequencies.astype(int),
-        formula.rarity(statistics),
+        formula.idf_values(statistics),
         formula.length_factors(shapes[:, 2:], totals)[:, 0],
         weights * formula.saturation(shapes, totals),
     )
@@ -179,7 +179,7 @@ def _best_match(
     return passage, list(map(TermScore._make, rows))
 
 
-def _share(
+def _list_share(
     fused: Fused, leg: legs.Leg, key: legs.Key | None, request: Request, matches: bool
 ) -> ListShare:
     if key is not None and key in leg.ranks:

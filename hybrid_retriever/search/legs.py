@@ -21,7 +21,7 @@ NAME = re.compile(
     r"(?P<name>[\w$]+(?:(?:\.|::)[\w$]+)?)(?:\(\))?[\s`]*"
 )
 MOST_DEFINITIONS = 5  # a name that many classes have leaves room for other hits
-DEFINITION_WEIGHT = 2  # times the legs' together, so that its last passes their first
+DEFINITION_WEIGHT = 2  # times the legs' sum, so that every definition ranks above their hits
 
 # What a list ranks: a document's id, and where the passage starts or, for all of them, WHOLE.
 Key: TypeAlias = tuple[bytes, int]
@@ -55,7 +55,7 @@ def sparse_leg(
     cutoff = cutoff_of(request, depth, rescored)
     found = corpus.sparse(query, statistics, ranking, cutoff)
     if top := found[:rescored]:
-        # A bonus only raises the leaders, so they stay ahead of the rest.
+        # A bonus is never negative, so these stay ahead of the rest.
         bonuses = corpus.proximity(query, query.weights(ranking, statistics), top)
         found[:rescored] = sorted(
             Candidate(negated_score - ranking.proximity * bonus, id, start, part, row)
@@ -78,10 +78,8 @@ def definition_leg(corpus: Corpus, query: str, request: Request) -> list[Candida
     # A custom analyzer may cut the mark into pieces, which any number could match.
     if len(mark.terms) != 1 or not statistics.frequencies[0]:
         return []
-    found = corpus.sparse(mark, statistics, request.ranking, Cutoff(MOST_DEFINITIONS))[
-        :MOST_DEFINITIONS
-    ]
-    return list(per_document(found, 1 if request.unit == "document" else None))
+    found = corpus.sparse(mark, statistics, request.ranking, Cutoff(MOST_DEFINITIONS))
+    return list(per_document(found[:MOST_DEFINITIONS], 1 if request.unit == "document" else None))
 
 
 def cutoff_of(request: Request, depth: int, head: int = 0) -> Cutoff:
@@ -89,7 +87,7 @@ def cutoff_of(request: Request, depth: int, head: int = 0) -> Cutoff:
     return Cutoff(depth, 1 if request.unit == "document" else request.max_per_document, head)
 
 
-def brought_leg(corpus: Corpus, name: str, request: Request, best: dict[bytes, Candidate]) -> Leg:
+def custom_leg(corpus: Corpus, name: str, request: Request, best: dict[bytes, Candidate]) -> Leg:
     """The user's list of documents, each as its `best` passage so far, or else its first."""
     ids = [*dict.fromkeys(request.rankings[name])]
     passages = {each.id: each for each in reversed(corpus.passages_of(ids))} | best

@@ -15,7 +15,7 @@ REMEDIES = "call catch_up()", "run `hybrid-retriever index` on the index"
 
 
 def notice(corpus: Corpus, request: Request) -> str:
-    """What a search must tell of pending passages. A dense search of nothing else is refused."""
+    """The warning about pending passages. Raises if a dense search has no vector to search."""
     if not (corpus.pending and request.runs("dense")):
         return ""
     cause = f"{corpus.pending:,} of {corpus.passages:,} passages are not embedded yet"
@@ -27,25 +27,25 @@ def notice(corpus: Corpus, request: Request) -> str:
 
 
 def adjust_for_pending(corpus: Corpus, sparse: Leg, dense: Leg) -> list[Leg]:
-    """The lists to fuse. As they are, any passage with a vector would beat those without one."""
+    """The lists to fuse. Unadjusted, any passage with a vector would beat those without one."""
     if not dense.ranks:
         return [sparse, dense]
     share = 1 - corpus.pending / corpus.passages
     weight = dense.weight * share**2  # the model can order only the pairs that both have a vector
-    scale = (sparse.weight + dense.weight) / (sparse.weight + weight)  # beside any further lists
+    scale = (sparse.weight + dense.weight) / (sparse.weight + weight)  # the sum stays the same
     sparse, weight = sparse._replace(weight=sparse.weight * scale), weight * scale
     # A pending passage has its keyword rank in place of a dense one.
     keys = list(compress(sparse.ranks, corpus.are_pending(list(sparse.candidates.values()))))
-    stand_ins = {key: sparse.ranks[key] for key in keys}
+    substitutes = {key: sparse.ranks[key] for key in keys}
     # The others take the ranks that are left. Rank r among a share of all is at best r / share.
-    taken = set(stand_ins.values())
+    taken = set(substitutes.values())
     left = (rank for rank in count(1) if rank not in taken)
-    embedded = (key for key in dense.ranks if key not in stand_ins)
+    embedded = (key for key in dense.ranks if key not in substitutes)
     ranks = {key: max(next(left), round(dense.ranks[key] / share)) for key in embedded}
     return [
         sparse,
         Leg(dense.name, weight, {key: dense.candidates[key] for key in ranks}, ranks),
-        Leg(f"{dense.name}:pending", weight, {k: sparse.candidates[k] for k in keys}, stand_ins),
+        Leg(f"{dense.name}:pending", weight, {k: sparse.candidates[k] for k in keys}, substitutes),
     ]
 
 

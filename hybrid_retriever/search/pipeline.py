@@ -1,4 +1,4 @@
-"""A query flows straight through: two legs, fusion, the winners' text, the optional stages."""
+"""From a query to its hits: the legs, fusion, the optional stages, and reading the text."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -19,7 +19,7 @@ from hybrid_retriever.timing import stage
 
 # The fewest hits that a reranker reads, and that diversity chooses from.
 RERANKED, DIVERSIFIED = 16, 30
-# A reranker knows more than one leg does, and less than two do together.
+# A reranker ranks better than one leg, and worse than two together.
 RERANK_WEIGHT, LONE_LEG_RERANK_WEIGHT = 0.5, 2.0
 
 
@@ -30,7 +30,7 @@ class Fused(NamedTuple):
     is_fused: bool  # a single leg that was asked for by name keeps its own scores
 
     def passage(self, key: Key) -> Candidate:
-        """For a document: the passage of the leg that gave it most."""
+        """For a document: the passage from the leg that added most to its score."""
         holders = [leg for leg in self.legs if key in leg.ranks]
         _, start = key
         if start == WHOLE:
@@ -50,7 +50,7 @@ def start_sparse_leg(corpus: Corpus, query: Query, request: Request) -> Query:
     if not all(map(request.runs, LEGS)):
         return query
     depth = leg_depth(request, is_fused=True)
-    matches = run_in_background(lambda: _matches(corpus, query, request, depth))
+    matches = run_in_background(lambda: _sparse_results(corpus, query, request, depth))
     return query._replace(running_sparse=(depth, matches))
 
 
@@ -75,8 +75,8 @@ def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
     fused = _fuse(lists, request)
     if request.rankings:
         best = {key[0]: fused.passage(key) for key in reversed(fused.order)}
-        brought = [legs.brought_leg(corpus, name, request, best) for name in request.rankings]
-        fused = _fuse([*fused.legs, *brought], request)
+        custom = [legs.custom_leg(corpus, name, request, best) for name in request.rankings]
+        fused = _fuse([*fused.legs, *custom], request)
     if request.boost:
         passages = {key: fused.passage(key) for key in fused.order}
         fused = _fuse([*fused.legs, *legs.boost_legs(corpus, request, passages)], request)
@@ -90,14 +90,14 @@ def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
 
 @stage("reading")
 def select_hits(
-    corpus: Corpus, phrasings: Sequence[Query], request: Request, fused: Fused
+    corpus: Corpus, phrasings: list[Query], request: Request, fused: Fused
 ) -> list[Hit]:
     """The hits: the head of the fused order, after the optional stages."""
     query, corrections = phrasings[0], corrections_used(phrasings, request)
     if request.rerank:  # its list is the last, and is the shortlist
-        judged, floor = fused.legs[-1].candidates, request.min_rerank_score
-        keys = [key for key in fused.order if key in judged]
-        passages = {k: judged[k] for k in keys if floor is None or judged[k].score >= floor}
+        reranked, floor = fused.legs[-1].candidates, request.min_rerank_score
+        keys = [key for key in fused.order if key in reranked]
+        passages = {k: reranked[k] for k in keys if floor is None or reranked[k].score >= floor}
     else:
         passages = _shortlist(corpus, query, request, fused)
     keys = list(passages)
@@ -145,7 +145,7 @@ def diversify(vectors: Array, diversity: float, k: int) -> list[int]:
 def _legs(corpus: Corpus, query: Query, request: Request, depth: int, suffix: str) -> list[Leg]:
     found: dict[str, list[Candidate]] = {}
     if request.runs("sparse"):
-        found["sparse"] = _matches(corpus, query, request, depth)
+        found["sparse"] = _sparse_results(corpus, query, request, depth)
     if request.runs("dense") and query.vector is not None:
         found["dense"] = legs.dense_leg(corpus, query.vector, request, depth)
     weights = dict.fromkeys(found, 1.0)
@@ -159,7 +159,7 @@ def _legs(corpus: Corpus, query: Query, request: Request, depth: int, suffix: st
     return lists
 
 
-def _matches(corpus: Corpus, query: Query, request: Request, depth: int) -> list[Candidate]:
+def _sparse_results(corpus: Corpus, query: Query, request: Request, depth: int) -> list[Candidate]:
     if query.running_sparse and query.running_sparse[0] == depth:
         return query.running_sparse[1]()
     return legs.sparse_leg(corpus, query.keywords, query.statistics, request, depth)
@@ -170,23 +170,23 @@ def _shortlist(
 ) -> dict[Key, Candidate]:
     """The head of the fused order, less what is too unlike the query or repeats a document."""
     is_narrowed = request.min_similarity is not None or request.max_per_document
-    head = fused.order if is_narrowed else fused.order[: _wanted(request)]
+    head = fused.order if is_narrowed else fused.order[: _shortlist_size(request)]
     keys = {fused.passage(key): key for key in head}
     passages: Sequence[Candidate] = list(keys)
     if request.min_similarity is not None and query.vector is not None and passages:
-        vectors = pending.vectors_of(corpus, request, passages, _wanted(request))
+        vectors = pending.vectors_of(corpus, request, passages, _shortlist_size(request))
         near = np.vecdot(vectors, query.vector) >= request.min_similarity
         passages = list(compress(passages, near))
-    passages = per_document(passages, request.max_per_document)[: _wanted(request)]
+    passages = per_document(passages, request.max_per_document)[: _shortlist_size(request)]
     return {keys[passage]: passage for passage in passages}
 
 
 def leg_depth(request: Request, is_fused: bool) -> int:
     is_cut_later = is_fused or request.min_similarity is not None
-    return max(_wanted(request), request.ranking.depth if is_cut_later else 1)
+    return max(_shortlist_size(request), request.ranking.depth if is_cut_later else 1)
 
 
-def _wanted(request: Request) -> int:
+def _shortlist_size(request: Request) -> int:
     if request.diversity:
         return max(3 * request.k, DIVERSIFIED)
     return max(request.k, RERANKED) if request.rerank else request.k
@@ -195,9 +195,8 @@ def _wanted(request: Request) -> int:
 @stage("fusion")
 def _fuse(lists: list[Leg], request: Request) -> Fused:
     lists = [leg for leg in lists if leg.weight or leg.name == RERANK]
-    scores = fuse(
-        [leg.ranks for leg in lists], request.ranking.rrf_k, [leg.weight for leg in lists]
-    )
+    ranks, weights = [leg.ranks for leg in lists], [leg.weight for leg in lists]
+    scores = fuse(ranks, request.ranking.rrf_k, weights)
     matched = set().union(*(leg.ranks for leg in lists if leg.name.partition(":")[0] == "sparse"))
     # On a tie a keyword match wins: it may be the exact code that the model cannot tell apart.
     order = sorted([(-score, key not in matched, key) for key, score in scores.items()])

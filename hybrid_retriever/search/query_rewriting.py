@@ -13,20 +13,22 @@ from hybrid_retriever.search.corpus import Candidate, Corpus
 from hybrid_retriever.sparse.formula import Statistics
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
 from hybrid_retriever.sparse.vocabulary import WordPattern
-from hybrid_retriever.text.analyzers import LONGEST_WORD, NAME, NAME_JOINTS, fold
+from hybrid_retriever.text.analyzers import LONGEST_WORD, NAME, NAME_SEPARATORS, fold
 from hybrid_retriever.text.language_detection import NAMES
 from hybrid_retriever.timing import stage
 
 MOST_WORDS = 32  # of a query that are looked up
 SHORTEST_TYPO = 4  # letters; in a shorter word, one edit leaves too little
-WRONG_START_FROM = 6
-TWO_EDITS_FROM = 8
+SHORTEST_WITH_WRONG_START = 6
+SHORTEST_WITH_TWO_EDITS = 8
 # Documents have typos too. A word in so few passages may be one, if a near word is far commoner.
 RARE_PASSAGES, COMMONER_BY = 3, 4
 SHORTEST_PART = 5  # of a compound; shorter stems turn up inside words by chance
 MOST_COMPOUNDS = 16  # for one word
-CHUNK = regex.compile(r"\S+")
-CODE = regex.compile(r"\p{N}|@|://")  # or an address: a near miss is another thing
+# Skips codes and addresses, in which a near miss is another thing.
+CORRECTABLE = regex.compile(
+    rf"(?<!\S)\S*?(?:\p{{N}}|@|://)\S*+(*SKIP)(*FAIL)|{NAME.pattern}", regex.VERSION1
+)
 COMPOUNDING = {NAMES[code] for code in ("da", "de", "et", "fi", "hu", "nl", "no", "sv")}
 DICTIONARIES = {
     NAMES[code]: code for code in ("ar", "de", "en", "es", "eu", "fa", "fr", "it", "nl", "pt", "ru")
@@ -53,9 +55,9 @@ def rewrite_query(corpus: Corpus, text: str, typos: bool) -> Query:
     language = corpus.settings.recipe.language
     typed = parse_query(corpus.analyzer, text)
     statistics = corpus.statistics(typed.terms)
-    rare = _rare_words(corpus, text, typed, statistics) if typos else {}
+    rare = _rare_words(corpus, text, typed, statistics.frequencies) if typos else {}
     unknown = [word for word, passages in rare.items() if not passages]
-    corrected, corrections = _corrected(text, _corrections(corpus, unknown))
+    corrected, corrections = _apply_corrections(text, _corrections(corpus, unknown))
     keywords = parse_query(corpus.analyzer, corrected) if corrections else typed
     if language in COMPOUNDING:
         added = _compounds(corpus, NAME.findall(corrected), keywords)
@@ -74,23 +76,19 @@ def rewrite_query(corpus: Corpus, text: str, typos: bool) -> Query:
     return Query(corrected if language in DICTIONARIES else text, keywords, statistics, corrections)
 
 
-def _rare_words(
-    corpus: Corpus, text: str, keywords: KeywordQuery, statistics: Statistics
-) -> dict[str, int]:
+def _rare_words(corpus: Corpus, text: str, query: KeywordQuery, passages: Array) -> dict[str, int]:
     """Words, identifiers and their parts that few passages hold, and how many. No codes."""
-    is_rare = (statistics.frequencies <= RARE_PASSAGES) & (keywords.counts > 0)
+    is_rare = (passages <= RARE_PASSAGES) & (query.counts > 0)
     if not is_rare.any():
         return {}
-    passages = dict(compress(zip(keywords.labels, statistics.frequencies, strict=True), is_rare))
-    chunks = (chunk for chunk in dict.fromkeys(text.split()) if not CODE.search(chunk))
-    names = (name for chunk in chunks for name in NAME.findall(chunk))
-    words = (word for name in names for word in (name, *NAME_JOINTS.split(name)))
+    by_stem = dict(compress(zip(query.labels, passages, strict=True), is_rare))
+    words = (w for name in CORRECTABLE.findall(text) for w in (name, *NAME_SEPARATORS.split(name)))
     rare = {
-        word: passages[stem]
+        word: by_stem[stem]
         for word in dict.fromkeys(words)
         if SHORTEST_TYPO <= len(word) <= LONGEST_WORD
         and not word.removesuffix("s").isupper()
-        and (stem := _stem(corpus, word)) in passages
+        and (stem := _stem(corpus, word)) in by_stem
     }
     return {word: rare[word] for word in sorted(rare, key=rare.__getitem__)[:MOST_WORDS]}
 
@@ -98,12 +96,12 @@ def _rare_words(
 def _corrections(corpus: Corpus, unknown: list[str]) -> dict[str, str]:
     corrections = {}
     for word in unknown:
-        parts = NAME_JOINTS.split(word)
+        parts = NAME_SEPARATORS.split(word)
         better = _completion(corpus, fold(word)) if len(parts) > 1 else None
         # If each part is a word, it is no typo: get_user is not set_user.
         if not better and (suspects := [part for part in parts if part in unknown]):
             better = _nearest(corpus, fold(word))
-            if better and all(_is_ordinary(corpus, part) for part in suspects):
+            if better and all(_in_dictionary(corpus, part) for part in suspects):
                 continue
         if better:
             corrections[word] = better.capitalize() if word.istitle() else better
@@ -112,16 +110,15 @@ def _corrections(corpus: Corpus, unknown: list[str]) -> dict[str, str]:
 
 def _completion(corpus: Corpus, start: str) -> str | None:
     """The identifier that begins with `start`, unless several different ones do."""
-    [words] = corpus.words(
-        [WordPattern(start, _beginning_with, range(len(start), LONGEST_WORD + 1))]
-    )
+    [found] = corpus.words([_containing(start, longer_by=0)])
+    words = [word for word in found if word.startswith(start)]
     shortest = min(words, key=len, default=None)
     return shortest if shortest and all(word.startswith(shortest) for word in words) else None
 
 
 def _nearest(corpus: Corpus, typo: str) -> str | None:
     """The commonest of the words that are fewest edits away."""
-    for edits in (1, 2) if len(typo) >= TWO_EDITS_FROM else (1,):
+    for edits in (1, 2) if len(typo) >= SHORTEST_WITH_TWO_EDITS else (1,):
         [counts] = corpus.words([_near(typo, edits)])
         if counts:
             return max(sorted(counts), key=counts.__getitem__)
@@ -136,10 +133,10 @@ def _commoner_spellings(corpus: Corpus, rare: dict[str, int]) -> dict[str, str]:
     spellings = {}
     for word, counts in zip(words, corpus.words([_near(fold(w), 1) for w in words]), strict=True):
         better = max(sorted(counts), key=counts.__getitem__, default="")
-        if counts[better] < COMMONER_BY * rare[word] or _is_ordinary(corpus, word):
+        if counts[better] < COMMONER_BY * rare[word] or _in_dictionary(corpus, word):
             continue
         # A capital may mark a name, and Halvorson is not Halvorsen.
-        if word.islower() or (word.istitle() and _is_ordinary(corpus, better)):
+        if word.islower() or (word.istitle() and _in_dictionary(corpus, better)):
             spellings[word] = better
     return spellings
 
@@ -151,13 +148,12 @@ def _compounds(corpus: Corpus, words: list[str], keywords: KeywordQuery) -> dict
     counted = set(compress(keywords.labels, keywords.counts))  # no stop word or corrected typo
     stems = {_stem(corpus, word): word for word in words[:MOST_WORDS]}
     stems = {s: word for s, word in stems.items() if len(s) >= SHORTEST_PART and s in counted}
-    patterns = [WordPattern(s, _containing, range(len(s) + 4, LONGEST_WORD + 1)) for s in stems]
-    found = corpus.words(patterns) if stems else []
+    found = corpus.words([_containing(stem, longer_by=4) for stem in stems]) if stems else []
     is_usual = corpus.settings.recipe.language in COMPOUNDING
     return {
         word: sorted(counts, key=lambda each: (-counts[each], each))[:MOST_COMPOUNDS]
         for word, counts in zip(stems.values(), found, strict=True)
-        if counts and (is_usual or not _is_ordinary(corpus, word))
+        if counts and (is_usual or not _in_dictionary(corpus, word))
     }
 
 
@@ -165,22 +161,19 @@ def _stem(corpus: Corpus, word: str) -> str:
     return next((term for term, _ in corpus.analyzer.terms(word)), "")
 
 
-def _corrected(text: str, corrections: dict[str, str]) -> tuple[str, dict[str, str]]:
+def _apply_corrections(text: str, corrections: dict[str, str]) -> tuple[str, dict[str, str]]:
     """The text with its typos replaced, and those that were."""
     made = {}
 
-    def in_name(match: regex.Match) -> str:
+    def correct(match: regex.Match) -> str:
         name: str = match[0]
-        pieces = regex.split(f"({NAME_JOINTS.pattern})", name)
+        pieces = regex.split(f"({NAME_SEPARATORS.pattern})", name)
         better = corrections.get(name) or "".join(corrections.get(each, each) for each in pieces)
         if better != name:
             made[name] = better
         return better
 
-    def in_chunk(match: regex.Match) -> str:
-        return str(match[0] if CODE.search(match[0]) else NAME.sub(in_name, match[0]))
-
-    return CHUNK.sub(in_chunk, text) if corrections else text, made
+    return CORRECTABLE.sub(correct, text) if corrections else text, made
 
 
 def _near(typo: str, edits: int) -> WordPattern:
@@ -194,20 +187,20 @@ def _within(edits: int, typo: str, words: list[str]) -> list[int]:
 
     found = process.extract(typo, words, scorer=OSA.distance, score_cutoff=edits, limit=None)
     # People seldom get the first letter wrong, so that must be the one slip in a longer word.
-    may_start_wrong = edits == 1 and len(typo) >= WRONG_START_FROM
+    may_start_wrong = edits == 1 and len(typo) >= SHORTEST_WITH_WRONG_START
     return [at for word, _, at in found if word[0] == typo[0] or may_start_wrong]
 
 
-def _beginning_with(start: str, words: list[str]) -> list[int]:
-    return [at for at, word in enumerate(words) if word.startswith(start)]
+def _containing(part: str, longer_by: int) -> WordPattern:
+    return WordPattern(part, _with_substring, range(len(part) + longer_by, LONGEST_WORD + 1))
 
 
-def _containing(stem: str, words: list[str]) -> list[int]:
-    return [at for at, word in enumerate(words) if stem in word]
+def _with_substring(part: str, words: list[str]) -> list[int]:
+    return [at for at, word in enumerate(words) if part in word]
 
 
-def _is_ordinary(corpus: Corpus, word: str) -> bool:
-    """Ask it last: the first call loads a dictionary."""
+def _in_dictionary(corpus: Corpus, word: str) -> bool:
+    """Check this last, as the first call loads a dictionary."""
     language = DICTIONARIES.get(corpus.settings.recipe.language or "")
     with _loading():  # or each of a server's threads would load its own
         return bool(language) and word.lower() in _dictionary(language)

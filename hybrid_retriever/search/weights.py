@@ -17,7 +17,7 @@ from hybrid_retriever.sparse.formula import Formula
 Found: TypeAlias = Sequence[Candidate]
 
 HEAD = 10  # a list's fall is from its first hit to this one
-# Fitted by `python -m benchmarks.weights`: what each of `evidence` adds to ln(dense / sparse).
+# Fitted by `python -m benchmarks.weights`: what each of `features` adds to ln(dense / sparse).
 COEFFICIENTS = (2.5, -10.5, 9.7, -11.1)
 LEAST_RATIO = 0.02  # so light that a list cannot displace the other's best hit, but still fills in
 
@@ -27,7 +27,7 @@ def leg_weights(
 ) -> dict[str, float]:
     if not sparse or len(dense) < 2:  # nothing to compare, or no fall to see
         return weights_with_ratio(1)
-    log_ratio = np.dot(COEFFICIENTS, evidence(query, formula, sparse, dense))
+    log_ratio = np.dot(COEFFICIENTS, features(query, formula, sparse, dense))
     return weights_with_ratio(math.exp(log_ratio) * readable_share(corpus, dense))
 
 
@@ -37,29 +37,29 @@ def weights_with_ratio(ratio: float) -> dict[str, float]:
     return {"sparse": 2 / (1 + ratio), "dense": 2 * ratio / (1 + ratio)}
 
 
-def evidence(query: Query, formula: Formula, sparse: Found, dense: Found) -> list[float]:
-    """What tilts the weights: a constant, how far each list falls, and the share of codes."""
-    # In a small index, the tenth hit would be an ordinary passage, and no rival of the first.
+def features(query: Query, formula: Formula, sparse: Found, dense: Found) -> list[float]:
+    """A constant, how far each list falls, and the share of codes."""
+    # In a small index, the tenth hit would be unrelated to the query, so an earlier one is used.
     last = min(HEAD, len(dense), max(2, query.statistics.totals.passages // HEAD)) - 1
     best_match, last_match = (sparse[at].score if at < len(sparse) else 0.0 for at in (0, last))
     best_distance, last_distance = (1 - dense[at].score for at in (0, last))
     keywords, statistics = query.keywords, query.statistics
-    asked = keywords.weights(formula, statistics)
-    held = asked * (statistics.frequencies > 0)
+    term_weights = keywords.weights(formula, statistics)
+    held = term_weights * (statistics.frequencies > 0)
     # Where most of the query is in no passage, as across languages, a match is an accident.
-    known = 1 - (1 - _ratio(held.sum(), asked.sum())) ** 2
-    # A long query has many sides, and neither leg covers them alone.
-    trust = 1 / math.sqrt(max(1, int(np.count_nonzero(keywords.counts))))
+    known = 1 - (1 - _ratio(held.sum(), term_weights.sum())) ** 2
+    # A long query asks for several things and needs both legs, so its weights stay nearer 1.
+    scale = 1 / math.sqrt(max(1, int(np.count_nonzero(keywords.counts))))
     return [
-        trust,
-        trust * known * (1 - _ratio(last_match, best_match)),
-        trust * (1 - _ratio(best_distance, last_distance)),
+        scale,
+        scale * known * (1 - _ratio(last_match, best_match)),
+        scale * (1 - _ratio(best_distance, last_distance)),
         _ratio(held[keywords.codes].sum(), held.sum()) ** 2,  # to a model, E1042 is like E1402
     ]
 
 
 def readable_share(corpus: Corpus, dense: Found) -> float:
-    """A model is as sure of a language that it cannot read as of its own, but with no reason."""
+    """The share of the best hits in a language that the model reads. It scores others as high."""
     if not corpus.foreign:
         return 1.0
     return 1 - float(np.mean(corpus.are_foreign(dense[:3])))

@@ -39,10 +39,10 @@ class Formula:
             most = 1 if name in ("b", "title_b", "idf") else 1000
             object.__setattr__(self, name, limits.number(name, getattr(self, name), most=most))
 
-    def rarity(self, statistics: Statistics) -> Array:
+    def idf_values(self, statistics: Statistics) -> Array:
         """Lucene's IDF, ln(1 + (N - n + 0.5) / (n + 0.5)), which is never negative."""
-        rarity: Array = np.log((statistics.totals.passages + 1) / (statistics.frequencies + 0.5))
-        return rarity if self.idf == 1 else rarity**self.idf
+        values: Array = np.log((statistics.totals.passages + 1) / (statistics.frequencies + 0.5))
+        return values if self.idf == 1 else values**self.idf
 
     def length_factors(self, lengths: Array, totals: Totals) -> Array:
         """For rows of (body length, title length), what each field's term count is divided by."""

@@ -45,9 +45,8 @@ class BM25Index:
         )
         while len((stream := tokenize(self._analyzer, islice(passages, BATCH))).offsets) > 1:
             if count := parts_to_merge([*(part.size for part in parts), len(stream.offsets) - 1]):
-                stream = concatenate(
-                    [*(part.postings.stream for part in parts[1 - count :]), stream]
-                )
+                merged = [part.postings.stream for part in parts[1 - count :]]
+                stream = concatenate([*merged, stream])
                 del parts[1 - count :]
             parts.append(LivePostings(Postings.build(stream)))
         self._state = parts, sum_totals([part.totals for part in parts])
@@ -55,9 +54,8 @@ class BM25Index:
     def search(self, query: str, k: int = 10) -> RankedList:
         """The best `k` texts that match at least one term."""
         k = limits.whole_number("k", k)
-        parsed = parse_query(
-            self._analyzer, limits.text("the query", query, limits.QUERY_CHARACTERS)
-        )
+        text = limits.text("the query", query, limits.QUERY_CHARACTERS)
+        parsed = parse_query(self._analyzer, text)
         parts, totals = self._state
         frequencies = np.zeros(len(parsed.terms))
         numbers = [part.look_up(parsed.terms) for part in parts]

@@ -17,8 +17,8 @@ WORDS = WINDOW // 64  # in a bitmap of a window
 SLACK = 1.001  # on upper bounds: more than float32 rounding can add over a query's terms
 PROBED_SHARE = 0.15  # of the k-th score; beyond it, probing so many rows costs more than a scan
 
-SPAN = 3  # query words up to this far apart make a pair
-REACH = 5  # and count in a passage up to this far apart
+QUERY_SPAN = 3  # query words up to this far apart make a pair
+PASSAGE_SPAN = 5  # and count in a passage up to this far apart
 MOST_WORDS = 64  # of a query; a longer one is a document, whose word order says little
 STOP_WORD_WEIGHT = 0.1  # enough to put "vitamin a" above "vitamin d"
 
@@ -45,21 +45,21 @@ def look_up(terms: Array, wanted: Array) -> Array:
 
 
 @unchecked_kernel
-def count_holders(
+def count_rows(
     starts: Array, rows: Array, allowed: Array, known: Array, numbers: Array, frequencies: Array
 ) -> None:
     """Add each term's allowed rows to `frequencies`. Any `known` keeps their counts, plus one."""
     for i, number in enumerate(numbers):
         if number < 0:
             continue
-        holders = rows[starts[number] : starts[number + 1]]
+        term_rows = rows[starts[number] : starts[number + 1]]
         if not len(allowed):
-            frequencies[i] += len(holders)
+            frequencies[i] += len(term_rows)
         elif len(known) and known[number]:
             frequencies[i] += known[number] - 1
         else:
             held, last_row = 0, np.uint32(len(allowed) - 1)
-            for row in holders:
+            for row in term_rows:
                 held += allowed[min(row, last_row)]
             frequencies[i] += held
             if len(known):
@@ -83,57 +83,57 @@ def totals(lengths: Array, allowed: Array) -> tuple[int, int, int, int]:
 def collect(
     postings: tuple[Array, Array, Array],
     table: Array,
-    ceiling: float,
+    maximum: float,
     numbers: Array,
     weights: Array,
     allowed: Array,
     first_id: Integer,
-    leaders: Array,
+    heap: Array,
     scratch: tuple[Array, Array, Array, Array],
     count: Integer,
 ) -> Integer:
     """Add to the `count` results so far the rows that may be among the best k. Return the count.
 
-    `leaders` is a min-heap of the k best scores. `numbers` and `weights` give the terms, heaviest
-    first. `ceiling` is the table's maximum. An empty `allowed` allows every row.
+    `heap` is a min-heap of the k best scores. `numbers` and `weights` give the terms, heaviest
+    first. `maximum` is the table's maximum. An empty `allowed` allows every row.
 
     Each window is summed term by term. The lightest terms, which together cannot lift a row far,
     are only probed for rows that come close without them (MaxScore; Turtle and Flood, 1995).
     """
     starts, rows, codes = postings
-    sums, risen, ids, scores = scratch
+    sums, marks, ids, scores = scratch
     size = len(numbers)
-    cursors, ends, reach = np.zeros(size, np.int64), np.zeros(size, np.int64), np.zeros(size + 1)
+    cursors, ends, bounds = np.zeros(size, np.int64), np.zeros(size, np.int64), np.zeros(size + 1)
     last_row = -1
     for term in range(size - 1, -1, -1):
-        reach[term] = reach[term + 1]  # the most that this term and the later ones can add
+        bounds[term] = bounds[term + 1]  # the most that this term and the later ones can add
         if numbers[term] >= 0 and weights[term] > 0:
             cursors[term], ends[term] = starts[numbers[term]], starts[numbers[term] + 1]
-            reach[term] += weights[term] * ceiling
+            bounds[term] += weights[term] * maximum
             last_row = max(last_row, rows[ends[term] - 1])
 
-    if leaders[0] == 0 and not len(allowed):  # one term alone may assure k scores: start there
+    if heap[0] == 0 and not len(allowed):  # one term alone may assure k scores: start there
         floor = np.float32(0)
         for term in range(min(size, 4)):
-            assured = _assured(codes[cursors[term] : ends[term]], table, len(leaders))
-            floor = max(floor, weights[term] * assured)
-        for i in range(len(leaders) if floor else 0):
-            leaders[i] = floor
+            bound = _lower_bound(codes[cursors[term] : ends[term]], table, len(heap))
+            floor = max(floor, weights[term] * bound)
+        for i in range(len(heap) if floor else 0):
+            heap[i] = floor
 
     base: Integer = np.int64(0)
-    width: Integer = WINDOW if first_id else WINDOW // 8  # a small start raises the bar early
+    width: Integer = WINDOW if first_id else WINDOW // 8  # a small start raises the threshold early
     while base <= last_row:
         scanned = size
-        while scanned and reach[scanned - 1] < PROBED_SHARE * leaders[0]:
+        while scanned and bounds[scanned - 1] < PROBED_SHARE * heap[0]:
             scanned -= 1
-        bar = np.float32(max(leaders[0] / SLACK - reach[scanned], 1e-30))
+        least = np.float32(max(heap[0] / SLACK - bounds[scanned], 1e-30))
         for term in range(scanned):
             low = cursors[term]
             high = cursors[term] = seek(rows, low, min(ends[term], low + width), base + width)
-            _add_term(rows[low:high], codes[low:high], table, weights[term], sums, bar, risen)
+            _add_term(rows[low:high], codes[low:high], table, weights[term], sums, least, marks)
 
         for word in range(base // 64, (base + width) // 64):
-            bits, risen[word % WORDS] = risen[word % WORDS], 0
+            bits, marks[word % WORDS] = marks[word % WORDS], 0
             while bits:
                 row = 64 * word + np.int64(trailing_zeros(bits))
                 bits &= bits - 1
@@ -141,30 +141,30 @@ def collect(
                     continue
                 score = sums[row % WINDOW]
                 for term in range(scanned, size):
-                    if (score + reach[term]) * SLACK < leaders[0]:
+                    if (score + bounds[term]) * SLACK < heap[0]:
                         break
                     at = cursors[term] = seek(rows, cursors[term], ends[term], row)
                     if at < ends[term] and rows[at] == row:
                         score += weights[term] * table[codes[at]]
-                if score >= leaders[0]:
+                if score >= heap[0]:
                     ids[count], scores[count] = first_id + row, score
                     count += 1
-                    _replace_least(leaders, score)
+                    _replace_least(heap, score)
         if count + WINDOW > len(ids):
-            count = _drop_losers(ids, scores, count, leaders, first_id)
+            count = _keep_best(ids, scores, count, heap, first_id)
         used = sums[base % WINDOW :][: min(width, last_row + 1 - base)]
         for i in range(len(used)):  # becomes a memset; slice assignment does not
             used[i] = 0
         base += width
         width = min(base, WINDOW)
-    return _drop_losers(ids, scores, count, leaders, first_id)
+    return _keep_best(ids, scores, count, heap, first_id)
 
 
 @kernel
 def collect_each(
     postings: tuple[Array, Array, Array],
     table: Array,
-    ceiling: float,
+    maximum: float,
     numbers: Array,
     weights: Array,
     ends: Array,
@@ -178,9 +178,9 @@ def collect_each(
     for query in range(size):
         order = ends[query] + np.argsort(-weights[ends[query] : ends[query + 1]], kind="mergesort")
         terms, heaviest = numbers[order], weights[order].astype(np.float32)
-        leaders, zero = np.zeros(k, np.float32), np.int64(0)
+        heap, zero = np.zeros(k, np.float32), np.int64(0)
         count = collect(
-            postings, table, ceiling, terms, heaviest, every_row, zero, leaders, scratch, zero
+            postings, table, maximum, terms, heaviest, every_row, zero, heap, scratch, zero
         )
         counts[query] = min(count, k)
         for rank, at in enumerate(np.argsort(-scratch[3][:count], kind="mergesort")[:k]):
@@ -189,7 +189,7 @@ def collect_each(
 
 
 @unchecked_kernel
-def _assured(codes: Array, table: Array, k: int) -> Any:
+def _lower_bound(codes: Array, table: Array, k: int) -> Any:
     """A table value that `k` of these postings reach: the least of the best of k runs."""
     run, last_code = min(len(codes) // k, 16), np.uint32(len(table) - 1)
     least = np.float32(np.inf)
@@ -203,26 +203,26 @@ def _assured(codes: Array, table: Array, k: int) -> Any:
 
 @unchecked_kernel
 def _add_term(
-    rows: Array, codes: Array, table: Array, weight: float, sums: Array, bar: Any, risen: Array
+    rows: Array, codes: Array, table: Array, weight: float, sums: Array, least: Any, marks: Array
 ) -> None:
-    """Add a term's scores to `sums`, and set the bits in `risen` of those that reach `bar`."""
+    """Add a term's scores to `sums`, and set the bits in `marks` of those that reach `least`."""
     last_code = np.uint32(len(table) - 1)
     for i in range(min(len(rows), len(codes))):
         place = np.uint32(rows[i] & (WINDOW - 1))
         sums[place] = total = sums[place] + weight * table[min(codes[i], last_code)]
-        if total >= bar:
-            risen[place >> 6] |= 1 << np.int64(place & 63)
+        if total >= least:
+            marks[place >> 6] |= 1 << np.int64(place & 63)
 
 
 @kernel
-def _drop_losers(ids: Array, scores: Array, count: int, leaders: Array, first_id: int) -> int:
+def _keep_best(ids: Array, scores: Array, count: int, heap: Array, first_id: int) -> int:
     """Ties go to the lower row, so k of them are enough. Across parts, the caller decides."""
     kept = ties = 0
     for i in range(count):
-        is_tie = scores[i] == leaders[0]
+        is_tie = scores[i] == heap[0]
         ties += is_tie & (ids[i] >= first_id)
         ids[kept], scores[kept] = ids[i], scores[i]
-        kept += (scores[i] > leaders[0]) | (is_tie & (ties <= len(leaders)))
+        kept += (scores[i] > heap[0]) | (is_tie & (ties <= len(heap)))
     return kept
 
 
@@ -252,29 +252,29 @@ def proximity(tokens: Array, offsets: Array, rows: Array, words: Array, weights:
     for i in range(size):
         earlier_word[i], last_word[words[i] % 1024] = last_word[words[i] % 1024], i + 1
     seen_at = np.empty(size, np.int64)
-    counts = np.zeros((size, SPAN + 1), np.float64)
+    counts = np.zeros((size, QUERY_SPAN + 1), np.float64)
     result = np.zeros(len(rows), np.float64)
     for n, row in enumerate(rows):
         for i in range(size):
-            seen_at[i] = -REACH - 1
+            seen_at[i] = -PASSAGE_SPAN - 1
         position = field = 0
         for token in tokens[offsets[row] : offsets[row + 1]]:
             position += token & POSITIONAL
             i = last_word[(token >> ROLE_BITS) % 1024] - 1
             if i < 0 or not token & POSITIONAL:
                 continue
-            position += REACH * (token & IN_TITLE != field)  # no pair spans title and body
+            position += PASSAGE_SPAN * (token & IN_TITLE != field)  # no pair spans title and body
             field = token & IN_TITLE
             while i >= 0:
                 if words[i] == token >> ROLE_BITS:
-                    for j in range(max(0, i - SPAN), min(size, i + SPAN + 1)):
-                        if position - seen_at[j] <= REACH and words[j] != words[i]:
+                    for j in range(max(0, i - QUERY_SPAN), min(size, i + QUERY_SPAN + 1)):
+                        if position - seen_at[j] <= PASSAGE_SPAN and words[j] != words[i]:
                             off = abs(position - seen_at[j] - (i - j))
                             counts[max(i, j), abs(i - j)] += 1 / (1 + off) ** 2
                     seen_at[i] = position
                 i = earlier_word[i] - 1
         for i in range(size):
-            for gap in range(1, min(i, SPAN) + 1):
+            for gap in range(1, min(i, QUERY_SPAN) + 1):
                 weight = max(min(weights[i], weights[i - gap]), STOP_WORD_WEIGHT)
                 result[n] += weight * counts[i, gap] / (counts[i, gap] + 1)
                 counts[i, gap] = 0

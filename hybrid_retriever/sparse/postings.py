@@ -36,12 +36,24 @@ class Chunks(NamedTuple):
 
     distinct: list[str]
     stream: Array  # every text as chunk numbers
-    field_ends: Array
+    field_ends: Array  # where each text ends in it
 
     @classmethod
     def of(cls, analyzer: Analyzer, passages: Iterable[tuple[str, str]]) -> "Chunks":
         """From pairs of (title, body)."""
-        return cls(*_intern(analyzer, (text for pair in passages for text in pair)))
+        texts = (text for pair in passages for text in pair)
+        if analyzer.classes is None:
+            numbers: defaultdict[str, int] = defaultdict(count().__next__)
+            stream, ends = array("I"), array("q")
+            for text in texts:
+                stream.extend(map(numbers.__getitem__, analyzer.chunks(text)))
+                ends.append(len(stream))
+            return cls(list(numbers), np.asarray(stream), np.asarray(ends))
+        encoded = list(map(str.encode, texts))
+        sizes = np.fromiter(map(len, encoded), np.int64, len(encoded))
+        joined = np.frombuffer(b"".join(encoded), np.uint8)
+        distinct, cut, field_ends = _cut(joined, sizes, np.frombuffer(analyzer.classes, np.uint8))
+        return cls(str(distinct.data, "utf-8").split(" ")[:-1], cut, field_ends)
 
     def tokens(self, analyzer: Analyzer) -> Tokens:
         hashes, roles, chunk_ends = array("Q"), array("B"), array("q", [0])
@@ -73,27 +85,9 @@ def concatenate(streams: Sequence[Tokens]) -> Tokens:
     return Tokens(terms, np.concatenate(tokens), sizes.cumsum())
 
 
-def _intern(analyzer: Analyzer, texts: Iterable[str]) -> tuple[list[str], Array, Array]:
-    """The distinct chunks, every text as chunk numbers, and where each text ends."""
-    if analyzer.classes is None:
-        numbers: defaultdict[str, int] = defaultdict(count().__next__)
-        stream, ends = array("I"), array("q")
-        for text in texts:
-            stream.extend(map(numbers.__getitem__, analyzer.chunks(text)))
-            ends.append(len(stream))
-        return list(numbers), np.asarray(stream), np.asarray(ends)
-    encoded = list(map(str.encode, texts))
-    sizes = np.fromiter(map(len, encoded), np.int64, len(encoded))
-    joined, classes = (
-        np.frombuffer(each, np.uint8) for each in (b"".join(encoded), analyzer.classes)
-    )
-    distinct, numbered, field_ends = _cut(joined, sizes, classes)
-    return str(distinct.data, "utf-8").split(" ")[:-1], numbered, field_ends
-
-
 @unchecked_kernel
 def _cut(text: Array, sizes: Array, classes: Array) -> tuple[Array, Array, Array]:
-    """`_intern` for UTF-8 and a table of byte classes. The distinct chunks end in spaces.
+    """The fields of `Chunks`, from UTF-8 and byte classes. The distinct chunks end in spaces.
 
     A chunk that finds its slot taken replaces the holder, which may then be listed twice. That
     costs a little analysis, where probing could cost quadratic time on unlucky text.
@@ -176,9 +170,8 @@ class Postings(NamedTuple):
 
     @classmethod
     def build(cls, stream: Tokens) -> "Postings":
-        starts, rows, codes, shapes, lengths = _invert(
-            stream.tokens, stream.offsets, len(stream.terms)
-        )
+        terms, tokens, offsets = stream
+        starts, rows, codes, shapes, lengths = _invert(tokens, offsets, len(terms))
         if len(shapes) <= 1 << 16:  # nearly always; a search then reads a quarter less
             codes = codes.astype(np.uint16)
         postings = cls(*stream, starts, rows, codes, shapes.copy(), lengths)
@@ -226,9 +219,8 @@ def _invert(tokens: Array, offsets: Array, terms: int) -> tuple[Array, Array, Ar
                 continue
             # The length of a field without the term has no effect, and would multiply the shapes.
             shape = (body, title, lengths[row, 0] * (body > 0), lengths[row, 1] * (title > 0))
-            bucket = np.uint32(body * 7919 + title * 104729 + shape[2] + shape[3] * 521) % len(
-                heads
-            )
+            hashed = np.uint32(body * 7919 + title * 104729 + shape[2] + shape[3] * 521)
+            bucket = hashed % len(heads)
             code = heads[bucket]
             while code and (
                 (shapes[code, 0], shapes[code, 1], shapes[code, 2], shapes[code, 3]) != shape

@@ -63,19 +63,19 @@ class KeywordQuery:
         return wider
 
     def weights(self, formula: Formula, statistics: Statistics) -> Array:
-        rarity = formula.rarity(statistics)
+        idf = formula.idf_values(statistics)
         for added, own in self._expands.items():  # a rare compound must not outweigh the word
-            rarity[added] = min(rarity[added], rarity[own])
-        weights: Array = self.emphasis(statistics) * rarity
+            idf[added] = min(idf[added], idf[own])
+        weights: Array = self.boosted_counts(statistics) * idf
         return weights
 
-    def emphasis(self, statistics: Statistics) -> Array:
+    def boosted_counts(self, statistics: Statistics) -> Array:
         """`counts`, with more for rare codes."""
         if not self._codes:
             return self.counts
-        codes, emphasis = self.codes, self.counts.copy()
-        emphasis[codes] += CODE_BONUS / np.maximum(statistics.frequencies[codes], 1)
-        return emphasis
+        codes, counts = self.codes, self.counts.copy()
+        counts[codes] += CODE_BONUS / np.maximum(statistics.frequencies[codes], 1)
+        return counts
 
     @property
     def labels(self) -> list[str]:

@@ -17,9 +17,9 @@ from hybrid_retriever.sparse.query import KeywordQuery
 from hybrid_retriever.sparse.vocabulary import Vocabulary, WordPattern
 
 EVERY_ROW = np.empty(0, np.bool_)
-NOT_KEPT = np.empty(0, np.uint32)
+NO_CACHE = np.empty(0, np.uint32)
 READ_IN_PART = ("rows", "codes", "tokens", "word_rows")  # the large arrays
-# Is told of one of them, some terms or passages, and the array of their bounds in it.
+# Checks their checksums, given the array's name, some terms or passages, and their offsets in it.
 Verify: TypeAlias = Callable[[str, Array, Array], None]
 _thread = threading.local()
 
@@ -54,16 +54,16 @@ class LivePostings:
         starts, rows = self.postings.starts, self.postings.rows
         if self.allowed is not None:
             self.verify("rows", numbers, starts)
-        kernels.count_holders(starts, rows, self._mask, self._counts, numbers, frequencies)
+        kernels.count_rows(starts, rows, self._mask, self._counts, numbers, frequencies)
 
     def words(self, vocabulary: Vocabulary, pattern: WordPattern) -> Counter[str]:
-        """The words of that pattern, and how many allowed rows hold each."""
-        words, numbers = vocabulary.like(pattern)
+        """The words that match, and how many allowed rows hold each."""
+        words, numbers = vocabulary.matching(pattern)
         counts = np.zeros(len(words))
         if words:
             starts, rows = vocabulary.word_starts, vocabulary.word_rows
             self.verify("word_rows", numbers, starts)
-            kernels.count_holders(starts, rows, self._mask, NOT_KEPT, numbers, counts)
+            kernels.count_rows(starts, rows, self._mask, NO_CACHE, numbers, counts)
         return Counter(dict(zip(words, counts.tolist(), strict=True)))
 
     def inverted(self, numbers: Array) -> tuple[Array, Array, Array]:
@@ -80,12 +80,12 @@ class LivePostings:
 
     def table(self, formula: Formula, totals: Totals) -> tuple[Array, float]:
         """The score of each code, and the largest."""
-        key, table, ceiling = self._table
+        key, table, maximum = self._table
         if key != (formula, totals):
             table = formula.saturation(self.postings.shapes, totals).astype(np.float32)
-            ceiling = float(table.max())
-            self._table = ((formula, totals), table, ceiling)
-        return table, ceiling
+            maximum = float(table.max())
+            self._table = ((formula, totals), table, maximum)
+        return table, maximum
 
     def proximity(self, query: KeywordQuery, weights: Array, rows: Array) -> Array:
         words = self.look_up(query.terms)[query.sequence]
@@ -136,14 +136,14 @@ def best_rows(
     # One order of addition everywhere gives equal passages equal scores, in any layout.
     order = (-weights).argsort(kind="stable")
     weights = weights[order].astype(np.float32)
-    leaders = np.zeros(max(1, min(k, totals.passages)), np.float32)
-    scratch = _scratch(len(leaders) * (len(parts) + 1))
+    heap = np.zeros(max(1, min(k, totals.passages)), np.float32)
+    scratch = _scratch(len(heap) * (len(parts) + 1))
     count = 0
     for part, terms, mask, first_id in zip(parts, numbers, masks, first_ids, strict=False):
         allowed = EVERY_ROW if mask is None else mask
         inverted, table = part.inverted(terms), part.table(formula, totals)
         count = kernels.collect(
-            inverted, *table, terms[order], weights, allowed, first_id, leaders, scratch, count
+            inverted, *table, terms[order], weights, allowed, first_id, heap, scratch, count
         )
     best = (-scratch[3][:count]).argsort(kind="stable")
     found = RankedList(scratch[2][best], scratch[3][best])
@@ -159,11 +159,11 @@ def best_rows_of_each(
     ends = list(accumulate([len(query.terms) for query in queries], initial=0))
     numbers, frequencies = part.look_up(terms), np.zeros(len(terms))
     part.count(numbers, frequencies)
-    emphasis = [
-        query.emphasis(Statistics(part.totals, frequencies[start:end]))
+    boosted = [
+        query.boosted_counts(Statistics(part.totals, frequencies[start:end]))
         for query, (start, end) in zip(queries, pairwise(ends), strict=True)
     ]
-    weights = np.concatenate(emphasis) * formula.rarity(Statistics(part.totals, frequencies))
+    weights = np.concatenate(boosted) * formula.idf_values(Statistics(part.totals, frequencies))
     k = min(k, part.size)
     scratch, table = _scratch(2 * k), part.table(formula, part.totals)
     ids, scores, counts = kernels.collect_each(

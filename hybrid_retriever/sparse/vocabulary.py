@@ -42,15 +42,15 @@ class Vocabulary(NamedTuple):
         text = _utf8(words)
         words_at = np.flatnonzero(np.append(True, text == ord(" ")))
         first_of_length = np.searchsorted(list(map(len, words)), np.arange(LONGEST_WORD + 2))
-        letters = _letters(text, len(words))
+        letters = _letter_masks(text, len(words))
         return cls(text, words_at, first_of_length, letters, postings.starts, postings.rows)
 
-    def like(self, pattern: WordPattern) -> tuple[list[str], Array]:
+    def matching(self, pattern: WordPattern) -> tuple[list[str], Array]:
         """The chosen words, and their numbers."""
         word, choose, lengths, missing, extra = pattern
         first, end = self.first_of_length.take([lengths.start, lengths.stop], mode="clip")
-        [letters] = _letters(_utf8([word]), 1)
-        numbers = _near(self.word_letters, first, end, letters, missing, extra)
+        [letters] = _letter_masks(_utf8([word]), 1)
+        numbers = _similar(self.word_letters, first, end, letters, missing, extra)
         words = str(_gather(self.words, self.words_at, numbers).data, "utf-8").split()
         chosen = choose(word, words)
         return [words[at] for at in chosen], numbers[chosen]
@@ -61,7 +61,7 @@ def _utf8(words: list[str]) -> Array:
 
 
 @unchecked_kernel
-def _letters(text: Array, words: int) -> Array:
+def _letter_masks(text: Array, words: int) -> Array:
     """For each word, a bit for each letter (of 32 classes), and another if it is repeated."""
     letters = np.zeros(words, np.int64)
     word = 0
@@ -75,18 +75,18 @@ def _letters(text: Array, words: int) -> Array:
 
 
 @unchecked_kernel
-def _near(letters: Array, first: int, end: int, wanted: int, missing: int, extra: int) -> Array:
+def _similar(letters: Array, first: int, end: int, wanted: int, missing: int, extra: int) -> Array:
     numbers = np.empty(max(end - first, 0), np.int64)
     found = 0
     for number in range(first, end):
         held = letters[np.uint64(number)]
         numbers[found] = number
-        found += (_bits(wanted & ~held) <= missing) & (_bits(held & ~wanted) <= extra)
+        found += (_popcount(wanted & ~held) <= missing) & (_popcount(held & ~wanted) <= extra)
     return numbers[:found]
 
 
 @unchecked_kernel
-def _bits(value: int) -> int:
+def _popcount(value: int) -> int:
     count = 0
     while value:  # the compiler makes one instruction of this
         value &= value - 1

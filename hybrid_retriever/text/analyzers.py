@@ -12,7 +12,7 @@ import regex
 import Stemmer
 
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.text.language_detection import stop_words
+from hybrid_retriever.text.language_detection import stemmed_languages, stop_words
 
 VERSION = 5  # raise it with any change to the terms produced: stored postings are then rebuilt
 
@@ -38,7 +38,7 @@ TOKEN = regex.compile(
     r"|\p{Emoji_Presentation})_*+",
     regex.VERSION1,
 )
-# What people write or leave out as they please: Wi-Fi, COVID-19, 12,500, U.S.A.
+# Punctuation that people may leave out: Wi-Fi, COVID-19, 12,500, U.S.A.
 OPTIONAL = regex.compile(r"(?<!\d)-|-(?!\d)|,|(?<=^\p{L}(?:\.\p{L})*)\.(?=\p{L}(?:\.\p{L})*$)")
 ACRONYMS = regex.compile(r"\p{Lu}{2,}s")
 # Hebrew and Arabic join "and", "the" and prepositions to the next word.
@@ -49,10 +49,10 @@ NAME = regex.compile(
     rf"(?<![\p{{L}}\p{{M}}\p{{N}}]){SPELLED}(?:_++{SPELLED})*+(?:['’]t\b)?(?!\p{{N}})",
     regex.VERSION1,
 )
-NAME_JOINTS = regex.compile(r"_+|(?<=\p{Ll})(?=\p{Lu})")
+NAME_SEPARATORS = regex.compile(r"_+|(?<=\p{Ll})(?=\p{Lu})")
 SHORTEST_WORD, LONGEST_WORD = 3, 64  # that a typo is corrected to
-# An identifier comes apart at these joints, loosest first, and each stage is a term.
-JOINTS = [
+# An identifier is split at these in turn, and the parts of each level are terms.
+SEPARATORS = [
     re.compile(r"[/@\\:',]+"),
     re.compile(r"\.(?:(?<!\d\.)|(?!\d))"),  # 3.14 and 192.168.0.1 stay whole
     re.compile(r"-"),
@@ -61,11 +61,9 @@ JOINTS = [
         r"(?<=\p{Ll})(?=\p{Lu})|(?<=\p{Lu})(?=\p{Lu}\p{Ll}{2})|(?<=\p{L})(?=\d)|(?<=\d)(?=\p{L})"
     ),
 ]
-LONGEST_IDENTIFIER = (
-    200  # longer runs are data, such as base64: one term, neither split nor stemmed
-)
+LONGEST_IDENTIFIER = 200  # longer runs are data, such as base64, and are not split or stemmed
 INVISIBLE = regex.compile(r"[\p{Default_Ignorable_Code_Point}\u0640--\u200b]", regex.VERSION1)
-# Marks are accents in these scripts, or optional vowels. In Indic scripts and Thai they spell.
+# Marks are accents in these scripts, or optional vowels. In Indic ones and Thai they are letters.
 ACCENTS = regex.compile(r"(?<=[\p{Latin}\p{Greek}\p{Arabic}\p{Hebrew}е])\p{Mn}+")
 STROKES = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe", "ى": "ي"})
 PUNCTUATION = str.maketrans("’ʼ‐‑", "''--", "™®©")
@@ -109,7 +107,7 @@ class StandardAnalyzer(Analyzer):
     classes = _byte_classes(joiners="-./@\\':,$", signs="+#_")
 
     def __init__(self, language: str | None) -> None:
-        languages = sorted(set(Stemmer.algorithms()) & stop_words().keys())
+        languages = stemmed_languages()
         if language is not None and language not in languages:
             raise InputError(
                 f"unknown language {language!r}; use one of {', '.join(languages)}, or None for "
@@ -123,7 +121,7 @@ class StandardAnalyzer(Analyzer):
 
     def terms(self, chunk: str) -> list[Term]:
         if chunk.isascii() and _is_simple(chunk) and len(chunk) < LONGEST_IDENTIFIER:
-            return [(self._stem(chunk.lower()), WORD)]  # most chunks; the long way would agree
+            return [(self._stem(chunk.lower()), WORD)]  # a shortcut for most chunks
         terms: list[Term] = []
         for match in TOKEN.finditer(_normalize(chunk)):
             if match["unspaced"]:
@@ -133,17 +131,17 @@ class StandardAnalyzer(Analyzer):
             elif len(word := match["word"]) >= LONGEST_IDENTIFIER:
                 terms.append((fold(word), WORD))
             else:
-                self._take_apart(self._without_clitics(word) if "'" in word else word, terms)
+                self._split_identifier(self._without_clitics(word) if "'" in word else word, terms)
                 if word != match[0]:  # .NET and __init__ are more than net and init
                     terms.append((fold(match[0]), VARIANT))
         return terms
 
     def words(self, chunk: str) -> list[str]:
         if chunk.isascii() and chunk.isalpha() and chunk[1:].islower():
-            words = [chunk.lower()]  # most chunks; the long way would agree
+            words = [chunk.lower()]  # a shortcut for most chunks
         else:
             names = NAME.findall(_normalize(chunk))
-            words = [fold(word) for name in names for word in {name, *NAME_JOINTS.split(name)}]
+            words = [fold(word) for name in names for word in {name, *NAME_SEPARATORS.split(name)}]
         return [word for word in words if SHORTEST_WORD <= len(word) <= LONGEST_WORD]
 
     def is_stop_word(self, chunk: str, starts_sentence: bool) -> bool:
@@ -159,8 +157,8 @@ class StandardAnalyzer(Analyzer):
         article, _, rest = word.partition("'")
         return rest if len(rest) > 2 and fold(article) in self._stop_words else word
 
-    def _take_apart(
-        self, word: str, terms: list[Term], joint: int = 0, role: int = COUNTED
+    def _split_identifier(
+        self, word: str, terms: list[Term], depth: int = 0, role: int = COUNTED
     ) -> None:
         if ACRONYMS.fullmatch(word):  # no stemmer takes GPUs for a plural
             singular, plural = self._term(word[:-1]), self._term(word)
@@ -168,11 +166,12 @@ class StandardAnalyzer(Analyzer):
             return
         term = self._term(word)
         if not _is_simple(word):
-            for level in range(len(JOINTS) - 1 if word.isalnum() else joint, len(JOINTS)):
-                if len(parts := JOINTS[level].split(word)) > 1:
+            start = len(SEPARATORS) - 1 if word.isalnum() else depth
+            for level in range(start, len(SEPARATORS)):
+                if len(parts := SEPARATORS[level].split(word)) > 1:
                     terms.append((term, role))
                     for part in parts:
-                        self._take_apart(part, terms, level + 1, 0)
+                        self._split_identifier(part, terms, level + 1, 0)
                     return
         terms.append((term, role | POSITIONAL))
         if word.count(".") > 1:  # only numbers still have dots here; "2.1" should find 2.1.0

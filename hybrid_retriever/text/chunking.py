@@ -11,6 +11,7 @@ from semantic_text_splitter import MarkdownSplitter, TextSplitter
 from hybrid_retriever.documents import Document, Passage
 from hybrid_retriever.text.boundaries import SENTENCE, WORD, Span, lead_in, sentence_over
 from hybrid_retriever.text.definitions import (
+    CODE_ENDINGS,
     code_sections,
     definition_marks,
     find_definitions,
@@ -18,7 +19,7 @@ from hybrid_retriever.text.definitions import (
 )
 from hybrid_retriever.text.outline import (
     FENCE,
-    LANGUAGE_ENDINGS,
+    ending_of,
     find_headings,
     sections,
     syntax_of,
@@ -47,15 +48,15 @@ def caption(title: str, headings: tuple[str, ...]) -> str:
 
 def keyword_fields(title: str, text: str, passage: Passage) -> tuple[str, str]:
     """What the keyword leg reads as a passage's title, and as its body."""
-    lead, body = caption(title, passage.headings), text[passage.start : passage.end]
+    prefix, body = caption(title, passage.headings), text[passage.start : passage.end]
     if passage == Passage(passage.start, passage.end):  # no structure, as most records have
-        return lead, without_anchors(body)
+        return prefix, without_anchors(body)
     if passage.page:  # what runs over the page's end is found on its own page
         body = body.partition("\f")[0]
     if passage.is_contents:  # in a title so long, a word counts for little
-        return f"{lead}\n{body}", ""
-    lead = " ".join([lead, *definition_marks(passage)])
-    return lead, f"{passage.table_header}\n{without_anchors(body)}"
+        return f"{prefix}\n{body}", ""
+    prefix = " ".join([prefix, *definition_marks(passage)])
+    return prefix, f"{passage.table_header}\n{without_anchors(body)}"
 
 
 class Chunker:
@@ -75,14 +76,14 @@ class Chunker:
 
     def split(self, document: Document) -> list[Passage]:
         """At least one passage; together they cover all but white space."""
-        text, syntax = document.text, syntax_of(document)
+        text = document.text
         if document.embedding is not None:
             return [Passage(0, len(text))]
-        if syntax in LANGUAGE_ENDINGS and "\f" not in text:
-            return self._split_code(document, syntax) or [Passage(0, 0)]
+        if not document.markup and ending_of(document) in CODE_ENDINGS and "\f" not in text:
+            return self._split_code(document) or [Passage(0, 0)]
         tokens = self._measure(text, max(self.window, LONG_DOCUMENT_TOKENS))
-        if tokens > self._room(document.title) or "\f" in text:
-            passages = list(self._split_prose(document, syntax, tokens)) or [Passage(0, 0)]
+        if tokens > self._capacity(document.title) or "\f" in text:
+            passages = list(self._split_prose(document, tokens)) or [Passage(0, 0)]
         elif document.is_whole_file:  # a small file may be all contents
             passages = [Passage(0, len(text))]
         else:
@@ -96,48 +97,48 @@ class Chunker:
 
     def encoder_input_of(self, title: str, passage: Passage, text: str) -> str:
         """`text` is the passage's own."""
-        lead = self._shorten(_lead(title, passage))
-        return f"{lead}\n{without_anchors(text.strip())}".strip()
+        prefix = self._shorten(_prefix(title, passage))
+        return f"{prefix}\n{without_anchors(text.strip())}".strip()
 
-    def _split_prose(self, document: Document, syntax: str, tokens: int) -> Iterator[Passage]:
+    def _split_prose(self, document: Document, tokens: int) -> Iterator[Passage]:
         text = document.text
         tables = find_tables(text) if document.markup else []
-        for section in sections(text, find_headings(text, syntax)):
-            room = self._room_beside_headers(document, section, tables)
+        for section in sections(text, find_headings(text, syntax_of(document))):
+            room = self._section_capacity(document, section, tables)
             for start, end in self._spans(document, section, room, tokens):
                 header = header_at(tables, start)
                 yield section._replace(start=start, end=end, table_header=header)
 
-    def _split_code(self, document: Document, language: str) -> list[Passage]:
+    def _split_code(self, document: Document) -> list[Passage]:
         text = document.text
-        definitions = find_definitions(text, language)
-        fits = functools.partial(self._fits, text, room=self._room(document.title))
+        definitions = find_definitions(text, ending_of(document))
+        fits = functools.partial(self._fits, text, room=self._capacity(document.title))
         passages: list[Passage] = []
         for section in code_sections(text, definitions, fits):
-            room = self._room(_lead(document.title, section))
-            # A definition is about one thing, as the shortest document is.
+            room = self._capacity(_prefix(document.title, section))
+            # A definition is about one thing, so it is cut like a short document.
             spans = self._spans(document, section, room, tokens=0)
             passages += (section._replace(start=start, end=end) for start, end in spans)
         return with_names(passages, definitions)
 
-    def _room_beside_headers(
+    def _section_capacity(
         self, document: Document, section: Passage, tables: list[TableRows]
     ) -> int:
         first, last = (bisect_left(tables, (at,)) for at in (section.start, section.end))
         inside = [each for each in tables[max(0, first - 1) : last] if each.end > section.start]
         headers = {"", *(table.header for table in inside)}
-        leads = (_lead(document.title, section._replace(table_header=each)) for each in headers)
-        return min(map(self._room, leads))
+        prefixes = (_prefix(document.title, section._replace(table_header=h)) for h in headers)
+        return min(map(self._capacity, prefixes))
 
-    def _shorten(self, lead: str) -> str:
+    def _shorten(self, prefix: str) -> str:
         """A caption gets at most half of the window. The keyword leg still reads all of it."""
-        while len(lead) > self.window // 8 and self.count_tokens(lead) > self.window // 2:
-            lead = lead[: len(lead) * 3 // 4]
-        return lead
+        while len(prefix) > self.window // 8 and self.count_tokens(prefix) > self.window // 2:
+            prefix = prefix[: len(prefix) * 3 // 4]
+        return prefix
 
-    def _room(self, lead: str) -> int:
-        """The most tokens that a passage may have beside `lead`."""
-        taken = self.count_tokens(self._shorten(lead) + "\n") + 1 if lead else 0
+    def _capacity(self, prefix: str) -> int:
+        """The most tokens that a passage may have beside `prefix`."""
+        taken = self.count_tokens(self._shorten(prefix) + "\n") + 1 if prefix else 0
         return max(1, min(self.size or self.window, self.window - taken))
 
     def _measure(self, text: str, limit: int) -> int:
@@ -156,17 +157,17 @@ class Chunker:
         spans = list(self._cut(document, section, size - overlap, is_short))
         if size < room:
             large = (LONG_DOCUMENT_TOKENS - tokens) / (LONG_DOCUMENT_TOKENS - SHORT_DOCUMENT_TOKENS)
-            spans = self._join(text, spans, room - overlap, until=int(large * len(text)))
+            spans = self._join_small(text, spans, room - overlap, until=int(large * len(text)))
         if spans and (sentence := sentence_over(text, section.end)):
-            spans[-1:] = self._finish(text, spans[-1], sentence, room)
+            spans[-1:] = self._extend_past_page_end(text, spans[-1], sentence, room)
         if overlap:  # not the splitter's own, which repeats starts and can crash
             spans[1:] = [
-                (self._earlier_start(text, before, span, overlap, room), span[1])
+                (self._overlap_start(text, before, span, overlap, room), span[1])
                 for before, span in pairwise(spans)
             ]
         return spans
 
-    def _join(self, text: str, spans: list[Span], room: int, until: int) -> list[Span]:
+    def _join_small(self, text: str, spans: list[Span], room: int, until: int) -> list[Span]:
         """Where there is room, join stubs, the halves of a row, and all that is before `until`."""
         joined = spans[:1]
         for start, end in spans[1:]:
@@ -182,15 +183,15 @@ class Chunker:
             joined.append((start, end))
         return joined
 
-    def _finish(self, text: str, last: Span, sentence: Span, room: int) -> list[Span]:
-        """A page's last passage, running on to the end of its sentence, or giving that its own."""
+    def _extend_past_page_end(self, text: str, last: Span, sentence: Span, room: int) -> list[Span]:
+        """Extend a page's last passage to its sentence's end, or make the sentence a passage."""
         if self._fits(text, last[0], sentence[1], room):
             return [(last[0], sentence[1])]
         if sentence[0] > last[0] and self._fits(text, *sentence, room):
             return [(last[0], last[0] + len(text[last[0] : sentence[0]].rstrip())), sentence]
         return [last]
 
-    def _earlier_start(self, text: str, before: Span, span: Span, overlap: int, room: int) -> int:
+    def _overlap_start(self, text: str, before: Span, span: Span, overlap: int, room: int) -> int:
         """Reach back over the last sentences of `before` or, if none fits, its last words."""
 
         def fits(start: int) -> bool:
@@ -213,7 +214,7 @@ class Chunker:
             # Markdown's rules keep fenced code whole, but they cut long prose in mid-sentence, at
             # inline markup and in indented paragraphs.
             is_markdown = document.markup and (is_short or bool(FENCE.search(block)))
-            target = self._target(block, room) if end == section.end else room
+            target = self._target_size(block, room) if end == section.end else room
             splitter = (MarkdownSplitter if is_markdown else TextSplitter).from_callback(
                 lambda piece: self._measure(piece, room),
                 capacity=(target, room),
@@ -224,14 +225,14 @@ class Chunker:
             yield from ((start + at, start + at + len(piece)) for at, piece in pieces)
             start, reach = end, BLOCK_PASSAGES * max([room, *(len(piece) for _, piece in pieces)])
 
-    def _target(self, text: str, room: int) -> int:
+    def _target_size(self, text: str, room: int) -> int:
         """Aim at equal pieces, so that a text just over the limit leaves no stub."""
         tokens = self._measure(text, 4 * room)
         pieces = math.ceil(tokens / room)
         return tokens // pieces if 0 < pieces <= 4 else room
 
 
-def _lead(title: str, passage: Passage) -> str:
+def _prefix(title: str, passage: Passage) -> str:
     """What the model reads before a passage: its caption, and the names of its table's columns."""
     columns = column_names(passage.table_header)
     return f"{caption(title, passage.headings)}\n{columns}".strip("\n")

@@ -114,18 +114,19 @@ RUST = """
 (source_file (type_item name: (_) @name) @value)
 [(line_comment) (block_comment) (attribute_item)] @lead
 """
-# The grammar's package and function, and the query.
+# By file endings: the grammar's package and function, and the query.
 GRAMMARS = {
     "c": ("c", "language", C),
-    "cpp": ("cpp", "language", C + CPP),
+    "cc cpp cu cxx h hh hpp": ("cpp", "language", C + CPP),  # this also reads C's headers
     "go": ("go", "language", GO),
     "java": ("java", "language", JAVA),
-    "javascript": ("javascript", "language", JAVASCRIPT),
-    "python": ("python", "language", PYTHON),
-    "rust": ("rust", "language", RUST),
+    "cjs js jsx mjs": ("javascript", "language", JAVASCRIPT),
+    "py pyi": ("python", "language", PYTHON),
+    "rs": ("rust", "language", RUST),
     "tsx": ("typescript", "language_tsx", JAVASCRIPT + TYPESCRIPT),
-    "typescript": ("typescript", "language_typescript", JAVASCRIPT + TYPESCRIPT),
+    "cts mts ts": ("typescript", "language_typescript", JAVASCRIPT + TYPESCRIPT),
 }
+CODE_ENDINGS = {end: grammar for ends, grammar in GRAMMARS.items() for end in ends.split()}
 
 
 class Definition(NamedTuple):
@@ -138,11 +139,11 @@ class Definition(NamedTuple):
     path: tuple[str, ...]  # its owner, if it names one, and its own name
 
 
-def find_definitions(text: str, language: str) -> list[Definition]:
+def find_definitions(text: str, ending: str) -> list[Definition]:
     """In order, the outer before the inner. What the parser cannot read is left out."""
     if len(text) > LONGEST_SOURCE:
         return []
-    parsed, query = _grammar(language)
+    parsed, query = _grammar(*CODE_ENDINGS[ending])
     tree = Parser(parsed).parse(text.encode())
     tops = [tree.root_node, *tree.root_node.children]
     if any(node.is_error and node.child_count > WIDEST_ERROR for node in tops):
@@ -152,7 +153,7 @@ def find_definitions(text: str, language: str) -> list[Definition]:
     matches = [captures for _, captures in cursor.matches(tree.root_node)]
     lines = text.split("\n")
     starts = [0, *accumulate(len(line) + 1 for line in lines)]
-    leads = dict(_leads([each["lead"][0] for each in matches if "lead" in each], lines))
+    leads = dict(_leading_rows([each["lead"][0] for each in matches if "lead" in each], lines))
     definitions = []
     for captures in matches:
         for kind in KINDS & captures.keys():
@@ -226,8 +227,8 @@ def definition_marks(passage: Passage) -> list[str]:
     return sorted(set(map(definition_mark, names)))
 
 
-def _leads(nodes: list[Node], lines: list[str]) -> Iterator[tuple[int, int]]:
-    """For each that has its lines to itself: the row that it leads to, and its own first row."""
+def _leading_rows(nodes: list[Node], lines: list[str]) -> Iterator[tuple[int, int]]:
+    """For each comment or decorator on lines of its own: the row after it, and its first row."""
     for node in nodes:
         first, last = _rows(node)
         before = lines[first][: node.start_point[1]] if node.start_point[1] < 200 else "code"
@@ -245,8 +246,7 @@ def _rows(node: Node) -> tuple[int, int]:
 
 
 @functools.cache
-def _grammar(name: str) -> tuple[Language, Query]:
-    package, function, query = GRAMMARS[name]
+def _grammar(package: str, function: str, query: str) -> tuple[Language, Query]:
     module = importlib.import_module(f"tree_sitter_{package}")
     language = Language(getattr(module, function)())
     return language, Query(language, query)

@@ -69,8 +69,8 @@ def languages_known(is_one_token: Callable[[str], bool]) -> list[str]:
     known = []
     for language, words in stop_words().items():
         # Every vocabulary has the short letter groups of its own alphabet.
-        telling = [word for word in words if len(word) > 2 or len(word.encode()) > 4] or words
-        if sum(map(is_one_token, telling)) >= KNOWN_SHARE * len(telling):
+        distinctive = [word for word in words if len(word) > 2 or len(word.encode()) > 4] or words
+        if sum(map(is_one_token, distinctive)) >= KNOWN_SHARE * len(distinctive):
             known.append(language)
     return known if len(known) < MULTILINGUAL else []
 
@@ -84,10 +84,10 @@ def is_foreign(text: str, languages: tuple[str, ...]) -> bool | None:
         scripts = _scripts(languages)
         if 2 * sum(_script(word[0]) not in scripts for word in words) > len(words):
             return True
-    users = _users()
+    by_word = _languages_by_word()
     # After the first word, a capital marks a name, as in "Los Angeles".
     plain = {word.lower() for word in words[:1]}.union(words[1:])
-    votes = Counter(language for word in plain for language in users.get(word, ()))
+    votes = Counter(language for word in plain for language in by_word.get(word, ()))
     own = max(votes.pop(language, 0) for language in languages)
     lead = max(votes.values(), default=0) - own
     # One word proves nothing: "die casting" is English, and "was" is German too.
@@ -105,16 +105,16 @@ def _scripts(languages: tuple[str, ...]) -> set[str]:
 
 
 @functools.cache
-def _users() -> dict[str, list[str]]:
-    users: dict[str, list[str]] = {}
+def _languages_by_word() -> dict[str, list[str]]:
+    by_word: dict[str, list[str]] = {}
     for language, words in stop_words().items():
         for word in words:
-            users.setdefault(word, []).append(language)
-    return users
+            by_word.setdefault(word, []).append(language)
+    return by_word
 
 
-def spread(items: Sequence[T], most: int) -> list[T]:
-    """Up to `most`, from end to end. Steps of the golden ratio fall in with no period of theirs."""
+def sample_evenly(items: Sequence[T], most: int) -> list[T]:
+    """Up to `most` items. Offsets by the golden ratio keep the sample from following a cycle."""
     if len(items) <= most:
         return list(items)
     golden = (math.sqrt(5) - 1) / 2
@@ -127,7 +127,7 @@ def language_shares(texts: Iterable[str], least_foreign: float) -> dict[str, flo
     Where other languages cannot pass `least_foreign` together, only English is counted, which
     saves loading the identifier.
     """
-    snippets = spread([snippet for text in texts for snippet in _snippets(text)], SNIPPETS)
+    snippets = sample_evenly([snippet for text in texts for snippet in _snippets(text)], SNIPPETS)
     unclear = [each for each in snippets if is_foreign(each, ("english",)) is not False]
     votes = Counter(english=len(snippets) - len(unclear))
     prose = [words for words in map(_prose, unclear) if words]
@@ -138,7 +138,9 @@ def language_shares(texts: Iterable[str], least_foreign: float) -> dict[str, flo
 
 def _snippets(text: str) -> list[str]:
     count = max(1, round(len(text) / SAMPLE_CHARACTERS))
-    starts = spread(range(0, count * SAMPLE_CHARACTERS, SAMPLE_CHARACTERS), SNIPPETS_OF_ONE_TEXT)
+    starts = sample_evenly(
+        range(0, count * SAMPLE_CHARACTERS, SAMPLE_CHARACTERS), SNIPPETS_OF_ONE_TEXT
+    )
     return [text[start : start + SAMPLE_CHARACTERS] for start in starts]
 
 

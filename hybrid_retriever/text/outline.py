@@ -11,18 +11,6 @@ import regex
 from hybrid_retriever.documents import Document, Passage
 
 MARKUPS = {"adoc": "asciidoc", "asciidoc": "asciidoc", "org": "org"}
-LANGUAGE_ENDINGS = {
-    "c": "c",
-    "cpp": "cc cpp cu cxx h hh hpp",  # a header may be C or C++, and this grammar reads both
-    "go": "go",
-    "java": "java",
-    "javascript": "cjs js jsx mjs",
-    "python": "py pyi",
-    "rust": "rs",
-    "tsx": "tsx",
-    "typescript": "cts mts ts",
-}
-LANGUAGES = {end: name for name, endings in LANGUAGE_ENDINGS.items() for end in endings.split()}
 
 FENCE = re.compile(
     r"^[ ]{0,3}(?P<fence>`{3,}+(?=[^`\n]*$)|~{3,}+(?=[ ]?\w)|~~~(?=\r?$))", re.MULTILINE
@@ -69,15 +57,17 @@ UNSHOWN = regex.compile(
 NOT_IN_SLUG = regex.compile(r"[^\p{L}\p{M}\p{Nd}\p{Nl}\p{Pc} -]")
 
 
+def ending_of(document: Document) -> str:
+    """Of its file's name, or else of its id."""
+    _, dot, ending = (document.origin.path if document.origin else document.id).rpartition(".")
+    return ending.lower() if dot else ""
+
+
 def syntax_of(document: Document) -> str:
-    """A programming language, "markdown", "asciidoc", "org", "plain", or "" for no structure."""
-    origin = document.origin
-    _, dot, ending = (origin.path if origin else document.id).lower().rpartition(".")
-    if not document.markup:
-        return LANGUAGES.get(ending, "") if dot else ""
-    if dot and ending in MARKUPS:
-        return MARKUPS[ending]
-    return "plain" if origin and origin.format in ("text", "rst") else "markdown"
+    """One of "markdown", "asciidoc", "org" and "plain", or "" for a text without headings."""
+    is_plain = document.origin and document.origin.format in ("text", "rst")
+    usual = "plain" if is_plain else "markdown"
+    return MARKUPS.get(ending_of(document), usual) if document.markup else ""
 
 
 class Heading(NamedTuple):
@@ -146,7 +136,7 @@ def _markdown(text: str, is_plain: bool = False) -> Iterator[Heading]:
 def _is_plain_heading(match: re.Match[str]) -> bool:
     """In plain text, `#` opens a comment and a short rule opens a listing.
 
-    Markdown under another name gives itself away: it opens with a heading, and sets each apart.
+    A text file counts as Markdown if it opens with a heading, and has blank lines around each.
     """
     if match["under"]:
         return len(match["rule"]) + 2 >= len(match["underlined"].strip())

@@ -1,6 +1,6 @@
 """Finds a quoted passage in its document, and measures how much of it other stretches hold.
 
-White space counts for nothing: it changes when a text is copied, and lies between passages.
+White space is ignored: it changes when a text is copied, and lies between passages.
 """
 
 from collections.abc import Iterable, Iterator
@@ -19,17 +19,17 @@ class QuoteFinder:
 
     def __init__(self, text: str) -> None:
         self._text = text
-        self._packed = _packed(text)
+        self._without_spaces = _without_spaces(text)
         characters = np.frombuffer(text.encode("utf-32-le"), "<u4")
         spaces = [ord(character) for character in set(text) if character.isspace()]
         self._offsets = np.flatnonzero(~np.isin(characters, spaces))
 
     def places(self, quote: str = "", span: Span | None = None) -> list[Array]:
         """Where `quote` is, or `span`. With both, `span` counts only while it holds the quote."""
-        quote = _packed(quote)
+        quote = _without_spaces(quote)
         if span and span[1] <= len(self._text):
             first, last = self._offsets.searchsorted(span)
-            if first < last and quote in ("", self._packed[first:last]):
+            if first < last and quote in ("", self._without_spaces[first:last]):
                 return [self._offsets[first:last].copy()]
         if not quote:
             return []
@@ -38,10 +38,10 @@ class QuoteFinder:
         return [place.copy() for place in found]  # a view would keep all the offsets alive
 
     def _matches(self, quote: str) -> Iterator[Array]:
-        at = self._packed.find(quote)
+        at = self._without_spaces.find(quote)
         while at >= 0:
             yield self._offsets[at : at + len(quote)]
-            at = self._packed.find(quote, at + 1)
+            at = self._without_spaces.find(quote, at + 1)
 
     def _is_whole(self, place: Array) -> bool:
         """The answer "art" is not in "party", if the word itself is there too."""
@@ -60,5 +60,5 @@ def first_ranks(place: Array, ranked: Iterable[tuple[int, Span]]) -> Array:
     return ranks
 
 
-def _packed(text: str) -> str:
+def _without_spaces(text: str) -> str:
     return "".join(text.split())

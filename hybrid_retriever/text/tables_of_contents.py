@@ -37,7 +37,7 @@ def with_contents(title: str, text: str, passages: list[Passage]) -> list[Passag
     }
     document = _Document(title, text, passages)
     found = {each for each, entries in lists.items() if document.is_contents(each, entries)}
-    # Parts of a long list may be too short or irregular to tell. The other parts vouch for them.
+    # Parts of a long list may be too short or irregular to tell. They follow the other parts.
     parts, found_parts = (Counter(map(_section, each)) for each in (lists, found))
     found |= {each for each in lists if 3 * found_parts[_section(each)] > parts[_section(each)] > 3}
     return [each._replace(is_contents=True) if each in found else each for each in passages]
@@ -47,11 +47,7 @@ def _entries(text: str) -> list[str]:
     """The lines of a text that is mostly short lines and no sentences. Else none."""
     lines = [line.rstrip() for line in text.splitlines() if len(line) > 1 and line[0] != "#"]
     entries = [line for line in lines if len(line) < LONGEST_ENTRY and not line.endswith(STOPS)]
-    return entries if _are_most(entries, lines) else []
-
-
-def _are_most(some: list[str], lines: list[str]) -> bool:
-    return sum(map(len, some)) >= MOST * sum(map(len, lines))
+    return entries if sum(map(len, entries)) >= MOST * sum(map(len, lines)) else []
 
 
 def _section(passage: Passage) -> tuple[str, ...]:
@@ -96,19 +92,14 @@ class _Document:
 
     @cached_property
     def _lines(self) -> set[str]:
-        """Those that could be a heading, whether or not they are marked as one."""
-        lines = [line for line in self._text.splitlines() if len(line) < LONGEST_ENTRY]
-        plain = {
-            _words(line) for line in lines if not PAGE_NUMBERS.search(line) and "|" not in line
-        }
+        """Those that are no entries. Any could be a heading, whether or not it is marked as one."""
+        lines = (line for line in self._text.splitlines() if "|" not in line)
+        plain = {_words(line) for line in lines if not PAGE_NUMBERS.search(line[-LONGEST_ENTRY:])}
         return (plain | self._headings) - {""}
 
     @cached_property
     def _vocabulary(self) -> set[str]:
-        """The words of the lines that end in no page number."""
-        lines = self._text.splitlines()
-        prose = (line for line in lines if not PAGE_NUMBERS.search(line[-LONGEST_ENTRY:]))
-        return set(_words(" ".join(prose)).split())
+        return set(" ".join(self._lines).split())
 
 
 def _numbers_ascend(entries: list[str]) -> bool:

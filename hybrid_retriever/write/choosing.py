@@ -17,7 +17,7 @@ from hybrid_retriever.store.records import Record, to_record
 from hybrid_retriever.text.language_detection import (
     SAMPLE_CHARACTERS,
     language_shares,
-    spread,
+    sample_evenly,
     stemmed_languages,
 )
 
@@ -131,14 +131,14 @@ def _choose(recipe: Recipe, names: Sequence[str], records: Sequence[Record]) -> 
 def _sampled(items: Iterable[Any]) -> list[Record]:
     listed = items if isinstance(items, list | tuple) else list(islice(items, LARGEST_SAMPLE))
     records = []
-    for item in spread(listed, SAMPLE_DOCUMENTS):
+    for item in sample_evenly(listed, SAMPLE_DOCUMENTS):
         with suppress(InputError):  # the add reports it, by its position
             records.append(to_record(item)[0])
     return records
 
 
 def _shares(records: Sequence[Record]) -> dict[str, float]:
-    some = spread(records, SAMPLE_DOCUMENTS)
+    some = sample_evenly(records, SAMPLE_DOCUMENTS)
     return language_shares((f"{record.title}\n{record.text}" for record in some), MIXED)
 
 
