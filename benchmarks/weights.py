@@ -79,7 +79,7 @@ def trials(folder: Path, model: str) -> Iterator[Trial]:
         evidence, readable, lists = [], [], ([], [])
         for text, vector in zip(queries.values(), retriever.embed(queries.values()), strict=True):
             query = rewrite_query(corpus, text, typos=True)
-            sparse = legs.sparse_leg(corpus, query.keywords, query.statistics, request, 100)
+            sparse = legs.sparse_leg(corpus, query, request, 100)
             dense = legs.dense_leg(corpus, vector, request, 100)
             evidence.append(weights.features(query, request.ranking, sparse, dense))
             readable.append(max(weights.readable_share(corpus, dense), 1e-3))

@@ -15,8 +15,7 @@ from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import caption
 from hybrid_retriever.text.display import printable
-from hybrid_retriever.text.outline import without_anchors
-from hybrid_retriever.text.table_headers import column_names
+from hybrid_retriever.text.outline import column_names, without_anchors
 
 EXCERPT_CHARACTERS = 280
 SLACK = 20  # characters, to reach the end of a word

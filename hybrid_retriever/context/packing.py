@@ -8,7 +8,7 @@ import functools
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, count
+from itertools import accumulate, chain, count
 from operator import attrgetter
 from typing import cast
 
@@ -242,7 +242,8 @@ class ExcerptFinder:
 
     def _widening_spans(self, text: str, pieces: list[Span]) -> list[Span]:
         """The best piece, then ever wider spans: two pieces onwards for each one backwards."""
-        scores = [self._score(text[start:end]) for start, end in pieces]
+        terms = (sorted(self.query_terms_in(text[start:end])) for start, end in pieces)
+        scores = [sum(self._weights[term] for term in each) for each in terms]
         first = last = scores.index(max(scores))
         spans = [pieces[first]]
         while len(spans) < len(pieces):
@@ -255,12 +256,8 @@ class ExcerptFinder:
 
     def query_terms_in(self, text: str) -> frozenset[str]:
         """Stop words are left out."""
-        analyzer = self._analyzer
-        terms = {term for chunk in analyzer.chunks(text) for term, _ in analyzer.terms(chunk)}
-        return frozenset(term for term in terms if self._weights.get(term))
-
-    def _score(self, text: str) -> float:
-        return sum(self._weights[term] for term in sorted(self.query_terms_in(text)))
+        terms = chain(*map(self._analyzer.terms, self._analyzer.chunks(text)))
+        return frozenset(term for term, _ in terms if self._weights.get(term))
 
 
 def _can_merge(text: str, one: Passage | Source, other: Passage | Source) -> bool:

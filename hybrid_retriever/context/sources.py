@@ -9,8 +9,7 @@ from hybrid_retriever.documents import Hit, Passage
 from hybrid_retriever.text.boundaries import Span
 from hybrid_retriever.text.chunking import caption
 from hybrid_retriever.text.display import printable
-from hybrid_retriever.text.outline import lines_of
-from hybrid_retriever.text.table_headers import find_tables, header_at
+from hybrid_retriever.text.outline import find_tables, header_at, lines_of
 
 LONGEST_NAME = 200
 DERIVED_ID = regex.compile(r"[0-9a-f]{32}")  # a hash costs many tokens, and means nothing

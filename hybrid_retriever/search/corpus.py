@@ -19,9 +19,9 @@ from hybrid_retriever.origin import Origin
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
+from hybrid_retriever.sparse.postings import WordPattern
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
 from hybrid_retriever.sparse.scoring import best_rows, sum_totals
-from hybrid_retriever.sparse.vocabulary import WordPattern
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.store.snapshot import Snapshot
 from hybrid_retriever.text.analyzers import Analyzer

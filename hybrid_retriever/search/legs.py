@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeAlias
 from hybrid_retriever.documents import Array
 from hybrid_retriever.filters.values import magnitudes, values_at
 from hybrid_retriever.search.corpus import Candidate, Corpus, Cutoff, per_document
+from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import DEFINITION, LEGS, RERANK, Request
-from hybrid_retriever.sparse.formula import Statistics
-from hybrid_retriever.sparse.query import KeywordQuery, parse_query
+from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.text.definitions import definition_mark
 from hybrid_retriever.timing import stage
 
@@ -46,10 +46,8 @@ class Leg(NamedTuple):
 
 
 @stage("sparse")
-def sparse_leg(
-    corpus: Corpus, query: KeywordQuery, statistics: Statistics, request: Request, depth: int
-) -> list[Candidate]:
-    ranking = request.ranking
+def sparse_leg(corpus: Corpus, phrasing: Query, request: Request, depth: int) -> list[Candidate]:
+    query, statistics, ranking = phrasing.keywords, phrasing.statistics, request.ranking
     rescored = PROXIMITY_DEPTH if ranking.proximity and len(query.sequence) > 1 else 0
 
     cutoff = cutoff_of(request, depth, rescored)

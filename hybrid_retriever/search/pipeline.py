@@ -162,7 +162,7 @@ def _legs(corpus: Corpus, query: Query, request: Request, depth: int, suffix: st
 def _sparse_results(corpus: Corpus, query: Query, request: Request, depth: int) -> list[Candidate]:
     if query.running_sparse and query.running_sparse[0] == depth:
         return query.running_sparse[1]()
-    return legs.sparse_leg(corpus, query.keywords, query.statistics, request, depth)
+    return legs.sparse_leg(corpus, query, request, depth)
 
 
 def _shortlist(

@@ -11,8 +11,8 @@ from hybrid_retriever.documents import Array
 from hybrid_retriever.parallel import ThreadLock
 from hybrid_retriever.search.corpus import Candidate, Corpus
 from hybrid_retriever.sparse.formula import Statistics
+from hybrid_retriever.sparse.postings import WordPattern
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
-from hybrid_retriever.sparse.vocabulary import WordPattern
 from hybrid_retriever.text.analyzers import LONGEST_WORD, NAME, NAME_SEPARATORS, fold
 from hybrid_retriever.text.language_detection import NAMES
 from hybrid_retriever.timing import stage

@@ -10,7 +10,7 @@ from hybrid_retriever.documents import RankedList
 from hybrid_retriever.merge_policy import parts_to_merge
 from hybrid_retriever.parallel import map_threads
 from hybrid_retriever.sparse.formula import Formula, Statistics, Totals
-from hybrid_retriever.sparse.postings import Postings, concatenate, tokenize
+from hybrid_retriever.sparse.postings import Chunks, Postings, concatenate
 from hybrid_retriever.sparse.query import parse_query
 from hybrid_retriever.sparse.scoring import LivePostings, best_rows, best_rows_of_each, sum_totals
 from hybrid_retriever.text.analyzers import AnalyzerLike, make_analyzer
@@ -43,7 +43,8 @@ class BM25Index:
             ("", limits.text(f"text {number}", text, limits.DOCUMENT_CHARACTERS))
             for number, text in enumerate([texts] if isinstance(texts, str) else texts)
         )
-        while len((stream := tokenize(self._analyzer, islice(passages, BATCH))).offsets) > 1:
+        while len((chunks := Chunks.of(self._analyzer, islice(passages, BATCH))).field_ends):
+            stream = chunks.tokens(self._analyzer)
             if count := parts_to_merge([*(part.size for part in parts), len(stream.offsets) - 1]):
                 merged = [part.postings.stream for part in parts[1 - count :]]
                 stream = concatenate([*merged, stream])

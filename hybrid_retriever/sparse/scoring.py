@@ -12,9 +12,8 @@ from hybrid_retriever.documents import Array, RankedList
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse import kernels
 from hybrid_retriever.sparse.formula import Formula, Statistics, Totals
-from hybrid_retriever.sparse.postings import Postings
+from hybrid_retriever.sparse.postings import Postings, Vocabulary, WordPattern
 from hybrid_retriever.sparse.query import KeywordQuery
-from hybrid_retriever.sparse.vocabulary import Vocabulary, WordPattern
 
 EVERY_ROW = np.empty(0, np.bool_)
 NO_CACHE = np.empty(0, np.uint32)

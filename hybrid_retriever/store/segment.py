@@ -21,9 +21,8 @@ from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.filters.masks import ColumnCache
 from hybrid_retriever.metadata.encoding import ORIGIN_IN_JSON, decode_metadata
 from hybrid_retriever.parallel import cached_property
-from hybrid_retriever.sparse.postings import Chunks, Postings
+from hybrid_retriever.sparse.postings import Chunks, Postings, Vocabulary
 from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
-from hybrid_retriever.sparse.vocabulary import Vocabulary
 from hybrid_retriever.store.arrays import CHECKSUMS, Arrays
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import keyword_fields

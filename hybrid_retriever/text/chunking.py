@@ -9,23 +9,8 @@ from itertools import pairwise
 from semantic_text_splitter import MarkdownSplitter, TextSplitter
 
 from hybrid_retriever.documents import Document, Passage
+from hybrid_retriever.text import definitions, outline
 from hybrid_retriever.text.boundaries import SENTENCE, WORD, Span, lead_in, sentence_over
-from hybrid_retriever.text.definitions import (
-    CODE_ENDINGS,
-    code_sections,
-    definition_marks,
-    find_definitions,
-    with_names,
-)
-from hybrid_retriever.text.outline import (
-    FENCE,
-    ending_of,
-    find_headings,
-    sections,
-    syntax_of,
-    without_anchors,
-)
-from hybrid_retriever.text.table_headers import TableRows, column_names, find_tables, header_at
 from hybrid_retriever.text.tables_of_contents import with_contents
 
 # A text of a page or two is about one thing, and ranks best in as few pieces as possible. A long
@@ -50,13 +35,13 @@ def keyword_fields(title: str, text: str, passage: Passage) -> tuple[str, str]:
     """What the keyword leg reads as a passage's title, and as its body."""
     prefix, body = caption(title, passage.headings), text[passage.start : passage.end]
     if passage == Passage(passage.start, passage.end):  # no structure, as most records have
-        return prefix, without_anchors(body)
+        return prefix, outline.without_anchors(body)
     if passage.page:  # what runs over the page's end is found on its own page
         body = body.partition("\f")[0]
     if passage.is_contents:  # in a title so long, a word counts for little
         return f"{prefix}\n{body}", ""
-    prefix = " ".join([prefix, *definition_marks(passage)])
-    return prefix, f"{passage.table_header}\n{without_anchors(body)}"
+    prefix = " ".join([prefix, *definitions.definition_marks(passage)])
+    return prefix, f"{passage.table_header}\n{outline.without_anchors(body)}"
 
 
 class Chunker:
@@ -79,7 +64,8 @@ class Chunker:
         text = document.text
         if document.embedding is not None:
             return [Passage(0, len(text))]
-        if not document.markup and ending_of(document) in CODE_ENDINGS and "\f" not in text:
+        is_code = not document.markup and outline.ending_of(document) in definitions.CODE_ENDINGS
+        if is_code and "\f" not in text:
             return self._split_code(document) or [Passage(0, 0)]
         tokens = self._measure(text, max(self.window, LONG_DOCUMENT_TOKENS))
         if tokens > self._capacity(document.title) or "\f" in text:
@@ -98,31 +84,32 @@ class Chunker:
     def encoder_input_of(self, title: str, passage: Passage, text: str) -> str:
         """`text` is the passage's own."""
         prefix = self._shorten(_prefix(title, passage))
-        return f"{prefix}\n{without_anchors(text.strip())}".strip()
+        return f"{prefix}\n{outline.without_anchors(text.strip())}".strip()
 
     def _split_prose(self, document: Document, tokens: int) -> Iterator[Passage]:
         text = document.text
-        tables = find_tables(text) if document.markup else []
-        for section in sections(text, find_headings(text, syntax_of(document))):
+        tables = outline.find_tables(text) if document.markup else []
+        headings = outline.find_headings(text, outline.syntax_of(document))
+        for section in outline.sections(text, headings):
             room = self._section_capacity(document, section, tables)
             for start, end in self._spans(document, section, room, tokens):
-                header = header_at(tables, start)
+                header = outline.header_at(tables, start)
                 yield section._replace(start=start, end=end, table_header=header)
 
     def _split_code(self, document: Document) -> list[Passage]:
         text = document.text
-        definitions = find_definitions(text, ending_of(document))
+        found = definitions.find_definitions(text, outline.ending_of(document))
         fits = functools.partial(self._fits, text, room=self._capacity(document.title))
         passages: list[Passage] = []
-        for section in code_sections(text, definitions, fits):
+        for section in definitions.code_sections(text, found, fits):
             room = self._capacity(_prefix(document.title, section))
             # A definition is about one thing, so it is cut like a short document.
             spans = self._spans(document, section, room, tokens=0)
             passages += (section._replace(start=start, end=end) for start, end in spans)
-        return with_names(passages, definitions)
+        return definitions.with_names(passages, found)
 
     def _section_capacity(
-        self, document: Document, section: Passage, tables: list[TableRows]
+        self, document: Document, section: Passage, tables: list[outline.TableRows]
     ) -> int:
         first, last = (bisect_left(tables, (at,)) for at in (section.start, section.end))
         inside = [each for each in tables[max(0, first - 1) : last] if each.end > section.start]
@@ -171,7 +158,7 @@ class Chunker:
         """Where there is room, join stubs, the halves of a row, and all that is before `until`."""
         joined = spans[:1]
         for start, end in spans[1:]:
-            before = without_anchors(text[slice(*joined[-1])])
+            before = outline.without_anchors(text[slice(*joined[-1])])
             is_stub = self._measure(before, STUB_TOKENS) <= STUB_TOKENS
             is_wanted = start < until or is_stub or _cuts_a_row(text, joined[-1], start)
             if is_wanted and self._fits(text, joined[-1][0], end, room):
@@ -213,7 +200,7 @@ class Chunker:
             block = document.text[start:end]
             # Markdown's rules keep fenced code whole, but they cut long prose in mid-sentence, at
             # inline markup and in indented paragraphs.
-            is_markdown = document.markup and (is_short or bool(FENCE.search(block)))
+            is_markdown = document.markup and (is_short or bool(outline.FENCE.search(block)))
             target = self._target_size(block, room) if end == section.end else room
             splitter = (MarkdownSplitter if is_markdown else TextSplitter).from_callback(
                 lambda piece: self._measure(piece, room),
@@ -234,7 +221,7 @@ class Chunker:
 
 def _prefix(title: str, passage: Passage) -> str:
     """What the model reads before a passage: its caption, and the names of its table's columns."""
-    columns = column_names(passage.table_header)
+    columns = outline.column_names(passage.table_header)
     return f"{caption(title, passage.headings)}\n{columns}".strip("\n")
 
 

@@ -1,9 +1,10 @@
-"""A document's structure: its syntax, headings and sections, and where passages lie in it."""
+"""A document's structure: its syntax, headings, sections and tables, and where passages lie."""
 
 import html
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import regex
@@ -56,6 +57,24 @@ UNSHOWN = regex.compile(
 )
 NOT_IN_SLUG = regex.compile(r"[^\p{L}\p{M}\p{Nd}\p{Nl}\p{Pc} -]")
 
+# Each has a `header` that ends in a line end. Its rows follow, to the end of the match.
+TABLES = [
+    re.compile(pattern, re.MULTILINE | re.VERBOSE)
+    for pattern in (
+        # Markdown, Org, psql and reStructuredText's grids.
+        r"""^(?P<header>(?=[^\n|]*+\|).{1,2000}+\n
+                        [ \t]*+(?!\+-)(?=.*[|+])[|+: ]*+[-=][-=|+: \t]*+\r?\n)
+            (?:(?:[^\n|]*+\||[ \t]*+\+[-=]).*+\n?)++""",
+        # reStructuredText's simple tables.
+        r"""^(?P<header>(?P<rule>[ ]*+=++(?:[ ]++=++)++)\r?\n.{1,2000}+\n(?P=rule)\r?\n)
+            (?!\r?\n)(?:(?!(?P=rule)).*+\n?)++""",
+        # AsciiDoc.
+        r"""^(?P<header>\|===++\r?\n\|.{1,2000}+\n)(?:(?!\|===).*+\n?)++""",
+    )
+]
+RULE = re.compile(r"-[|+:]|[|+:] ?[-=]|- \||= +=")  # far quicker to find than a table
+PADDING = re.compile(r"(?<= ) +|(?<=---)-+|(?<====)=+")
+
 
 def ending_of(document: Document) -> str:
     """Of its file's name, or else of its id."""
@@ -79,8 +98,11 @@ class Heading(NamedTuple):
 
 
 def find_headings(text: str, syntax: str) -> Iterator[Heading]:
-    if syntax in FINDERS:
-        yield from FINDERS[syntax](text.replace("\f", "\n"))
+    text = text.replace("\f", "\n")
+    if syntax in ("markdown", "plain"):
+        yield from _markdown(text, is_plain=syntax == "plain")
+    elif syntax:
+        yield from _asciidoc(text) if syntax == "asciidoc" else _org(text)
 
 
 def without_anchors(text: str) -> str:
@@ -115,7 +137,7 @@ def under_headings(
     yield start, len(text), path
 
 
-def _markdown(text: str, is_plain: bool = False) -> Iterator[Heading]:
+def _markdown(text: str, is_plain: bool) -> Iterator[Heading]:
     """With reStructuredText's, which ranks its underlines as they first appear."""
     styles: dict[tuple[str, bool], int] = {}
     for match in HEADING.finditer(text):
@@ -168,14 +190,6 @@ def _org(text: str) -> Iterator[Heading]:
             yield Heading(*match.span(), len(match["stars"] or ""), match["name"].strip())
 
 
-FINDERS: dict[str, Callable[[str], Iterator[Heading]]] = {
-    "markdown": _markdown,
-    "plain": lambda text: _markdown(text, is_plain=True),
-    "asciidoc": _asciidoc,
-    "org": _org,
-}
-
-
 def with_locations(text: str, passages: Sequence[Passage], format: str) -> Sequence[Passage]:
     """`passages`, with `lines` and `anchor`. `format` is empty unless `text` is a whole file."""
     if format in VERBATIM_FORMATS:
@@ -221,3 +235,35 @@ def _with_slugs(headings: Iterable[Heading]) -> Iterator[Heading]:
             slug = f"{base}-{repeats[base]}"
         repeats[slug] = 0
         yield heading._replace(anchor=heading.anchor or slug)
+
+
+class TableRows(NamedTuple):
+    start: int
+    end: int
+    header: str
+
+
+def find_tables(text: str) -> list[TableRows]:
+    """So that each part of a table can carry the names of its columns."""
+    if not RULE.search(text):
+        return []
+    matches = (match for pattern in TABLES for match in pattern.finditer(text))
+    return sorted(
+        TableRows(each.end("header"), each.end(), _compact(each["header"])) for each in matches
+    )
+
+
+def header_at(tables: list[TableRows], offset: int) -> str:
+    """The header of the table whose rows `offset` is in, if there is one."""
+    after = bisect_right(tables, offset, key=attrgetter("start"))
+    return tables[after - 1].header if after and offset < tables[after - 1].end else ""
+
+
+def column_names(header: str) -> str:
+    """The line of `header` that is no rule."""
+    return next((line.strip() for line in header.split("\n") if line.strip("|+-=: \r")), "")
+
+
+def _compact(header: str) -> str:
+    """Where bars part the columns, their widths only cost tokens."""
+    return PADDING.sub("", header.strip()) if "|" in header else header.rstrip("\r\n")

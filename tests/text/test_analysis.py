@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybrid_retriever import HybridRetriever, HybridRetrieverError
-from hybrid_retriever.sparse.postings import ROLE_BITS, term_hash, tokenize
+from hybrid_retriever.sparse.postings import ROLE_BITS, Chunks, term_hash
 from hybrid_retriever.text.analyzers import make_analyzer
 from hybrid_retriever.text.language_detection import stop_words
 
@@ -143,7 +143,7 @@ tricky = st.text(
 @given(st.lists(st.tuples(tricky, tricky), max_size=4), st.sampled_from(["standard", "plain"]))
 def test_the_bulk_path_gives_the_terms_of_the_query_path(passages, name):
     analyzer = make_analyzer(name, "english")
-    stream = tokenize(analyzer, passages)
+    stream = Chunks.of(analyzer, passages).tokens(analyzer)
     expected = [
         (term_hash(term), role & 3)
         for pair in passages
