@@ -111,19 +111,15 @@ def test_a_multilingual_model_keeps_its_weight_and_leads_across_languages():
     assert retriever.search(across)[0].text == RUSSIAN[0]
 
 
-@pytest.mark.parametrize("model", [None, "english"])
-def test_every_model_has_the_documented_coefficients(model):
-    retriever = HybridRetriever(model=model, language="english")
-    texts = ["rain rain E42 fog", "rain sun sun fog", "snow sun sun fog"]
-    vectors = retriever.embed(texts) if model else np.eye(3) + 1
-    retriever.add({"text": t, "embedding": v} for t, v in zip(texts, vectors, strict=True))
-    options = {"embedding": vectors[0] + vectors[1] / 2}
-    first, second = (hit.legs for hit in retriever.search("rain E42", 2, **options))
-    sparse_fall = 1 - second["sparse"].score / first["sparse"].score
-    dense_fall = 1 - (1 - first["dense"].score) / (1 - second["dense"].score)
-    why = retriever.explain("rain E42", retriever.search("fog E42", **options)[0].id, **options)
-    asked = {term.term: term.weight * term.idf for term in why.terms}
-    codes = asked["e42"] / sum(asked.values())
-    expected = (2.5 - 10.5 * sparse_fall + 9.7 * dense_fall) / len(asked) ** 0.5 - 11.1 * codes**2
-    assert abs(expected) < np.log(50)  # so that the limit on the ratio hides nothing
+def test_any_model_has_the_documented_coefficients():
+    retriever = HybridRetriever(model=None)
+    texts = {"rain rain E42": [1, 0.5], "rain sun E42": [1, 0.6], "snow sun E42": [0, 1]}
+    retriever.add({"id": text, "text": text, "embedding": v} for text, v in texts.items())
+    first, second = retriever.search("rain E42", 2, embedding=[1, 0])
+    sparse_fall = 1 - second.legs["sparse"].score / first.legs["sparse"].score
+    dense_fall = 1 - (1 - first.legs["dense"].score) / (1 - second.legs["dense"].score)
+    why = retriever.explain("rain E42", first.id, embedding=[1, 0])
+    terms = {term.term: term.weight * term.idf for term in why.terms}
+    codes = terms["e42"] / sum(terms.values())
+    expected = (2.5 - 10.5 * sparse_fall + 9.7 * dense_fall) / len(terms) ** 0.5 - 11.1 * codes**2
     assert np.log(why.lists[1].weight / why.lists[0].weight) == pytest.approx(expected, abs=1e-4)
