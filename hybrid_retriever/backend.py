@@ -149,6 +149,16 @@ class LocalBackend(Backend):
     def delete(self, ids: Sequence[str], filter: Filter | None) -> int:
         return writing.delete(self.store, ids, filter)
 
+    def add_synced(self, documents: Any, progress: Progress) -> AddResult:
+        """For `sync`, which alone may change its documents. It leaves their vectors pending."""
+        store, embedder_for = self.store, self.embedder_for
+        return writing.add(
+            store, embedder_for, self.chooser, documents, progress, wait=False, by_sync=True
+        )
+
+    def delete_synced(self, ids: Sequence[str]) -> int:
+        return writing.delete(self.store, ids, None, by_sync=True)
+
     def update_settings(self, change: Callable[[Settings], Settings]) -> None:
         with self.store.writing() as snapshot, self.store.committing() as changes:
             changes.put_settings(change(snapshot.settings))

@@ -2,9 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 from urllib.parse import quote, urljoin
 
 URL_SYNTAX = "%/:?#[]@!$&'*+,;=~"  # brackets are encoded: in Markdown they would end the link
@@ -20,9 +20,12 @@ class Origin(NamedTuple):
     url: str = ""  # where it is on the web
     sheet: str = ""  # of a workbook
     ignores_case: bool = False  # whether its file system does
+    columns: tuple[str, ...] = ()  # keys of a record's metadata that the keyword leg reads too
 
-    def metadata(self) -> dict[str, Any]:
-        return {"source": self.path, "format": self.format, "folder": folders_of(self.path)}
+    @classmethod
+    def from_json(cls, fields: Sequence[Any] | Mapping[str, Any]) -> Self:
+        origin = cls(**fields) if isinstance(fields, Mapping) else cls(*fields)
+        return origin._replace(columns=tuple(origin.columns))
 
 
 def folders_of(path: str) -> list[str]:

@@ -7,7 +7,7 @@ from datetime import date
 from typing import Any, NamedTuple, get_type_hints
 
 from hybrid_retriever.documents import Document, Hit
-from hybrid_retriever.metadata.cells import TypedCell, bare
+from hybrid_retriever.metadata.cells import TypedCell, json_value
 from hybrid_retriever.metadata.keys import CHUNK, notes_of
 
 SCALARS = {str, int, float, bool, type(None)}  # most values; a call for each would slow a server
@@ -34,7 +34,7 @@ def plain(value: Any) -> Any:
         return plain(public_fields(value))
     if isinstance(value, date):
         return value.isoformat()
-    return bare(value) if isinstance(value, TypedCell) else value
+    return json_value(value) if isinstance(value, TypedCell) else value
 
 
 def is_record(kind: Any) -> bool:

@@ -22,7 +22,6 @@ from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.weights import weights_with_ratio
 from hybrid_retriever.settings import RankingOptions, Settings
 from hybrid_retriever.store import backup, checking
-from hybrid_retriever.store.catalogue import Catalogue
 from hybrid_retriever.store.records import check_id
 from hybrid_retriever.store.store import Store, housekeeping
 from hybrid_retriever.write.choosing import SAMPLE_DOCUMENTS, is_due_for_review, report_misfit
@@ -68,17 +67,22 @@ class HybridRetriever(Reader):
         documents: DocumentLike | Iterable[DocumentLike],
         *,
         replace: Replace = None,
+        allow_deletes: bool = False,
         wait: bool = True,
         progress: Progress | None = None,
     ) -> AddResult:
         """Upsert by id: durable on return, and on a single index all or nothing.
 
         With `replace`, a filter or "all", the same commit removes the documents inside it that
-        were not given. With `wait=False` it commits the text alone, which keywords find at once,
-        and leaves the vectors to `catch_up`. `progress` is called with the number of documents in
-        each batch that is ready.
+        were not given. To remove most of them, it needs `allow_deletes`.
+
+        With `wait=False` it commits the text alone, which keywords find at once, and leaves the
+        vectors to `catch_up`. `progress` is called with the size of each batch that is ready.
         """
-        replacement = None if replace is None else Replacement(replace, self.unknown_keys)
+        replacement = None
+        if replace is not None:
+            unread = getattr(documents, "failed", {})  # as `read` tells them
+            replacement = Replacement(replace, self.unknown_keys, allow_deletes, unread)
         result = self.backend.add(documents, replacement, wait, progress)
         self._check_automatic_choice(result)
         return result
@@ -88,10 +92,13 @@ class HybridRetriever(Reader):
         documents: DocumentLike | Iterable[DocumentLike],
         *,
         replace: Replace = None,
+        allow_deletes: bool = False,
         wait: bool = True,
     ) -> AddResult:
         """`add`, in a thread."""
-        return await in_thread(self.add, documents, replace=replace, wait=wait)
+        return await in_thread(
+            self.add, documents, replace=replace, allow_deletes=allow_deletes, wait=wait
+        )
 
     @contextmanager
     def loading(self, sample: Iterable[DocumentLike]) -> Iterator[None]:
@@ -191,12 +198,6 @@ class HybridRetriever(Reader):
             if (faults := checking.faults_of(store)) and repair:
                 backend.reindex({}, None)
         return faults
-
-    def catalogue(self, *, writable: bool = False) -> Catalogue:
-        """For bookkeeping that must live beside the documents, as that of `sync` does."""
-        if writable:
-            self.local.store.check_writable()
-        return self.local.store.catalogue
 
     def close(self) -> None:
         self.backend.close()

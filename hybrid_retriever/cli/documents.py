@@ -84,13 +84,11 @@ def delete_command(
       hybrid-retriever delete ticket-17 ticket-18 --index kb
       hybrid-retriever delete --filter tenant=acme --index kb
     """
-    from hybrid_retriever.sync.ledger import Ledger
-
     if bool(ids) == bool(filter):
         raise _nothing_deleted("give either ids or --filter")
     with open_retriever(index) as retriever:
         chosen = _matching_ids(retriever, filter) if filter else _existing_ids(retriever, ids or [])
-        Ledger(retriever.catalogue()).refuse_synced(chosen)
+        retriever.local.store.catalogue.refuse_synced(chosen)  # before the user is asked
         if filter and chosen and not yes:
             _confirm(chosen, len(retriever))
             # The answer may have taken hours. Only what was offered, and still matches, may go.

@@ -126,13 +126,13 @@ def read_options(flags: Mapping[str, Any]) -> Any:
 
 
 def _label_options(metadata: Sequence[str] | None, base_url: str | None) -> dict[str, Any]:
-    from hybrid_retriever.sync.labels import checked_labels
+    from hybrid_retriever.sync.sources import check_metadata
 
     labels: dict[str, Any] = {
         "metadata": _parse_metadata(metadata) if metadata else None,
         "base_url": "" if base_url == "none" else base_url,
     }
-    checked_labels(**labels)  # before an index is made
+    check_metadata(**labels)  # before an index is made
     return labels
 
 

@@ -20,11 +20,11 @@ def info_command(index: Index, json: Json = False) -> None:
       hybrid-retriever info --index kb
     """
     from hybrid_retriever.settings import PROMPTS
-    from hybrid_retriever.sync.ledger import Ledger
+    from hybrid_retriever.sync.state import SyncState
 
     with open_retriever(index) as retriever:
         facts, has_weights = retriever.info(), bool(retriever.ranking.weights)
-        sources = Ledger(retriever.catalogue()).sources()
+        sources = SyncState(retriever.local.store.catalogue).sources()
     facts["bytes"] = _size(index)
     if json:
         print_json(facts | {"sources": {source.name: str(source.root) for source in sources}})

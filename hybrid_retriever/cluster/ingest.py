@@ -65,7 +65,11 @@ def add(
             "rest: what is stored is not embedded again."
         )
         raise
-    return total.with_removed(_remove_others(links, replacement)) if replacement else total
+    return (
+        total.with_removed(_remove_others(links, replacement, total.added))
+        if replacement
+        else total
+    )
 
 
 def catch_up(links: Sequence[Link], model: Any, progress: writing.Progress | None) -> int:
@@ -113,15 +117,18 @@ def _copy_from(target: Shard, source: Link, ids: Sequence[str]) -> int:
     return len(ids)
 
 
-def _remove_others(links: Sequence[Link], replacement: Replacement) -> int:
+def _remove_others(links: Sequence[Link], replacement: Replacement, added: int) -> int:
     given: list[list[Array]] = [[] for _ in links]
     for batch in replacement.given:
         for shard, ids in by_shard(batch.tolist(), len(links), bytes.decode).items():
             given[shard].append(np.array(ids))
-    calls = [
-        link.write(Shard.remove_others, replacement.filter, given[link.number]) for link in links
+    calls = [link.write(Shard.not_given, replacement.filter, given[link.number]) for link in links]
+    ids, totals = zip(*results(calls), strict=True)
+    replacement.check_removal(sum(map(len, ids)), sum(totals) - added)
+    deleting = [
+        link.write(Shard.local, LocalBackend.delete, ids[link.number], None) for link in links
     ]
-    return sum(results(calls))
+    return sum(results(deleting))
 
 
 def _run_rounds(rounds: Iterable[list[Call[Any]]], done: Callable[[Any], object]) -> None:

@@ -137,8 +137,8 @@ class Shard:
         embedder_for, documents = partial(self._embedder_from, model), map(Record.document, records)
         return writing.add(self._store, embedder_for, self._backend.chooser, documents, None, wait)
 
-    def remove_others(self, filter: Filter | None, given: Sequence[Array]) -> int:
-        return self._backend.delete(not_given(self._store.snapshot(), filter, given), None)
+    def not_given(self, filter: Filter | None, given: Sequence[Array]) -> tuple[list[str], int]:
+        return not_given(self._store.snapshot(), filter, given)
 
     def catch_up_step(self, model: Any, size: int) -> tuple[int, int]:
         """One step of catching up: how many passages it finished, and the next size, or else 0."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from datetime import date
 from typing import Any, NamedTuple, TypeAlias
 
-from hybrid_retriever.metadata.cells import TypedCell, bare
+from hybrid_retriever.metadata.cells import TypedCell, json_value
 from hybrid_retriever.metadata.keys import CHUNK, notes_of
 
 MOST_VALUES = 50  # a key with more different ones lists none
@@ -90,4 +90,4 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, str, Any]]:
             yield from _leaves(key, item)
     else:
         kind = next(name for type_, name in KINDS.items() if isinstance(value, type_))
-        yield key, kind, bare(value) if isinstance(value, TypedCell) else value
+        yield key, kind, json_value(value) if isinstance(value, TypedCell) else value

@@ -5,10 +5,12 @@ A cell has no type of its own: `12` may be a quantity or a name. So it comes bac
 """
 
 import functools
+import re
 from datetime import date, datetime
 from typing import Any
 
 BOOLEANS = {"true": True, "false": False}  # in any case
+CURRENCY = re.compile(r"\s?([$€£¥])\s?")
 
 
 class TextCell(str):
@@ -65,6 +67,18 @@ def typed_cell(value: float | date, written: str) -> TypedCell:
         cell = IntCell(value) if isinstance(value, int) else FloatCell(value)
     cell.written = written
     return cell
+
+
+def json_value(cell: TypedCell) -> Any:
+    """An amount stays as written: without its currency, it would be another fact."""
+    return cell.written if CURRENCY.search(cell.written) else bare(cell)
+
+
+def as_written(value: Any) -> str:
+    """The words of any metadata value."""
+    if isinstance(value, dict | list):
+        return " ".join(map(as_written, value.values() if isinstance(value, dict) else value))
+    return "" if value is None else getattr(value, "written", "") or str(value)
 
 
 def bare(cell: Any) -> Any:

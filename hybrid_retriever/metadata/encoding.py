@@ -44,7 +44,7 @@ def decode_metadata(text: str) -> tuple[dict[str, Any], Origin | None]:
         return {}, None
     metadata = json.loads(text, object_hook=revive) if MARK_IN_JSON in text else json.loads(text)
     origin = metadata.pop(ORIGIN, None)
-    return metadata, origin and Origin(*origin)
+    return metadata, origin and Origin.from_json(origin)
 
 
 def _plain(value: Any, path: str, depth: int) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from hybrid_retriever.metadata.cells import (
     BOOLEANS,
+    CURRENCY,
     FloatCell,
     IntCell,
     TextCell,
@@ -16,7 +17,6 @@ from hybrid_retriever.metadata.cells import (
     typed_cell,
 )
 
-CURRENCY = re.compile(r"\s?([$€£¥])\s?")
 NUMBER = re.compile(
     r"(?P<sign>[-−]?)"
     r"(?P<whole>\d{1,18}|[1-9]\d{0,2}(?P<group>[.,'’\s])\d{3}(?:(?P=group)\d{3}){0,4})"

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from hybrid_retriever import limits
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.metadata.keys import folded
@@ -16,15 +17,17 @@ TEXT_NAMES = (
     ["body", "content", "contents", "page_content"],
     ["abstract", "description"],
 )
+# With no title column, one of these is the title, and stays in the metadata.
+SUBJECT_NAMES = ("subject", "summary", "headline", "question", "name")
 
 
 class Columns(NamedTuple):
     id: str | None
     title: str | None
     prose: Sequence[str]
-    labelled: Sequence[
-        str
-    ] = ()  # with no prose, the text is `name: value` for these, and metadata too
+    labelled: Sequence[str] = ()  # with no prose, these are the text, as `name: value`
+    subject: str | None = None
+    searched: Sequence[str] = ()  # metadata, whose words find the record too
 
     @classmethod
     def choose(cls, names: Collection[str], options: ReadOptions) -> "Columns":
@@ -33,7 +36,13 @@ class Columns(NamedTuple):
         if not (named or usual):
             return cls.without_prose(names, options)
         id = _for_role("id", ID_NAMES, names, options)
-        return cls(id, _for_role("title", TITLE_NAMES, names, options), [usual] if usual else named)
+        title = _for_role("title", TITLE_NAMES, names, options)
+        if not usual:
+            return cls(id, title, named)
+        subjects = [name for each in SUBJECT_NAMES for name in names if folded(name) == each]
+        subject = subjects[0] if subjects and not (title or "title_column" in options) else None
+        searched = [name for name in names if name not in (id, title, usual, subject, "metadata")]
+        return cls(id, title, [usual], (), subject, searched)
 
     @classmethod
     def without_prose(cls, names: Collection[str], options: ReadOptions) -> "Columns":
@@ -41,7 +50,7 @@ class Columns(NamedTuple):
         return cls(id, _for_role("title", TITLE_NAMES, names, options), (), list(names))
 
     @property
-    def telling(self) -> Sequence[str]:
+    def required(self) -> Sequence[str]:
         """A row with none of these is a total, units or a note."""
         return self.prose or self.labelled
 
@@ -66,9 +75,11 @@ class Columns(NamedTuple):
         id = _cell(record, self.id) or f"{file.name}#{number}"
         text, title = self._text(record), self._title(record)
         document = Document(text, id, title, metadata, markup=bool(self.prose))
-        return file.describe(document, file.path.suffix[1:].lower())
+        return file.describe(document, file.path.suffix[1:].lower(), self.searched)
 
     def _title(self, record: Mapping[str, Any]) -> str:
+        if self.subject:
+            return _plain(record[self.subject])[: limits.TITLE_CHARACTERS]
         if self.title and isinstance(record.get(self.title), dict):  # as {"rendered": ...}
             return _plain(record[self.title])
         return _cell(record, self.title)

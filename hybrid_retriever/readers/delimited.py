@@ -10,12 +10,14 @@ from hybrid_retriever.readers.files import BAD_BYTE, File, undecodable
 
 DELIMITERS = "\t,;|"
 BAD_QUOTES = 'its quotes do not pair up; inside a quoted cell, write " as ""'
+CUT_OFF = "it seems to be cut off"
 
 
 class Row(NamedTuple):
     line: int  # on which it begins
     cells: tuple[str, ...]
     fault: str = ""  # why its cells cannot be trusted
+    has_line_end: bool = True
 
     @property
     def used(self) -> tuple[str, ...]:
@@ -31,13 +33,14 @@ def split_rows(file: File, delimiter: str, width: int = 0) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), limits.DOCUMENT_CHARACTERS))
     broken = 0  # the line of a bad row whose quoted cell may go on
     with file.open_records() as stream:
-        for line, cells, is_sound in _records(stream, delimiter, width):
-            row = Row(line, tuple(cell.lstrip("\ufeff").strip() for cell in cells))
+        for raw in _records(stream, delimiter, width):
+            line, cells = raw[:2]
+            row = raw._replace(cells=tuple(cell.lstrip("\ufeff").strip() for cell in cells))
             if not any(row.cells):
                 continue
-            if not is_sound:
+            if row.fault:
                 broken = line
-                yield row._replace(fault=BAD_QUOTES)
+                yield row
             elif bad := BAD_BYTE.search("".join(cells)):
                 yield row._replace(fault=undecodable(bad[0]))
             elif broken and len(cells) < width:
@@ -47,10 +50,7 @@ def split_rows(file: File, delimiter: str, width: int = 0) -> Iterator[Row]:
                 yield row
 
 
-def _records(
-    stream: Iterator[str], delimiter: str, width: int
-) -> Iterator[tuple[int, list[str], bool]]:
-    """Each record's line and cells, and whether they are sound."""
+def _records(stream: Iterator[str], delimiter: str, width: int) -> Iterator[Row]:
     again: deque[str] = deque()  # lines that a stray quote had swallowed
     taken: list[str] = []
 
@@ -68,15 +68,21 @@ def _records(
         try:
             reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
             cells = next(reader, None)
-        except csv.Error:
+        except csv.Error as error:
             cells = None
+            # A quote that is never closed is a stray one only if whole rows follow it.
+            is_short = (line.strip() and line.count(delimiter) + 1 < width for line in taken)
+            if "end of data" in str(error) and not again and any(is_short):
+                yield Row(number, ('"',), f"{CUT_OFF} within quotes, or {BAD_QUOTES}")
+                return
         if not taken:
             return
         if cells is not None and not _swallows_cells(cells, taken, delimiter, width):
-            yield number, cells, True
+            yield Row(number, tuple(cells), "", taken[-1].endswith("\n"))
             number += len(taken)
         else:  # spreadsheets quote the cells of TSV, and scripts do not
-            yield number, taken[0].split(delimiter), delimiter == "\t"
+            fault = "" if delimiter == "\t" else BAD_QUOTES
+            yield Row(number, tuple(taken[0].split(delimiter)), fault, taken[0].endswith("\n"))
             again.extend(taken[1:])
             number += 1
 

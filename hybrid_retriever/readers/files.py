@@ -14,7 +14,7 @@ from hybrid_retriever import limits
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.metadata.keys import OWN, root_key
-from hybrid_retriever.origin import Origin, web_address, whole_url
+from hybrid_retriever.origin import Origin, folders_of, web_address, whole_url
 
 DETECTED_BYTES = 100_000_000  # the whole of nearly any file: its first accent may come late
 UNICODE = ("utf-8", "utf-16", "utf-32")  # no other encoding can be told for certain
@@ -75,7 +75,12 @@ class File:
     url: str = ""  # likewise
     renamed: dict[str, str] = field(default_factory=dict)  # its own keys that had to give way
     columns: set[str] = field(default_factory=set)  # of the records that were read, folded
+    open_end: set[str] = field(default_factory=set)  # a table's last id, if the row may go on
     guess: Note | None = field(default=None, init=False)  # from opening, if it had to guess
+
+    @property
+    def size(self) -> int:
+        return self.status.st_size if self.status else 0
 
     def open(self, errors: str = "strict") -> TextIO:
         """The file as text, with line feeds for line ends."""
@@ -127,11 +132,14 @@ class File:
             document = Document(text, self.name, title, dict(own or {}), markup=markup)
             yield self.describe(document, format)
 
-    def describe(self, document: Document, format: str) -> Document:
+    def describe(self, document: Document, format: str, searched: Sequence[str] = ()) -> Document:
         """`document` with its origin and its source's metadata, which its own keys give way to."""
-        url = self.url or web_address(document.metadata.get("source"))
-        origin = Origin(self.name, format, url, self.sheet, self.ignores_case)
-        metadata = origin.metadata() | ({"sheet": self.sheet} if self.sheet else {})
+        metadata: dict[str, Any] = {
+            "source": self.name,
+            "format": format,
+            "folder": folders_of(self.name),
+        }
+        metadata |= {"sheet": self.sheet} if self.sheet else {}
         taken = {*metadata, *map(root_key, self.labels)}
         for key, value in document.metadata.items():
             name = key
@@ -140,6 +148,9 @@ class File:
             metadata[name] = value
         if self.url:
             metadata["url"] = whole_url(self.url, metadata.get("url"))
+        url = web_address(document.metadata.get("source")) or self.url
+        columns = tuple(self.renamed.get(key, key) for key in searched)
+        origin = Origin(self.name, format, url, self.sheet, self.ignores_case, columns)
         return replace(document, metadata=metadata | self.labels, origin=origin)
 
 

@@ -1,11 +1,12 @@
 """Which reader a file gets, and what is said when it fails."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
+from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError, needs_extra
 from hybrid_retriever.readers.converted import read_converted, read_mailbox
 from hybrid_retriever.readers.files import File, Items, Note
@@ -83,6 +84,10 @@ def _format_of(path: Path) -> str:
     with path.open("rb") as stream:
         found = format_by_content(stream, is_code=named == "code") or named
     return named if (named, found) == ("eml", "mbox") else found  # one message may open as many do
+
+
+def documents_in(file: File) -> Iterator[Document]:
+    return (item for item in read_file(file) if isinstance(item, Document))
 
 
 def read_file(file: File) -> Items:

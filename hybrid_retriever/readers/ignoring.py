@@ -1,19 +1,24 @@
 """Patterns as git reads them, from .gitignore files and from the option `exclude`."""
 
 import codecs
+import functools
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from hybrid_retriever.origin import normal_path
+
+IGNORE_CASE = re.compile(
+    r"\s*ignorecase\s*(=\s*(true|yes|on|1))?\s*$", re.IGNORECASE
+)  # in git's config
 TRAILING_SPACES = re.compile(r"(?<!\\) +$")
 
 
 class Pattern(NamedTuple):
     regex: re.Pattern[str]
     is_negated: bool
-    is_anchored: bool  # it is matched against the path, and not only the name
     needs_folder: bool
 
 
@@ -22,20 +27,15 @@ class Rules:
 
     def __init__(self, folder: str | Path, lines: Iterable[str]) -> None:
         self._start = len(os.path.join(folder, ""))
-        self._patterns = [pattern for line in lines if (pattern := _compile(line))]
-        # Most files match no pattern, which one search of all together tells sooner.
-        self._any_path = _either(each for each in self._patterns if each.is_anchored)
-        self._any_name = _either(each for each in self._patterns if not each.is_anchored)
+        self._lines = tuple(lines)
 
-    def ignores(self, entry: os.DirEntry[str]) -> bool | None:
+    def ignores(self, entry: os.DirEntry[str], ignores_case: bool) -> bool | None:
         """What the last pattern that matches says, if one does."""
-        path = entry.path[self._start :].replace(os.sep, "/")
-        if not (self._any_name.match(entry.name) or self._any_path.match(path)):
-            return None
-        is_folder = entry.is_dir(follow_symlinks=False)
-        for pattern in reversed(self._patterns):
-            subject = path if pattern.is_anchored else entry.name
-            if pattern.regex.match(subject) and (is_folder or not pattern.needs_folder):
+        any_pattern, patterns = _compiled(self._lines, ignores_case)
+        path = normal_path(entry.path[self._start :].replace(os.sep, "/"))
+        # Most files match no pattern, which one search of all together tells sooner.
+        for pattern in patterns if any_pattern.match(path) else ():
+            if pattern.regex.match(path) and (entry.is_dir() or not pattern.needs_folder):
                 return not pattern.is_negated
         return None
 
@@ -45,6 +45,7 @@ class GitIgnores(NamedTuple):
 
     rules: tuple[Rules, ...]  # innermost first
     in_repository: bool
+    ignores_case: bool = False
 
     @classmethod
     def above(cls, root: Path) -> "GitIgnores":
@@ -59,15 +60,18 @@ class GitIgnores(NamedTuple):
         return ignores
 
     def inside(self, folder: Path) -> "GitIgnores":
-        rules = self.rules
+        rules, ignores_case = self.rules, self.ignores_case
         if os.path.exists(folder / ".git"):
             outer = () if self.in_repository else rules  # a submodule has only its own
-            rules = (*_rules_of(_git_folder(folder) / "info/exclude", folder), *outer)
-        return self._replace(rules=(*_rules_of(folder / ".gitignore", folder), *rules))
+            git = _git_folder(folder)
+            rules = (*_rules_of(git / "info/exclude", folder), *outer)
+            ignores_case = any(map(IGNORE_CASE.match, _lines(git / "config")))
+        rules = (*_rules_of(folder / ".gitignore", folder), *rules)
+        return GitIgnores(rules, self.in_repository, ignores_case)
 
-    def ignores(self, entry: os.DirEntry[str]) -> bool:
+    def ignores(self, entry: os.DirEntry[str], ignores_case: bool) -> bool:
         for rules in self.rules:
-            if (verdict := rules.ignores(entry)) is not None:
+            if (verdict := rules.ignores(entry, ignores_case or self.ignores_case)) is not None:
                 return verdict
         return False
 
@@ -93,17 +97,17 @@ def _lines(file: Path) -> list[str]:
     return list(map(os.fsdecode, file.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()))
 
 
-def _compile(line: str) -> Pattern | None:
+@functools.lru_cache(256)
+def _compiled(lines: tuple[str, ...], ignores_case: bool) -> tuple[re.Pattern[str], list[Pattern]]:
+    """All patterns as one, and each alone, the last first."""
     from wcmatch import glob
 
-    line = TRAILING_SPACES.sub("", line)
-    body = line.removeprefix("!").removesuffix("/")
-    if line.startswith("#") or not body.strip("/"):
-        return None
-    flags = glob.GLOBSTAR | glob.DOTGLOB | glob.FORCEUNIX
-    [regex], _ = glob.translate(body.removeprefix("/"), flags=flags)
-    return Pattern(re.compile(regex), line.startswith("!"), "/" in body, line.endswith("/"))
-
-
-def _either(patterns: Iterable[Pattern]) -> re.Pattern[str]:
-    return re.compile("|".join(pattern.regex.pattern for pattern in patterns) or "(?!)")
+    flags = glob.GLOBSTAR | glob.DOTGLOB | glob.FORCEUNIX | (glob.IGNORECASE if ignores_case else 0)
+    patterns = []
+    for line in (normal_path(TRAILING_SPACES.sub("", line)) for line in reversed(lines)):
+        body = line.removeprefix("!").removesuffix("/")
+        if body.strip("/") and not line.startswith("#"):
+            whole = body.removeprefix("/") if "/" in body else f"**/{body}"
+            [regex], _ = glob.translate(whole, flags=flags)
+            patterns.append(Pattern(re.compile(regex), line.startswith("!"), line.endswith("/")))
+    return re.compile("|".join(each.regex.pattern for each in patterns) or "(?!)"), patterns

@@ -7,11 +7,43 @@ from typing import Unpack
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers.files import Note, ReadOptions, checked_options
+from hybrid_retriever.readers.files import BinaryFile, Note, ReadOptions, checked_options
 from hybrid_retriever.readers.folders import as_named, list_files, locate
 from hybrid_retriever.readers.formats import read_file
 
 log = logging.getLogger(__name__)
+
+
+class SourceReader(Iterator[Document]):
+    """`failed` fills as it goes: by file or folder, why it could not be read whole."""
+
+    def __init__(self, source: str | os.PathLike[str], options: ReadOptions) -> None:
+        self.failed: dict[str, str] = {}
+        self._documents = self._read(source, options)
+
+    def __next__(self) -> Document:
+        return next(self._documents)
+
+    def _read(self, source: str | os.PathLike[str], options: ReadOptions) -> Iterator[Document]:
+        path = as_named(source)
+        listing = list_files(locate(path), path.name, checked_options(options))
+        self.failed |= listing.unreadable
+        for name, remark in (listing.unreadable | listing.notes).items():
+            log.warning("%s: %s", name, remark)
+        if listing.skipped:
+            log.info("Left out %s", ", ".join(listing.skipped))
+        for file in listing.files:
+            for item in read_file(file):
+                if isinstance(item, Document):
+                    yield item
+                    continue
+                is_raised = file.is_source and not self.failed and not isinstance(item, Note)
+                if not is_raised:
+                    log.warning("%s: %s", file.name, item.text if isinstance(item, Note) else item)
+                if is_raised or not isinstance(item, Note | BinaryFile):
+                    self.failed.setdefault(file.name, str(item))
+            if file.is_source and self.failed:
+                raise InputError(f"{file.name}: {self.failed[file.name]}")
 
 
 def read(source: str | os.PathLike[str], **options: Unpack[ReadOptions]) -> Iterator[Document]:
@@ -20,20 +52,4 @@ def read(source: str | os.PathLike[str], **options: Unpack[ReadOptions]) -> Iter
     What cannot be read is logged as a warning, and the rest go on. If the source is one file, its
     first fault is raised instead, as an `InputError`, after its last good record.
     """
-    path = as_named(source)
-    listing = list_files(locate(path), path.name, checked_options(options))
-    for folder, cause in listing.unreadable.items():
-        log.warning("%s: %s", folder, cause)
-    fault = None
-    for file in listing.files:
-        for item in read_file(file):
-            if isinstance(item, Document):
-                yield item
-            elif isinstance(item, Note):
-                log.warning("%s: %s", file.name, item.text)
-            elif file.is_source and not fault:
-                fault = InputError(f"{file.name}: {item}")
-            else:
-                log.warning("%s: %s", file.name, item)
-    if fault:
-        raise fault
+    return SourceReader(source, options)

@@ -99,7 +99,7 @@ def _extract_records(blocks: list[list[Row]], options: ReadOptions) -> list[Row]
         return []
     if not columns.prose and len(names) < 3 and len(rows) < LONGEST_FORM:
         return []
-    texts = [header.cells.index(name) for name in columns.telling]
+    texts = [header.cells.index(name) for name in columns.required]
     kept = [row for row in rows if not any(row.cells[at] for at in texts)]
     table[:] = [header, *kept] if kept else []
     header = header._replace(cells=tuple(map(markdown.one_line, header.cells)))

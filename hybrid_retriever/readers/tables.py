@@ -1,29 +1,26 @@
 """Tables: a document for each row."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import zip_longest
 
+from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.metadata.keys import folded
 from hybrid_retriever.readers.cells import Meaning, read_cell
 from hybrid_retriever.readers.columns import Columns, text_names
-from hybrid_retriever.readers.delimited import Row
+from hybrid_retriever.readers.delimited import CUT_OFF, Row
 from hybrid_retriever.readers.files import BadRecord, File, Items, Note, ReadOptions
 from hybrid_retriever.readers.headers import Header, find_header
 
 GAPS = {"-", "n/a", "na", "nan", "none", "null", "#n/a"}  # at home in a column of any kind
-ERROR_MESSAGE = re.compile(r"([\w.]+: )?(\w*(error|exception)|fatal)[ \d()]*: .|traceback \(", re.I)
 EXAMPLES = 5  # lines that a note names
 
 
 def read_table(file: File, format: str) -> Items:
     """CSV or TSV."""
     if header := find_header(file, partial(_wanted_among, file.options)):
-        if ERROR_MESSAGE.match(header.names[0]):
-            raise InputError(f"it holds no table, but {header.names[0]!r:.80}")
         yield from _documents(file, header, header.rows(file))
 
 
@@ -87,14 +84,26 @@ def _documents(file: File, header: Header, rows: Iterable[Row]) -> Items:
     others = [name for name in names if not columns.has(name) and folded(name) not in kept]
     reports = {name: ColumnReport(name) for name in others}
 
-    number = 0
+    number, skipped, short_rows = 0, [], 0
+    last: Document | None = None  # held back until it is known whether the table ends in it
+    is_open = False
     for row in rows:
-        if fault := row.fault or _excess(row, names, header.delimiter):
-            number += 1
-            yield BadRecord(f"line {row.line}: {fault}", _sure_id(row, names, columns))
-            continue
+        is_short = len(row.cells) < len(names)
+        # Some programs leave out empty cells at the end of each row. A cut shortens only the last.
+        is_open = not row.has_line_end or (is_short and short_rows < 2)
+        if is_short and not (row.fault or row.has_line_end or short_rows):
+            row = Row(row.line, ("",), f"{CUT_OFF}; if it is whole, add a line end after it")
+        short_rows += is_short
+        fault = row.fault or _excess(row, names, header.delimiter)
         cells = {name: cell or None for name, cell in zip_longest(names, row.used)}
-        if not any(cells[name] for name in (*columns.telling, columns.title) if name):
+        if not (fault or any(cells[name] for name in (*columns.required, columns.title) if name)):
+            skipped.append(row.line)
+            continue
+        if last:
+            yield last
+        number, last = number + 1, None
+        if fault:
+            yield BadRecord(f"line {row.line}: {fault}", _sure_id(row, names, columns))
             continue
         typed = {}
         for name, report in reports.items():
@@ -102,8 +111,13 @@ def _documents(file: File, header: Header, rows: Iterable[Row]) -> Items:
                 meaning = read_cell(cell, header.delimiter, file.options.get("notation"))
                 report.see(cell, row.line, meaning)
                 typed[name] = meaning.value
-        number += 1
-        yield columns.document(cells, file, number, typed)
+        last = columns.document(cells, file, number, typed)
+    if last:
+        file.open_end.update([last.id] if is_open else ())
+        yield last
+    if skipped and header.delimiter:  # a sheet keeps such rows in its own document
+        lines = ", ".join(map(str, skipped[:EXAMPLES])) + ", ..." * (len(skipped) > EXAMPLES)
+        yield Note(f"rows with no text were left out, on line {lines}")
     for report in reports.values():
         yield from report.notes()
 
@@ -136,5 +150,5 @@ def _excess(row: Row, names: list[str], delimiter: str) -> str:
 
 def _sure_id(row: Row, names: list[str], columns: Columns) -> str | None:
     """A bad row's id. Past the first cell, a stray delimiter or quote may have moved it."""
-    first = row.cells[0]
+    first = row.cells[0] if row.has_line_end else ""  # or else the rows after it are cut off
     return first if columns.id == names[0] and first and '"' not in first else None

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
@@ -30,7 +30,6 @@ from hybrid_retriever.service import schemas
 from hybrid_retriever.service.metrics import ServiceMetrics
 from hybrid_retriever.service.middleware import RequestChecks, error_response
 from hybrid_retriever.service.tokens import Callers
-from hybrid_retriever.sync.ledger import Ledger
 from hybrid_retriever.timing import stage
 
 log = logging.getLogger(__name__)
@@ -113,27 +112,14 @@ def _add_other_routes(app: FastAPI, retriever: HybridRetriever, metrics: Service
     monitoring = ThreadPoolExecutor(2)  # its calls must not queue behind searches
     writing = ThreadPoolExecutor(4)  # nor searches behind writes that wait for a lock
 
-    def refuse_synced(ids: Iterable[str]) -> None:
-        if isinstance(retriever.backend, LocalBackend):  # a cluster has no sources
-            Ledger(retriever.catalogue()).refuse_synced(ids)
-
     @app.post("/add", response_model=schemas.shape_of(AddResult))
     async def add(body: schemas.AddBody) -> Response:
         """Upsert by id: all or nothing, and durable once it is answered."""
-        await _run_in(
-            writing, refuse_synced, [each["id"] for each in body["documents"] if "id" in each]
-        )
         return _json(await _run_in(writing, retriever.add, body["documents"]))
 
     @app.post("/delete", response_model=schemas.Deleted)
     async def delete(body: schemas.DeleteBody) -> Response:
         """Remove documents by id, or by filter."""
-        await _run_in(
-            writing,
-            lambda: refuse_synced(
-                retriever.ids(body["filter"]) if body.get("filter") else body.get("ids", [])
-            ),
-        )
         return _json({"deleted": await _run_in(writing, retriever.delete, **body)})
 
     @app.get("/health")

@@ -13,33 +13,18 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.errors import StorageError
+from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.settings import Settings
-from hybrid_retriever.store import late
+from hybrid_retriever.store import late, migration
 from hybrid_retriever.store.arrays import SegmentFile
 from hybrid_retriever.store.database import Connection, is_writable
 from hybrid_retriever.store.folder import os_errors
 from hybrid_retriever.store.records import Record, batches
+from hybrid_retriever.store.schema import APPLICATION, COUNT_MASKED, FORMAT, STATEMENTS, mask_sum
 
 FILE_NAME = "catalogue.sqlite"
-FORMAT = 2
-APPLICATION = 0x48795265  # "HyRe"
-SCHEMA = [
-    "CREATE TABLE state (generation INTEGER NOT NULL, settings TEXT NOT NULL)",
-    # The text is last, so that the other columns are read without walking through it.
-    """CREATE TABLE documents (id TEXT PRIMARY KEY, digest BLOB NOT NULL, markup INTEGER NOT NULL,
-       embedding BLOB, title TEXT NOT NULL, metadata TEXT NOT NULL, text TEXT NOT NULL)""",
-    """CREATE TABLE segments (name TEXT PRIMARY KEY, size INTEGER NOT NULL, checksum TEXT NOT NULL,
-       stamp TEXT NOT NULL, layout TEXT NOT NULL, masked INTEGER NOT NULL DEFAULT 0)""",
-    """CREATE TABLE deletions (segment TEXT NOT NULL, generation INTEGER NOT NULL,
-       documents BLOB NOT NULL)""",
-    "CREATE INDEX deletions_by_segment ON deletions (segment, generation)",
-    f"PRAGMA application_id = {APPLICATION}",
-    f"PRAGMA user_version = {FORMAT}",
-]
 LEAST_TIMEOUT = 10  # seconds; even a reader waits while SQLite recovers or removes its log
 AMONG = "IN (SELECT value FROM json_each(?))"
-COUNT_MASKED = "UPDATE segments SET masked = masked + ? WHERE name = ?"
 
 
 class Manifest(NamedTuple):
@@ -66,6 +51,7 @@ class Catalogue:
         timeout = max(timeout, LEAST_TIMEOUT)
         self.writer = Connection(self.path, timeout)
         self.reader = Connection(self.path, timeout) if folder else self.writer
+        self._seen_format = FORMAT
         self._attempted = 0  # the last generation that this object went to commit
 
     @property
@@ -88,11 +74,11 @@ class Catalogue:
             connection.execute("PRAGMA auto_vacuum = FULL")  # late vectors give their room back
             connection.execute(f"PRAGMA journal_mode = {journal}")
         with self.writer.transaction("IMMEDIATE") as connection:
-            for statement in SCHEMA:
+            for statement in STATEMENTS:
                 connection.execute(statement)
             # Counting starts at random, so a reader cannot take a new index for the one before it.
             self._attempted = secrets.randbits(48)
-            row = [self._attempted, _sealed(dataclasses.asdict(settings))]
+            row = [self._attempted, _with_checksum(dataclasses.asdict(settings))]
             connection.execute("INSERT INTO state VALUES (?, ?)", row)
 
     def is_at(self, manifest: Manifest) -> bool:
@@ -124,6 +110,10 @@ class Catalogue:
             query = f"SELECT id, digest FROM documents WHERE id {AMONG}"
             return dict(connection.execute(query, [json.dumps(ids)]))
 
+    def refuse_synced(self, ids: Sequence[str]) -> None:
+        with self.reader as connection:
+            refuse_synced(connection, ids)
+
     def records(self) -> Iterator[Record]:
         """Every document, in order of id, a batch at a time. The caller holds the write lock."""
         last, query = "", "SELECT * FROM documents WHERE id > ? ORDER BY id"
@@ -138,9 +128,8 @@ class Catalogue:
     @contextmanager
     def changes(self) -> Iterator["Changes"]:
         with self.writer.transaction("IMMEDIATE") as connection:
-            if self._format(connection) == 1:
-                _migrate_from_format_1(connection)
-            connection.execute(late.TABLE)
+            if (format := self._format(connection)) < FORMAT:
+                migration.upgrade(connection, format)
             connection.execute("UPDATE state SET generation = generation + 1")
             [(generation,)] = connection.execute("SELECT generation FROM state")
             yield Changes(connection, generation)
@@ -187,13 +176,13 @@ class Catalogue:
         return int(version) if has_tables else 0
 
     def _read_manifest(self, connection: sqlite3.Connection, seen: Manifest | None) -> Manifest:
-        format = self._format(connection)
+        format = self._seen_format = self._format(connection)
         [(generation, stored)] = connection.execute("SELECT * FROM state")
         if seen and (seen.inode != self.reader.inode or seen.generation > generation):
             seen = None  # the folder was replaced, perhaps by a backup
         is_same = seen and seen.stored_settings == stored
-        settings = seen.settings if seen and is_same else Settings.from_dict(_unsealed(stored))
-        column = "masked" if format > 1 else "NULL"
+        settings = seen.settings if seen and is_same else Settings.from_dict(_verified_json(stored))
+        column = migration.masked_column(format)
         masked = dict(connection.execute(f"SELECT name, {column} FROM segments"))
         has_late = connection.execute("PRAGMA table_info(late_vectors)").fetchall()
         files, deletions, vectors = {}, {}, {}
@@ -201,7 +190,7 @@ class Catalogue:
             since = seen.generation if seen and name in seen.masked else -1
             if since < 0:
                 [row] = connection.execute("SELECT * FROM segments WHERE name = ?", [name])
-                files[name] = SegmentFile._make([*row[:4], _unsealed(row[4])])
+                files[name] = SegmentFile._make([*row[:4], _verified_json(row[4])])
             query = "SELECT documents FROM deletions WHERE segment = ? AND generation > ?"
             if deleted := b"".join(part for (part,) in connection.execute(query, [name, since])):
                 deletions[name] = np.frombuffer(deleted, "<u4")
@@ -216,7 +205,7 @@ class Catalogue:
                 f"document {record.id!r} is damaged in {self.path}; delete it and add it again, "
                 "or restore a backup"
             )
-        return record
+        return migration.upgraded_record(record, self._seen_format)
 
 
 class Changes(NamedTuple):
@@ -242,7 +231,7 @@ class Changes(NamedTuple):
         self.connection.execute("INSERT INTO late_vectors VALUES (?, ?, ?, ?, ?)", row)
 
     def add_segment(self, file: SegmentFile) -> None:
-        row = [*file[:-1], _sealed(file.layout)]
+        row = [*file[:-1], _with_checksum(file.layout)]
         self.connection.execute("INSERT INTO segments VALUES (?, ?, ?, ?, ?, 0)", row)
 
     def drop_segment(self, name: str) -> None:
@@ -251,30 +240,27 @@ class Changes(NamedTuple):
         self.connection.execute("DELETE FROM late_vectors WHERE segment = ?", [name])
 
     def put_settings(self, settings: Settings) -> None:
-        stored = _sealed(dataclasses.asdict(settings))
+        stored = _with_checksum(dataclasses.asdict(settings))
         self.connection.execute("UPDATE state SET settings = ?", [stored])
 
 
-def mask_sum(documents: Array) -> int:
-    """A checksum of deletions that adds up over commits. One lost would bring a document back."""
-    return int(documents.sum(dtype=np.int64)) + len(documents)
+def refuse_synced(connection: sqlite3.Connection, ids: Sequence[str]) -> None:
+    """A synced document belongs to its file: only a sync or `forget` may change it."""
+    query = f"SELECT id, file FROM source_ids WHERE id {AMONG} ORDER BY id LIMIT 1"
+    for id, file in connection.execute(query, [json.dumps(ids)]).fetchall():
+        raise InputError(
+            f"{id!r} comes from the file {file}, so only a sync can change it; change, remove or "
+            "exclude the file and sync again, or forget it; nothing was changed"
+        )
 
 
-def _migrate_from_format_1(connection: sqlite3.Connection) -> None:
-    """Its segments need nothing here: their stamp is old, so they are rebuilt."""
-    connection.execute("ALTER TABLE segments ADD COLUMN masked INTEGER NOT NULL DEFAULT 0")
-    for segment, documents in connection.execute("SELECT segment, documents FROM deletions"):
-        connection.execute(COUNT_MASKED, [mask_sum(np.frombuffer(documents, "<u4")), segment])
-    connection.execute("PRAGMA user_version = 2")
-
-
-def _sealed(value: Any) -> str:
+def _with_checksum(value: Any) -> str:
     """JSON after its checksum. SQLite keeps none, and array sizes go unchecked into FAISS."""
     text = json.dumps(value)
     return f"{xxh3_64_hexdigest(text.encode())} {text}"
 
 
-def _unsealed(stored: str) -> Any:
+def _verified_json(stored: str) -> Any:
     checksum, _, text = stored.partition(" ")
     if checksum != xxh3_64_hexdigest(text.encode()):
         raise ValueError("a checksum is wrong")

@@ -10,9 +10,6 @@ from hybrid_retriever.documents import Array
 
 log = logging.getLogger(__name__)
 
-TABLE = """CREATE TABLE IF NOT EXISTS late_vectors (segment TEXT NOT NULL,
-    generation INTEGER NOT NULL, dimension INTEGER NOT NULL, checksum TEXT NOT NULL,
-    passages BLOB NOT NULL, PRIMARY KEY (segment, generation))"""
 SINCE = (
     "SELECT dimension, checksum, passages FROM late_vectors WHERE segment = ? AND generation > ?"
 )

@@ -17,7 +17,6 @@ from hybrid_retriever.metadata.encoding import decode_metadata, encode_metadata
 from hybrid_retriever.origin import Origin
 
 FIELDS = {field.name for field in dataclasses.fields(Document)}
-ORIGIN_TYPES = list(Origin.__annotations__.values())
 BATCH_DOCUMENTS = 256
 BATCH_CHARACTERS = 1_000_000
 
@@ -115,8 +114,8 @@ def _checked_origin(origin: Any) -> Origin | None:
     if origin is None:
         return None
     with suppress(TypeError):
-        checked = Origin(**origin) if isinstance(origin, Mapping) else Origin(*origin)
-        if list(map(type, checked)) == ORIGIN_TYPES:
+        checked = Origin.from_json(origin)
+        if all(type(each) is str for each in (*checked[:4], *checked.columns)):
             return checked
     raise InputError("origin must be as a reader set it; put other values in metadata")
 

@@ -19,6 +19,7 @@ from hybrid_retriever.documents import Array, Passage
 from hybrid_retriever.filters.columns import stored_columns
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.filters.masks import ColumnCache
+from hybrid_retriever.metadata.cells import as_written
 from hybrid_retriever.metadata.encoding import ORIGIN_IN_JSON, decode_metadata
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse.postings import Chunks, Postings, Vocabulary
@@ -267,12 +268,18 @@ def _rows_of(entry: Entry) -> Iterator[tuple[Passage, tuple[str, str]]]:
 
     Both are derived here, so a segment that is rebuilt gains them too.
     """
-    origin = decode_metadata(entry.metadata)[1] if ORIGIN_IN_JSON in entry.metadata else None
+    metadata, origin = decode_metadata(entry.metadata if ORIGIN_IN_JSON in entry.metadata else "{}")
     format = origin.format if origin and origin.path == entry.id else ""  # of a whole file
-    path = entry.id.removesuffix(entry.title) if format else ""  # a file goes by that too
+    name = columns = ""
+    if format:  # a file goes by its path too, and a record by its id and its other columns
+        name = entry.id.removesuffix(entry.title)
+    elif origin:
+        name = "" if entry.id.isdigit() or entry.id.startswith(origin.path) else entry.id
+        columns = "".join(f"\n{as_written(metadata.get(key))}" for key in origin.columns)
     for passage in with_locations(entry.text, entry.passages, format):
         title, body = keyword_fields(entry.title, entry.text, passage)
-        yield passage, (f"{title} {path}", body)
+        yield passage, (f"{title} {name}", body + columns)
+        columns = ""  # the first passage stands for the record
 
 
 def _strings(name: str, strings: Iterable[str]) -> dict[str, Array]:

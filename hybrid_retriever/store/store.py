@@ -11,11 +11,13 @@ from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.parallel import ThreadLock
 from hybrid_retriever.settings import CUSTOM, Recipe, Settings
+from hybrid_retriever.store import migration
 from hybrid_retriever.store.arrays import Arrays, SegmentFile, damaged
-from hybrid_retriever.store.catalogue import FILE_NAME, Catalogue, Changes, Manifest, mask_sum
+from hybrid_retriever.store.catalogue import FILE_NAME, Catalogue, Changes, Manifest
 from hybrid_retriever.store.folder import Folder, os_errors
 from hybrid_retriever.store.locks import LOCK_NAME, WriteLock
 from hybrid_retriever.store.paid import PaidVectors
+from hybrid_retriever.store.schema import FORMAT, mask_sum
 from hybrid_retriever.store.segment import Segment, build_arrays, stamp
 from hybrid_retriever.store.snapshot import Part, Snapshot
 from hybrid_retriever.text.analyzers import Analyzer, AnalyzerLike, make_analyzer
@@ -67,12 +69,24 @@ class Store:
         with self._refresh_lock():
             return self._refresh()
 
+    def snapshot_for_write(self) -> Snapshot:
+        """For a write that reads the catalogue before it takes the lock. It upgrades an old one."""
+        self.check_writable()
+        if (snapshot := self.snapshot()).format == FORMAT:
+            return snapshot
+        with self.writing() as upgraded:
+            return upgraded
+
     @contextmanager
     def writing(self) -> Iterator[Snapshot]:
         """Hold the write lock. The snapshot stays current until this thread commits."""
         self.check_writable()
         with self._write_lock.held():
             snapshot = self.snapshot()  # a damaged index is refused before anything is removed
+            if snapshot.format < FORMAT:
+                with self.catalogue.changes():  # which upgrades it
+                    pass
+                snapshot = self.snapshot()
             self._remove_orphans()  # they may be what filled the disk
             try:
                 yield snapshot
@@ -180,12 +194,13 @@ class Store:
         segment = Segment(self.folder.arrays(file, verify=is_stale or self.faults is not None))
         if is_stale:
             log.info("Rebuilding %s in memory; the next write, or compact, stores it", file.name)
-            entries = map(segment.entry, range(len(segment.ids)))
+            stored = map(segment.entry, range(len(segment.ids)))
+            entries = [migration.upgraded_entry(entry, file.stamp) for entry in stored]
             segment = Segment(Arrays(build_arrays(entries, analyzer)))
         return Part.whole(file, segment)
 
     def _without(self, part: Part, deleted: Array | None, masked: int | None) -> Part:
-        """`masked` is the checksum of all the part's deletions, which format 1 did not keep."""
+        """`masked` is the checksum of all the part's deletions, if it was stored."""
         found = part.masked + (0 if deleted is None else mask_sum(deleted))
         is_in_range = deleted is None or deleted.max() < len(part.live)
         if masked not in (None, found) or not is_in_range:

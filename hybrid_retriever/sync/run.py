@@ -4,7 +4,8 @@ import json
 import random
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import NamedTuple, TypeAlias
@@ -13,17 +14,17 @@ from xxhash import xxh3_128_hexdigest
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.metadata.encoding import encode_metadata
-from hybrid_retriever.readers.files import BadRecord, BinaryFile, File, Note
+from hybrid_retriever.origin import folders_of
+from hybrid_retriever.readers.files import File
 from hybrid_retriever.readers.folders import Listing
-from hybrid_retriever.readers.formats import read_file, reader_version
+from hybrid_retriever.readers.formats import documents_in, reader_version
 from hybrid_retriever.retriever import HybridRetriever
-from hybrid_retriever.store.records import to_record
-from hybrid_retriever.sync.evidence import FileReading, kept, missing_files, table_has_line_end
-from hybrid_retriever.sync.guard import Guard
-from hybrid_retriever.sync.labels import Labeller, overlaid
-from hybrid_retriever.sync.ledger import Claim, Ledger, SyncedSource
-from hybrid_retriever.sync.roster import Stamps
+from hybrid_retriever.store.schema import Labels, encode_labels
+from hybrid_retriever.sync.access import AccessCheck
+from hybrid_retriever.sync.changes import ChangedFile
+from hybrid_retriever.sync.sources import Sources, overlaid
+from hybrid_retriever.sync.state import Claim, FileState, SyncState
+from hybrid_retriever.write.replacing import is_large_deletion
 
 CLOCK_TICK = 2  # seconds, on the coarsest file system
 # An interruption loses one batch of text. Each analyses its words anew, and adds to the merges.
@@ -43,208 +44,248 @@ class SyncResult:
     removed: int = 0
     files: int = 0
     files_read: int = 0
-    skipped: list[str] = field(default_factory=list)  # binaries, secrets, kinds with no reader
+    skipped: list[str] = field(default_factory=list)  # every file or folder that was left out
     failed: dict[str, str] = field(default_factory=dict)  # by file or folder, the cause
     notes: dict[str, list[str]] = field(default_factory=dict)  # by file, what is no failure
 
 
 class Step(NamedTuple):
-    reading: FileReading
+    changed: ChangedFile
     document: Document | None = None  # None marks the file's end
     digest: bytes = b""
     size: int = 0
 
 
 class Run:
-    def __init__(self, retriever: HybridRetriever, ledger: Ledger, progress: ByteProgress | None):
+    def __init__(
+        self,
+        retriever: HybridRetriever,
+        state: SyncState,
+        sources: Sources,
+        allow_deletes: bool,
+        progress: ByteProgress | None = None,
+    ) -> None:
         self.result = SyncResult()
-        self.gone: set[str] = set()
-        self._doubtful: set[str] = set()  # missing from a folder that is empty now
-        self._retriever = retriever
-        self._ledger = ledger
+        self.known = state.files()
+        self.gone: set[str] = set()  # files
+        self.bytes_in_all = 0
+        self._retriever, self._state, self._sources = retriever, state, sources
+        self._allow_deletes = allow_deletes
         self._progress = progress
-        self._changed: list[FileReading] = []
-        self._finished: list[FileReading] = []
+        self._changed: list[ChangedFile] = []
+        self._finished: list[ChangedFile] = []
+        self._empty: dict[str, str] = {}  # files and folders whose documents wait for a yes; why
+        self._counts: dict[str, int] = {}  # of each file's documents, before this sync
+        self._arrived = Counter[int]()  # the `_marks` of documents that are new to their file
         self._began = time.time()
         self._number = 0  # marks the claims of this reading
-        self._has_released_ids = False
-        self._bytes_unreported = self.bytes_in_all = 0
+        self._bytes_unreported = 0
 
-    def compare(self, listing: Listing, labeller: Labeller, stamps: Stamps) -> None:
-        """Note which files of one source have changed, and which are gone."""
+    def compare(
+        self, source: str, listing: Listing, label: Callable[[File], Labels], known: list[str]
+    ) -> None:
+        """Note which files of one source have changed, and which of the `known` ones are gone."""
         self.result.files += len(listing.files)
         self.result.skipped += listing.skipped
+        self.result.notes |= {name: [note] for name, note in listing.notes.items()}
         self.result.failed |= listing.unreadable
+        self._empty |= listing.empty
         for file in listing.files:
             try:
-                labeller.label(file)
+                labels = label(file)
             except InputError as error:
                 self.result.failed[file.name] = str(error)
                 continue
-            stamp, size = _stamp(file, self._began)
-            if stamp is None or stamp != stamps.get(file.name):
-                self._changed.append(FileReading(file, stamp, size))
-        gone, doubtful = missing_files(listing, stamps)
-        self.gone.update(gone)
-        for folder, files in doubtful.items():
-            if ids := self._ids_of(files):
-                self._doubtful.update(files)
-                cause = "it is empty now, as if its disk were not mounted"
-                self.result.failed[folder] = kept(cause, len(ids), listing.empty[folder])
-            else:
-                self.gone.update(files)
+            before = self.known.get(file.name, FileState())
+            stamp = _stamp(file, labels, self._began)
+            if stamp is None or stamp != before.stamp:
+                self._changed.append(ChangedFile(file, source, labels, before, stamp))
+        missing = set(known) - {file.name for file in listing.files}
+        self.gone.update(name for name in missing if not _under(name, listing.unreadable))
 
-    def guard(self, lost_sources: Iterable[SyncedSource], stamps: dict[str, Stamps]) -> None:
-        """Leave alone the files whose documents would lose metadata."""
-        guard = Guard(self._retriever, self._ledger, [each.file for each in self._changed])
-        for source in lost_sources:
-            guard.watch(source, [*stamps[source.name]])
-        held = guard.held_files(missing=self.gone | self._doubtful)
-        self.result.failed |= held
-        self._changed = [each for each in self._changed if each.file.name not in held]
-        self.gone -= held.keys()
-
-    def relabel(self, files: Iterable[File]) -> None:
-        """What is kept of these files, which failed, still gets the metadata of today."""
-        labels = {file.name: file.labels for file in files if file.labels}
-        edited = {edit.id for edit in chain.from_iterable(self._ledger.edits().values())}
-        stale = {}
-        for name, ids in self._ledger.ids([*labels], except_run=self._number).items():
-            for old in filter(None, map(self._retriever.get, set(ids) - edited)):
-                if (metadata := overlaid(old.metadata, labels[name])) != old.metadata:
-                    stale[old.id] = replace(old, metadata=metadata)
-        if stale:
-            self._ledger.plan({id: to_record(each)[0].digest for id, each in stale.items()})
-            self.result.updated += self._retriever.add(stale.values(), wait=False).updated
-
-    def execute(self) -> None:
-        self.result.files_read = len(self._changed)
-        self.bytes_in_all = sum(reading.bytes_left for reading in self._changed)
+    def execute(self, access: AccessCheck) -> set[str]:
+        """Returns the files that were left alone, as they would lose metadata."""
+        if not (self._changed or self.gone):
+            return set()
+        self._counts, self._number = self._state.counts(), secrets.randbits(47) + 1
+        self.bytes_in_all = sum(each.file.size for each in self._changed)
+        suspects = access.suspects(self._changed)
         with self._retriever.loading(_sample(self._changed)):
-            self._index(self._changed)
-        # Only now, so that a renamed file finds its vectors still there.
-        if self.gone:
-            deleted = self._ids_of(self.gone)
-            self._delete(deleted)
-            self._ledger.settle(deleted, {}, self.gone)
-        if self._has_released_ids:  # a record may have moved to a file that was read earlier
-            blocked = [reading for reading in self._changed if reading.is_blocked]
-            self._index([FileReading(reading.file, reading.stamp, 0) for reading in blocked])
+            # The others first, since a suspect may be a copy of one of them.
+            self._index(sorted(set(self._changed) - set(suspects), key=lambda each: each.name))
+            losses = access.losses(suspects, self.known, self.gone) if suspects else {}
+            self.result.failed |= {name: str(loss) for name, loss in losses.items()}
+            self.gone -= {loss.former_file for loss in losses.values()}
+            self._index([each for each in suspects if each.name not in losses])
+        read = [each for each in self._changed if each.name not in losses]
+        self.result.files_read = len(read)
+        self._remove_missing(read)  # only now, so that a renamed file finds its vectors still there
+        # A record may have moved here from a file that has just let go of it.
+        if blocked := [each.reset() for each in read if each.is_blocked and self.result.removed]:
+            self._counts, self._number = self._state.counts(), self._number + 1
+            self._index(blocked)
+            self._remove_missing(blocked)
+        return set(losses)
 
-    def _index(self, readings: list[FileReading]) -> None:
-        self._number = secrets.randbits(47) + 1
-        documents = chain.from_iterable(map(self._claim, _pages(self._steps(readings))))
+    def is_in_empty(self, name: str) -> bool:
+        return _under(name, self._empty)
+
+    def remove_files(self, files: Collection[str]) -> None:
+        """With all their documents, however many."""
+        self._delete(list(chain(*self._state.ids(files).values())), files, {})
+
+    def relabel(self, file: File, labels: Labels) -> None:
+        """What is kept of a file that failed still gets the metadata of today."""
+        kept = filter(None, map(self._retriever.get, self._state.ids([file.name])[file.name]))
+        self._add(replace(old, metadata=overlaid(old.metadata, file.labels)) for old in kept)
+        self._state.add_labels(file.name, labels)
+
+    def _index(self, files: Sequence[ChangedFile]) -> None:
+        documents = chain.from_iterable(map(self._claim, _pages(self._steps(files))))
         for first in documents:
-            batch = _until(time.monotonic() + BATCH_SECONDS, chain([first], documents))
-            result = self._retriever.add(batch, wait=False, progress=lambda count: self._report())
-            self.result.added += result.added
-            self.result.updated += result.updated
+            self._add(_until(time.monotonic() + BATCH_SECONDS, chain([first], documents)))
             self._finish()
         self._finish()
 
-    def _steps(self, readings: list[FileReading]) -> Iterator[Step]:
-        for reading in readings:
-            self.result.notes.pop(reading.file.name, None)  # a blocked file is read twice
-            reading.has_line_end = table_has_line_end(reading.file)
-            if reading.has_line_end is False:
-                reading.had_line_end = self._ledger.had_line_end(reading.file.name)
-            for item in read_file(reading.file):
-                if isinstance(item, Note):
-                    self.result.notes.setdefault(reading.file.name, []).append(item.text)
-                elif isinstance(item, BinaryFile) and not self._should_be_text(reading.file):
-                    reading.is_whole = False
-                    self.result.skipped.append(reading.file.name)
-                elif isinstance(item, InputError):
-                    reading.fail(str(item), item.id if isinstance(item, BadRecord) else None)
-                else:
-                    try:
-                        record, _ = to_record(item)  # here, or one bad document refuses a batch
-                    except InputError as error:
-                        reading.fail(f"id {item.id!r:.80}: {error}", item.id)
-                        continue
-                    reading.saw(item.id)
-                    size = len(record.text) + len(record.title) + len(record.metadata)
-                    yield Step(reading, item, record.digest, size)
-            yield Step(reading)
+    def _add(self, documents: Iterator[Document]) -> None:
+        result = self._retriever.local.add_synced(documents, lambda count: self._report())
+        self.result.added += result.added
+        self.result.updated += result.updated
 
-    def _should_be_text(self, file: File) -> bool:
-        """The user named it, or it was text once."""
-        return file.is_source or bool(self._ids_of([file.name]))
+    def _steps(self, files: Sequence[ChangedFile]) -> Iterator[Step]:
+        stored = self._retriever.local.store.catalogue
+        for each in files:
+            had = self._counts.get(each.name, 0)
+            for document, record in each.read(stored, had, self._allow_deletes):
+                size = len(record.text) + len(record.title) + len(record.metadata)
+                yield Step(each, document, record.digest, size)
+            yield Step(each)
 
     def _claim(self, page: list[Step]) -> Iterator[Document]:
         """Record who owns the ids of `page`, then yield those documents that the index lacks."""
-        ids = [step.document.id for step in page if step.document]
-        claims, digests = self._ledger.claims(ids), self._retriever.catalogue().digests(ids)
-        won: dict[str, Claim] = {}
-        planned: dict[str, bytes] = {}
-        is_new = []
-        for reading, document, digest, _ in page:
-            is_new.append(False)
-            if document:
-                id, mine = document.id, Claim(reading.file.name, self._number)
-                differs = digests.get(id) != digest
-                if holder := self._holder(claims.get(id), mine, id in digests and differs):
-                    reading.is_blocked |= claims.get(id) != mine
-                    reading.complain(
-                        f"the id {id!r:.80} is taken by {holder}, which was kept; make the ids "
-                        "unique, or number the records with --id-column none"
-                    )
-                else:
-                    claims[id] = won[id] = mine
-                    is_new[-1] = differs
-                    if differs:
-                        planned[id] = digest
-        if won:
-            self._ledger.claim(won)
-        if planned:
-            self._ledger.plan(planned)
-        for (reading, document, _, size), new in zip(page, is_new, strict=True):
-            share = min(size, reading.bytes_left) if document else reading.bytes_left
-            reading.bytes_left -= share
+        to_add: set[int] = set()  # places in the page
+
+        def decide(claims: dict[str, Claim], digests: dict[str, bytes]) -> dict[str, Claim]:
+            won = {}
+            for place, (changed, document, digest, _) in enumerate(page):
+                stored = document and digests.get(document.id)
+                if document and self._wins(changed, document, claims, stored not in (None, digest)):
+                    claims[document.id] = won[document.id] = Claim(changed.name, self._number)
+                    if stored != digest:
+                        to_add.add(place)
+            return won
+
+        if ids := [step.document.id for step in page if step.document]:
+            self._state.claim(ids, decide)
+        for place, (changed, document, _, size) in enumerate(page):
+            left = changed.file.size - changed.bytes_reported
+            share = min(size, left) if document else left
+            changed.bytes_reported += share
             self._bytes_unreported += share
             if document is None:
-                self._finished.append(reading)
-            elif new:
+                self._finished.append(changed)
+            elif place in to_add:
                 yield document
-        if not any(is_new):
+        if not to_add:
             self._report()
 
-    def _holder(self, claim: Claim | None, mine: Claim, is_stored: bool) -> str | None:
+    def _wins(
+        self, changed: ChangedFile, document: Document, claims: dict[str, Claim], differs: bool
+    ) -> bool:
+        """Whether the document's id is free for it. `differs` if another is stored under it."""
+        claim = claims.get(document.id)
+        is_own = claim and claim.file == changed.name
         if claim is None:
-            return "a document that no file brought" if is_stored else None
-        if claim == mine:
-            return "an earlier record"
-        return None if claim.file == mine.file or claim.file in self.gone else claim.file
+            holder = "a document that no file brought" if differs else ""
+        elif is_own:
+            holder = "an earlier record" if claim.run == self._number else ""
+        else:
+            is_free = claim.file in self.gone and not self.is_in_empty(claim.file)
+            holder = "" if is_free else claim.file
+        if self._counts and not is_own and (holder or not claim):
+            self._arrived.update(_marks(document))
+        if holder:
+            changed.is_blocked |= not is_own
+            changed.add_problem(
+                f"the id {document.id!r:.80} is taken by {holder}, which was kept; make the ids "
+                "unique, or number the records with --id-column none"
+            )
+        return not holder
 
     def _finish(self) -> None:
         """Close the files whose last document is now committed."""
         finished, self._finished = self._finished, []
-        deleted: list[str] = []
-        stamps: Stamps = {}
-        unseen = self._ledger.ids([each.file.name for each in finished], except_run=self._number)
-        for reading in finished:
-            name = reading.file.name
-            ids, failure = reading.judge(unseen[name])
-            self.result.failed.pop(name, None)
-            if failure:
-                self.result.failed[name] = failure
-            if ids is not None:
-                deleted += ids
-                stamps[name] = None if failure else reading.stamp
-        if stamps:
-            self._delete(deleted)
-            ended = [each.file.name for each in finished if each.has_line_end]
-            self._ledger.settle(deleted, stamps, with_line_end=stamps.keys() & ended)
+        unseen = self._state.ids((each.name for each in finished), except_run=self._number)
+        states = []
+        for each in finished:
+            self.result.failed.pop(each.name, None)  # a blocked file is read twice
+            if each.failure:
+                self.result.failed[each.name] = each.failure
+            if each.notes:
+                self.result.notes[each.name] = each.notes
+            if each.is_skipped:
+                self.result.skipped.append(each.name)
+            states.append(
+                (each.name, each.after(bool(unseen[each.name])), each.labels, each.hashes)
+            )
+        if states:
+            self._state.save_files(states)
         self._report()
 
-    def _ids_of(self, files: Iterable[str]) -> list[str]:
-        by_file = self._ledger.ids([*files], except_run=self._number)
-        return list(chain.from_iterable(by_file.values()))
+    def _remove_missing(self, read: Sequence[ChangedFile]) -> None:
+        """Remove what is gone from its file, or with it. A large deletion waits for a yes."""
+        whole = {each.name: each for each in read if each.is_whole}
+        missing = self._state.ids([*self.gone, *whole], except_run=self._number)
+        for each in whole.values():
+            missing[each.name] = [id for id in missing[each.name] if id not in each.bad_ids]
+            if each.doubt or not (each.hashes or each.bad_ids):
+                self._empty[each.name] = each.doubt or "it is empty now"
+        moved = {id for name, ids in missing.items() for id in self._moved(name, ids)}
+        lost = {name: len(set(ids) - moved) for name, ids in missing.items()}
+        held = set() if self._allow_deletes else self._held(lost)
+        deleted = moved.union(*(missing[name] for name in missing.keys() - held))
+        done = (each for each in whole.values() if missing[each.name] and each.name not in held)
+        stamps = {each.name: each.stamp for each in done if not (each.failure or each.doubt)}
+        self._delete([*deleted], self.gone - held, stamps)
+        self.gone = set()
 
-    def _delete(self, ids: list[str]) -> None:
+    def _moved(self, file: str, ids: list[str]) -> Iterator[str]:
+        """Those whose text has just arrived elsewhere; from an empty place, with their own name."""
+        for old in filter(None, map(self._retriever.get, ids if self._arrived else ())):
+            if self._arrived[mark := _marks(old)[self.is_in_empty(file)]]:
+                self._arrived[mark] -= 1
+                yield old.id
+
+    def _held(self, lost: dict[str, int]) -> set[str]:
+        """The files that keep their documents. `lost` counts those that each would lose."""
+        removed, totals = Counter[str](), Counter[str]()
+        for name, count in self._counts.items():
+            for place in (*folders_of(name), name):
+                removed[place] += lost.get(name, 0)
+                totals[place] += count
+        held = set()
+        for name in filter(lost.get, lost):
+            places = [name, *reversed(folders_of(name))]
+            empty = [each for each in reversed(places) if each in self._empty]
+            judged = (each for each in places if each == name or each in self._sources)
+            large = [each for each in judged if is_large_deletion(removed[each], totals[each])]
+            for place in (empty + large)[:1]:
+                held.add(name)
+                self.result.failed[place] = self._kept(place, removed[place])
+        return held
+
+    def _kept(self, place: str, documents: int) -> str:
+        what = "1 document is" if documents == 1 else f"{documents:,} documents are"
+        return (
+            f"{self._empty.get(place, 'most of it is missing')}, so its {what} kept; if that was "
+            f"meant, forget {self._sources.path_of(place)}, or sync with allow_deletes=True "
+            "(--allow-deletes)"
+        )
+
+    def _delete(self, ids: list[str], gone: Iterable[str], stamps: dict[str, str | None]) -> None:
         if ids:
-            self._has_released_ids = True
-            self.result.removed += self._retriever.delete(ids)
+            self.result.removed += self._retriever.local.delete_synced(ids)
+        self._state.release(ids, gone, stamps)
 
     def _report(self) -> None:
         if self._progress and self.bytes_in_all:
@@ -252,31 +293,35 @@ class Run:
         self._bytes_unreported = 0
 
 
-def _sample(readings: list[FileReading]) -> Iterator[Document]:
+def _marks(document: Document) -> tuple[int, int]:
+    return hash(document.text), hash((document.text, document.id.rpartition("/")[2]))
+
+
+def _under(name: str, folders: Container[str]) -> bool:
+    return any(folder in folders for folder in (name, *folders_of(name)))
+
+
+def _sample(files: list[ChangedFile]) -> Iterator[Document]:
     """Documents from all over the sources. Of a lone file, the first batch is as good a sample."""
-    if len(readings) < 2:
+    if len(files) < 2:
         return
     budget = SAMPLE_BYTES  # as these files are read twice
-    for reading in random.Random(0).sample(readings, min(len(readings), SAMPLE_FILES)):
-        items = islice(read_file(reading.file), SAMPLE_RECORDS)
-        yield from (item for item in items if isinstance(item, Document))
-        budget -= reading.file.status.st_size if reading.file.status else 0
+    for each in random.Random(0).sample(files, min(len(files), SAMPLE_FILES)):
+        yield from islice(documents_in(each.file), SAMPLE_RECORDS)
+        budget -= each.file.size
         if budget < 0:
             return
 
 
-def _stamp(file: File, began: float) -> tuple[str | None, int]:
-    """What changes when the file does, and its size. One this fresh may change unnoticed."""
-    if (status := file.status) is None:
-        return None, 0
-    if abs(began - status.st_mtime) < CLOCK_TICK:
-        return None, status.st_size
+def _stamp(file: File, labels: Labels, began: float) -> str | None:
+    """What changes when the file does. One this fresh may change unnoticed, and so has none."""
+    if (status := file.status) is None or abs(began - status.st_mtime) < CLOCK_TICK:
+        return None
     settings = f"{reader_version(file.path)} {json.dumps(file.options, sort_keys=True)}"
-    if file.labels or file.url:
-        settings += " " + xxh3_128_hexdigest(f"{encode_metadata(file.labels)} {file.url}".encode())
+    if labels or file.url:
+        settings += " " + xxh3_128_hexdigest(f"{encode_labels(labels)} {file.url}".encode())
     # The inode tells apart the copies that a link may lead to in turn.
-    marks = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, settings
-    return " ".join(map(str, marks)), status.st_size
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino} {settings}"
 
 
 def _until(deadline: float, documents: Iterator[Document]) -> Iterator[Document]:

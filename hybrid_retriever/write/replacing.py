@@ -1,4 +1,4 @@
-"""What `add(replace=...)` removes, and the accidents in which it must remove nothing."""
+"""What `add(replace=...)` removes, and when it must remove nothing."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,11 +15,26 @@ from hybrid_retriever.store.snapshot import Snapshot
 
 Replace: TypeAlias = Mapping[str, Any] | Literal["all"] | None
 
+FEW = 10  # documents, whose removal never waits for a yes
+
+
+def is_large_deletion(removed: int, total: int) -> bool:
+    """Such a deletion is more often an accident than a wish, so it needs `allow_deletes`."""
+    return removed > FEW and 2 * removed > total
+
 
 class Replacement:
-    """Sees the documents of one add go by, and keeps their ids."""
+    """Records the ids of one add. `unread` fills with the files that `read` could not read."""
 
-    def __init__(self, replace: Any, unknown_keys: Callable[[Any], list[str]]) -> None:
+    def __init__(
+        self,
+        replace: Any,
+        unknown_keys: Callable[[Any], list[str]],
+        allow_deletes: bool,
+        unread: Mapping[str, str],
+    ) -> None:
+        self._allow_deletes = allow_deletes
+        self._unread = unread
         self.filter: Filter | None = None
         self.given: list[Array] = []  # ids as bytes, by the batch
         self._unknown_keys: list[str] = []  # to the index, and to the documents so far
@@ -37,16 +52,27 @@ class Replacement:
                 self._check_inside(self.filter, records)
             self.given.append(np.array([record.id.encode() for record in records]))
             yield records
-        if not self.given:
-            raise InputError(
-                "replace got no documents, as if their source had failed, so nothing was removed; "
-                "to remove them all, call delete"
-            )
+        if not (self.given or self._allow_deletes):
+            raise _unconfirmed("replace got no documents, as if their source had failed")
         if self._unknown_keys:
             raise InputError(
                 f"no document has the metadata key {self._unknown_keys[0]!r} of replace; check "
                 "its spelling; nothing was removed"
             )
+
+    def to_remove(self, snapshot: Snapshot) -> list[str]:
+        ids, total = not_given(snapshot, self.filter, self.given)
+        self.check_removal(len(ids), total)
+        return ids
+
+    def check_removal(self, removed: int, total: int) -> None:
+        """`total` counts the documents inside the filter before this add."""
+        if self._allow_deletes or not removed:
+            return
+        for file, cause in self._unread.items():
+            raise _unconfirmed(f"replace would remove documents, but {file} failed ({cause})")
+        if is_large_deletion(removed, total):
+            raise _unconfirmed(f"replace would remove {removed:,} of {total:,} documents")
 
     def _check_inside(self, filter: Filter, records: Sequence[Record]) -> None:
         """A document outside the filter would stay for ever, after its source has dropped it."""
@@ -67,12 +93,19 @@ class Replacement:
         ]
 
 
-def not_given(snapshot: Snapshot, filter: Filter | None, given: Sequence[Array]) -> list[str]:
-    """The ids inside `filter` that are in no batch of `given`."""
+def not_given(
+    snapshot: Snapshot, filter: Filter | None, given: Sequence[Array]
+) -> tuple[list[str], int]:
+    """The ids inside `filter` that are in no batch of `given`, and how many ids are inside it."""
     ids: list[str] = []
-    for part in snapshot.parts:
-        left = (part.within(filter) if filter else part).live.copy()
+    parts = [part.within(filter) if filter else part for part in snapshot.parts]
+    for part in parts:
+        left = part.live.copy()
         for batch in given:
             left[part.segment.find_encoded(batch.tolist())] = False
         ids += map(bytes.decode, part.segment.ids[left].tolist())
-    return ids
+    return ids, sum(part.documents for part in parts)
+
+
+def _unconfirmed(cause: str) -> InputError:
+    return InputError(f"{cause}, so nothing was removed; if that is meant, pass allow_deletes=True")

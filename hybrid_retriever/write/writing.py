@@ -12,7 +12,7 @@ from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.models.encoders import Embedder
 from hybrid_retriever.settings import Choice, Recipe, Settings, Space
 from hybrid_retriever.store.arrays import damaged
-from hybrid_retriever.store.catalogue import Changes
+from hybrid_retriever.store.catalogue import Changes, refuse_synced
 from hybrid_retriever.store.records import Record, batches
 from hybrid_retriever.store.snapshot import Snapshot
 from hybrid_retriever.store.store import Store
@@ -22,7 +22,7 @@ from hybrid_retriever.write.catching_up import catch_up
 from hybrid_retriever.write.choosing import Chooser, check_own_vectors, report_overruled
 from hybrid_retriever.write.intake import checked_records
 from hybrid_retriever.write.preparing import Preparer, known_vectors
-from hybrid_retriever.write.replacing import Replacement, not_given
+from hybrid_retriever.write.replacing import Replacement
 from hybrid_retriever.write.staging import Staging
 
 Progress = Callable[[int], object]
@@ -37,9 +37,9 @@ def add(
     progress: Progress | None,
     wait: bool = True,
     replacement: Replacement | None = None,
+    by_sync: bool = False,
 ) -> AddResult:
-    store.check_writable()
-    before = store.snapshot()
+    before = store.snapshot_for_write()
     stream = batches(checked_records(items, "; nothing was added"))
     stream = replacement.watching(stream) if replacement else stream
     planned, stream = chooser.decide(before.settings, items, stream)
@@ -52,6 +52,8 @@ def add(
             """Stage those that differ from what is stored, and return the others."""
             stored = store.catalogue.digests([record.id for record in records])
             changed = [record for record in records if stored.get(record.id) != record.digest]
+            if not by_sync:  # before anything is embedded; the commit checks again
+                store.catalogue.refuse_synced([record.id for record in changed])
             check_own_vectors(planned, embedder, changed)
             staging.add_entries(preparer.entries(changed))
             staging.add_records(changed, changed=True)
@@ -65,7 +67,7 @@ def add(
             total += len(records)
             if progress:
                 progress(len(records))
-        if not total:
+        if not (total or replacement):
             return AddResult()
         staging.seal()
         with store.writing() as now:
@@ -73,11 +75,11 @@ def add(
                 if now is not before:  # what was unchanged may not be any more
                     for records in staging.records(changed=False):
                         stage(records)
-                gone = not_given(now, replacement.filter, replacement.given) if replacement else []
+                gone = replacement.to_remove(now) if replacement else []
                 if not (staging.seal() or gone):
                     return AddResult(unchanged=total)
                 settings = preparer.settle(settings, has_pending=now.pending > 0)
-                written, updated = _commit(store, now, staging, settings, gone)
+                written, updated = _commit(store, now, staging, settings, gone, by_sync)
                 preparer.release()
                 merging.tidy(store, staging.passages + len(gone))
                 result = AddResult(written - updated, updated, total - written)
@@ -85,17 +87,17 @@ def add(
         report_overruled()
         staged = chain(*(staging.records(changed) for changed in (True, False)))
         documents = map(Record.document, chain.from_iterable(staged))
-        return add(store, embedder_for, chooser, documents, None, wait, replacement)
+        return add(store, embedder_for, chooser, documents, None, wait, replacement, by_sync)
 
 
-def delete(store: Store, ids: Sequence[str], filter: Filter | None) -> int:
+def delete(store: Store, ids: Sequence[str], filter: Filter | None, by_sync: bool = False) -> int:
     with store.writing() as snapshot:
         if filter:
             ids = [id for part in snapshot.parts for id in part.within(filter).ids()]
         if not ids:
             return 0
         with store.committing() as changes:
-            deleted = _remove(store, snapshot, changes, ids)
+            deleted = _remove(store, snapshot, changes, ids, by_sync)
         merging.tidy(store, deleted)
     return deleted
 
@@ -134,22 +136,31 @@ def rebuild(
 
 
 def _commit(
-    store: Store, now: Snapshot, staging: Staging, settings: Settings, gone: Sequence[str]
+    store: Store,
+    now: Snapshot,
+    staging: Staging,
+    settings: Settings,
+    gone: Sequence[str],
+    by_sync: bool,
 ) -> tuple[int, int]:
     """How many documents were written, and how many of them replaced one."""
     written = updated = 0
     with store.committing(staging.seal()) as changes:
-        _remove(store, now, changes, gone)
+        _remove(store, now, changes, gone, by_sync)
         for records in staging.records(changed=True):
             written += len(records)
-            updated += _remove(store, now, changes, [record.id for record in records])
+            updated += _remove(store, now, changes, [record.id for record in records], by_sync)
             changes.put_documents(records)
         if settings is not now.settings:
             changes.put_settings(settings)
     return written, updated
 
 
-def _remove(store: Store, snapshot: Snapshot, changes: Changes, ids: Sequence[str]) -> int:
+def _remove(
+    store: Store, snapshot: Snapshot, changes: Changes, ids: Sequence[str], by_sync: bool
+) -> int:
+    if not by_sync:
+        refuse_synced(changes.connection, ids)
     deleted, masked = changes.delete_documents(ids), 0
     for part in snapshot.parts if deleted else ():
         if len(documents := part.find(ids)):

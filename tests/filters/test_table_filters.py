@@ -125,8 +125,10 @@ def test_new_rows_open_no_filter_and_stop_no_delete(tmp_path, tenant):
         sync(retriever, path)
     assert found(retriever, {"confidential": {"$ne": True}}) == {"b", "c"}
     assert found(retriever, {"tenant": {"$ne": tenant}}) == {"b", "c"}
-    retriever.delete(filter={"tenant": tenant})
-    assert found(retriever, None) == {"b", "c"}
+    copy = HybridRetriever(model=None)
+    copy.add(map(retriever.get, retriever.ids()))
+    copy.delete(filter={"tenant": tenant})
+    assert found(copy, None) == {"b", "c"}
 
 
 def test_a_column_is_not_hidden_by_the_files_own_key(tmp_path):
@@ -148,7 +150,7 @@ def test_cells_act_as_plain_values(tmp_path, capsys):
     retriever = index_of(tmp_path / "a.csv", [row], "id;text;a;b;c;d;e")
     values = [retriever.get("a").metadata[key] for key in "abcde"]
     print_json(values)
-    shown = [12, 1.5, "3.10", "2023-03-15", "2023-03-15T09:30:00"]
+    shown = [12, "$1.5", "3.10", "2023-03-15", "2023-03-15T09:30:00"]
     assert json.loads(capsys.readouterr().out) == shown
     retriever.add(Document("note", "b", metadata={"e": values[-1] + timedelta(1)}))
     assert found(retriever, {"e": datetime(2023, 3, 16, 9, 30)}) == {"b"}

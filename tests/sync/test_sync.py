@@ -194,16 +194,27 @@ def test_a_newly_ignored_file_leaves_the_index(retriever):
     assert counts(sync(retriever)) == (0, 0, 0, 1)
 
 
-def test_documents_changed_through_the_api_come_back(retriever):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda retriever: retriever.delete(["own", "2"]),
+        lambda retriever: retriever.delete(filter={"source": "docs/a.md"}),
+        lambda retriever: retriever.add(["new", {"id": "docs/a.md", "text": "replaced"}]),
+        lambda retriever: retriever.add("new", replace="all", allow_deletes=True),
+    ],
+)
+def test_only_a_sync_changes_a_synced_document(retriever, change):
     write("docs/a.md", "text")
     write("docs/b.jsonl", {"1": "one", "2": "two"})
-    write("docs/c.md", "text")
     sync(retriever, "docs")
-    retriever.delete("2")
-    retriever.delete(filter={"source": "docs/a.md"})
-    assert counts(sync(retriever)) == (2, 2, 0, 0)
-    retriever.add({"id": "docs/c.md", "text": "replaced"})
-    assert counts(sync(retriever)) == (1, 0, 1, 0)
+    retriever.add({"id": "own", "text": "mine"})
+    before = texts(retriever)
+    with pytest.raises(InputError, match="only a sync can change it"):
+        change(retriever)
+    assert texts(retriever) == before
+    assert retriever.add(read("docs")).unchanged == 3
+    forget(retriever, "docs")
+    assert retriever.add({"id": "2", "text": "free again"}).added == 1
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -2,19 +2,15 @@
 
 import json
 import os
-import random
 import shutil
-import sqlite3
-from contextlib import closing, suppress
-from dataclasses import replace
+import subprocess
 from pathlib import Path
 
 import pytest
 from reading import tree
 
 from hybrid_retriever import HybridRetriever, cli
-from hybrid_retriever.errors import InputError, StorageError
-from hybrid_retriever.readers import formats
+from hybrid_retriever.errors import InputError
 from hybrid_retriever.sync import forget, run, sync
 
 HR, STAFF = {"access": "hr"}, {"access": "staff"}
@@ -44,11 +40,6 @@ def by_folder(path):
 def visible(retriever):
     """The texts that someone outside HR is shown."""
     return {retriever.get(id).text for id in retriever.ids({"access": {"$ne": "hr"}})}
-
-
-def restrict(retriever, id):
-    document = retriever.get(id)
-    retriever.add(replace(document, metadata=document.metadata | HR))
 
 
 def test_a_mapping_is_remembered_until_it_is_changed_or_cleared(retriever, encoder):
@@ -192,55 +183,94 @@ def test_the_source_around_does_not_take_over_restricted_files(retriever, event)
     assert (visible(retriever), len(retriever)) == ({"x open"}, 2)
 
 
-@pytest.mark.parametrize("event", ["nothing", "edit", "new reader", "other value", "old index"])
-def test_metadata_that_add_gave_is_not_dropped(retriever, monkeypatch, event):
-    sync(retriever, "docs", metadata=STAFF if event == "other value" else None)
-    if event == "old index":
-        with closing(sqlite3.connect("kb/catalogue.sqlite")) as connection:
-            connection.executescript("DROP TRIGGER source_document_added; DROP TABLE source_edits")
-    restrict(retriever, "docs/hr/pay.md")
-    if event == "edit":
-        write({"docs/hr/pay.md": "x more pay"})
-    elif event == "new reader":
-        changed = formats.FORMATS["markdown"]._replace(revision=99)
-        monkeypatch.setitem(formats.FORMATS, "markdown", changed)
+@pytest.mark.parametrize("outer", [None, STAFF])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "mv docs/hr docs/hr-2024; mkdir docs/hr",
+        "mv docs/hr docs/hr-2024; mkdir docs/hr; echo more >> docs/hr-2024/pay.md",
+        "mv docs/hr/pay.md docs/wages.md",
+        "mv docs/hr/pay.md docs/; echo more >> docs/pay.md",
+        "mv docs/hr/pay.md docs/open.md",
+        "cp docs/hr/pay.md docs/copy.txt",
+        "cp -r docs/hr docs/copy; echo more >> docs/copy/pay.md",
+        "ln docs/hr/pay.md docs/hard.md",
+        "echo secret new > docs/hr/new.md; cp docs/hr/new.md docs/copy.md",
+        "cp docs/hr/pay.md docs/old.md; echo secret again > docs/hr/pay.md",
+        "head -2 docs/hr/rows.csv > docs/some.csv",
+    ],
+)
+def test_no_move_or_copy_drops_metadata(retriever, command, outer):
+    write({"docs/hr/pay.md": "secret pay", "docs/hr/rows.csv": "text\nsecret 1\nsecret 2\n"})
+    sync(retriever, "docs", metadata=outer)
+    sync(retriever, "docs/hr", metadata=HR)
+    subprocess.run(command, shell=True, check=True)
     for _ in range(2):
-        assert "would drop its 'access'" in sync(retriever).failed["docs/hr/pay.md"]
+        assert "would drop its 'access'" in str(sync(retriever, "docs", metadata=outer).failed)
         assert visible(retriever) == {"x open"}
-    assert not sync(retriever, metadata=by_folder).failed
-    sync(retriever, metadata={})  # the sync's own now
+
+
+@pytest.mark.parametrize(("answer", "shown"), [(HR, {"x open"}), ({}, {"x open", "x pay"})])
+def test_the_user_names_the_metadata_of_a_copy(retriever, answer, shown):
+    sync(retriever, "docs")
+    sync(retriever, "docs/hr", metadata=HR)
+    shutil.copytree("docs/hr", "docs/copy")
+    assert list(sync(retriever).failed) == ["docs/copy/pay.md"]
+    assert sync(retriever, "docs/copy", metadata=answer).added == 1
+    assert (sync(retriever).failed, visible(retriever)) == ({}, shown)
+
+
+def test_a_text_that_returns_under_another_name_is_recognised(retriever):
+    write({"other/a.md": "x other", "docs/hr/keep.md": "x keep"})
+    sync(retriever, ["docs", "other"])
+    sync(retriever, "docs/hr", metadata=HR)
+    os.rename("docs/hr/pay.md", "other/b.md")
+    assert sync(retriever, "docs").removed == 1
+    assert list(sync(retriever, "other").failed) == ["other/b.md"]
+
+
+def test_equal_files_in_places_with_their_own_metadata_are_no_failure(retriever):
+    write({"docs/hr/copy.md": "x open", "a/terms.md": "x terms", "b/own.md": "x"})
+    sync(retriever, "docs")
+    sync(retriever, "docs/hr", metadata=HR)
+    for tenant in "ab":
+        sync(retriever, tenant, metadata={"tenant": tenant})
+    shutil.copy("a/terms.md", "b")
+    os.rename("docs/open.md", "docs/renamed.md")
+    result = sync(retriever)
+    assert (result.failed, result.added, result.removed) == ({}, 2, 1)
+
+
+def test_a_switch_between_a_mapping_and_a_function_drops_no_key(retriever):
+    sync(retriever, "docs", metadata=HR)
+    assert not sync(retriever, "docs", metadata=lambda path: {"name": path.name}).failed
+    assert retriever.count({**HR, "name": {"$exists": True}}) == 2
+    write({"docs/new.md": "x new"})
+    assert "all the same keys" in sync(retriever, "docs", metadata={"year": 1}).failed["docs"]
+    assert not sync(retriever, "docs", metadata={"name": None}).failed
+    assert retriever.count({**HR, "name": None, "year": 1}) == 3
+
+
+def test_a_function_that_stops_giving_a_key_changes_nothing(retriever):
+    sync(retriever, "docs", metadata=by_folder)
+    assert len(sync(retriever, metadata=lambda path: {"year": 1}).failed) == 2
+    assert visible(retriever) == {"x open"}
+    assert not sync(retriever, metadata=lambda path: {"access": None}).failed
     assert len(visible(retriever)) == 2
 
 
-@pytest.mark.parametrize("text", ["x pay", "x more pay"])
-@pytest.mark.parametrize("name", ["docs/hr/wages.md", "docs/wages.md"])
-def test_metadata_that_add_gave_is_not_lost_by_renaming(retriever, name, text):
-    sync(retriever, "docs")
-    restrict(retriever, "docs/hr/pay.md")
-    os.remove("docs/hr/pay.md")
-    write({name: text})
-    assert "delete 'docs/hr/pay.md'" in sync(retriever).failed[name]
-    assert visible(retriever) == {"x open"}
-    retriever.delete("docs/hr/pay.md")
-    assert name not in sync(retriever).failed
-    assert visible(retriever) == {"x open", text}
+def test_a_forgotten_source_can_be_synced_anew_without_its_metadata(retriever):
+    sync(retriever, "docs", metadata=HR)
+    forget(retriever, "docs")
+    assert (sync(retriever, "docs").failed, len(visible(retriever))) == ({}, 2)
 
 
-def test_an_edited_document_goes_with_its_file(retriever):
-    sync(retriever, "docs")
-    restrict(retriever, "docs/open.md")
-    os.remove("docs/open.md")
-    result = sync(retriever)
-    assert (result.removed, result.failed) == (1, {})
+def test_a_write_during_a_sync_cannot_take_its_id(retriever):
+    def meddle(*_):
+        with pytest.raises(InputError, match="only a sync"):
+            retriever.add({"id": "docs/open.md", "text": "mine"})
 
-
-def test_an_edit_during_a_sync_is_not_overwritten(retriever):
-    sync(retriever, "docs")
-    write({"docs/hr/pay.md": "x more pay"})
-    with pytest.raises(StorageError, match="sync again"):
-        sync(retriever, progress=lambda *_: restrict(retriever, "docs/hr/pay.md"))
-    assert list(sync(retriever).failed) == ["docs/hr/pay.md"]
-    assert visible(retriever) == {"x open"}
+    assert sync(retriever, "docs", progress=meddle).added == 2
 
 
 @pytest.mark.parametrize(
@@ -277,68 +307,3 @@ def test_the_command_gives_metadata_and_an_address(retriever, capsys):
         sync(plain, metadata=by_folder)
         assert index() == 1
         assert "a function gave the metadata" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_after_any_history_no_secret_is_shown(retriever, monkeypatch, seed):
-    """Secrets are restricted by a source, by front matter or through `add`, and move about."""
-    monkeypatch.setattr(run, "BATCH_SECONDS", 0)
-    monkeypatch.setattr(run, "PAGE_DOCUMENTS", 2)
-    chance = random.Random(seed)
-    retriever = HybridRetriever(model=None)
-    ways = ["docs/hr/pay", "docs/headed", "docs/added", "docs/open"]
-    paths = {way: Path(f"{way}.md") for way in ways}
-    rows = [{"text": "x"}, {"text": "secret row"}]
-
-    def edit(way, text):
-        head = "---\naccess: hr\n---\n" if way == "docs/headed" else ""
-        write({paths[way]: head + ("x" if way == "docs/open" else "secret") + f" {way} {text}"})
-
-    def interrupt(*_):
-        if chance.random() < 0.1:
-            raise KeyboardInterrupt
-
-    def function(path):
-        return HR if chance.random() < 0.8 else None
-
-    for way in ways:
-        edit(way, 0)
-    write({"docs/rows.jsonl": lines(*rows)})
-    inner = chance.choice([HR, function])
-    sync(retriever, "docs", metadata={"tenant": 0})
-    sync(retriever, "docs/hr", metadata=HR)
-    restrict(retriever, "docs/added.md")
-    restrict(retriever, "docs/rows.jsonl#2")
-    for step in range(1, 30):
-        way, event = chance.choice(ways), chance.randrange(7)
-        if event == 0:
-            edit(way, step)
-        elif event == 1:
-            paths[way] = paths[way].rename(paths[way].with_stem(str(step)))
-        elif event == 2:
-            paths[way].write_text(paths[way].read_text()[: chance.choice([0, 5])])
-        elif event == 3:
-            rows.insert(chance.randrange(3), {"text": f"x {step}"})
-            write({"docs/rows.jsonl": lines(*rows)})
-        elif event == 4:
-            forget(retriever, "docs/hr")
-        elif event == 5:
-            shutil.move("docs/hr", "away")
-            sync(retriever)
-            shutil.move("away", "docs/hr")
-        sources, metadata = chance.choice(
-            [(None, None), ("docs", {"tenant": step}), ("docs/hr", inner)]
-        )
-        with suppress(KeyboardInterrupt):
-            sync(retriever, sources, metadata=metadata, progress=interrupt)
-        assert not [text for text in visible(retriever) if "secret" in text]
-
-    retriever.delete(["docs/added.md", "docs/rows.jsonl#2"])
-    for way in ways:
-        edit(way, "last")
-    fresh = HybridRetriever(model=None)
-    for each in (retriever, fresh):
-        sync(each, "docs", metadata={"tenant": "last"})
-        sync(each, "docs/hr", metadata=HR)
-    assert not sync(retriever).failed
-    assert list(map(retriever.get, retriever.ids())) == list(map(fresh.get, fresh.ids()))

@@ -4,8 +4,6 @@ import json
 import os
 import random
 import shutil
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -216,27 +214,6 @@ def test_an_alias_does_not_lead_a_source_astray(retriever):
     assert documents(retriever).keys() == {"docs/a.md"}
 
 
-@pytest.mark.parametrize("is_seen_in_time", [True, False])
-@pytest.mark.parametrize("keeps_old", [True, False])
-def test_a_source_that_was_stored_without_its_link(retriever, is_seen_in_time, keeps_old):
-    write({"v1/a.md": "x one", "v2/a.md": "x two"})
-    sync(retriever, "v1")
-    with closing(sqlite3.connect("kb/catalogue.sqlite")) as catalogue:
-        catalogue.execute("DROP TABLE source_paths")
-    if is_seen_in_time:
-        point("current", "v1")
-        assert sync(retriever, "current").added == 0
-    point("current", "v2")
-    if not keeps_old:
-        shutil.rmtree("v1")
-    result = sync(retriever, "current")
-    if not is_seen_in_time:
-        remark = result.notes["v1"][0] if keeps_old else result.failed["v1"]
-        assert f"forget {Path('v1').resolve()}" in remark
-        forget(retriever, "v1")
-    assert [text for _, text in documents(retriever).values()] == ["x two"]
-
-
 class History:
     """A release behind a link, which is edited, damaged and mended at random."""
 
@@ -335,6 +312,10 @@ def has_had_an_accident(file):
         ("a.csv", "part,bin\nx,1\nx,2\n", "psql: error: no server, port 5432\nIs it up?\n"),
         ("a.json", f"[{line('1')},{line('2')}]", '{"status": 500, "body": "x failed"}'),
         ("a.json", '[{"a": "x"}, {"a": "x"}]', '{"errors": [{"description": "x expired"}]}'),
+        ("a.csv", "id,text\n1,x\n", "<html><body><h1>502 Bad gateway x</h1></body></html>\n"),
+        ("a.jsonl", line("1"), "502 Bad gateway"),
+        ("a.json", f"[{line('1')}]", '{"message": "x Bad gateway"}'),
+        ("a.md", "x", "<!DOCTYPE html><html><body>x Sign in</body></html>"),
     ],
 )
 def test_an_error_message_that_passes_for_records_removes_nothing(retriever, name, full, message):
@@ -343,7 +324,83 @@ def test_an_error_message_that_passes_for_records_removes_nothing(retriever, nam
     before = documents(retriever)
     write({name: message})
     assert list(sync(retriever).failed) == [name]
-    assert documents(retriever).items() >= before.items()
+    assert documents(retriever) == before
+
+
+def rows(count, start=0, has_ids=True):
+    numbers = range(start, start + count)
+    ids = ({"id": f"r{n}"} if has_ids else {} for n in numbers)
+    return "".join(
+        json.dumps(id | {"text": f"x {n}"}) + "\n" for id, n in zip(ids, numbers, strict=True)
+    )
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+@pytest.mark.parametrize(
+    ("had", "left", "waits"), [(30, 14, True), (30, 15, False), (12, 1, True), (11, 1, False)]
+)
+def test_a_large_deletion_from_a_file_waits_for_a_yes(retriever, had, left, waits, has_ids):
+    write({"docs/a.jsonl": rows(had, 0, has_ids), "docs/b.jsonl": rows(100, 100)})
+    sync(retriever, "docs")
+    before = documents(retriever)
+    write({"docs/a.jsonl": rows(left, had - left, has_ids)})
+    for _ in range(2 * waits):
+        assert "allow_deletes=True" in sync(retriever).failed["docs/a.jsonl"]
+        assert documents(retriever) == before
+    assert not sync(retriever, allow_deletes=waits).failed
+    assert (len(retriever), sync(retriever).files_read) == (100 + left, 0)
+
+
+@pytest.mark.parametrize("accident", ["files", "rows", "exclude", "link"])
+def test_a_large_deletion_from_a_source_waits_for_a_yes(retriever, accident):
+    write({f"docs/sub/{n}.jsonl": rows(4, 4 * n) for n in range(6)} | {"docs/a.md": "x"})
+    sync(retriever, "docs")
+    if accident == "rows":
+        write({f"docs/sub/{n}.jsonl": rows(1, 4 * n) for n in range(6)})
+    elif accident != "exclude":
+        os.rename("docs/sub", "away")
+    if accident == "link":
+        point("docs/sub", "../away")
+    result = sync(retriever, exclude=["sub"] * (accident == "exclude"))
+    assert (list(result.failed), len(retriever)) == (
+        ["docs/sub" if accident == "link" else "docs"],
+        25,
+    )
+    assert sync(retriever, allow_deletes=True).removed == (18 if accident == "rows" else 24)
+
+
+def test_an_ordinary_night_needs_no_option(retriever):
+    write({f"docs/old/{n}.md": f"x note {n}" for n in range(40)} | {"docs/a.jsonl": rows(40)})
+    write({"docs/old/b.jsonl": rows(30, 100), "docs/old/c.jsonl": rows(30, 200, has_ids=False)})
+    sync(retriever, "docs")
+    os.rename("docs/old", "docs/new")
+    os.remove("docs/new/0.md")
+    write({"docs/new/1.md": "x edited", "docs/new/c.jsonl": rows(30, 201, has_ids=False)})
+    write({"docs/a.jsonl": rows(5), "docs/split.jsonl": rows(33, 7)})
+    assert not sync(retriever).failed
+    fresh = HybridRetriever(model=None)
+    sync(fresh, "docs")
+    assert documents(retriever) == documents(fresh)
+
+
+@pytest.mark.parametrize(("end", "after"), [("\n", ""), ("", ""), ("\n", "\nERROR: timed out\n")])
+def test_a_row_that_may_be_cut_off_is_not_taken(retriever, end, after):
+    whole = "id,text,tenant\n1,x,t1\n2,x plan,t12\n3,x more,t12" + end
+    write({"a.csv": whole})
+    sync(retriever, "a.csv")
+    before = list(map(retriever.get, "123"))
+    for row in ("plan", "more"):
+        for cut in range(whole.index(row), whole.index(row) + 8):
+            write({"a.csv": whole[:cut] + after})
+            assert sync(retriever).failed, whole[:cut]
+            assert list(map(retriever.get, "123")) == before
+
+
+def test_a_table_with_no_last_line_end_can_be_edited(retriever):
+    for content in ("a,x 1\nb,x long", "a,x 1\nb,x new", "b,x new\nc,x 3", "b,x 2\nc,x 3\nd,x"):
+        write({"a.csv": f"id,text\n{content}"})
+        assert not sync(retriever, "a.csv").failed
+        assert "\n".join(f"{id},{retriever.get(id).text}" for id in retriever.ids()) == content
 
 
 def test_records_can_be_numbered_on_purpose(retriever):

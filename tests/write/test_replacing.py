@@ -6,9 +6,11 @@ import random
 
 import pytest
 from conftest import WordEncoder
+from reading import tree
 
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.readers import read
 
 
 def row(id, table="faq", text=None):
@@ -29,7 +31,9 @@ def test_mirrors_equal_their_tables_and_embed_only_new_text():
         now = tables[name] = {id: f"{id} v{rng.choice([0, 0, night])}" for id in ids}
         rows = (row(id, name, text) for id, text in now.items())
         encoder.documents.clear()
-        result = retriever.add(rows, replace={"table": name}, wait=night % 3 > 0)
+        result = retriever.add(
+            rows, replace={"table": name}, allow_deletes=True, wait=night % 3 > 0
+        )
         retriever.catch_up()
         same = len(now.items() & before.items())
         assert result == (len(now.keys() - before), len(now.keys() & before) - same, same)
@@ -62,6 +66,31 @@ def test_an_accident_changes_nothing(documents, replace, error):
     with pytest.raises((InputError, ConnectionError), match=error):
         retriever.add(documents(), replace=replace)
     assert list(retriever.ids()) == ["1", "2"]
+
+
+@pytest.mark.parametrize(
+    ("had", "given", "waits"), [(30, 14, True), (30, 15, False), (11, 1, False)]
+)
+def test_a_large_deletion_waits_for_a_yes(had, given, waits):
+    retriever = HybridRetriever(model=None)
+    retriever.add([*map(row, range(had)), *(row(n, "other") for n in range(100, 200))])
+    if waits:
+        with pytest.raises(InputError, match=r"remove 16 of 30 documents.*allow_deletes=True"):
+            retriever.add(map(row, [*range(given), *range(50, 90)]), replace={"table": "faq"})
+        assert len(retriever) == 100 + had
+    result = retriever.add(map(row, range(given)), replace={"table": "faq"}, allow_deletes=waits)
+    assert result.removed == had - given
+    assert retriever.add([], replace={"table": "faq"}, allow_deletes=True).removed == given
+
+
+def test_a_mirror_of_a_folder_keeps_the_documents_of_a_broken_file(tmp_path):
+    tree(tmp_path, {"a.md": "One.", "b.md": "Two.", "c.json": '[{"text": "Three."}]'})
+    retriever = HybridRetriever(model=None)
+    retriever.add(read(tmp_path))
+    tree(tmp_path, {"c.json": '[{"text": "Thr'})
+    with pytest.raises(InputError, match=r"c\.json failed"):
+        retriever.add(read(tmp_path), replace="all")
+    assert len(retriever) == 3
 
 
 def test_all_is_the_whole_index_and_a_key_may_be_new():

@@ -1,0 +1,85 @@
+"""The catalogue's tables, and the hashes that are stored in them. docs/storage.md explains each."""
+
+import json
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from hybrid_retriever.documents import Array, Document
+from hybrid_retriever.metadata.encoding import encode_metadata
+
+FORMAT = 3
+APPLICATION = 0x48795265  # "HyRe"
+TABLES = [
+    "state (generation INTEGER NOT NULL, settings TEXT NOT NULL)",
+    # The text is last, so that the other columns are read without walking through it.
+    """documents (id TEXT PRIMARY KEY, digest BLOB NOT NULL, markup INTEGER NOT NULL,
+       embedding BLOB, title TEXT NOT NULL, metadata TEXT NOT NULL, text TEXT NOT NULL)""",
+    """segments (name TEXT PRIMARY KEY, size INTEGER NOT NULL, checksum TEXT NOT NULL,
+       stamp TEXT NOT NULL, layout TEXT NOT NULL, masked INTEGER NOT NULL DEFAULT 0)""",
+    "deletions (segment TEXT NOT NULL, generation INTEGER NOT NULL, documents BLOB NOT NULL)",
+    """late_vectors (segment TEXT NOT NULL, generation INTEGER NOT NULL, dimension INTEGER NOT NULL,
+       checksum TEXT NOT NULL, passages BLOB NOT NULL, PRIMARY KEY (segment, generation))""",
+    # Paths are bytes, as on disk. `home` is where the index was when it last saw the source.
+    """sources (name TEXT PRIMARY KEY, root BLOB NOT NULL, home BLOB NOT NULL,
+       options TEXT NOT NULL, path BLOB)""",
+    "source_files (name TEXT PRIMARY KEY, stamp TEXT, columns TEXT, open_end TEXT) WITHOUT ROWID",
+    "source_ids (id TEXT PRIMARY KEY, file TEXT NOT NULL, run INTEGER NOT NULL) WITHOUT ROWID",
+    """source_fingerprints (file TEXT NOT NULL, labels TEXT NOT NULL, is_current INTEGER NOT NULL,
+       hashes BLOB NOT NULL)""",
+]
+INDEXES = [
+    "deletions_by_segment ON deletions (segment, generation)",
+    "source_ids_by_file ON source_ids (file)",
+    "source_fingerprints_by_file ON source_fingerprints (file)",
+]
+STATEMENTS = [
+    *(f"CREATE TABLE IF NOT EXISTS {table}" for table in TABLES),
+    *(f"CREATE INDEX IF NOT EXISTS {index}" for index in INDEXES),
+    f"PRAGMA application_id = {APPLICATION}",
+    f"PRAGMA user_version = {FORMAT}",
+]
+COUNT_MASKED = "UPDATE segments SET masked = masked + ? WHERE name = ?"
+
+
+class Label(NamedTuple):
+    """A key of the metadata that a sync gave to a file."""
+
+    source: str  # that gave it
+    value: int | None  # its hash, or None if any value will do
+
+
+Labels: TypeAlias = dict[str, Label]  # by key
+
+
+def encode_labels(labels: Labels) -> str:
+    return json.dumps(labels, sort_keys=True)
+
+
+def decode_labels(stored: str) -> Labels:
+    return {key: Label(*label) for key, label in json.loads(stored).items()}
+
+
+def value_hash(value: Any) -> int:
+    return xxh3_64_intdigest(encode_metadata({"": value}).encode())
+
+
+def fingerprints(document: Document, file: str) -> list[int]:
+    """The hashes by which a synced document is recognised in another file.
+
+    A record with an id of its own goes by that alone, as different records often have equal texts.
+    """
+    has_own_id = document.id != file and not document.id.startswith(f"{file}#")
+    marks = [document.id] if has_own_id else [document.id, document.text]
+    return [xxh3_64_intdigest(mark.encode(), seed) for seed, mark in enumerate(marks)]
+
+
+def whole_file_column(format: str) -> str:
+    """What `source_files.columns` holds for a file that has no records."""
+    return f".{format}"
+
+
+def mask_sum(documents: Array) -> int:
+    """A checksum of deletions that adds up over commits. One lost would bring a document back."""
+    return int(documents.sum(dtype=np.int64)) + len(documents)

@@ -1,0 +1,139 @@
+"""Metadata leaves a document only when the user names that change: not by a move or a copy.
+
+Any key may be an access list. Without it, a document passes a filter that names what to deny.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from hybrid_retriever.metadata.keys import root_key
+from hybrid_retriever.origin import folders_of
+from hybrid_retriever.parallel import cached_property
+from hybrid_retriever.readers.formats import documents_in
+from hybrid_retriever.store.schema import Label, fingerprints, value_hash
+from hybrid_retriever.sync.changes import ChangedFile
+from hybrid_retriever.sync.sources import Sources
+from hybrid_retriever.sync.state import Fingerprints, SyncState
+
+
+class Loss(NamedTuple):
+    former_file: str
+    keys: list[str]
+
+    def __str__(self) -> str:
+        return (
+            f"a sync would drop its {', '.join(map(repr, self.keys)):.200}, as it seems "
+            f"to hold text of {self.former_file}; name this file or its folder in a sync, with "
+            "that metadata to keep it, or with metadata={} (--metadata none) to forget it"
+        )
+
+
+Losses: TypeAlias = dict[str, Loss]  # by file
+
+
+class AccessCheck:
+    """`cleared` are the sources to which this sync gives {} as their metadata."""
+
+    def __init__(self, state: SyncState, sources: Sources, cleared: Collection[str]) -> None:
+        self._state = state
+        self._sources = sources
+        self._cleared = cleared
+
+    def suspects(self, changed: Sequence[ChangedFile]) -> list[ChangedFile]:
+        """Those whose place lacks metadata that another place has. Only they are read twice."""
+        places = {_place(each): each for each in changed}
+        givers = self._state.givers().union(*(pairs for _, pairs in places))
+        lacking = {
+            place
+            for place, each in places.items()
+            if not all(self._may_replace(each, key, giver) for key, giver in givers)
+        }
+        return [each for each in changed if _place(each) in lacking]
+
+    def losses(self, suspects: list[ChangedFile], known: Collection[str], gone: set[str]) -> Losses:
+        """`known` are the files of the last sync, and `gone` those that are missing."""
+        losses = {each.name: loss for each in suspects if (loss := self._recognised(each))}
+        # A file that was edited as it moved is told by its folder, by its name, or by its absence.
+        new = [each for each in suspects if each.name not in known]
+        copied = _copied_folders([each.name for each in new], known, losses)
+        current = {each.file: each for each in self._history if each.is_current and each.labels}
+        departed = {name for name in current.keys() & gone if not self._has_moved(current[name])}
+        departed -= {loss.former_file for loss in losses.values()}
+        by_name = {name.rpartition("/")[2]: name for name in departed}
+        by_source = self._sources.group(current).values()
+        emptied = [files[0] for files in by_source if departed.issuperset(files)]
+        for each in new:
+            near = [*map(copied.get, folders_of(each.name)), by_name.get(each.file.path.name)]
+            formers = (current[name] for name in (*near, *emptied) if name in current)
+            for loss in self._losses(each, formers, each.file.labels):
+                losses.setdefault(each.name, loss)
+        return losses
+
+    @cached_property
+    def _history(self) -> list[Fingerprints]:
+        return list(self._state.fingerprints())
+
+    @cached_property
+    def _index(self) -> tuple[Any, Any]:
+        """All hashes in order, and for each its place in `_history`."""
+        arrays = [each.hashes for each in self._history]
+        hashes = np.concatenate([np.empty(0, "<u8"), *arrays])
+        order = hashes.argsort()
+        return hashes[order], np.repeat(np.arange(len(arrays)), list(map(len, arrays)))[order]
+
+    def _holders(self, fingerprint: int) -> list[Fingerprints]:
+        hashes, owners = self._index
+        wanted = np.uint64(fingerprint)
+        found = owners[hashes.searchsorted(wanted) : hashes.searchsorted(wanted, "right")]
+        return [self._history[number] for number in set(found.tolist())]
+
+    def _has_moved(self, gone: Fingerprints) -> bool:
+        holders = chain.from_iterable(map(self._holders, gone.hashes.tolist()))
+        return any(each.is_current and each is not gone for each in holders)
+
+    def _recognised(self, changed: ChangedFile) -> Loss | None:
+        """The first of its documents that the index knows with more metadata."""
+        for document in documents_in(changed.file):
+            for holders in map(self._holders, fingerprints(document, changed.name)):
+                current = [each for each in holders if each.is_current]
+                lost = self._losses(changed, current or holders, document.metadata)
+                if lost and len(lost) >= len(current):  # or else a file has it so already
+                    return lost[0]
+        return None
+
+    def _losses(
+        self, changed: ChangedFile, formers: Iterable[Fingerprints], metadata: Mapping[str, Any]
+    ) -> list[Loss]:
+        def is_lost(key: str, had: Label) -> bool:
+            is_kept = key in metadata and had.value in (None, value_hash(metadata[key]))
+            return not (is_kept or self._may_replace(changed, key, had.source))
+
+        lost = ((file, [key for key in had if is_lost(key, had[key])]) for file, had, *_ in formers)
+        return sorted(Loss(file, keys) for file, keys in lost if keys)
+
+    def _may_replace(self, changed: ChangedFile, key: str, giver: str) -> bool:
+        """Whether the user named this key for the file's place.
+
+        An outer source's value is only a default, which does not replace that of one inside it.
+        """
+        named = {root_key(own): label.source for own, label in changed.labels.items()}
+        source = named.get(root_key(key), changed.source if changed.source in self._cleared else "")
+        return bool(source) and not self._sources.encloses(source, giver)
+
+
+def _place(changed: ChangedFile) -> tuple[str, frozenset[tuple[str, str]]]:
+    """Its source, and each key that it is given with the source that gives it."""
+    return changed.source, frozenset((key, label.source) for key, label in changed.labels.items())
+
+
+def _copied_folders(new: list[str], known: Iterable[str], losses: Losses) -> dict[str, str]:
+    """New folders in which at least half of the files were recognised, each with a former file."""
+    old = {folder for name in known for folder in folders_of(name)}
+    files = Counter(folder for name in new for folder in folders_of(name) if folder not in old)
+    found = [(folder, losses[name].former_file) for name in losses for folder in folders_of(name)]
+    recognised = Counter(folder for folder, _ in found)
+    return {folder: file for folder, file in found if 2 * recognised[folder] >= files[folder] > 0}

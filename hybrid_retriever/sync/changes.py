@@ -1,0 +1,147 @@
+"""Reads one changed file, and takes nothing from it that an accident may have made."""
+
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+
+from hybrid_retriever.documents import Document
+from hybrid_retriever.errors import InputError
+from hybrid_retriever.metadata.cells import as_written
+from hybrid_retriever.readers.delimited import CUT_OFF
+from hybrid_retriever.readers.files import BadRecord, BinaryFile, File, Note
+from hybrid_retriever.readers.formats import documents_in, read_file
+from hybrid_retriever.store.catalogue import Catalogue
+from hybrid_retriever.store.records import Record, to_record
+from hybrid_retriever.store.schema import Labels, fingerprints, whole_file_column
+from hybrid_retriever.sync.state import FileState
+from hybrid_retriever.write.replacing import is_large_deletion
+
+LOOK_AHEAD = 100  # documents that show whether a file is still the same export
+
+
+@dataclass(eq=False)
+class ChangedFile:
+    """A file to read, and what its reading has shown so far."""
+
+    file: File
+    source: str
+    labels: Labels
+    before: FileState
+    stamp: str | None
+    bytes_reported: int = 0
+    hashes: "array[int]" = field(default_factory=lambda: array("Q"))  # its documents' fingerprints
+    bad_ids: set[str] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+    problems: int = 0
+    first_problem: str = ""
+    doubt: str = ""  # why the documents that it lacks wait for a yes
+    open_end: str | None = None
+    is_whole: bool = True  # every record is accounted for, if only by its id
+    is_blocked: bool = False  # another file has one of its ids
+    is_skipped: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    @property
+    def failure(self) -> str:
+        more = f" (and {self.problems - 1:,} more)" if self.problems > 1 else ""
+        is_held = self.problems and not self.is_whole and _has_records(self.before.columns)
+        held = "; deletions from this file are held back until that is mended" if is_held else ""
+        return self.first_problem + more + held
+
+    def after(self, lacks_ids: bool) -> FileState:
+        """If it `lacks_ids` that it had, it gets its stamp only when those are removed."""
+        columns = frozenset(self.file.columns)
+        if not self.is_whole or (lacks_ids and (self.doubt or not self.hashes)):
+            return FileState(None, self.before.columns or columns, self.before.open_end)
+        return FileState(None if lacks_ids or self.problems else self.stamp, columns, self.open_end)
+
+    def reset(self) -> "ChangedFile":
+        """To be read a second time."""
+        same = self.file, self.source, self.labels, self.after(True), self.stamp
+        return ChangedFile(*same, bytes_reported=self.file.size)
+
+    def add_problem(self, problem: str) -> None:
+        self.problems += 1
+        self.first_problem = self.first_problem or problem
+
+    def read(
+        self, stored: Catalogue, had: int, allow_deletes: bool
+    ) -> Iterator[tuple[Document, Record]]:
+        """The documents to index. The file `had` so many."""
+        documents = self._documents()
+        first = list(islice(documents, LOOK_AHEAD))
+        if first and had and not allow_deletes:
+            self.doubt = self._doubt(first[0], had)
+        has_old_end = False
+        for document in () if self.doubt else chain(first, documents):
+            has_old_end |= document.id == self.before.open_end
+            try:
+                record, _ = to_record(document)  # here, or one bad document refuses a batch
+            except InputError as error:
+                self._fail(f"id {document.id!r:.80}: {error}", document.id)
+                continue
+            if document.id in self.file.open_end:
+                self.open_end = document.id
+                if had and self._may_be_cut(record, stored, has_old_end):
+                    self._fail(f"{CUT_OFF} in its last row; if not, end that with a line end", None)
+                    continue
+            self.hashes.extend(fingerprints(document, self.name))
+            yield document, record
+
+    def _documents(self) -> Iterator[Document]:
+        for item in read_file(self.file):
+            if isinstance(item, Document):
+                if not self.file.columns and item.origin:
+                    self.file.columns.add(whole_file_column(item.origin.format))
+                yield item
+            elif isinstance(item, Note):
+                self.notes.append(item.text)
+            elif isinstance(item, BinaryFile) and not (self.file.is_source or self.before.columns):
+                self.is_whole, self.is_skipped = False, True
+            else:
+                self._fail(str(item), item.id if isinstance(item, BadRecord) else None)
+
+    def _fail(self, problem: str, id: str | None) -> None:
+        self.add_problem(problem)
+        if id and not self._is_numbered(id):
+            self.bad_ids.add(id)
+        else:
+            self.is_whole = False
+
+    def _is_numbered(self, id: str) -> bool:
+        """A number is a place in the file, which another record may have had before."""
+        return id.startswith(f"{self.name}#")
+
+    def _doubt(self, first: Document, had: int) -> str:
+        old, new = self.before.columns, self.file.columns
+        if old and old.isdisjoint(new) and (_has_records(old) or not _has_records(new)):
+            return "it holds something else now, such as an error message"
+        has_grown = self.file.size >= int((self.before.stamp or "0").split()[0]) > 0
+        if self._is_numbered(first.id) and not has_grown:  # its records would overwrite others
+            found = sum(1 for _ in islice(documents_in(self.file), had // 2 + 1))
+            return "most of it is missing" if is_large_deletion(had - found, had) else ""
+        return ""
+
+    def _may_be_cut(self, last: Record, stored: Catalogue, has_old_end: bool) -> bool:
+        """Half a row is a row too. Some programs never end their last line, so its past decides."""
+        is_new = last.digest not in stored.digests([last.id, self.before.open_end or ""]).values()
+        if self.before.open_end is None:
+            self.doubt = CUT_OFF
+        if self.doubt or not is_new:
+            return is_new
+        old = stored.get(last.id)
+        is_shortened = old and all(map(str.startswith, _cells(old), _cells(last)))
+        return bool(is_shortened or (self.before.open_end and not has_old_end))
+
+
+def _has_records(columns: frozenset[str] | set[str]) -> bool:
+    return any(not name.startswith(whole_file_column("")) for name in columns)
+
+
+def _cells(record: Record) -> list[str]:
+    values = [record.title, record.text, *record.document().metadata.values()]
+    return [as_written(each).lower() for each in values]
