@@ -27,7 +27,7 @@ threading.Thread(target=late).start()
 @pytest.fixture(autouse=True)
 def one_spare_thread(monkeypatch):
     monkeypatch.setattr(parallel, "cores", lambda: 2)
-    monkeypatch.setattr(parallel, "_last_to_offer", threading.get_ident())
+    monkeypatch.setattr(parallel, "_last_caller", threading.get_ident())
     parallel._spare_threads.cache_clear()
     yield
     parallel._spare_threads.cache_clear()

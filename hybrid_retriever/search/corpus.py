@@ -16,7 +16,6 @@ from hybrid_retriever.filters.key_counts import KeyCounts
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.metadata.encoding import decode_metadata
 from hybrid_retriever.origin import Origin
-from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.postings import WordPattern
@@ -78,8 +77,8 @@ class Corpus(Protocol):
     analyzer: Analyzer
     documents: int
     passages: int
-    foreign: int
-    pending: int
+    foreign: int  # passages in a language that the model does not read
+    pending: int  # passages that wait for their vectors
 
     def map_views(self, function: Callable[..., R], *arguments: Any) -> list[R]: ...
 
@@ -125,24 +124,10 @@ class View:
         self.analyzer = snapshot.analyzer
         self._parts = [part.within(filter) if filter else part for part in snapshot.parts]
         self._masks = self._with_phrases(phrases)
-
-    @cached_property
-    def documents(self) -> int:
-        return sum(part.documents for part in self._parts)
-
-    @cached_property
-    def passages(self) -> int:
-        return sum(part.passages for part in self._parts)
-
-    @cached_property
-    def foreign(self) -> int:
-        """How many passages are in a language that the model does not read."""
-        return sum(part.foreign for part in self._parts)
-
-    @cached_property
-    def pending(self) -> int:
-        """How many passages wait for their vectors."""
-        return sum(part.pending for part in self._parts)
+        self.documents = sum(part.documents for part in self._parts)
+        self.passages = sum(part.passages for part in self._parts)
+        self.foreign = sum(part.foreign for part in self._parts)
+        self.pending = sum(part.pending for part in self._parts)
 
     def map_views(self, function: Callable[..., R], *arguments: Any) -> list[R]:
         """`function(view, *arguments)` for each shard. It must be defined at a module's top."""
