@@ -46,15 +46,19 @@ def is_isolated():
     return ENVIRONMENT.items() <= os.environ.items() and "RAY_AUTH_TOKEN" in os.environ
 
 
-def add_node(cluster, resources=(), **options):
-    return cluster.add_node(
-        node_ip_address="127.0.0.1",
-        include_dashboard=False,
-        object_store_memory=100 << 20,
+def node_options(**options):
+    return {
+        "node_ip_address": "127.0.0.1",
+        "include_dashboard": False,
+        "object_store_memory": 100 << 20,
         # With the count given, Ray does not look for TPUs, which leads to a metadata server.
-        resources={"TPU": 0, **dict(resources)},
+        "resources": {"TPU": 0},
         **options,
-    )
+    }
+
+
+def add_node(cluster, **options):
+    return cluster.add_node(**node_options(**options))
 
 
 @contextmanager
