@@ -92,6 +92,8 @@ class Network:
         ip(f"{inside} address add {address(node)}/24 dev eth{node}")
         ip(f"{inside} link set eth{node} mtu {MTU} up")
         ip(f"{inside} link set lo up")
+        # As behind a router: a failed ARP request must not tell TCP that a node is unreachable.
+        ip(f"{inside} ntable change name arp_cache dev eth{node} base_reachable 3600000")
         ip(f"link set port{node} netns switch")
         ip(f"-n switch link set port{node} mtu {MTU} master bridge0 up")
         return cable
@@ -128,8 +130,9 @@ def _run_node(gcs_address: str, own_address: str) -> None:
     from ray._private.parameter import RayParams
 
     options = local_ray.node_options(node_ip_address=own_address, gcs_address=gcs_address)
-    Node(RayParams(num_cpus=1, num_gpus=0, include_log_monitor=False, **options))
-    signal.pause()
+    node = Node(RayParams(num_cpus=1, num_gpus=0, include_log_monitor=False, **options))
+    # Workers exit when their raylet is gone, and take one that is not reaped for alive.
+    node.all_processes["raylet"][0].process.wait()
 
 
 if __name__ == "__main__":
