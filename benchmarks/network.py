@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -108,26 +109,51 @@ class Workload:
         return (document and document.text) not in self._possible[id]
 
 
-def shard_node(cluster: Any) -> int:
-    """A node that runs a shard, and is not the head."""
+def remote_shard(cluster: Any) -> tuple[int, int]:
+    """A shard that is not on the head, and its node."""
     import ray
 
-    def own_address(shard: object) -> str:
-        return str(ray.util.get_node_ip_address())
+    def own_node(shard: object) -> int:
+        return list(map(address, range(NODES))).index(ray.util.get_node_ip_address())
 
-    used = {link.read(own_address).result() for link in cluster.backend.links}
-    return max(node for node in range(1, NODES) if address(node) in used)
+    nodes = [link.read(own_node).result() for link in cluster.backend.links]
+    return nodes.index(max(nodes)), max(nodes)
 
 
 def partition(network: Network, cluster: Any, seconds: float) -> None:
-    node = shard_node(cluster)
+    _, node = remote_shard(cluster)
     network.unplug(node)
     time.sleep(seconds)
     network.plug(node)
 
 
 def kill(network: Network, cluster: Any) -> None:
-    network.kill(shard_node(cluster))
+    network.kill(remote_shard(cluster)[1])
+
+
+def survives_a_late_write(network: Network, cluster: Any) -> bool:
+    """A delete fails during a partition. TCP delivers it after another program's add of that id."""
+    import ray
+
+    from hybrid_retriever.cluster.layout import shard_of
+
+    @ray.remote(num_cpus=0, resources={f"node:{address(0)}": 0.01})
+    class OtherProgram:
+        def add(self, id: str) -> None:
+            cluster.add(Document("the newer write", id))
+
+    shard, node = remote_shard(cluster)
+    id = next(id for n in itertools.count() if shard_of(id := f"late{n}", NODES) == shard)
+    other = OtherProgram.remote()
+    ray.get(other.add.remote(id))
+    hasty = type(cluster)(cluster.info()["path"], timeout=2.5)  # fails between two retransmissions
+    network.unplug(node)
+    with suppress(StorageError):
+        hasty.delete(id)
+    network.plug(node)
+    ray.get(other.add.remote(id))
+    time.sleep(10)
+    return id in cluster
 
 
 def run(documents: list[Document], queries: list[str], model: str, folder: Path) -> bool:
@@ -157,6 +183,11 @@ def run(documents: list[Document], queries: list[str], model: str, folder: Path)
         )
     print(table(["hybrid query with a ready vector", "median"], rows), flush=True)
 
+    has_survived = survives_a_late_write(network, cluster)
+    print(
+        f"A write that failed, and arrived late, undid {'no' if has_survived else 'a'} newer one.\n"
+    )
+
     workload = Workload(cluster, single, queries)
     events = {
         "delay alone": partial(time.sleep, 10),
@@ -177,7 +208,7 @@ def run(documents: list[Document], queries: list[str], model: str, folder: Path)
     print(table(["event", *COLUMNS, "longest call", "longest outage"], rows))
     print(table(["error", "times"], ([e, str(n)] for e, n in workload.errors.most_common())))
     faults = [1 + COLUMNS.index(name) for name in ("wrong answers", "lost writes")]
-    return all(row[column] == "0" for row in rows for column in faults)
+    return has_survived and all(row[column] == "0" for row in rows for column in faults)
 
 
 def main() -> int:

@@ -3,13 +3,13 @@
 import logging
 import os
 import secrets
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import ray
+from filelock import FileLock
 
 from hybrid_retriever.backend import Backend, LocalBackend
 from hybrid_retriever.cluster import ingest
@@ -72,7 +72,7 @@ class ShardedBackend(Backend):
 
         self.chooser = Chooser()
         self._store, self._layout, self._actor_options = store, layout, dict(actor_options)
-        self._finished: deque[bytes] = deque()  # tokens of reads whose views are still pinned
+        self._finished: set[bytes] = set()  # tokens of reads whose views are still pinned
         self.links = self._connect(layout)
         try:
             stored = self._settings()
@@ -124,9 +124,11 @@ class ShardedBackend(Backend):
     def add(
         self, documents: Any, replacement: Replacement | None, wait: bool, progress: Progress | None
     ) -> AddResult:
-        return ingest.add(
-            self.links, self._model, self.chooser, documents, progress, wait, replacement
-        )
+        """Adds with `replace` take turns, or each would remove the other's documents."""
+        with FileLock(self._layout.path / "replace.lock") if replacement else nullcontext():
+            return ingest.add(
+                self.links, self._model, self.chooser, documents, progress, wait, replacement
+            )
 
     def delete(self, ids: Sequence[str], filter: Filter | None) -> int:
         shards = len(self.links)
@@ -197,7 +199,8 @@ class ShardedBackend(Backend):
         self, filter: Filter | None, phrases: Sequence[str], call: Callable[[ShardedCorpus], R]
     ) -> R:
         """Releasing the views costs no round trip: the next read's first message does it."""
-        token, finished = secrets.token_bytes(12), _drain(self._finished)
+        token, finished = secrets.token_bytes(12), self._finished.copy()
+        self._finished -= finished
         try:
             pins = [
                 link.read(Shard.pin, token, filter, phrases, finished, link.number == 0)
@@ -205,7 +208,7 @@ class ShardedBackend(Backend):
             ]
             return call(ShardedCorpus(self.links, token, results(pins), self._store.analyzer_for))
         finally:
-            self._finished.append(token)
+            self._finished.add(token)
 
     def _settings(self) -> Settings:
         return self.read(None, (), lambda corpus: corpus.settings)
@@ -219,19 +222,10 @@ class ShardedBackend(Backend):
         """If this driver has to restart shards that another started, they keep their GPUs."""
         if not ray.cluster_resources().get("GPU") or "num_gpus" in self._actor_options:
             return
-        held = results([link.read(Shard.gpus) for link in self.links])
+        held = results([link.read(Shard.reserved, "GPU") for link in self.links])
         for link, gpus in zip(self.links, held, strict=True):
             link.options = {**link.options, "num_gpus": gpus}
         if self._layout.recipe.model and not self._layout.recipe.custom_model and not any(held):
             log.warning(
                 'The shards found no free GPU; actor_options={"num_gpus": ...} waits for one'
             )
-
-
-def _drain(queue: deque[bytes]) -> list[bytes]:
-    """Other threads may add to it and take from it meanwhile."""
-    items = []
-    with suppress(IndexError):
-        while True:
-            items.append(queue.popleft())
-    return items

@@ -52,6 +52,10 @@ class Layout(NamedTuple):
     def folder(self, shard: int) -> Path:
         return self.path / f"shard-{shard:04}"
 
+    def new_cancellation_marker(self, shard: int) -> Path:
+        """The name of a file that, if it is made, cancels one write."""
+        return self.folder(shard).with_suffix(f".{secrets.token_hex(12)}.cancelled")
+
 
 def shard_of(id: str | bytes, shards: int) -> int:
     """The same in every process and on every platform, unlike `hash`."""

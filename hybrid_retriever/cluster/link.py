@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -16,9 +17,8 @@ from ray.exceptions import (
 )
 from xxhash import xxh3_64_hexdigest
 
-from hybrid_retriever.cluster.actor import RemoteShard, ShardLocked
 from hybrid_retriever.cluster.layout import Layout
-from hybrid_retriever.cluster.shard import Shard
+from hybrid_retriever.cluster.shard import RemoteShard, Shard, ShardLocked
 from hybrid_retriever.errors import HybridRetrieverError, InputError, StorageError
 from hybrid_retriever.text.analyzers import AnalyzerLike
 
@@ -105,17 +105,20 @@ class Call(Generic[R]):
     def __init__(
         self, link: Link, is_write: bool, function: Callable[..., R], arguments: tuple[Any, ...]
     ) -> None:
-        self._link, self._is_write = link, is_write
-        self._function, self._arguments = function, arguments
+        self._link, self._function, self._arguments = link, function, arguments
+        self._marker = link.layout.new_cancellation_marker(link.number) if is_write else None
         self._send()
 
     def result(self) -> R:
         link, failure = self._link, None
         # A write may take any time, so its clock starts when it first fails.
-        deadline = None if self._is_write else time.monotonic() + link.timeout
+        deadline = None if self._marker else time.monotonic() + link.timeout
         while True:
             try:
-                return self._answer(deadline)
+                answer = self._answer(deadline)
+                if failure:  # an earlier copy may still be on its way
+                    self.cancel()
+                return answer
             except GetTimeoutError:
                 break
             except RayTaskError:  # the user's own code raised it, whatever else it is
@@ -139,18 +142,27 @@ class Call(Generic[R]):
         raise ShardUnavailable(f"{link} has been away for {link.timeout:g} s; {cause}") from failure
 
     def cancel(self) -> None:
-        """So that it does not run long after, when its shard is back."""
+        """A write that the network delayed must not run later, and undo a newer one.
+
+        Ray's cancellation would arrive as late as the write, so a file tells the shard too.
+        """
+        if self._marker:
+            with suppress(OSError):  # the caller is about to report the fault that matters
+                self._marker.touch()
         if ray.is_initialized():
             ray.cancel(self._reference)
 
     def _send(self) -> None:
         check_connected()
-        method = self._link.actor.write if self._is_write else self._link.actor.read
-        self._reference = method.remote(self._function, self._arguments)
+        actor, function, arguments = self._link.actor, self._function, self._arguments
+        if self._marker:
+            self._reference = actor.write.remote(function, arguments, self._marker)
+        else:
+            self._reference = actor.read.remote(function, arguments)
 
     def _answer(self, deadline: float | None) -> R:
         answer: R
-        if deadline and not self._is_write:
+        if deadline and not self._marker:
             answer = ray.get(self._reference, timeout=max(deadline - time.monotonic(), RETRY_PAUSE))
         else:
             while not ray.wait([self._reference], timeout=PING_INTERVAL)[0]:

@@ -1,7 +1,9 @@
-"""One shard: a `LocalBackend`, with the few calls that a cluster needs beside."""
+"""The Ray actor that owns a shard: a `LocalBackend`, and the calls that a cluster adds."""
 
 import dataclasses
+import os
 import pickle
+import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,11 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import ray
+from filelock import FileLock, Timeout
 
 from hybrid_retriever.backend import LocalBackend
 from hybrid_retriever.cluster.layout import ShardStore
 from hybrid_retriever.documents import AddResult, Array
-from hybrid_retriever.errors import StorageError
+from hybrid_retriever.errors import HybridRetrieverError, StorageError
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.models.base import PROBE
 from hybrid_retriever.models.encoders import Embedder
@@ -29,11 +32,16 @@ from hybrid_retriever.write.staging import Staging
 
 R = TypeVar("R")
 
+READERS = 8  # threads of a shard; its one writer is beside them, so it holds up no search
 ABANDONED_AFTER = 600  # seconds; then a view is dropped, in case its driver has died
 
 
 class ViewLost(StorageError):
     """The shard no longer has the view that a read pinned, so the read must start again."""
+
+
+class ShardLocked(StorageError):
+    """Another process holds the folder. Callers retry, as it may be about to exit."""
 
 
 class ViewSummary(NamedTuple):
@@ -46,21 +54,40 @@ class ViewSummary(NamedTuple):
     pending: int
 
 
-def reserved(resource: str) -> float:
-    """How much of it Ray has set aside for this actor."""
-    context: Any = ray.get_runtime_context()
-    return float(context.get_assigned_resources().get(resource, 0))
-
-
 class Shard:
-    def __init__(self, folder: Path, analyzer: AnalyzerLike | None) -> None:
-        self._store = ShardStore(folder, analyzer, TIMEOUT)
-        # Never created here: a folder that is lost or not mounted must not pass for an empty one.
-        self._backend = LocalBackend(self._store, {"analyzer": analyzer} if analyzer else {})
+    """Drivers call only `read` and `write`, with a function to run on this object."""
+
+    def __init__(self, folder: Path, analyzer: AnalyzerLike | None, cores: int) -> None:
+        if not self.reserved("CPU"):
+            os.environ["OMP_NUM_THREADS"] = str(cores)  # Ray has set it to 1
+        if not self.reserved("GPU"):
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the node's GPUs are not this shard's
+        self._folder, self._store = folder, ShardStore(folder, analyzer, TIMEOUT)
         self._views: dict[bytes, tuple[View, float]] = {}
         self._model: Any = None
-        self.publish()
-        self._embedder = self._backend.embedder_for(self.settings().recipe)
+        self._is_open, self._opening = False, threading.Lock()
+        # Ray's names give one owner within a Ray cluster; the lock keeps out a second cluster.
+        self._folder_lock = FileLock(folder.with_suffix(".lock"), timeout=0, thread_local=False)
+
+    def read(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        """The package's errors are returned, so that they reach the user as they were raised."""
+        try:
+            if not self._is_open:
+                self._open()
+            return function(self, *arguments)
+        except HybridRetrieverError as error:
+            return error
+
+    @ray.method(concurrency_group="writer")  # type: ignore[untyped-decorator]
+    def write(self, function: Callable[..., Any], arguments: tuple[Any, ...], marker: Path) -> Any:
+        """If the file `marker` exists, the write's driver no longer waits for it."""
+        if marker.exists():
+            return None
+        try:
+            answer = self.read(function, arguments)
+        finally:
+            failure = self.read(Shard.publish, ())
+        return failure or answer  # a write that searches cannot see is not acknowledged
 
     def local(self, method: Callable[..., R], *arguments: Any) -> R:
         """Run a method of `LocalBackend`."""
@@ -75,7 +102,7 @@ class Shard:
         token: bytes,
         filter: Filter | None,
         phrases: Sequence[str],
-        finished: Sequence[bytes],
+        finished: set[bytes],
         with_settings: bool,
     ) -> ViewSummary:
         """Keep the present state for the search `token`, and let go of those that are over."""
@@ -102,8 +129,10 @@ class Shard:
     def generation(self) -> int:
         return self._published.generation
 
-    def gpus(self) -> float:
-        return reserved("GPU")
+    def reserved(self, resource: str) -> float:
+        """How much of it Ray has set aside for this actor."""
+        context: Any = ray.get_runtime_context()
+        return float(context.get_assigned_resources().get(resource, 0))
 
     def decide(
         self, wanted: Settings, dimension: int | None, model: Any, with_model: bool
@@ -167,9 +196,42 @@ class Shard:
                     changes.put_documents(records)
                 merging.tidy(store)
 
+    def _open(self) -> None:
+        """Not in `__init__`, where an error would kill the actor, and could not be retried."""
+        with self._opening:
+            if self._is_open:
+                return
+            if not self._folder.is_dir():
+                raise StorageError(
+                    f"{self._folder} is missing on the node that runs its shard; "
+                    "mount the cluster's folder at the same path on every node, or restore it"
+                )
+            try:
+                self._folder_lock.acquire()
+            except Timeout:
+                raise ShardLocked(
+                    "its folder is in use by another Ray cluster or a lost node"
+                ) from None
+            except OSError as error:
+                raise StorageError(f"cannot use {self._folder}: {error}") from error
+            analyzer = self._store.custom_analyzer
+            self._backend = LocalBackend(self._store, {"analyzer": analyzer} if analyzer else {})
+            self.publish()
+            self._embedder = self._backend.embedder_for(self.settings().recipe)
+            self._is_open = True
+
     def _embedder_from(self, model: Any, recipe: Recipe) -> Embedder:
         """Each write names its model, as the drivers that share a shard may each hold their own."""
         if model != self._model or recipe != self._embedder.recipe:
             source = ray.get(model) if isinstance(model, ray.ObjectRef) else model
             self._embedder, self._model = Embedder(recipe, source), model
         return self._embedder
+
+
+# Typed loosely, as Ray's annotations lack concurrency groups.
+_OPTIONS: Any = {
+    "max_restarts": -1,
+    "max_concurrency": READERS,
+    "concurrency_groups": {"writer": 1},
+}
+RemoteShard: Any = ray.remote(**_OPTIONS)(Shard)

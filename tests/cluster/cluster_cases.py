@@ -9,10 +9,11 @@ import sqlite3
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from datetime import date
 from pathlib import Path
+from unittest.mock import Mock
 
 import local_ray
 import pytest
@@ -26,6 +27,7 @@ from hybrid_retriever import HybridRetriever, evaluate
 from hybrid_retriever.cluster import ClusterRetriever
 from hybrid_retriever.cluster.layout import shard_of
 from hybrid_retriever.cluster.link import Call
+from hybrid_retriever.context import topic
 from hybrid_retriever.errors import InputError, ModelError, StorageError
 from hybrid_retriever.evaluation import Quote, compare_models
 from hybrid_retriever.evaluation.sampling import sample_documents
@@ -275,6 +277,14 @@ def test_the_other_calls_answer_as_a_single_index(three, single):
     assert sample_documents(three, ["d7"], 900) == sample_documents(single, ["d7"], 900)
 
 
+def test_a_context_judges_its_subject_as_on_one_index(three, single, monkeypatch):
+    monkeypatch.setattr(topic, "_coefficients", lambda recipe: (-2, 4, 3, 0.5, -0.5))
+    for ours, theirs in [(three, single), [r.scoped({"tenant": "b"}) for r in (three, single)]]:
+        contexts = [ours.context(query, 400, min_on_topic=0.2) for query in QUERIES]
+        assert contexts == [theirs.context(query, 400, min_on_topic=0.2) for query in QUERIES]
+        assert contexts[0].sources and 0 < contexts[3].on_topic < 0.2 and not contexts[3].sources
+
+
 def test_a_plain_search_takes_four_round_trips(three, monkeypatch):
     sent, send = [], Call._send
     monkeypatch.setattr(Call, "_send", lambda call: (sent.append(call), send(call)))
@@ -298,6 +308,7 @@ def test_bad_input_is_refused_as_it_was_raised(three, tmp_path):
         (lambda: ClusterRetriever(tmp_path / "new", 0), "shards must be"),
         (lambda: ClusterRetriever(tmp_path / "new", 1, colour=1), "unknown option"),
         (lambda: three.search("w1", phrases="?!"), "^a required phrase"),
+        (lambda: three.reindex(), "a cluster cannot reindex"),
         (lambda: three.delete(), "either ids or filter"),
         (lambda: three.delete(filter={}), "non-empty"),
         (lambda: three.delete(filter={"id": {"$ne": "d1"}}), "no document has .* 'id'"),
@@ -340,9 +351,7 @@ def test_a_search_reads_one_state_while_shards_change(three, single):
 def test_finished_searches_leave_no_views_behind(ingesting):
     for _ in range(20):
         ingesting.search("line")
-    views = ingesting.backend.links[0].actor.__ray_call__.remote(
-        lambda owner: len(owner._shard._views)
-    )
+    views = ingesting.backend.links[0].actor.__ray_call__.remote(lambda shard: len(shard._views))
     assert ray.get(views) <= 2
 
 
@@ -419,6 +428,42 @@ def test_a_slow_shard_holds_back_the_source_but_no_search(watched):
         finally:
             encoder.order("go", "")
         assert adding.result().added == 3000
+
+
+def test_a_write_that_arrives_after_its_error_undoes_no_later_one(watched, monkeypatch):
+    cluster, _ = watched
+    hasty, delayed = ClusterRetriever(cluster.info()["path"], timeout=0.5), []
+
+    def lose(call):  # as a partition does, whose packets arrive once it heals
+        delayed.append(call)
+        call._reference = ray.put(None)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Call, "_send", lose)
+        patch.setattr(Call, "_answer", Mock(side_effect=ray.exceptions.GetTimeoutError))
+        patch.setattr(ray, "cancel", Mock())
+        with pytest.raises(StorageError, match="away"):
+            hasty.delete("n0")
+    cluster.add(lines(1))
+    [call] = delayed
+    call._send()
+    ray.get(call._reference)
+    assert "n0" in cluster
+
+
+def test_two_mirrors_at_once_leave_the_documents_of_one(watched):
+    cluster, _ = watched
+    first, second = lines(8)[:4], lines(8)[4:]
+
+    def start_second(_):
+        if not others:
+            others.append(pool.submit(cluster.add, second, replace="all"))
+            wait(others, timeout=1)  # were it not kept waiting, it would be done by then
+
+    with ThreadPoolExecutor() as pool:
+        others = []
+        cluster.add(first, replace="all", progress=start_second)
+    assert (others[0].result().added, list(cluster.ids())) == (4, ["n4", "n5", "n6", "n7"])
 
 
 def test_a_ray_dataset_is_ingested(watched):
