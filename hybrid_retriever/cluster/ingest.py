@@ -123,10 +123,10 @@ def _remove_others(links: Sequence[Link], replacement: Replacement, added: int) 
         for shard, ids in by_shard(batch.tolist(), len(links), bytes.decode).items():
             given[shard].append(np.array(ids))
     calls = [link.write(Shard.not_given, replacement.filter, given[link.number]) for link in links]
-    ids, totals = zip(*results(calls), strict=True)
-    replacement.check_removal(sum(map(len, ids)), sum(totals) - added)
+    missing, totals = zip(*results(calls), strict=True)
+    replacement.check_removal(sum(map(len, missing)), sum(totals) - added)
     deleting = [
-        link.write(Shard.local, LocalBackend.delete, ids[link.number], None) for link in links
+        link.write(Shard.local, LocalBackend.delete, missing[link.number], None) for link in links
     ]
     return sum(results(deleting))
 

@@ -20,7 +20,7 @@ from hybrid_retriever.sync.sources import Sources
 from hybrid_retriever.sync.state import Fingerprints, SyncState
 
 
-class Loss(NamedTuple):
+class MetadataLoss(NamedTuple):
     former_file: str
     keys: list[str]
 
@@ -32,7 +32,7 @@ class Loss(NamedTuple):
         )
 
 
-Losses: TypeAlias = dict[str, Loss]  # by file
+Losses: TypeAlias = dict[str, MetadataLoss]  # by file
 
 
 class AccessCheck:
@@ -95,7 +95,7 @@ class AccessCheck:
         holders = chain.from_iterable(map(self._holders, gone.hashes.tolist()))
         return any(each.is_current and each is not gone for each in holders)
 
-    def _recognised(self, changed: ChangedFile) -> Loss | None:
+    def _recognised(self, changed: ChangedFile) -> MetadataLoss | None:
         """The first of its documents that the index knows with more metadata."""
         for document in documents_in(changed.file):
             for holders in map(self._holders, fingerprints(document, changed.name)):
@@ -107,13 +107,13 @@ class AccessCheck:
 
     def _losses(
         self, changed: ChangedFile, formers: Iterable[Fingerprints], metadata: Mapping[str, Any]
-    ) -> list[Loss]:
+    ) -> list[MetadataLoss]:
         def is_lost(key: str, had: Label) -> bool:
             is_kept = key in metadata and had.value in (None, value_hash(metadata[key]))
             return not (is_kept or self._may_replace(changed, key, had.source))
 
         lost = ((file, [key for key in had if is_lost(key, had[key])]) for file, had, *_ in formers)
-        return sorted(Loss(file, keys) for file, keys in lost if keys)
+        return sorted(MetadataLoss(file, keys) for file, keys in lost if keys)
 
     def _may_replace(self, changed: ChangedFile, key: str, giver: str) -> bool:
         """Whether the user named this key for the file's place.

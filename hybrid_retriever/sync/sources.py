@@ -138,7 +138,7 @@ class Sources(dict[str, SyncedSource]):
         def label(file: File) -> Labels:
             labels: Labels = {}
             for layer, given in zip(layers, mappings, strict=True):
-                if layer is asked:
+                if asked and layer.name == asked.name:
                     given = overlaid(given, _answer(self.functions[layer.name], file.path))
                 file.labels = overlaid(file.labels, given)
                 labels |= {key: Label(layer.name, value_hash(given[key])) for key in given}

@@ -4,11 +4,14 @@ import random
 import shutil
 import subprocess
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from reading import tree
 
-from hybrid_retriever.readers import read
+from hybrid_retriever import HybridRetriever
+from hybrid_retriever.readers import folders, read
+from hybrid_retriever.sync import sync
 
 
 def test_a_file_named_as_a_secret_is_read_only_by_name(tmp_path, caplog):
@@ -90,8 +93,8 @@ def test_exclude_can_make_an_exception_to_itself_only(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("git"), reason="git is the oracle")
 def test_a_walk_ignores_what_git_does(tmp_path):
-    folders = ["", "a/", "b/", "a/a/", "a/b/", "b/a/b/"]
-    tree(tmp_path, {at + name: "text" for at in folders for name in ("a.md", "b.txt", "#a b.md")})
+    places = ["", "a/", "b/", "a/a/", "a/b/", "b/a/b/"]
+    tree(tmp_path, {at + name: "text" for at in places for name in ("a.md", "b.txt", "#a b.md")})
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
     parts = ["a", "b", "*", "**", "*.md", "?.txt", "[ab].*", "[!a]*", r"\#*", "#*", r"*\ b.md"]
     chance = random.Random(0)
@@ -107,3 +110,79 @@ def test_a_walk_ignores_what_git_does(tmp_path):
         command = ["git", "-c", "core.excludesFile=", "ls-files", "-z", "-o", "--exclude-standard"]
         listed = subprocess.check_output(command, cwd=tmp_path, text=True).split("\0")[:-1]
         assert ids(tmp_path) == set(listed) - set(files), rules
+
+
+def synced(root, **options):
+    retriever = HybridRetriever(model=None)
+    return retriever, sync(retriever, root, **options)
+
+
+def test_a_sync_names_all_that_it_leaves_out(tmp_path):
+    left_out = [".env", "#recycle/a.md", "@Recycle/a.md", "a.bin", "ignored.md", "old/a.md"]
+    tree(tmp_path / "d", dict.fromkeys([*left_out, "a.md"], "text") | {".gitignore": "ignored.md"})
+    (tmp_path / "d/link").symlink_to(tmp_path)
+    retriever, result = synced(tmp_path / "d", exclude="old")
+    names = {name.partition("/")[0] for name in [*left_out, ".gitignore", "link"]}
+    assert (list(retriever.ids()), set(result.skipped)) == (["d/a.md"], {f"d/{n}" for n in names})
+    assert "it is a link" in result.notes["d/link"][0]
+
+
+def test_a_kubernetes_volume_is_read(tmp_path):
+    tree(tmp_path, {"..2025_01_01/a.md": "text", "..2025_01_01/sub/b.md": "text"})
+    for link, target in {
+        "..data": "..2025_01_01",
+        "a.md": "..data/a.md",
+        "sub": "..data/sub",
+    }.items():
+        (tmp_path / link).symlink_to(target)
+    assert ids(tmp_path) == {"a.md", "sub/b.md"}
+
+
+@pytest.mark.parametrize(("stored", "typed"), [("e\u0301", "é"), ("é", "e\u0301")])
+def test_paths_compare_in_any_unicode_form(tmp_path, stored, typed):
+    tree(tmp_path / "d", {f"Priv{stored}/pay.md": "secret", "a.md": "open"})
+    assert ids(tmp_path / "d", exclude=f"Priv{typed}/") == {"a.md"}
+    retriever, _ = synced(tmp_path / "d")
+    for key, path in (("folder", f"d/Priv{typed}/"), ("source", f"d/Priv{typed}/pay.md")):
+        assert list(retriever.ids({key: {"$ne": path}})) == ["d/a.md"]
+        assert retriever.scoped({key: path}).get(f"d/Priv{stored}/pay.md")
+    sync(retriever, tmp_path / f"d/Priv{typed}", metadata={"access": "hr"})
+    assert (len(retriever), retriever.count({"access": "hr"})) == (2, 1)
+
+
+def test_folders_that_differ_in_case_stay_apart_where_the_disk_tells_them_apart(tmp_path):
+    tree(tmp_path / "d", {"HR/a.md": "upper", "hr/b.md": "lower"})
+    if len(os.listdir(tmp_path / "d")) == 1:
+        pytest.skip("this file system ignores case")
+    assert list(synced(tmp_path / "d")[0].ids({"folder": "d/hr"})) == ["d/hr/b.md"]
+    assert ids(tmp_path / "d", exclude="hr") == {"HR/a.md"}
+
+
+def test_paths_compare_in_any_case_where_the_disk_ignores_it(tmp_path, monkeypatch):
+    tree(tmp_path / "docs", {"HR/pay.md": "secret", "open.md": "open"})
+    real = {str(path).lower(): path for path in tmp_path.rglob("*")}
+
+    def caseless(call):
+        return lambda path, **options: call(real.get(str(path).lower(), path), **options)
+
+    for name in ("stat", "lstat", "scandir", "listdir"):
+        monkeypatch.setattr(os, name, caseless(getattr(os, name)))
+    assert ids(tmp_path / "docs", exclude="hr/") == {"open.md"}
+    retriever, _ = synced(tmp_path / "docs")
+    sync(retriever, tmp_path / "docs/hr", metadata={"access": "hr"})
+    assert not sync(retriever).failed
+    for filter in ({"access": {"$ne": "hr"}}, {"folder": {"$ne": "docs/hr"}}):
+        assert list(retriever.ids(filter)) == ["docs/open.md"]
+    assert list(retriever.ids({"folder": "DOCS/hr"})) == ["docs/HR/pay.md"]
+
+
+def test_git_may_be_set_to_ignore_case(tmp_path):
+    tree(tmp_path, {".gitignore": "hr/", "HR/pay.md": "secret", "a.md": "open"})
+    tree(tmp_path, {".git/config": "[core]\n\tignoreCase = true\n"})
+    assert ids(tmp_path) == {"a.md"}
+
+
+def test_a_junction_is_a_link():
+    status = SimpleNamespace(st_reparse_tag=folders.JUNCTION)
+    entry = SimpleNamespace(is_symlink=bool, is_dir=lambda: True, stat=lambda **_: status)
+    assert folders._is_link(entry)

@@ -1,10 +1,12 @@
 from datetime import date, datetime
 
 import pytest
-from reading import fields, own
+from reading import fields, own, tree
 
-from hybrid_retriever import Document
+from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.plain import plain
+from hybrid_retriever.readers import read
 from hybrid_retriever.readers.delimited import Row
 from hybrid_retriever.readers.files import File
 from hybrid_retriever.readers.tables import read_sheet, read_table
@@ -263,3 +265,52 @@ def test_columns_beside_a_description_reach_no_prompt_unasked(saved):
     row = ("a", "", "Seals the pump.", {"sku": "GX-200", "cost": 4.5})
     assert fields(saved("a.csv", content)) == [row]
     assert saved("a.csv", content, text_columns=["sku", "description"])[0].text.startswith("GX")
+
+
+@pytest.mark.parametrize("text", ["Description", "Body", "text"])
+def test_the_words_of_every_column_find_their_row(saved, text):
+    rows = "OPS-41,Badge reader offline,Quill,Since Monday.\nOPS-42,Lift stuck,Okafor,Upstairs.\n"
+    retriever = HybridRetriever(model=None)
+    retriever.add(saved("a.csv", f"Issue key,Summary,Owner,{text}\n{rows}"))
+    retriever.add(saved("b.csv", f"ID,{text}\nBUG-7,Leaks.\n"))
+    found = [
+        retriever.search(query)[0].id for query in ("badge reader", "OPS-42", "okafor", "BUG-7")
+    ]
+    assert found == ["a.csv#1", "a.csv#2", "a.csv#2", "BUG-7"]
+    assert "Badge reader offline" in retriever.context("OPS-41").text
+    assert retriever.count({"Summary": "Lift stuck"}) == 1
+
+
+def test_an_amount_keeps_its_currency_in_json(saved):
+    retriever = HybridRetriever(model=None)
+    retriever.add(saved("a.csv", "text,price,count\nTea,¥500,3\n"))
+    [hit] = plain(retriever.search("tea", filter={"price": 500}))
+    assert (hit["metadata"]["price"], hit["metadata"]["count"]) == ("¥500", 3)
+    assert {key.key: key.values for key in retriever.metadata_keys()}["price"] == ["¥500"]
+
+
+@pytest.mark.parametrize(
+    "end", ["2,Salary is", '2,"Salary\nis, high, for\n', '2,"Salary\n', '2,"Salary is']
+)
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_a_row_that_is_cut_off_is_not_read(tmp_path, end, delimiter):
+    content = f"id,text,access\n1,Menu,staff\n{end}".replace(",", delimiter)
+    tree(tmp_path, {"a.csv": content})
+    documents = read(tmp_path)
+    assert [each.id for each in documents] == ["1"] and documents.failed
+
+
+def test_rows_with_no_text_are_named(saved, caplog):
+    assert len(saved("a.csv", "id,text,cost\n1,Tea,4\nTotal,,4\n")) == 1
+    assert "left out, on line 3" in caplog.text
+
+
+@pytest.mark.parametrize("key", ["source", "format", "folder"])
+def test_a_column_cannot_pass_for_the_origin(tmp_path, key):
+    tree(tmp_path / "s", {"hr.csv": f"text,{key}\nPay,crm\n", "a.md": "Pay"})
+    retriever = HybridRetriever(model=None)
+    retriever.add(read(tmp_path / "s"))
+    assert list(retriever.ids({"source": {"$ne": "s/hr.csv"}})) == ["s/a.md"]
+    assert (retriever.count({key: "crm"}), retriever.count({f"own_{key}": "crm"})) == (0, 1)
+    assert retriever.search("pay", filter={"format": "csv"})[0].link == "s/hr.csv"
+    assert retriever.delete(filter={"source": "s/hr.csv"}) == 1
