@@ -39,7 +39,7 @@ class Asked(NamedTuple):
 def ask(reader: Reader, text: str) -> list[float]:
     [query], request = reader._run_query(text, 1, None, {}, lambda _, *prepared: prepared)
     [best] = reader.search(text, 1, embedding=query.vector, mode="dense")
-    matches = reader.search(text, 1, mode="sparse")
+    matches = reader.search(text, 1, mode="sparse", typos=True)
     match = matches[0].legs["sparse"].score if matches and "sparse" in matches[0].legs else 0
     return topic.features(query, request, match, best.score)
 

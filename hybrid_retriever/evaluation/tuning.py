@@ -135,7 +135,8 @@ class Trials:
         return pick(finalists, finalists.__getitem__)
 
     def run(self, setting: Setting, mode: str, k: int, rows: Array | None = None) -> Rankings:
-        options = {"mode": mode, "filter": self._filter, **setting.options()}
+        # Sparse mode stands for a hybrid search's keyword leg, which corrects typos.
+        options = {"mode": mode, "typos": True, "filter": self._filter, **setting.options()}
         return self._labelled.rankings(self._metric, k, rows, **options)
 
     def _search(self, setting: Setting, mode: str) -> Array:
