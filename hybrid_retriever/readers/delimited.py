@@ -72,7 +72,7 @@ def _records(stream: Iterator[str], delimiter: str, width: int) -> Iterator[Row]
             cells = None
             # A quote that is never closed is a stray one only if whole rows follow it.
             is_short = (line.strip() and line.count(delimiter) + 1 < width for line in taken)
-            if "end of data" in str(error) and not again and any(is_short):
+            if "end of data" in str(error) and not again and (width == 1 or any(is_short)):
                 yield Row(number, ('"',), f"{CUT_OFF} within quotes, or {BAD_QUOTES}")
                 return
         if not taken:

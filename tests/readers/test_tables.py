@@ -300,6 +300,11 @@ def test_a_row_that_is_cut_off_is_not_read(tmp_path, end, delimiter):
     assert [each.id for each in documents] == ["1"] and documents.failed
 
 
+def test_a_lone_column_that_is_cut_off_within_quotes_is_not_read(tmp_path):
+    tree(tmp_path, {"a.csv": 'text\n"One,\ntwo"\n"Three,\n'})
+    assert [each.text for each in read(tmp_path)] == ["One,\ntwo"]
+
+
 def test_rows_with_no_text_are_named(saved, caplog):
     assert len(saved("a.csv", "id,text,cost\n1,Tea,4\nTotal,,4\n")) == 1
     assert "left out, on line 3" in caplog.text

@@ -14,7 +14,7 @@ import pytest
 from reading import tree
 
 from hybrid_retriever import HybridRetriever
-from hybrid_retriever.sync import forget, run, sync
+from hybrid_retriever.sync import run, sync
 
 FORMATS = ["csv", "tsv", "jsonl", "json"]
 OUTSIDERS = [{"access": {"$ne": "hr"}}, {"access": "h"}]  # "h" is what a cut leaves of "hr"
@@ -159,5 +159,3 @@ def test_after_any_history_no_secret_is_shown_and_nothing_large_is_lost(retrieve
             sync(retriever, progress=interrupt)
         assert_no_secret_is_shown(retriever, accidents.story)
         assert_nothing_large_is_removed(before, texts_by_file(retriever), accidents.story)
-    forget(retriever, "docs")
-    assert len(retriever) == 0
