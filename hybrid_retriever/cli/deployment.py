@@ -37,6 +37,7 @@ class ServeFlags(TypedDict, total=False):
         bool, Option('Load a reranker, for requests with "rerank": true.', default=False)
     ]
     sync_every: Annotated[float, Option("Keep the index's sources in sync.", "SECONDS")]
+    allow_deletes: Annotated[bool, Option("Let each sync make large deletions.", default=False)]
 
 
 def serve_command(

@@ -1,7 +1,6 @@
 """The commands that list, show and delete documents."""
 
 import sys
-from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -87,36 +86,27 @@ def delete_command(
     if bool(ids) == bool(filter):
         raise _nothing_deleted("give either ids or --filter")
     with open_retriever(index) as retriever:
-        chosen = _matching_ids(retriever, filter) if filter else _existing_ids(retriever, ids or [])
-        retriever.local.store.catalogue.refuse_synced(chosen)  # before the user is asked
-        if filter and chosen and not yes:
-            _confirm(chosen, len(retriever))
-            # The answer may have taken hours. Only what was offered, and still matches, may go.
-            chosen = list(retriever.scoped(filter).present(chosen))
-        deleted = retriever.delete(chosen)
+        if missing := set(ids or ()) - retriever.present(ids or ()):
+            raise _nothing_deleted(f"no document has the id {min(missing)!r}")
+        if filter and not yes:
+            ids, filter = _confirmed_ids(retriever, filter), None
+        deleted = retriever.delete(ids, filter=filter)
         print(f"{counted(deleted, 'document')} deleted; the index has {len(retriever):,}.")
 
 
-def _matching_ids(retriever: "HybridRetriever", filter: Any) -> list[str]:
-    if unknown := retriever.unknown_keys(filter):
+def _confirmed_ids(retriever: "HybridRetriever", filter: Any) -> list[str]:
+    """The answer may take hours, so only what was offered, and still matches, is deleted."""
+    if unknown := retriever.unknown_keys(filter):  # `delete` will get ids, and so cannot tell
         raise _nothing_deleted(f"no document has the key {unknown[0]!r}; check its spelling")
-    return list(retriever.ids(filter))
-
-
-def _existing_ids(retriever: "HybridRetriever", ids: list[str]) -> list[str]:
-    if missing := set(ids) - retriever.present(ids):
-        raise _nothing_deleted(f"no document has the id {min(missing)!r}")
-    return ids
-
-
-def _confirm(ids: list[str], total: int) -> None:
-    examples = ", ".join(map(repr, islice(ids, EXAMPLES)))
-    offer = f"the filter matches {len(ids):,} of {counted(total, 'document')}, such as {examples}"
-    if not sys.stdin.isatty():
-        raise _nothing_deleted(f"{offer}; add --yes to delete them")
-    note(f"{offer[0].upper()}{offer[1:]}.")
-    if not typer.confirm("Delete them?", err=True):
-        raise _nothing_deleted("the answer was no")
+    if ids := list(retriever.ids(filter)):
+        total, examples = counted(len(retriever), "document"), ", ".join(map(repr, ids[:EXAMPLES]))
+        offer = f"filter matches {len(ids):,} of {total}, such as {examples}"
+        if not sys.stdin.isatty():
+            raise _nothing_deleted(f"the {offer}; add --yes to delete them")
+        note(f"The {offer}.")
+        if not typer.confirm("Delete them?", err=True):
+            raise _nothing_deleted("the answer was no")
+    return list(retriever.scoped(filter).present(ids))
 
 
 def _nothing_deleted(cause: str) -> InputError:

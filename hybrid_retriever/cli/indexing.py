@@ -63,13 +63,14 @@ def index_command(
     base_url: Annotated[
         str | None, Option("Where the source is on the web, for links; or 'none'.", "URL")
     ] = None,
+    allow_deletes: Annotated[bool, Option("Confirm a large deletion, this once.")] = False,
     json: Json = False,
 ) -> int:
     """Index files and folders, or bring their index up to date.
 
     Only changed files are read, and the documents of deleted ones are removed. The index remembers
-    its sources and their options. If a file cannot be read, or a file or folder has become empty,
-    its documents stay, the rest go on, and the status is 1.
+    its sources and their options. If a file cannot be read, its documents stay, the rest go on, and
+    the status is 1. A source or file that lost most of its documents waits for --allow-deletes.
 
     The text comes first, and can be searched while it is embedded. If you stop the command, the
     next one goes on from there.
@@ -81,9 +82,14 @@ def index_command(
       hybrid-retriever index hr/ --index kb --metadata access=hr --base-url https://example.com/hr
       hybrid-retriever index --index kb
     """
-    options = read_options(reading) | _label_options(metadata, base_url)
+    from hybrid_retriever.sync.sources import check_metadata
+
+    parsed = _parse_metadata(metadata) if metadata else None
+    base_url = "" if base_url == "none" else base_url
+    check_metadata(parsed, base_url)  # before an index is made
+    options = read_options(reading) | {"metadata": parsed, "base_url": base_url}
     with open_for_sources(index, sources, recipe) as retriever:
-        result = sync_files(retriever, sources, **options)
+        result = sync_files(retriever, sources, allow_deletes=allow_deletes, **options)
         embedded = embed_pending(retriever)
         documents = len(retriever)
     if json:
@@ -123,17 +129,6 @@ def read_options(flags: Mapping[str, Any]) -> Any:
     from hybrid_retriever.readers.files import checked_options
 
     return checked_options(with_none(flags))
-
-
-def _label_options(metadata: Sequence[str] | None, base_url: str | None) -> dict[str, Any]:
-    from hybrid_retriever.sync.sources import check_metadata
-
-    labels: dict[str, Any] = {
-        "metadata": _parse_metadata(metadata) if metadata else None,
-        "base_url": "" if base_url == "none" else base_url,
-    }
-    check_metadata(**labels)  # before an index is made
-    return labels
 
 
 def _parse_metadata(items: Sequence[str]) -> Any:

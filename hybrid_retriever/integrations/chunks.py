@@ -37,15 +37,13 @@ def writable(retriever: Reader) -> HybridRetriever:
 
 def with_retriever(options: Mapping[str, Any]) -> dict[str, Any]:
     """`options`, with `path` and the options of an index turned into a `retriever`."""
-    index = {
-        name: options[name] for name in options.keys() & {"path", *IndexOptions.__annotations__}
-    }
-    if "retriever" not in options:
-        rest = {name: options[name] for name in options.keys() - index.keys()}
+    rest = dict(options)
+    index = {name: rest.pop(name) for name in rest.keys() & {"path", *IndexOptions.__annotations__}}
+    if "retriever" not in rest:
         return {"retriever": HybridRetriever(**index), **rest}
     if index:
         raise InputError(f"a given retriever has its own settings; leave out {min(index)}")
-    return dict(options)
+    return rest
 
 
 def to_chunk(
@@ -63,7 +61,8 @@ def to_chunk(
     shape = {
         "tuples": tuples,
         "lists": [key for key, value in values.items() if isinstance(value, list)],
-        "filled": [key for key, value in values.items() if _is_filled(value)],
+        # To LlamaIndex, the only empty container is [].
+        "filled": [key for key, v in values.items() if isinstance(v, dict | list) and v != []],
     }
     stored[CHUNK] = {"length": len(text), **{k: v for k, v in shape.items() if v}, **notes}
     return Document(text, id, title, stored)
@@ -179,11 +178,6 @@ def _expand_to_chunk(retriever: Reader, hit: Hit) -> bool:
         return False
     hit.text, hit.start, hit.end = now.text, 0, len(now.text)
     return True
-
-
-def _is_filled(value: Any) -> bool:
-    """A container that is not empty in LlamaIndex's sense, where only `[]` is."""
-    return isinstance(value, dict | list) and value != []
 
 
 def _storable(value: Any, path: KeyPath, tuples: list[KeyPath]) -> Any:

@@ -81,7 +81,9 @@ def service_app(
     app.add_exception_handler(Exception, lambda *_: error_response(500, f"it failed; {SEE_LOG}"))
     schema = app.openapi()  # which the app keeps
     if callers.need_tokens:
-        _declare_tokens(schema)
+        schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        schema["security"] = [{"token": []}]
+        schema["paths"]["/health"]["get"]["security"] = []
     paths = {*schema["paths"], "/openapi.json", "/metrics", "/mcp"}
     return RequestChecks(app, callers, hosts, metrics, paths)
 
@@ -179,9 +181,3 @@ def _validation_message(error: Mapping[str, Any]) -> str:
     field = ".".join(map(str, error["loc"][1:])) or "the body"
     problem = "unknown field" if error["type"] == "extra_forbidden" else error["msg"]
     return f"{field}: {problem}"
-
-
-def _declare_tokens(schema: dict[str, Any]) -> None:
-    schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-    schema["security"] = [{"token": []}]
-    schema["paths"]["/health"]["get"]["security"] = []

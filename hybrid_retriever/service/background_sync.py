@@ -1,5 +1,6 @@
 """Keeps an index in step with its sources while it is served."""
 
+import functools
 import logging
 import threading
 from collections.abc import Callable
@@ -23,8 +24,15 @@ class BackgroundSync:
     Embedding has a thread of its own, so that no deletion or change of access waits for a model.
     """
 
-    def __init__(self, retriever: HybridRetriever, seconds: float, metrics: ServiceMetrics) -> None:
+    def __init__(
+        self,
+        retriever: HybridRetriever,
+        seconds: float,
+        metrics: ServiceMetrics,
+        allow_deletes: bool = False,
+    ) -> None:
         self._retriever = retriever
+        self._sync_now = functools.partial(sync, retriever, allow_deletes=allow_deletes, wait=False)
         self._seconds = seconds
         self._metrics = metrics
         self._stopping = threading.Event()
@@ -70,7 +78,7 @@ class BackgroundSync:
         self._failures[name] = failures
 
     def _sync(self) -> set[str]:
-        result = sync(self._retriever, wait=False, progress=self._stop_if_asked)
+        result = self._sync_now(progress=self._stop_if_asked)
         self._metrics.last_sync.set_to_current_time()
         counts = result.added, result.updated, result.removed
         if any(counts):

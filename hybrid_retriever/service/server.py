@@ -37,6 +37,7 @@ def serve(
     writable: bool = False,
     rerank: Any = False,
     sync_every: float | None = None,
+    allow_deletes: bool = False,
 ) -> None:
     """Serve until SIGINT or SIGTERM. `tokens` is the text of a tokens file.
 
@@ -70,7 +71,7 @@ def serve(
             if not isinstance(retriever.backend, LocalBackend):
                 raise InputError("a cluster has no sources to keep in sync")
             seconds = limits.number("sync_every", sync_every, least=0.1)
-            stack.enter_context(BackgroundSync(retriever, seconds, metrics))
+            stack.enter_context(BackgroundSync(retriever, seconds, metrics, allow_deletes))
         name = f"[{host}]" if ":" in host else host
         log.info("Ready at http://%s:%d", name, listener.getsockname()[1])
         uvicorn.Server(config).run([listener])

@@ -82,6 +82,16 @@ def test_index_goes_on_with_pending_vectors_and_searches_tell_of_them(run, minil
     assert ids(run("search", "dogs", "-i", "late", "--json"))[0] == "docs/pets.txt"
 
 
+def test_a_large_deletion_waits_for_its_flag(run, tmp_path):
+    rows = ["id,text", *(f"r{n},Row {n}" for n in range(40))]
+    (tmp_path / "docs/rows.csv").write_text("\n".join(rows) + "\n")
+    run("index", "-i", "kb")
+    (tmp_path / "docs/rows.csv").write_text("\n".join(rows[:4]) + "\n")
+    assert "--allow-deletes" in run("index", "-i", "kb", status=1)
+    assert run("list", "-i", "kb", "--count") == "44\n"
+    assert "37 removed" in run("index", "-i", "kb", "--allow-deletes")
+
+
 def test_a_bad_file_is_reported_and_the_rest_go_on(run, tmp_path):
     (tmp_path / "docs/faq.csv").write_text("body,content\nWhy?,Because of tides.\n")
     (tmp_path / "docs/new.md").write_text("Lighthouses")
@@ -229,7 +239,8 @@ def test_delete_takes_only_what_was_meant(run, monkeypatch):
         "a typo": "the id 'typo'",
         "a rug": "the file docs/shop.csv",
         "-f team!=x --yes": "the file docs/net.md",
-        "-f taem!=x --yes": "the key 'taem'",
+        "-f taem!=x": "the key 'taem'",
+        "-f taem!=x --yes": "key 'taem'",
         "-f team=x": "matches 2 of 8 documents",
     }.items():
         assert cause in run("delete", "-i", "kb", *line.split(), status=1)

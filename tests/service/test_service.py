@@ -502,6 +502,20 @@ def test_a_failed_sync_is_logged_once_and_tried_again(tmp_path, caplog):
     assert len([each for each in caplog.messages if "cannot be found" in each]) == 1
 
 
+@pytest.mark.parametrize(("allow_deletes", "left"), [(False, 30), (True, 1)])
+def test_a_background_sync_makes_a_large_deletion_only_if_allowed(tmp_path, allow_deletes, left):
+    for number in range(30):
+        (tmp_path / f"{number}.txt").write_text(f"Otter {number}.")
+    retriever, metrics = HybridRetriever(model=None), ServiceMetrics()
+    sync(retriever, tmp_path)
+    for number in range(1, 30):
+        (tmp_path / f"{number}.txt").unlink()
+    last_sync = "hybrid_retriever_last_sync_timestamp_seconds"
+    with BackgroundSync(retriever, 60, metrics, allow_deletes):
+        eventually(lambda: metrics.registry.get_sample_value(last_sync))
+    assert len(retriever) == left
+
+
 def test_the_command_serves_syncs_and_ends_cleanly(tmp_path, capsys):
     (folder := tmp_path / "docs").mkdir()
     (folder / "a.md").write_text("# Otters\n\nThey hold hands.")
