@@ -18,7 +18,7 @@ from benchmarks.vectors import EDITION, MINILM, CachedEncoder, cache_folder, pla
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.documents import Array
 from hybrid_retriever.evaluation.label_files import CorpusFile, Labels, read_beir, read_queries
-from hybrid_retriever.evaluation.metrics import Judge
+from hybrid_retriever.evaluation.metrics import RankingScorer
 from hybrid_retriever.store.catalogue import FORMAT
 
 PEERS = ("tuned-glue", "glue", "bm25s", "bm25q", "tantivy", "lancedb")
@@ -68,8 +68,8 @@ class Collection:
 
     def ndcg(self, queries: Iterable[str], rankings: Iterable[Sequence[str]]) -> float:
         """The mean nDCG@10 of a list of document ids for each query id."""
-        judge = Judge([self.labels.qrels[query] for query in queries], 10)
-        return float(judge.score(rankings)["ndcg"].mean())
+        scorer = RankingScorer([self.labels.qrels[query] for query in queries], 10)
+        return float(scorer.score(rankings)["ndcg"].mean())
 
     def quality(self, queries: Iterable[str], rankings: Iterable[Sequence[str]]) -> str:
         return f"nDCG@10 {self.ndcg(queries, rankings):.3f}" if self.labels.qrels else ""

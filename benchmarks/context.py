@@ -18,13 +18,13 @@ from benchmarks.peers import DEPTH, Glue
 from benchmarks.results import OURS, table
 from benchmarks.vectors import MINILM, CachedEncoder, plain_vectors
 from hybrid_retriever import Document, HybridRetriever
-from hybrid_retriever.evaluation.answers import AnswerJudge, Extent, Quote
 from hybrid_retriever.evaluation.label_files import CorpusFile
+from hybrid_retriever.evaluation.metrics import AnswerScorer, PassageSpan, Quote
 
 CHUNK_CHARACTERS = 1000
 
 Chunk = tuple[str, int, str]  # a document's id, an offset in it, and the text from there
-Packed = tuple[list[Extent], int]  # what a context holds, and its size in tokens
+Packed = tuple[list[PassageSpan], int]  # what a context holds, and its size in tokens
 
 
 def quotes_of(spans: list[dict[str, Any]]) -> dict[str, list[Quote]]:
@@ -54,17 +54,17 @@ def glue_rankings(
 
 def glue_context(chunks: list[Chunk], budget: int, tokenizer: Tokenizer, cut: bool) -> Packed:
     """Chunks under labels like ours, until one does not fit. It is left out, or `cut` to fit."""
-    spans: list[Extent] = []
+    spans: list[PassageSpan] = []
     prompt, tokens = "", 0
     for id, start, text in chunks:
         before = f"{prompt}\n\n[{len(spans) + 1}] {id}\n".lstrip()
         offsets = tokenizer.encode(before + text, add_special_tokens=False).offsets
         if len(offsets) > budget:
             if cut and (kept := offsets[budget][0] - len(before)) > 0:
-                return [*spans, Extent(id, start, start + kept)], budget
+                return [*spans, PassageSpan(id, start, start + kept)], budget
             break
         prompt, tokens = before + text, len(offsets)
-        spans.append(Extent(id, start, start + len(text)))
+        spans.append(PassageSpan(id, start, start + len(text)))
     return spans, tokens
 
 
@@ -82,7 +82,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     documents = list(CorpusFile(given.folder / "corpus.jsonl"))
     queries = list(map(json.loads, (given.folder / "queries.jsonl").read_bytes().splitlines()))
     answers = {query["_id"]: quotes_of(query["metadata"]["spans"]) for query in queries}
-    judge = AnswerJudge(answers, {document.id: document for document in documents}.get)
+    judge = AnswerScorer(answers, {document.id: document for document in documents}.get)
     tokenizer = Tokenizer.from_pretrained(given.tokenizer)
     texts = [query["text"] for query in queries]
     encoder = CachedEncoder(given.model)
@@ -97,7 +97,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 found = index.context(
                     text, given.budget, count_tokens=count_tokens, embedding=vector
                 )
-                yield list(map(Extent.of, found.sources)), found.tokens
+                yield list(map(PassageSpan.of, found.sources)), found.tokens
 
     rankings = glue_rankings(documents, texts, given.model)
     systems: dict[str, Iterable[Packed]] = {

@@ -24,7 +24,7 @@ from hybrid_retriever.evaluation import evaluate, read_labels, tune, write_quest
 from hybrid_retriever.evaluation.label_files import Labels
 from hybrid_retriever.evaluation.metrics import Comparison, compare
 from hybrid_retriever.evaluation.model_comparison import CONTEXT_TOKENS
-from hybrid_retriever.evaluation.questions import TRIES, prompt_for
+from hybrid_retriever.evaluation.questions import TRIES, build_prompt
 from hybrid_retriever.evaluation.sampling import sample_passages
 from hybrid_retriever.models.encoders import SHORT_NAMES
 from hybrid_retriever.sparse.query import parse_query
@@ -70,7 +70,7 @@ def generator(name: str) -> Any:
 
 
 def model_labels(index: HybridRetriever, llm: str, count: int) -> Labels:
-    prompts = list(map(prompt_for, sample_passages(index, TRIES * count, seed=0)))
+    prompts = list(map(build_prompt, sample_passages(index, TRIES * count, seed=0)))
     with tempfile.TemporaryDirectory() as folder:
         written = write_questions(index, f"{folder}/questions.csv", LocalModel(llm, prompts), count)
         print(f"{written.written} questions kept; dropped: {dict(written.dropped)}", flush=True)

@@ -19,8 +19,8 @@ from benchmarks.vectors import CachedEncoder
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.documents import Array
 from hybrid_retriever.evaluation.label_files import Labels
-from hybrid_retriever.evaluation.metrics import Judge
-from hybrid_retriever.evaluation.tuning import Fusions
+from hybrid_retriever.evaluation.metrics import RankingScorer
+from hybrid_retriever.evaluation.tuning import LegRankings
 from hybrid_retriever.models.encoders import SHORT_NAMES
 from hybrid_retriever.search import legs, weights
 from hybrid_retriever.search.query_rewriting import rewrite_query
@@ -85,8 +85,8 @@ def trials(folder: Path, model: str) -> Iterator[Trial]:
             readable.append(max(weights.readable_share(corpus, dense), 1e-3))
             for ids, found in zip(lists, (sparse, dense), strict=True):
                 ids.append([each.id.decode() for each in found])
-        judge = Judge([labels.qrels[id] for id in queries], 10)
-        fusions = Fusions(*lists)
+        judge = RankingScorer([labels.qrels[id] for id in queries], 10)
+        fusions = LegRankings(*lists)
         fused = (fusions.best(judge.k, np.exp(tilt), request.ranking.rrf_k) for tilt in TILTS)
         curves = [judge.score(rankings)["ndcg"] for rankings in fused]
         alone = [float(judge.score(ids)["ndcg"].mean()) for ids in lists]

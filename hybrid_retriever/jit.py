@@ -15,7 +15,7 @@ from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 
 from hybrid_retriever.cache import cache_folder
-from hybrid_retriever.parallel import hold_during_forks
+from hybrid_retriever.forks import hold_during_forks
 
 log = logging.getLogger(__name__)
 

@@ -1,30 +1,23 @@
 """Threads, and what they share, in forms that survive a fork."""
 
-import _imp
 import contextvars
 import functools
 import math
 import os
 import sys
 import threading
-import time
-import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
-
-import filelock  # noqa: F401  A fork runs the newest hook first, and its hook would block an import.
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 
-IMPORT_WAIT_SECONDS = 60  # in case the import is itself waiting for the thread that forks
 
 _last_caller = threading.get_ident()  # the thread that last called `run_in_background`
-_inherited_modules: set[str] = set()  # those that were loaded when this process was forked
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     from functools import cached_property as cached_property
@@ -47,51 +40,6 @@ class ThreadLock:
 
     def __call__(self) -> threading.Lock:
         return self._locks.setdefault(os.getpid(), threading.Lock())
-
-
-def at_fork(**hooks: Callable[[], object]) -> None:
-    """`os.register_at_fork`, where there is one. These hooks run before the wait for imports."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(**hooks)
-
-
-def hold_during_forks(lock: Any) -> None:
-    """Make a fork wait for `lock`, so that a child inherits neither it nor half-done work."""
-    at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
-
-
-def _wait_for_imports() -> None:
-    """A child would wait for ever for a module that another thread was importing.
-
-    Returns with the interpreter's import lock, without which no import begins.
-    """
-    deadline = time.monotonic() + IMPORT_WAIT_SECONDS
-    _imp.acquire_lock()
-    while _is_importing_elsewhere() and time.monotonic() < deadline:
-        _imp.release_lock()
-        time.sleep(0.005)
-        _imp.acquire_lock()
-
-
-def _is_importing_elsewhere() -> bool:
-    """Whether another thread is in an import that a call of this package has led to."""
-    for thread, top in sys._current_frames().items():
-        callers = " ".join(str(f.f_globals.get("__name__")) for f, _ in traceback.walk_stack(top))
-        if thread != threading.get_ident() and __package__ in callers.partition("importlib.")[2]:
-            return True
-    return False
-
-
-def limit_inherited_torch() -> None:
-    """In a forked child, torch would wait for ever for the OpenMP threads of its parent."""
-    if "torch" in _inherited_modules:
-        sys.modules["torch"].set_num_threads(1)
-
-
-at_fork(
-    before=_wait_for_imports, after_in_parent=_imp.release_lock, after_in_child=_imp.release_lock
-)
-at_fork(after_in_child=lambda: _inherited_modules.update(sys.modules))
 
 
 def cores() -> int:

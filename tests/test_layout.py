@@ -11,7 +11,7 @@ PACKAGE = Path(hybrid_retriever.__file__).parent
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py")}
 # Each imports only from the lines above its own.
 LAYERS = """
-    origin cache parallel
+    origin cache parallel forks
     errors documents merge_policy jit timing
     limits calls
     fusion metadata text

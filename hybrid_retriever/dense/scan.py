@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import faiss
 import numpy as np
 
-from hybrid_retriever.dense.sketch import Sketch
 from hybrid_retriever.documents import Array, RankedList
+from hybrid_retriever.jit import unchecked_kernel
 from hybrid_retriever.parallel import cached_property, run_in_background
 
 COMPRESS_FROM = 8_192  # vectors; an exact scan of more would push the encoder out of the cache
@@ -20,6 +20,7 @@ SKETCH_FROM = 1_000  # rows
 SCANS_UNSKETCHED = 10
 THREADS_FROM = 50_000  # compressed vectors, whose scan takes longer than waking a thread
 MISPLACED = 0.2  # of a shortlist's best, beyond which it is made longer; 0.04 is usual
+ROUNDING = 1e-4  # more than float32 can lose over a product of unit vectors
 NO_CODES = np.empty(0, np.uint8)
 
 
@@ -37,11 +38,44 @@ class Vectors(NamedTuple):
             return cls(vectors)
         index = _empty_index(dimension)
         with _one_thread():
-            index.train(_even(vectors[:: size // TRAINING_VECTORS][:TRAINING_VECTORS]))
+            index.train(_pad_to_even(vectors[:: size // TRAINING_VECTORS][:TRAINING_VECTORS]))
             for first in range(0, size, 16_384):
-                index.add(_even(vectors[first : first + 16_384]))
+                index.add(_pad_to_even(vectors[first : first + 16_384]))
         centroids = faiss.vector_to_array(index.pq.centroids)
         return cls(vectors, centroids, faiss.AlignedTable_to_array(index.codes))
+
+
+class Sketch:
+    """Vectors in 8 bits, with a bound on the error: a quarter as much to scan, and still exact."""
+
+    def __init__(self, vectors: Array) -> None:
+        # What all vectors share changes no order, and would take up most of the 8 bits.
+        centred = vectors - vectors.mean(axis=0)
+        self._scales = np.abs(centred).max(axis=1) / 127 + np.float32(1e-12)
+        self._codes = np.rint(centred / self._scales[:, None]).astype(np.int8)
+        errors = np.linalg.norm(centred - self._codes * self._scales[:, None], axis=1)
+        self._errors = errors + np.float32(ROUNDING)
+
+    def candidates(self, query: Array, rows: Array, k: int) -> Array:
+        """Those of `rows` that may be among their best `k`, or tie with the last."""
+        least, most = _bounds(self._codes, self._scales, self._errors, query, rows)
+        candidates: Array = rows[most >= np.partition(least, -k)[-k]]
+        return candidates
+
+
+@partial(unchecked_kernel, fastmath=True)
+def _bounds(
+    codes: Array, scales: Array, errors: Array, query: Array, rows: Array
+) -> tuple[Array, Array]:
+    """A unit query's product with an error is at most that error's length (Cauchy-Schwarz)."""
+    least, most = np.empty(len(rows), np.float32), np.empty(len(rows), np.float32)
+    for at, row in enumerate(rows):
+        code, product = codes[row], np.float32(0)
+        for i in range(len(query)):
+            product += np.float32(code[i]) * query[i]
+        least[at] = product * scales[row] - errors[row]
+        most[at] = product * scales[row] + errors[row]
+    return least, most
 
 
 class Scanner:
@@ -64,13 +98,13 @@ class Scanner:
             faiss.fvec_inner_products_by_idx(*pointers, self.dimension, 1, len(rows))
         return scores
 
-    def contenders(self, query: Array, allowed: Array | None, k: int) -> Array:
+    def candidates(self, query: Array, allowed: Array | None, k: int) -> Array:
         """The allowed rows that an exact search for the best `k` has to score."""
         rows = np.arange(self.size) if allowed is None else np.flatnonzero(allowed)
         if self.size >= COMPRESS_FROM or len(rows) < max(SKETCH_FROM, 4 * k):
             return rows
         self._scans += 1  # a sketch costs some twenty scans, which a one-off search must not pay
-        return self._sketch.contenders(query, rows, k) if self._scans > SCANS_UNSKETCHED else rows
+        return self._sketch.candidates(query, rows, k) if self._scans > SCANS_UNSKETCHED else rows
 
     @cached_property
     def _sketch(self) -> Sketch:
@@ -111,10 +145,10 @@ def nearest(
     size = 3 * k + 100  # of the shortlist that is scored exactly
     with _one_thread():
         while True:
-            chosen, guesses = _shortlist(scanners, masks, query, k, size)
+            chosen, estimates = _shortlist(scanners, masks, query, k, size)
             pairs = zip(scanners, chosen, strict=True)
             scores = np.concatenate([scanner.scores(query, rows) for scanner, rows in pairs])
-            if guesses is None or _is_telling(guesses, scores):
+            if estimates is None or _is_well_ordered(estimates, scores):
                 break
             size *= 4
     ids = np.concatenate([rows + first for rows, first in zip(chosen, first_ids, strict=False)])
@@ -137,13 +171,13 @@ def _shortlist(
             compressed.append(number)
             chosen.append(NO_CODES)
         else:
-            chosen.append(scanner.contenders(query, mask, k))
+            chosen.append(scanner.candidates(query, mask, k))
     if not compressed:
         return chosen, None
 
     def scan(number: int) -> tuple[Array, Array]:
         with _one_thread():
-            return scanners[number].shortlist(_even(query[None]), masks[number], size)
+            return scanners[number].shortlist(_pad_to_even(query[None]), masks[number], size)
 
     is_long = sum(scanners[number].size for number in compressed) >= THREADS_FROM
     others = {n: run_in_background(partial(scan, n)) for n in compressed[:0:-1] if is_long}
@@ -152,23 +186,23 @@ def _shortlist(
     # Each scanner has its own codebook and error, so the common cut is a generous one.
     cut = min(2 * size, len(distances)) - 1
     farthest = np.partition(distances, cut)[cut]
-    guesses = [np.full(len(rows), np.nan, np.float32) for rows in chosen]
+    estimates = [np.full(len(rows), np.nan, np.float32) for rows in chosen]
     for number, (distances, rows) in approximate.items():
         near = np.flatnonzero((distances <= farthest) & (rows >= 0))
         near = near[rows[near].argsort()]
-        chosen[number], guesses[number] = rows[near], distances[near]
-    return chosen, np.concatenate(guesses)
+        chosen[number], estimates[number] = rows[near], distances[near]
+    return chosen, np.concatenate(estimates)
 
 
-def _is_telling(guesses: Array, scores: Array) -> bool:
+def _is_well_ordered(estimates: Array, scores: Array) -> bool:
     """Whether the codes could order the shortlist. Among near copies they cannot.
 
     By chance, half of the best quarter would lie in the half that the codes put last.
     """
-    by_guess = scores[guesses.argsort(kind="stable")[: np.isfinite(guesses).sum()]]
-    quarter = len(by_guess) // 4
-    bar = np.partition(by_guess, -quarter)[-quarter] if quarter else np.inf
-    return bool(np.count_nonzero(by_guess[2 * quarter :] > bar) <= MISPLACED * quarter)
+    by_estimate = scores[estimates.argsort(kind="stable")[: np.isfinite(estimates).sum()]]
+    quarter = len(by_estimate) // 4
+    threshold = np.partition(by_estimate, -quarter)[-quarter] if quarter else np.inf
+    return bool(np.count_nonzero(by_estimate[2 * quarter :] > threshold) <= MISPLACED * quarter)
 
 
 def _empty_index(dimension: int) -> Any:
@@ -179,7 +213,7 @@ def _empty_index(dimension: int) -> Any:
     return index
 
 
-def _even(vectors: Array) -> Array:
+def _pad_to_even(vectors: Array) -> Array:
     return np.pad(vectors, ((0, 0), (0, 1))) if vectors.shape[1] % 2 else vectors
 
 

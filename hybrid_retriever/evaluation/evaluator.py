@@ -1,6 +1,6 @@
-"""What `evaluate` returns."""
+"""Runs labelled queries in each mode of search, and reports their scores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,30 +9,29 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from hybrid_retriever import limits
-from hybrid_retriever.calls import Mode
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.evaluation.answers import Misquote
 from hybrid_retriever.evaluation.label_files import PathLike, write_trec
-from hybrid_retriever.evaluation.labels import Caveats, Embeddings, Labelled, Qrels, Queries
+from hybrid_retriever.evaluation.labels import Embeddings, LabelledQueries, Qrels, Queries
 from hybrid_retriever.evaluation.metrics import (
     ROUNDING,
     TITLES,
     Comparison,
-    Judge,
     Metric,
+    RankingScorer,
     choose_metric,
     compare,
-    is_of_answers,
+    is_answer_metric,
 )
-from hybrid_retriever.evaluation.report import Report, Table, p_text
+from hybrid_retriever.evaluation.report import LabelledReport, Table, format_gain
+from hybrid_retriever.plain import plain
 from hybrid_retriever.reader import Reader
 from hybrid_retriever.search.request import SearchOptions
 
 QUERY_WIDTH = 48
 
 
-class Loss(NamedTuple):
+class QueryLoss(NamedTuple):
     """A query that scored below the best mode for it, or else found nothing relevant."""
 
     id: str
@@ -41,26 +40,23 @@ class Loss(NamedTuple):
 
 
 @dataclass(repr=False)
-class Evaluation(Report):
+class Evaluation(LabelledReport):
     """The rankings of each mode, and their scores. It prints as a table."""
 
     k: int
     queries: dict[str, str]
     qrels: dict[str, dict[str, int]]
     runs: dict[str, dict[str, list[str]]]  # mode, then query id, to document ids, best first
-    missing: Sequence[str]  # relevant documents that the index lacks
     unlabelled: int  # queries left out
-    misquotes: Sequence[Misquote] = ()  # answers that are not in their documents
-    model_labelled: int = 0  # queries
-    answer_scores: dict[str, dict[Metric, Array]] = field(default_factory=dict)  # by mode
     max_tokens: int = 0  # of the contexts
+    answer_scores: dict[str, dict[Metric, Array]] = field(default_factory=dict)  # by mode
 
     @cached_property
     def scores(self) -> dict[str, dict[Metric, Array]]:
         """By mode and metric, an array in the order of `queries`. With no answer to find: NaN."""
-        judge = Judge(list(self.qrels.values()), self.k)
+        scorer = RankingScorer(list(self.qrels.values()), self.k)
         return {
-            mode: judge.score(run.values()) | self.answer_scores.get(mode, {})
+            mode: scorer.score(run.values()) | self.answer_scores.get(mode, {})
             for mode, run in self.runs.items()
         }
 
@@ -91,22 +87,15 @@ class Evaluation(Report):
         theirs = dict(zip(baseline.queries, baseline.scores[baseline.mode][metric], strict=True))
         return compare(scores, np.array([theirs[id] for id in self.queries]))
 
-    def losses(self, count: int = 5, metric: Metric | None = None) -> list[Loss]:
+    def losses(self, count: int = 5, metric: Metric | None = None) -> list[QueryLoss]:
         """The queries where hybrid fell furthest below its better leg, then those at zero."""
         metric = choose_metric(metric, self._is_answered)
         scores = {mode: each[metric] for mode, each in self.scores.items()}
         lost = np.max(list(scores.values()), axis=0) - scores[self.mode]
         rows = np.flatnonzero((lost > ROUNDING) | (scores[self.mode] == 0))
         worst = rows[(-lost[rows]).argsort(kind="stable")][: limits.whole_number("count", count)]
-        ids = list(self.queries)
-        return [
-            Loss(
-                ids[row],
-                self.queries[ids[row]],
-                {mode: float(each[row]) for mode, each in scores.items()},
-            )
-            for row in worst
-        ]
+        asked = list(self.queries.items())
+        return [QueryLoss(*asked[row], {m: float(scores[m][row]) for m in scores}) for row in worst]
 
     def write_runs(self, folder: PathLike) -> list[Path]:
         """Write MODE.run for each mode, and qrels.txt, in the formats that trec_eval reads."""
@@ -114,22 +103,14 @@ class Evaluation(Report):
 
     def to_dict(self) -> dict[str, Any]:
         """What the table shows, ready for JSON."""
-        return {
-            "k": self.k,
+        names = "k", "unlabelled", "missing", "misquotes", "model_labelled", "max_tokens", "means"
+        return {name: plain(getattr(self, name)) for name in names} | {
             "queries": len(self.queries),
-            "unlabelled": self.unlabelled,
-            **self._caveats.to_dict(),
             "answered": int(self._is_answered.sum()),
-            "max_tokens": self.max_tokens,
             "metric": choose_metric(None, self._is_answered),
-            "means": self.means,
-            "hybrid_against": {leg: each._asdict() for leg, each in self._against_legs().items()},
-            "losses": [loss._asdict() for loss in self.losses()],
+            "hybrid_against": plain(self._against_legs()),
+            "losses": plain(self.losses()),
         }
-
-    @property
-    def _caveats(self) -> Caveats:
-        return Caveats(self.missing, self.misquotes, self.model_labelled)
 
     @property
     def _is_answered(self) -> Array:
@@ -140,7 +121,7 @@ class Evaluation(Report):
         return TITLES[metric].format(k=self.k, max_tokens=self.max_tokens)
 
     def _table(self, corner: str, of_answers: bool) -> Table:
-        metrics = [metric for metric in TITLES if is_of_answers(metric) == of_answers]
+        metrics = [metric for metric in TITLES if is_answer_metric(metric) == of_answers]
         rows = [[mode, *(f"{means[m]:.4f}" for m in metrics)] for mode, means in self.means.items()]
         return Table([corner, *map(self._title, metrics)], rows)
 
@@ -154,23 +135,20 @@ class Evaluation(Report):
             blocks.append(self._table(f"with an answer: {answered:,}", True))
         if tests := self._against_legs():
             header = ["hybrid against", measure, "p", "wins", "losses", "ties"]
-            rows = [[leg, f"{t.gain:+.4f}", p_text(t.p_value), *t[2:]] for leg, t in tests.items()]
+            rows = [[leg, *format_gain(test), *test[2:]] for leg, test in tests.items()]
             blocks.append(Table(header, rows))
         if losses := self.losses():
-            rows = [[_named(loss), *_fixed(loss.scores)] for loss in losses]
-            blocks.append(Table([f"queries that lost most {measure}", *self.runs], rows))
+            header = [f"queries that lost most {measure}", *self.runs]
+            blocks.append(Table(header, list(map(_loss_row, losses))))
         if self.unlabelled:
             blocks.append(f"Queries left out for lack of labels: {self.unlabelled:,}.")
-        return [*blocks, *self._caveats.notes()]
+        return [*blocks, *self._caveats()]
 
 
-def _fixed(scores: dict[Any, float]) -> list[str]:
-    return [f"{score:.4f}" for score in scores.values()]
-
-
-def _named(loss: Loss) -> str:
+def _loss_row(loss: QueryLoss) -> list[str]:
     name = loss.query if loss.id == loss.query else f"{loss.id}: {loss.query}"
-    return name if len(name) <= QUERY_WIDTH else name[: QUERY_WIDTH - 3] + "..."
+    name = name if len(name) <= QUERY_WIDTH else name[: QUERY_WIDTH - 3] + "..."
+    return [name, *(f"{score:.4f}" for score in loss.scores.values())]
 
 
 def evaluate(
@@ -199,45 +177,24 @@ def evaluate(
     """
     if options.pop("unit", "document") != "document":
         raise InputError("labels name documents, so evaluate ranks documents; leave out unit=")
-    labelled = Labelled(retriever, queries, qrels, k)
+    labelled = LabelledQueries(retriever, queries, qrels, k)
     asked = options.pop("mode", None)
     if asked != "sparse" or embeddings is not None:
         labelled.embed(embeddings, **options)
-    available: list[Mode] = ["sparse"]
-    if labelled.vectors is not None:
-        available += ["dense", "hybrid"]
-
-    packing = {
-        "max_tokens": max_tokens,
-        "count_tokens": count_tokens,
-        "neighbours": neighbours,
-        "parent": parent,
-    }
-    runs, answer_scores = {}, {}
+    available = ["sparse"] if labelled.vectors is None else ["sparse", "dense", "hybrid"]
     modes = [asked] if asked else available
+
+    given = labelled.scorer.k, labelled.queries, labelled.qrels
+    result = Evaluation(*given, {}, labelled.unlabelled, max_tokens, **labelled.caveats)
+    budget = {"max_tokens": max_tokens, "count_tokens": count_tokens}
+    packing = budget | {"neighbours": neighbours, "parent": parent} | options
     for mode in modes:
-        rankings = labelled.run(k, mode=mode, **options)
-        runs[str(mode)] = dict(zip(labelled.queries, rankings, strict=True))
-        if labelled.answer_judge.is_answered.any():
-            answer_scores[str(mode)] = _answer_scores(labelled, packing, mode=mode, **options)
+        documents = labelled.rankings("ndcg", k, mode=mode, **options)
+        result.runs[mode] = dict(zip(labelled.queries, documents, strict=True))
+        if labelled.is_answered.any():
+            passages = labelled.rankings("answer_recall", k, mode=mode, **options)
+            scores = result.answer_scores[mode] = labelled.answer_scorer.score(passages)
+            scores["answer_in_context"] = labelled.answer_in_context(mode=mode, **packing)
         if progress:
             progress(1 / len(modes))
-    return Evaluation(
-        labelled.judge.k,
-        labelled.queries,
-        labelled.qrels,
-        runs,
-        **labelled.caveats._asdict(),
-        unlabelled=labelled.unlabelled,
-        answer_scores=answer_scores,
-        max_tokens=max_tokens,
-    )
-
-
-def _answer_scores(
-    labelled: Labelled, packing: dict[str, Any], **options: Any
-) -> dict[Metric, Array]:
-    judge = labelled.answer_judge
-    scores = judge.score(labelled.passages(labelled.judge.k, **options))
-    in_context = judge.score(labelled.contexts(**packing, **options))
-    return scores | {"answer_in_context": in_context["answer_recall"]}
+    return result

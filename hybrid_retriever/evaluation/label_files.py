@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.evaluation.answers import Quote
+from hybrid_retriever.evaluation.metrics import Quote
 from hybrid_retriever.readers.delimited import DELIMITERS, split_rows
 from hybrid_retriever.readers.files import File
 from hybrid_retriever.readers.headers import Header, find_header
@@ -40,7 +40,7 @@ LABEL_ROLES = {
 }
 MODEL_LABELLED = "model-labelled"  # an origin
 WHOLE_NUMBER = re.compile(r"([-+]?\d{1,9})([.,]0+)?")
-VERDICTS = {"yes": 1, "true": 1, "no": 0, "false": 0}
+WORD_GRADES = {"yes": 1, "true": 1, "no": 0, "false": 0}
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Roles: TypeAlias = Mapping[str, str]  # each role's usual names, folded, the likeliest first
@@ -62,13 +62,13 @@ class CorpusFile:
     path: Path
 
     def __iter__(self) -> Iterator[Document]:
-        with reading(self.path) as file:
-            for id, row in _identified(json_rows(file, CORPUS_ROLES)):
+        with _opened(self.path) as file:
+            for id, row in _rows_with_ids(_json_rows(file, CORPUS_ROLES)):
                 yield Document(row["text"], id, row.get("title") or "", row.get("metadata") or {})
 
     def __len__(self) -> int:
-        with reading(self.path) as file:
-            return sum(1 for _ in lines(file))
+        with _opened(self.path) as file:
+            return sum(1 for _ in _lines(file))
 
 
 class Collection(NamedTuple):
@@ -98,33 +98,30 @@ def read_beir(folder: PathLike, split: str = "test") -> Collection:
 
 def read_queries(path: PathLike) -> dict[str, str]:
     """Texts by id, from JSON Lines, a table with a header, or lines of id, tab and text."""
-    with reading(path) as file:
-        if next(lines(file), (0, ""))[1].startswith(("{", "[")):
-            found = json_rows(file, QUERY_ROLES)
+    with _opened(path) as file:
+        if next(_lines(file), (0, ""))[1].startswith(("{", "[")):
+            found = _json_rows(file, QUERY_ROLES)
         else:
-            found = table_rows(file, QUERY_ROLES, 2) or _topic_rows(file)
-        if not (queries := {id: row["text"] for id, row in _identified(found)}):
+            found = _table_rows(file, QUERY_ROLES, 2) or _topic_rows(file)
+        if not (queries := {id: row["text"] for id, row in _rows_with_ids(found)}):
             raise InputError("it has no queries")
         return queries
 
 
 def read_qrels(path: PathLike) -> Grades:
     """Grades by query id and document id, from TREC qrels or a table with a header, as BEIR's."""
-    with reading(path) as file:
-        qrels = _grades(table_rows(file, QRELS_ROLES, 3) or _trec_rows(file))
+    with _opened(path) as file:
+        qrels = _qrels(_table_rows(file, QRELS_ROLES, 3) or _trec_rows(file))
     return {query: grades for query, grades in qrels.items() if grades}
 
 
 def read_labels(path: PathLike) -> Labels:
     """A table with a row for each question and relevant document, and perhaps grade and answer."""
-    with reading(path) as file:
-        found = [
-            (line, {role: unguarded(cell) for role, cell in row.items()})
-            for line, row in table_rows(file, LABEL_ROLES, 2) or _bare_rows(file)
-        ]
-        qrels: dict[str, dict[str, Any]] = _grades(iter(found))
-        for (query, document), answers in _answers(iter(found), qrels).items():
-            qrels[query][document] = answers
+    with _opened(path) as file:
+        rows = _table_rows(file, LABEL_ROLES, 2) or _headerless_rows(file)
+        qrels = _qrels(
+            (line, {k: unescape_cell(cell) for k, cell in row.items()}) for line, row in rows
+        )
     return Labels({question: question for question in qrels}, qrels)
 
 
@@ -144,17 +141,17 @@ def write_trec(
     folder = Path(folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     for name, table in files.items():
-        lines = (" ".join(map(_one_word, row)) + "\n" for row in table)
+        lines = (" ".join(map(_escape_spaces, row)) + "\n" for row in table)
         (folder / name).write_text("".join(lines), encoding="utf-8", newline="\n")
     return [folder / name for name in files]
 
 
-def _one_word(value: object) -> str:
+def _escape_spaces(value: object) -> str:
     return re.sub(r"\s", lambda space: quote(space[0]), str(value))
 
 
 def _topic_rows(file: File) -> Rows:
-    for line, row in rows_under(file, Header("\t"), {"id": 0, "text": 1}):
+    for line, row in _rows_under(file, Header("\t"), {"id": 0, "text": 1}):
         if not row["text"]:
             raise InputError(
                 f"line {line}: expected an id, a tab and the query, or a header id,text"
@@ -165,7 +162,7 @@ def _topic_rows(file: File) -> Rows:
 def _trec_rows(file: File) -> Rows:
     """Query, an unused column that may be absent, document and grade."""
     widths = {3, 4}
-    for number, line in lines(file):
+    for number, line in _lines(file):
         if line.startswith("#"):
             continue
         if len(fields := re.split(r"\s*\t\s*", line)) not in widths:  # tabs let ids hold spaces
@@ -179,17 +176,17 @@ def _trec_rows(file: File) -> Rows:
         yield number, {"query": fields[0], "document": fields[-2], "grade": fields[-1]}
 
 
-def _bare_rows(file: File) -> Rows:
+def _headerless_rows(file: File) -> Rows:
     """Two columns need no header, if the first row is plainly a question and not a header."""
     for delimiter in DELIMITERS:
         for row in islice(split_rows(file, delimiter), 1):
             cells = row.used
             if len(cells) == 2 and (cells[0].endswith(("?", "？")) or len(cells[0].split()) > 3):
-                return rows_under(file, Header(delimiter), {"query": 0, "document": 1})
+                return _rows_under(file, Header(delimiter), {"query": 0, "document": 1})
     raise InputError("it needs a header that names its columns, as in question,document_id")
 
 
-def _identified(found: Rows) -> Iterator[tuple[str, dict[str, Any]]]:
+def _rows_with_ids(found: Rows) -> Iterator[tuple[str, dict[str, Any]]]:
     seen: set[str] = set()
     for line, row in found:
         if type(row.get("id")) not in (str, int) or row["id"] == "":
@@ -202,43 +199,41 @@ def _identified(found: Rows) -> Iterator[tuple[str, dict[str, Any]]]:
         yield id, row
 
 
-def _grades(found: Rows) -> Grades:
-    qrels: Grades = {}
-    for line, row in found:
+def _qrels(rows: Rows) -> dict[str, dict[str, Any]]:
+    """By query and document, the grade or, if the rows give any, a list of quotes."""
+    qrels: dict[str, dict[str, Any]] = {}
+    quotes: dict[tuple[str, str], list[Quote]] = {}
+    for line, row in rows:
         query, document = " ".join(row["query"].split()), row["document"]
-        if not query:
-            raise InputError(f"line {line}: the query is blank; repeat it on each of its rows")
-        grades = qrels.setdefault(query, {})
-        if document:  # else the query is yet to be labelled
-            grade = _grade(line, row.get("grade", "1"))
+        try:
+            if not query:
+                raise InputError("the query is blank; repeat it on each of its rows")
+            grades = qrels.setdefault(query, {})
+            if not document:  # the query is yet to be labelled
+                continue
+            grade = _grade(row.get("grade", "1"))
             if grades.setdefault(document, grade) != grade:
                 raise InputError(
-                    f"line {line}: {document!r} has the grade {grade} here, and "
-                    f"{grades[document]} earlier for the same query; keep one"
+                    f"{document!r} has the grade {grade} here, and {grades[document]} earlier "
+                    "for the same query; keep one"
                 )
+            if grade > 0 and (answer := _quote(row, grade)):
+                quotes.setdefault((query, document), []).append(answer)
+        except InputError as error:
+            raise InputError(f"line {line}: {error}") from None
     if not any(qrels.values()):
         raise InputError("it has no labels")
+    for (query, document), answers in quotes.items():
+        qrels[query][document] = answers
     return qrels
 
 
-def _answers(found: Rows, qrels: Grades) -> dict[tuple[str, str], list[Quote]]:
-    """By query and document, for the relevant ones."""
-    answers: dict[tuple[str, str], list[Quote]] = {}
-    for line, row in found:
-        query, document = " ".join(row["query"].split()), row["document"]
-        text, grade = row.get("answer", ""), qrels[query].get(document, 0)
-        is_by_model = row.get("origin", "").lower() == MODEL_LABELLED
-        # A start alone says nothing that the text does not.
-        offsets = [row.get("start", ""), row["end"]] if row.get("end") else []
-        if grade <= 0 or not (text or offsets or is_by_model):
-            continue
-        try:
-            start, end = list(map(_offset, offsets)) or (None, None)
-            answer = Quote(text, start=start, end=end, grade=grade, model_labelled=is_by_model)
-        except InputError as error:
-            raise InputError(f"line {line}: {error}") from None
-        answers.setdefault((query, document), []).append(answer)
-    return answers
+def _quote(row: Mapping[str, str], grade: int) -> Quote | None:
+    text, is_by_model = row.get("answer", ""), row.get("origin", "").lower() == MODEL_LABELLED
+    answer = Quote(text, grade=grade, model_labelled=is_by_model)
+    if row.get("end"):  # a start alone says nothing that the text does not
+        return replace(answer, start=_offset(row.get("start", "")), end=_offset(row["end"]))
+    return answer if text or is_by_model else None
 
 
 def _offset(cell: str) -> int:
@@ -247,25 +242,25 @@ def _offset(cell: str) -> int:
     return int(whole[1])
 
 
-def _grade(line: int, cell: str) -> int:
+def _grade(cell: str) -> int:
     if whole := WHOLE_NUMBER.fullmatch(cell):
         return int(whole[1])
-    if cell.lower() not in VERDICTS:
-        raise InputError(f"line {line}: a grade must be a whole number, yes or no, not {cell!r}")
-    return VERDICTS[cell.lower()]
+    if cell.lower() not in WORD_GRADES:
+        raise InputError(f"a grade must be a whole number, yes or no, not {cell!r}")
+    return WORD_GRADES[cell.lower()]
 
 
-def guarded(cell: str) -> str:
+def escape_cell(cell: str) -> str:
     """`cell`, as text that a spreadsheet leaves alone."""
     return "'" + cell if UNSAFE_CELL.match(cell) else cell
 
 
-def unguarded(cell: str) -> str:
+def unescape_cell(cell: str) -> str:
     return cell.removeprefix("'") if UNSAFE_CELL.match(cell) else cell
 
 
 @contextmanager
-def reading(path: PathLike) -> Iterator[File]:
+def _opened(path: PathLike) -> Iterator[File]:
     """Whatever goes wrong inside becomes an error that names the file."""
     path = Path(path).expanduser()
     try:
@@ -278,7 +273,7 @@ def reading(path: PathLike) -> Iterator[File]:
         raise InputError(f"{path}: its encoding is mixed; save it as UTF-8") from None
 
 
-def lines(file: File) -> Iterator[tuple[int, str]]:
+def _lines(file: File) -> Iterator[tuple[int, str]]:
     """Those that are not blank, with their numbers."""
     with file.open() as stream:
         for number, line in enumerate(stream, 1):
@@ -286,28 +281,31 @@ def lines(file: File) -> Iterator[tuple[int, str]]:
                 yield number, line
 
 
-def json_rows(file: File, roles: Roles) -> Rows:
-    for number, line in lines(file):
+def _json_rows(file: File, roles: Roles) -> Rows:
+    for number, line in _lines(file):
         if not isinstance(record := parse_line(line), dict):
             cause = record if isinstance(record, InputError) else "not a JSON object"
             raise InputError(f"line {number}: {cause}; write one object on each line")
         values = list(record.values())
-        yield number, {role: values[place] for role, place in _places(record, roles).items()}
+        yield (
+            number,
+            {role: values[place] for role, place in _columns_by_role(record, roles).items()},
+        )
 
 
-def table_rows(file: File, roles: Roles, required: int) -> Rows | None:
+def _table_rows(file: File, roles: Roles, required: int) -> Rows | None:
     """The rows under a header that names the first `required` roles, or None if there is none."""
     needed = set(islice(roles, required))
 
     def recognise(cells: Iterable[str]) -> int:
-        return required if needed <= _places(cells, roles).keys() else 0
+        return required if needed <= _columns_by_role(cells, roles).keys() else 0
 
     if (header := find_header(file, recognise)) and recognise(header.names):
-        return rows_under(file, header, _places(header.names, roles))
+        return _rows_under(file, header, _columns_by_role(header.names, roles))
     return None
 
 
-def rows_under(file: File, header: Header, places: Mapping[str, int]) -> Rows:
+def _rows_under(file: File, header: Header, places: Mapping[str, int]) -> Rows:
     width = len(header.names) or len(places)
     for row in header.rows(file):
         line, cells = row.line, row.used
@@ -321,7 +319,7 @@ def rows_under(file: File, header: Header, places: Mapping[str, int]) -> Rows:
         yield line, {role: cells[at] if at < len(cells) else "" for role, at in places.items()}
 
 
-def _places(names: Iterable[str], roles: Roles) -> dict[str, int]:
+def _columns_by_role(names: Iterable[str], roles: Roles) -> dict[str, int]:
     folded = [re.sub(r"[\W_]", "", name).casefold() for name in names]
     if folded[:1] == ["id"] and "id" not in roles:
         folded[0] = ""  # it numbers the rows, and names no document

@@ -1,14 +1,23 @@
 """Labelled queries, checked, and the searches that `evaluate` and `tune` run over them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from hybrid_retriever import limits
 from hybrid_retriever.documents import Array, Hit, Vector
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.evaluation.answers import AnswerJudge, Extent, Misquote, Quote
-from hybrid_retriever.evaluation.metrics import Judge, Metric, is_of_answers
+from hybrid_retriever.evaluation.metrics import (
+    AnswerScorer,
+    Metric,
+    PassageSpan,
+    Quote,
+    RankingScorer,
+    is_answer_metric,
+    quotes_of,
+)
 from hybrid_retriever.reader import Reader, checked
 from hybrid_retriever.search.pending import REMEDIES
 from hybrid_retriever.store.records import check_id
@@ -17,46 +26,14 @@ Queries: TypeAlias = Mapping[Any, str] | Iterable[str]
 Label: TypeAlias = int | Quote | Sequence[Quote]  # of one document
 Relevant: TypeAlias = Mapping[Any, Label] | Iterable[str | int] | str | int
 Qrels: TypeAlias = Mapping[Any, Relevant] | Sequence[Relevant]
-Checked: TypeAlias = int | list[Quote]
 Embeddings: TypeAlias = Array | Sequence[Vector]
-Rankings: TypeAlias = list[list[Any]]  # for each query, documents' ids or passages' extents
+Rankings: TypeAlias = list[list[Any]]  # for each query, documents' ids or passages' spans
 
 HITS_AT_ONCE = 50_000  # hits carry their text, and only their places are kept
-READING = {"filter", "typos"}  # the options that decide which words are embedded
+SPELLING_OPTIONS = {"filter", "typos"}  # they decide how a query is corrected, and so embedded
 
 
-class Caveats(NamedTuple):
-    """What a report must say about its labels."""
-
-    missing: Sequence[str] = ()  # relevant documents that the index lacks
-    misquotes: Sequence[Misquote] = ()
-    model_labelled: int = 0  # queries
-
-    def notes(self) -> list[str]:
-        notes = []
-        if self.missing:
-            notes.append(
-                "Relevant documents that the index lacks, counted as not found: "
-                f"{len(self.missing):,}, such as {self.missing[0]!r}."
-            )
-        if self.misquotes:
-            _, document, answer = self.misquotes[0]
-            notes.append(
-                "Answers that are not in their document, and are left out of the answers' scores: "
-                f"{len(self.misquotes):,}, such as {answer[:60]!r} in {document!r}."
-            )
-        if self.model_labelled:
-            notes.append(
-                f"Model-labelled queries: {self.model_labelled:,}. They share more words with "
-                "their answers than people's do, which raises scores and favours keywords."
-            )
-        return notes
-
-    def to_dict(self) -> dict[str, Any]:
-        return self._asdict() | {"misquotes": [each._asdict() for each in self.misquotes]}
-
-
-class Labelled:
+class LabelledQueries:
     """The queries that have labels, in the order given, embedded once."""
 
     def __init__(self, retriever: Reader, queries: Queries, qrels: Qrels, k: int) -> None:
@@ -64,6 +41,7 @@ class Labelled:
         self.retriever = checked(retriever)
         self._rows = [row for row, id in enumerate(texts) if labels.get(id)]
         self.queries = {id: text for id, text in texts.items() if labels.get(id)}
+        self._texts = list(self.queries.values())
         self.labels = {id: labels[id] for id in self.queries}
         self.qrels = {
             query: {id: _grade_of(label) for id, label in each.items()}
@@ -75,33 +53,30 @@ class Labelled:
                 f"no query has a label: the queries' ids begin {list(texts)[:3]}, "
                 f"and those in qrels {list(labels)[:3]}"
             )
-        self.judge = Judge(list(self.qrels.values()), limits.whole_number("k", k))
+        self.scorer = RankingScorer(list(self.qrels.values()), limits.whole_number("k", k))
         self.vectors: list[Any] | None = None
-        answers = {
-            query: {id: label for id, label in each.items() if not isinstance(label, int)}
-            for query, each in self.labels.items()
-        }
-        self.answer_judge = AnswerJudge(answers, retriever.get)
+        self.answer_scorer = AnswerScorer(self.labels, retriever.get)
+        self.is_answered = self.answer_scorer.is_answered
         model_labelled = sum(
-            any(answer.model_labelled for given in each.values() for answer in given)
-            for each in answers.values()
+            any(quote.model_labelled for label in each.values() for quote in quotes_of(label))
+            for each in self.labels.values()
         )
-        self.caveats = Caveats(self._missing(), self.answer_judge.misquotes, model_labelled)
-
-    @property
-    def favours_keywords(self) -> bool:
-        """Whether most queries are a model's, and so cannot say how the legs compare."""
-        return 2 * self.caveats.model_labelled > len(self.queries)
+        # Questions by a model favour keywords, so they cannot say how the legs compare.
+        self.is_model_labelled = 2 * model_labelled > len(self.queries)
+        self.caveats: dict[str, Any] = {  # the fields of a `LabelledReport`
+            "missing": self._missing(),
+            "misquotes": self.answer_scorer.misquotes,
+            "model_labelled": model_labelled,
+        }
 
     def _missing(self) -> list[str]:
         """The relevant documents that the index lacks. If it lacks all, the ids must be wrong."""
-        ids = list(dict.fromkeys(id for grades in self.judge.grades for id in grades))
+        ids = list(dict.fromkeys(id for grades in self.scorer.grades for id in grades))
         if not ids:
             raise InputError("no document is labelled relevant; that takes a grade of 1 or more")
         present = self.retriever.present(ids)
         if not present:
-            first_query = next(iter(self.queries.values()))
-            known = [hit.id for hit in self.retriever.search(first_query, 1, mode="sparse")]
+            known = [hit.id for hit in self.retriever.search(self._texts[0], 1, mode="sparse")]
             raise InputError(
                 f"the index has none of the relevant documents, such as {ids[0]!r}; "
                 "labels must use the ids it was built with" + "".join(f", as {x!r}" for x in known)
@@ -117,59 +92,47 @@ class Labelled:
             if len(given) != (count := len(self.queries) + self.unlabelled):
                 raise InputError(f"got {len(given)} embeddings for {count} queries")
             self.vectors = [given[row] for row in self._rows]
-            return
-        if not self.retriever.has_model:
-            return
-        texts = self.queries.values()
-        made = self.retriever.embed(texts, **{k: options[k] for k in options.keys() & READING})
-        # A blank query finds nothing in a search, so it must find nothing here.
-        self.vectors = [v if text.strip() else None for text, v in zip(texts, made, strict=True)]
+        elif self.retriever.has_model:
+            texts, spelling = self.queries.values(), options.keys() & SPELLING_OPTIONS
+            made = self.retriever.embed(texts, **{name: options[name] for name in spelling})
+            # A blank query finds nothing in a search, so it must find nothing here.
+            self.vectors = [v if t.strip() else None for t, v in zip(texts, made, strict=True)]
 
-    def run(self, k: int, rows: Iterable[int] | None = None, **options: Any) -> list[list[str]]:
-        """The ids of the best `k` documents for each query, or for those at `rows`."""
-        found = self._search(k, rows, unit="document", **options)
-        return [[hit.id for hit in hits] for hits in found]
-
-    def passages(
-        self, k: int, rows: Iterable[int] | None = None, **options: Any
-    ) -> list[list[Extent]]:
-        """As `run`, for passages."""
-        return [list(map(Extent.of, hits)) for hits in self._search(k, rows, **options)]
-
-    def rankings(self, metric: Metric, k: int, rows: Array | None, **options: Any) -> Rankings:
-        """Of what `metric` scores: documents or passages."""
-        return (self.passages if is_of_answers(metric) else self.run)(k, rows, **options)
-
-    def score(self, metric: Metric, rankings: Rankings) -> Array:
-        judge = self.answer_judge if is_of_answers(metric) else self.judge
-        return judge.score(rankings)[metric]
-
-    def contexts(self, **options: Any) -> list[list[Extent]]:
-        """The sources of each query's context. A query with no answer to find needs none."""
-        texts = list(self.queries.values())
-
-        def sources(row: int) -> list[Extent]:
-            if not self.answer_judge.is_answered[row]:
-                return []
-            vector = None if self.vectors is None else self.vectors[row]
-            context = self.retriever.context(texts[row], embedding=vector, **options)
-            return list(map(Extent.of, context.sources))
-
-        return list(map(sources, range(len(texts))))
-
-    def _search(self, k: int, rows: Iterable[int] | None, **options: Any) -> Iterator[list[Hit]]:
-        texts = list(self.queries.values())
-        chosen = list(range(len(texts)) if rows is None else rows)
-        size = max(1, HITS_AT_ONCE // k)
+    def rankings(
+        self, metric: Metric, k: int, rows: Iterable[int] | None = None, **options: Any
+    ) -> Rankings:
+        """For each query, or those at `rows`, the best `k` of what `metric` scores."""
+        unit: Any = "passage" if is_answer_metric(metric) else "document"
+        chosen = list(range(len(self._texts)) if rows is None else rows)
+        size, rankings = max(1, HITS_AT_ONCE // k), []
         for first in range(0, len(chosen), size):
             batch = chosen[first : first + size]
-            vectors = None if self.vectors is None else [self.vectors[row] for row in batch]
-            yield from self.retriever.search_many(
-                [texts[row] for row in batch], k, embeddings=vectors, **options
-            )
+            texts = [self._texts[row] for row in batch]
+            vectors = self.vectors and [self.vectors[row] for row in batch]
+            found = self.retriever.search_many(texts, k, embeddings=vectors, unit=unit, **options)
+            for hits in found:
+                rankings.append(_spans(hits) if unit == "passage" else [hit.id for hit in hits])
+        return rankings
+
+    def score(self, metric: Metric, rankings: Rankings) -> Array:
+        scorer = self.answer_scorer if is_answer_metric(metric) else self.scorer
+        return scorer.score(rankings)[metric]
+
+    def answer_in_context(self, **options: Any) -> Array:
+        """The share of each query's answer that its context holds."""
+        sources: Rankings = [[] for _ in self._texts]
+        for row in np.flatnonzero(self.is_answered):
+            vector = self.vectors[row] if self.vectors else None
+            context = self.retriever.context(self._texts[row], embedding=vector, **options)
+            sources[row] = _spans(context.sources)
+        return self.score("answer_recall", sources)
 
 
-def _by_id(queries: Any, qrels: Any) -> tuple[dict[str, str], dict[str, dict[str, Checked]]]:
+def _spans(hits: Iterable[Hit]) -> list[Any]:
+    return [PassageSpan(hit.id, hit.start, hit.end) for hit in hits]
+
+
+def _by_id(queries: Any, qrels: Any) -> tuple[dict[str, str], dict[str, dict[str, Any]]]:
     for name, value in (("queries", queries), ("qrels", qrels)):
         if isinstance(value, str | bytes | set) or not isinstance(value, Iterable):
             raise InputError(
@@ -190,16 +153,16 @@ def _by_id(queries: Any, qrels: Any) -> tuple[dict[str, str], dict[str, dict[str
             str(id): limits.text(f"query {id!r}", text, limits.QUERY_CHARACTERS)
             for id, text in queries.items()
         },
-        {str(id): _labels(id, relevant) for id, relevant in qrels.items()},
+        {str(id): _checked_labels(id, relevant) for id, relevant in qrels.items()},
     )
 
 
-def _labels(query: Any, relevant: Any) -> dict[str, Checked]:
+def _checked_labels(query: Any, relevant: Any) -> dict[str, Any]:
     if isinstance(relevant, str | bytes) or not isinstance(relevant, Iterable):
         relevant = [relevant]
     try:
         if isinstance(relevant, Mapping):
-            return {check_id(id): _label(label) for id, label in relevant.items()}
+            return {check_id(id): _checked_label(label) for id, label in relevant.items()}
         relevant = list(relevant)
         if any(isinstance(each, Quote) for each in relevant):
             raise InputError('an answer goes under the id of its document: {"id": Quote(...)}')
@@ -208,7 +171,7 @@ def _labels(query: Any, relevant: Any) -> dict[str, Checked]:
         raise InputError(f"in the labels of query {query!r}: {error}") from None
 
 
-def _label(value: Any) -> Checked:
+def _checked_label(value: Any) -> int | list[Quote]:
     answers = value if isinstance(value, list | tuple) else [value]
     if answers and all(isinstance(each, Quote) for each in answers):
         return list(dict.fromkeys(answers))
@@ -220,5 +183,5 @@ def _label(value: Any) -> Checked:
     return int(float(value))
 
 
-def _grade_of(label: Checked) -> int:
+def _grade_of(label: int | list[Quote]) -> int:
     return label if isinstance(label, int) else max(answer.grade for answer in label)

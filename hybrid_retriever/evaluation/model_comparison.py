@@ -13,17 +13,17 @@ import numpy as np
 from hybrid_retriever import limits
 from hybrid_retriever.documents import Array, Document
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.evaluation.labels import Caveats, Labelled, Qrels, Queries
+from hybrid_retriever.evaluation.labels import LabelledQueries, Qrels, Queries
 from hybrid_retriever.evaluation.metrics import TITLES, Comparison, Metric, choose_metric, compare
-from hybrid_retriever.evaluation.report import Report, Table, p_text
+from hybrid_retriever.evaluation.report import LabelledReport, Table, format_gain
 from hybrid_retriever.evaluation.sampling import sample_documents
 from hybrid_retriever.models.encoders import SHORT_NAMES, ModelLike, recipe_fields
 from hybrid_retriever.reader import Reader, within
 from hybrid_retriever.retriever import HybridRetriever
 
 SAMPLE_CHARACTERS = 3_000_000  # a few minutes for a small model on two cores
-CONTEXT_TOKENS = 500  # tight, as in a roomy context every model finds nearly all
-SIGNIFICANT = 0.05  # shared out among the rivals, as each is one more chance of luck
+CONTEXT_TOKENS = 500  # small, as in a large context every model finds nearly all
+SIGNIFICANT = 0.05  # divided among the other models (Bonferroni's correction)
 TIMED_QUERIES = 50
 WARM_UP = "A first text loads the model and the kernels."
 SHORT_NAME_OF = {full: short for short, full in SHORT_NAMES.items()}
@@ -41,7 +41,7 @@ class ModelResult(NamedTuple):
 
 
 @dataclass(repr=False)
-class ModelComparison(Report):
+class ModelComparison(LabelledReport):
     """What `compare_models` found. It prints as a table."""
 
     measure: str  # such as "nDCG@10"
@@ -49,45 +49,33 @@ class ModelComparison(Report):
     sampled: int  # documents
     documents: int  # in the index, or inside the filter
     entrants: list[ModelResult]  # the index's own model first
-    _caveats: Caveats
 
     @property
     def best(self) -> str:
         """The best model that is significantly better than the index's own, or else that one."""
-        gainers = [
-            each
-            for each in self.entrants
-            if each.against_current.gain > 0 and each.against_current.p_value < self._bar
-        ]
-        return max(gainers or self.entrants[:1], key=lambda each: each.score).model
+        tests = ((each, each.against_current) for each in self.entrants)
+        better = [each for each, test in tests if test.gain > 0 and test.p_value < self._threshold]
+        return max(better or self.entrants[:1], key=lambda each: each.score).model
 
     @property
     def verdict(self) -> str:
         if (best := self.best) != self.entrants[0].model:
-            return f"Switch to {best}: it is significantly better (p < {self._bar:.2g})."
-        return f"Keep {best}: no other model is significantly better (p < {self._bar:.2g})."
+            return f"Switch to {best}: it is significantly better (p < {self._threshold:.2g})."
+        return f"Keep {best}: no other model is significantly better (p < {self._threshold:.2g})."
 
     def to_dict(self) -> dict[str, Any]:
         """What the table shows, ready for JSON."""
-        fields = {name: value for name, value in vars(self).items() if name[0] != "_"}
-        entrants = [
-            each._asdict() | {"against_current": each.against_current._asdict()}
-            for each in self.entrants
-        ]
-        outcome = {"entrants": entrants, "best": self.best, "verdict": self.verdict}
-        return fields | self._caveats.to_dict() | outcome
+        return self._json("best", "verdict")
 
     @property
-    def _bar(self) -> float:
+    def _threshold(self) -> float:
         return SIGNIFICANT / (len(self.entrants) - 1)
 
     def _blocks(self) -> list[str | Table]:
-        current, *rivals = self.entrants
+        current, *others = self.entrants
         header = [self.measure, "hybrid", "gain", "p", "dense alone", "indexing", "a query"]
         rows = [_row(current, f"{current.model} (current)", "", "")]
-        for each in rivals:
-            gain, p_value, *_ = each.against_current
-            rows.append(_row(each, each.model, f"{gain:+.4f}", p_text(p_value)))
+        rows += [_row(each, each.model, *format_gain(each.against_current)) for each in others]
         basis = f"On {self.queries:,} queries and all {self.documents:,} documents."
         if self.sampled < self.documents:
             basis = (
@@ -101,7 +89,7 @@ class ModelComparison(Report):
             f"To switch, call reindex(model={in_python!r}), or run: "
             f"hybrid-retriever reindex --index DIR --model {shlex.quote(model)}"
         )
-        return [Table(header, rows), basis, *self._caveats.notes(), f"{self.verdict}\n{switch}"]
+        return [Table(header, rows), basis, *self._caveats(), f"{self.verdict}\n{switch}"]
 
 
 def compare_models(
@@ -124,17 +112,17 @@ def compare_models(
     `metric` is the share of it in a context of `max_tokens`, and else nDCG.
     """
     retriever = within(retriever, filter)
-    labelled = Labelled(retriever, queries, qrels, k)
-    metric = choose_metric(metric, labelled.answer_judge.is_answered, same_passages=False)
+    labelled = LabelledQueries(retriever, queries, qrels, k)
+    metric = choose_metric(metric, labelled.is_answered, same_passages=False)
     limits.whole_number("max_tokens", max_tokens)
     size = limits.whole_number("sample_characters", sample_characters, 0, 10**15)
     options = _options_by_name(retriever, models)
-    if labelled.favours_keywords and "none" in list(options)[1:]:
+    if labelled.is_model_labelled and "none" in list(options)[1:]:
         raise InputError(
             "model-labelled questions favour keywords, so they cannot show that an index needs "
             "no model; compare models, or use real questions"
         )
-    relevant = {id: None for grades in labelled.judge.grades for id in grades}
+    relevant = {id: None for grades in labelled.scorer.grades for id in grades}
     sample = sample_documents(retriever, relevant, size)
     documents = [dataclasses.replace(each, embedding=None) for each in sample]
 
@@ -142,19 +130,19 @@ def compare_models(
         if progress:
             progress(count / len(documents) / len(options))
 
-    def scores(tried: Labelled, mode: str) -> Array:
+    def scores(tried: LabelledQueries, mode: str) -> Array:
         if metric == "answer_in_context":
-            return tried.score("answer_recall", tried.contexts(max_tokens=max_tokens, mode=mode))
-        return tried.score(metric, tried.rankings(metric, k, None, mode=mode))
+            return tried.answer_in_context(max_tokens=max_tokens, mode=mode)
+        return tried.score(metric, tried.rankings(metric, k, mode=mode))
 
     entrants: list[ModelResult] = []
     hybrid: list[Array] = []
     with ExitStack() as stack:
         # Every model loads first, so that a mistyped name fails before the long work.
-        trials = [stack.enter_context(_warmed(each)) for each in options.values()]
+        trials = [stack.enter_context(_warmed_up_index(each)) for each in options.values()]
         for name, trial in zip(options, trials, strict=True):
             seconds = _seconds(trial.add, documents, progress=advance)
-            tried = Labelled(trial, labelled.queries, labelled.labels, k)
+            tried = LabelledQueries(trial, labelled.queries, labelled.labels, k)
             tried.embed(None)
             hybrid.append(scores(tried, "hybrid"))
             dense = _mean(scores(tried, "dense")) if trial.has_model else None
@@ -166,12 +154,12 @@ def compare_models(
     measure = TITLES[metric].format(k=k, max_tokens=max_tokens)
     scored = int(np.sum(~np.isnan(hybrid[0])))
     return ModelComparison(
-        measure, scored, len(documents), len(retriever), entrants, labelled.caveats
+        measure, scored, len(documents), len(retriever), entrants, **labelled.caveats
     )
 
 
 def _options_by_name(retriever: Reader, models: Any) -> dict[str, dict[str, Any]]:
-    """What builds each model's index. Another model's prompts stay behind, as in `reindex`."""
+    """The options of each model's index. Only the index's own model keeps its prompts."""
     if not isinstance(models, list | tuple):
         raise InputError('models must be a list, such as ["fast", "english"]')
     own = retriever.options()
@@ -189,7 +177,7 @@ def _name(model: ModelLike) -> str:
     return SHORT_NAME_OF.get(name, name)
 
 
-def _warmed(options: dict[str, Any]) -> HybridRetriever:
+def _warmed_up_index(options: dict[str, Any]) -> HybridRetriever:
     trial = HybridRetriever(**options)
     trial.add(Document(WARM_UP, WARM_UP))
     trial.search(WARM_UP)
@@ -207,7 +195,7 @@ def _mean(scores: Array) -> float:
     return float(np.nanmean(scores))
 
 
-def _row(entrant: ModelResult, name: str, *test: str) -> list[str]:
-    dense = "" if entrant.dense is None else f"{entrant.dense:.4f}"
-    times = f"{entrant.index_seconds:.1f} s", f"{entrant.query_ms:.1f} ms"
-    return [name, f"{entrant.score:.4f}", *test, dense, *times]
+def _row(result: ModelResult, name: str, *test: str) -> list[str]:
+    dense = "" if result.dense is None else f"{result.dense:.4f}"
+    times = f"{result.index_seconds:.1f} s", f"{result.query_ms:.1f} ms"
+    return [name, f"{result.score:.4f}", *test, dense, *times]

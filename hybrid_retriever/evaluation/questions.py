@@ -14,9 +14,14 @@ import regex
 
 from hybrid_retriever import limits
 from hybrid_retriever.errors import HybridRetrieverError, InputError, ModelError
-from hybrid_retriever.evaluation.label_files import MODEL_LABELLED, PathLike, guarded, unguarded
+from hybrid_retriever.evaluation.label_files import (
+    MODEL_LABELLED,
+    PathLike,
+    escape_cell,
+    unescape_cell,
+)
 from hybrid_retriever.evaluation.report import Report, Table
-from hybrid_retriever.evaluation.sampling import Sampled, sample_passages
+from hybrid_retriever.evaluation.sampling import SampledPassage, sample_passages
 from hybrid_retriever.models import hosted
 from hybrid_retriever.reader import Reader, within
 from hybrid_retriever.text.analyzers import Analyzer
@@ -24,7 +29,7 @@ from hybrid_retriever.text.display import CONTROL
 
 COLUMNS = ["question", "document_id", "answer", "origin"]
 MOST_QUESTIONS = 100_000
-TRIES = 3  # passages for each question that is wanted; it bounds what a poor model costs
+TRIES = 3  # passages for each question that is wanted, which limits the cost of a poor model
 
 LanguageModel: TypeAlias = Callable[[str], str]  # from a prompt to the reply
 
@@ -37,14 +42,16 @@ do not mention the passage. Reply with the question only."""
 LONGEST_TITLE, LONGEST_QUESTION = 200, 300  # characters
 SECONDS, RETRIES = 300, 2  # a local model may be slow, and think first
 MOST_COPIED = 0.6  # of a question's letters, in one run
-LONGEST_NAME = 25  # bytes; so much may be copied, as a question has to name its subject
+LONGEST_NAME = 25  # bytes that may always be copied, as a question has to name its subject
 
-# The start of what a chat template may take for its own mark: <|im_end|>, </s>, [INST].
-CHAT_MARK = regex.compile(r"<(?=[^\s<>]{1,40}>)|\[(?=/?[A-Z_]{3,40}\])")
-LEAD = regex.compile(r"^(?:[\s*_#>\"“«-]|\d+[.)] |(?:question|q)\b[\s\d*]*:)+", regex.IGNORECASE)
+# The first character of what may be a chat template's special token: <|im_end|>, </s>, [INST].
+SPECIAL_TOKEN = regex.compile(r"<(?=[^\s<>]{1,40}>)|\[(?=/?[A-Z_]{3,40}\])")
+LIST_MARKER = regex.compile(
+    r"^(?:[\s*_#>\"“«-]|\d+[.)] |(?:question|q)\b[\s\d*]*:)+", regex.IGNORECASE
+)
 QUESTION = regex.compile(r".*?(?:[？؟]|\?(?=[\s\"”»*_]|$))|.*\p{Greek};")
 NOT_LETTER = regex.compile(r"[^\p{L}\p{N}]")
-POINTS_AT_PASSAGE = regex.compile(
+REFERS_TO_PASSAGE = regex.compile(
     r"""\b(?:
         (?:the|this|that)\ (?:given\ |provided\ |quoted\ |above\ )?(?:passage|excerpt|snippet)
       | (?:in|to|from|does|of|on)\ the\ (?:given\ |provided\ |quoted\ )?
@@ -74,7 +81,7 @@ class QuestionFile(Report):
         return max(0, self.wanted - self.earlier - self.written)
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"path": str(self.path)}
+        return self._json() | {"path": str(self.path)}
 
     def _blocks(self) -> list[str | Table]:
         earlier = f", after the {self.earlier:,} that it had" if self.earlier else ""
@@ -110,23 +117,23 @@ def write_questions(
     retriever, path = within(retriever, filter), Path(path).expanduser()
     count = limits.whole_number("count", count, most=MOST_QUESTIONS)
     seed = limits.whole_number("seed", seed, least=0, most=2**32)
-    ask, rows = language_model(llm), _rows_in(path)
+    ask, rows = language_model(llm), _existing_rows(path)
     result = QuestionFile(path, count, len(rows))
     if not (passages := sample_passages(retriever, TRIES * count, seed)):
         raise InputError("there is no passage to ask about; check the index, and any filter")
 
     asked, analyzer = {letters_of(row[0]) for row in rows}, retriever.analyzer
     _append(path, [])  # a path that cannot be written must fail before the model is paid
-    for passage in _untried(passages, rows)[: TRIES * result.lacking]:
+    for passage in _remaining_passages(passages, rows)[: TRIES * result.lacking]:
         try:
-            question = question_in(ask(prompt_for(passage)))
+            question = extract_question(ask(build_prompt(passage)))
         except HybridRetrieverError as error:
             kept = result.earlier + result.written
             cure = f"; {path} keeps its {kept:,} questions, and the same call goes on from there"
             raise type(error)(f"{error}{cure if kept else ''}") from None
-        flaw = flaw_of(question, passage, analyzer)
-        if flaw or letters_of(question) in asked:
-            result.dropped[flaw or "repeats a question"] += 1
+        reason = rejection_reason(question, passage, analyzer)
+        if reason or letters_of(question) in asked:
+            result.dropped[reason or "repeats a question"] += 1
             continue
         _append(path, [[question, passage.id, passage.text, MODEL_LABELLED]])
         asked.add(letters_of(question))
@@ -138,22 +145,24 @@ def write_questions(
     return result
 
 
-def _untried(passages: list[Sampled], rows: list[list[str]]) -> list[Sampled]:
+def _remaining_passages(
+    passages: list[SampledPassage], rows: list[list[str]]
+) -> list[SampledPassage]:
     """Those after the last that the file has, so that a row that was deleted stays deleted."""
     answers = {row[2] for row in rows if len(row) > 2}
     done = [place for place, passage in enumerate(passages, 1) if passage.text in answers]
     return passages[max(done, default=0) :]
 
 
-def _rows_in(path: Path) -> list[list[str]]:
-    """Of a file that more rows can be added to. Any other is refused."""
+def _existing_rows(path: Path) -> list[list[str]]:
+    """A file that is not a CSV of questions is refused."""
     if not path.exists() or not path.stat().st_size:
         return []
     try:
         with path.open(encoding="utf-8-sig", newline="") as stream:
             reader = csv.reader(stream, strict=True)
             if next(reader, [])[: len(COLUMNS)] == COLUMNS:
-                return [list(map(unguarded, row)) for row in reader if any(row)]
+                return [list(map(unescape_cell, row)) for row in reader if any(row)]
     except (UnicodeError, csv.Error):
         pass
     raise InputError(
@@ -174,7 +183,7 @@ def _append(path: Path, rows: Sequence[Sequence[str]]) -> None:
         elif rows:
             stream.seek(-1, io.SEEK_END)
             text.write("" if stream.read(1) == b"\n" else "\r\n")
-        writer.writerows(map(guarded, row) for row in rows)
+        writer.writerows(map(escape_cell, row) for row in rows)
         stream.write(text.getvalue().encode())
 
 
@@ -200,26 +209,26 @@ def language_model(llm: LanguageModel | str) -> LanguageModel:
     return ask
 
 
-def prompt_for(passage: Sampled) -> str:
+def build_prompt(passage: SampledPassage) -> str:
     return PROMPT.format(title=_quoted(passage.caption[:LONGEST_TITLE]), text=_quoted(passage.text))
 
 
-def question_in(reply: object) -> str:
+def extract_question(reply: object) -> str:
     """The first question of a reply, after any reasoning. Empty if it has none."""
     if not isinstance(reply, str):
         raise ModelError(f"the language model must return a string, not {type(reply).__name__}")
     for line in reply.rpartition("</think>")[2].partition("<think>")[0].splitlines():
         line = " ".join(CONTROL.sub("", line[: 2 * LONGEST_QUESTION]).split())
-        if found := QUESTION.match(LEAD.sub("", line)[:LONGEST_QUESTION]):
+        if found := QUESTION.match(LIST_MARKER.sub("", line)[:LONGEST_QUESTION]):
             return str(found[0])
     return ""
 
 
-def flaw_of(question: str, passage: Sampled, analyzer: Analyzer) -> str:
+def rejection_reason(question: str, passage: SampledPassage, analyzer: Analyzer) -> str:
     """Why the question is of no use, if it is not. No rule looks at what a search finds."""
     if not question:
         return "no question"
-    if POINTS_AT_PASSAGE.search(question) or not _has_subject(question, passage, analyzer):
+    if REFERS_TO_PASSAGE.search(question) or not _has_subject(question, passage, analyzer):
         return "needs the passage"
     asked = letters_of(question)
     for source in (passage.text, passage.caption):
@@ -234,8 +243,8 @@ def letters_of(text: str) -> str:
     return str(NOT_LETTER.sub("", text.casefold()))
 
 
-def _has_subject(question: str, passage: Sampled, analyzer: Analyzer) -> bool:
-    """One word is enough only if it is the passage's: "What is a tuple?", not "What's the aim?"."""
+def _has_subject(question: str, passage: SampledPassage, analyzer: Analyzer) -> bool:
+    """One content word must be in the passage: "What is a tuple?", not "What's the aim?"."""
     words = [each for each in analyzer.chunks(question) if not analyzer.is_stop_word(each, True)]
     terms = [term for word in words for term, _ in analyzer.terms(word)]
     held = f"{passage.caption} {passage.text}".casefold()
@@ -244,4 +253,4 @@ def _has_subject(question: str, passage: Sampled, analyzer: Analyzer) -> bool:
 
 def _quoted(text: str) -> str:
     """As a JSON string: one line, whose quotes the text cannot close."""
-    return json.dumps(CHAT_MARK.sub(r"\g<0> ", " ".join(text.split())), ensure_ascii=False)
+    return json.dumps(SPECIAL_TOKEN.sub(r"\g<0> ", " ".join(text.split())), ensure_ascii=False)

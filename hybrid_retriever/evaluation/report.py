@@ -1,10 +1,13 @@
 """Reports as paragraphs and tables, shown as text in a terminal and as HTML in a notebook."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from html import escape
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from hybrid_retriever.evaluation.metrics import Comparison, Misquote
+from hybrid_retriever.plain import plain
 from hybrid_retriever.text.display import printable, text_table
 
 
@@ -16,6 +19,10 @@ class Table(NamedTuple):
 class Report(ABC):
     @abstractmethod
     def _blocks(self) -> list[str | Table]: ...
+
+    def _json(self, *names: str) -> dict[str, Any]:
+        """The fields, and the properties in `names`, as JSON's types."""
+        return dict(plain(self) | {name: plain(getattr(self, name)) for name in names})
 
     def __repr__(self) -> str:
         return "\n\n".join(
@@ -29,8 +36,36 @@ class Report(ABC):
         return f'<div class="tex2jax_ignore mathjax_ignore">\n{blocks}\n</div>'
 
 
-def p_text(p_value: float) -> str:
-    return "<0.001" if p_value < 0.001 else f"{p_value:.3f}"
+@dataclass(repr=False, kw_only=True)
+class LabelledReport(Report):
+    """With what a reader must know about the labels."""
+
+    missing: Sequence[str] = ()  # relevant documents that the index lacks
+    misquotes: Sequence[Misquote] = ()  # answers that are not in their documents
+    model_labelled: int = 0  # queries
+
+    def _caveats(self) -> Iterator[str]:
+        if self.missing:
+            yield (
+                "Relevant documents that the index lacks, counted as not found: "
+                f"{len(self.missing):,}, such as {self.missing[0]!r}."
+            )
+        if self.misquotes:
+            _, document, answer = self.misquotes[0]
+            yield (
+                "Answers that are not in their document, and are left out of the answers' scores: "
+                f"{len(self.misquotes):,}, such as {answer[:60]!r} in {document!r}."
+            )
+        if self.model_labelled:
+            yield (
+                f"Model-labelled queries: {self.model_labelled:,}. They share more words with "
+                "their answers than people's do, which raises scores and favours keywords."
+            )
+
+
+def format_gain(test: Comparison) -> tuple[str, str]:
+    """The cells for its gain and its p-value."""
+    return f"{test.gain:+.4f}", "<0.001" if test.p_value < 0.001 else f"{test.p_value:.3f}"
 
 
 def _html(block: str | Table) -> str:

@@ -22,19 +22,19 @@ ONLY_HEADINGS = regex.compile(r"(?:\s*+#+ .*+)+\s*")
 LEAST_LETTERS = 0.5  # as a share; the rest are tables of numbers, rules and dumps
 
 
-class Sampled(NamedTuple):
+class SampledPassage(NamedTuple):
     id: str  # the document's
     caption: str
     text: str  # on one line
 
 
-def sample_passages(retriever: Reader, count: int, seed: int) -> list[Sampled]:
+def sample_passages(retriever: Reader, count: int, seed: int) -> list[SampledPassage]:
     """One from each document, then a second, and so on. A larger sample begins with a smaller."""
     seen: set[str] = set()
-    each_documents = (
+    by_document = (
         _passages(document, seed, seen)[:count] for document in _shuffled(retriever, seed)
     )
-    rounds = zip_longest(*islice(filter(None, each_documents), count))
+    rounds = zip_longest(*islice(filter(None, by_document), count))
     return list(islice(filter(None, chain.from_iterable(rounds)), count))
 
 
@@ -56,23 +56,25 @@ def _shuffled(retriever: Reader, seed: int) -> Iterator[Document]:
     return filter(None, map(retriever.get, ids))
 
 
-def _passages(document: Document, seed: int, seen: set[str]) -> list[Sampled]:
+def _passages(document: Document, seed: int, seen: set[str]) -> list[SampledPassage]:
     """Those worth a question, in random order. `seen` keeps out what documents repeat."""
     whole = dataclasses.replace(document, embedding=None)  # with one, it would not be cut
     passages = Chunker(estimate_tokens, WINDOW, PASSAGE_TOKENS).split(whole)
     random.Random(f"{seed} {document.id}").shuffle(passages)
-    chosen: list[Sampled] = []
+    chosen: list[SampledPassage] = []
     for passage in passages:
         written = document.text[passage.start : passage.end]
         if passage.is_contents or (document.markup and ONLY_HEADINGS.fullmatch(written)):
             continue
         text = " ".join(written.split())
-        if text not in seen and _says_something(text):
+        if text not in seen and _is_prose(text):
             seen.add(text)
-            chosen.append(Sampled(document.id, caption(document.title, passage.headings), text))
+            chosen.append(
+                SampledPassage(document.id, caption(document.title, passage.headings), text)
+            )
     return chosen
 
 
-def _says_something(text: str) -> bool:
-    is_prose = len(LETTER.findall(text)) >= LEAST_LETTERS * len(text)
-    return is_prose and estimate_tokens(text) >= FEWEST_TOKENS and min(text) >= " "
+def _is_prose(text: str) -> bool:
+    has_letters = len(LETTER.findall(text)) >= LEAST_LETTERS * len(text)
+    return has_letters and estimate_tokens(text) >= FEWEST_TOKENS and min(text) >= " "

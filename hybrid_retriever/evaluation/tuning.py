@@ -1,23 +1,16 @@
-"""The search for better settings. Each trial scores every query, so that folds can share it."""
+"""Tunes ranking settings to labelled queries by grid search, and cross-validates the gain."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import InputError, needs_extra
-from hybrid_retriever.evaluation.labels import (
-    Caveats,
-    Embeddings,
-    Labelled,
-    Qrels,
-    Queries,
-    Rankings,
-)
+from hybrid_retriever.evaluation.labels import Embeddings, LabelledQueries, Qrels, Queries, Rankings
 from hybrid_retriever.evaluation.metrics import (
     ROUNDING,
     TITLES,
@@ -27,10 +20,14 @@ from hybrid_retriever.evaluation.metrics import (
     compare,
     padded,
 )
-from hybrid_retriever.evaluation.report import Report, Table, p_text
+from hybrid_retriever.evaluation.report import LabelledReport, Table, format_gain
 from hybrid_retriever.fusion import ranks_of, share
 from hybrid_retriever.reader import Reader
-from hybrid_retriever.settings import Ranking, RankingOptions
+from hybrid_retriever.settings import RankingOptions
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 K1 = (0.4, 0.8, 1.2, 2.0, 4.0)
 B = (0.1, 0.3, 0.5, 0.75, 1.0)
@@ -38,16 +35,7 @@ B = (0.1, 0.3, 0.5, 0.75, 1.0)
 TITLE_WEIGHTS = (0.25, 1.0, 2.0, 4.0, 8.0)
 DENSE_WEIGHTS = (0.02, 0.25, 0.5, 0.7, 1.0, 1.5, 2.0, 4.0, 50.0)  # beside a sparse weight of 1
 RRF_KS = (1.0, 4.0, 10.0, 25.0, 60.0)
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-NARROWEST_SCALE = 0.05  # a flat surface must look flat
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+NARROWEST_SCALE = 0.05  # of the plot's colours; a flat surface must look flat
 
 FOLDS = 5
 FEWEST_QUERIES = 30
@@ -56,7 +44,7 @@ FEWEST_QUERIES = 30
 SIGNIFICANT = 0.01
 
 
-class Setting(NamedTuple):
+class Parameters(NamedTuple):
     """The part of a `Ranking` that is tuned, in a form that can be a key."""
 
     k1: float
@@ -65,16 +53,11 @@ class Setting(NamedTuple):
     weights: tuple[tuple[str, float], ...]
     rrf_k: float
 
-    @classmethod
-    def of(cls, ranking: Ranking) -> Self:
-        weights = tuple(ranking.weights.items())
-        return cls(ranking.k1, ranking.b, ranking.title_weight, weights, ranking.rrf_k)
-
     def options(self) -> RankingOptions:
         return cast(RankingOptions, {**self._asdict(), "weights": dict(self.weights)})
 
 
-class Fusions:
+class LegRankings:
     """The two legs' lists for every query, to be fused in many ways without searching again."""
 
     def __init__(self, sparse: Rankings, dense: Rankings) -> None:
@@ -96,36 +79,43 @@ class Fusions:
         ]
 
 
-class Trials:
-    def __init__(self, labelled: Labelled, metric: Metric, filter: Mapping[str, Any] | None):
+class GridSearch:
+    """Each trial scores every query, and is cached, so that the folds share it."""
+
+    def __init__(self, labelled: LabelledQueries, metric: Metric, filter: Mapping[str, Any] | None):
         ranking = labelled.retriever.ranking
-        self.current = Setting.of(ranking)
+        weights = tuple(ranking.weights.items())
+        self.current = Parameters(
+            ranking.k1, ranking.b, ranking.title_weight, weights, ranking.rrf_k
+        )
         self.k1s, self.bs = sorted({*K1, ranking.k1}), sorted({*B, ranking.b})
         self.mode = "sparse" if labelled.vectors is None else "hybrid"
         self._labelled, self._metric, self._filter = labelled, metric, filter
-        self._k = labelled.judge.k
+        self._k = labelled.scorer.k
         self._depth = max(ranking.depth, self._k)
         self.scores, self.fusions = cache(self._search), cache(self._fuse)
         self._dense = cache(lambda: self.run(self.current, "dense", self._depth))
 
-    def grid(self) -> list[Setting]:
+    def grid(self) -> list[Parameters]:
         return [self.current._replace(k1=k1, b=b) for k1, b in product(self.k1s, self.bs)]
 
-    def best(self, training: Array) -> Setting:
-        """The best setting for the queries in a mask: BM25's by its own leg, then fusion's."""
+    def best(self, training: Array) -> Parameters:
+        """For the queries in a mask: the best BM25 by its own leg's score, then the best fusion."""
 
-        def pick(settings: Iterable[Setting], scores: Callable[[Setting], Array]) -> Setting:
+        def pick(
+            settings: Iterable[Parameters], scores: Callable[[Parameters], Array]
+        ) -> Parameters:
             totals = {each: np.nansum(scores(each)[training]) for each in settings}
             least = max(totals.values()) - ROUNDING
             return min((each for each in totals if totals[each] >= least), key=self._distance)
 
-        def by_keywords(setting: Setting) -> Array:
+        def by_keywords(setting: Parameters) -> Array:
             return self.scores(setting, "sparse")
 
-        curve = pick(self.grid(), by_keywords)
-        titles = (*TITLE_WEIGHTS, curve.title_weight)
-        keywords = pick((curve._replace(title_weight=weight) for weight in titles), by_keywords)
-        if self.mode == "sparse" or self._labelled.favours_keywords:
+        k1_and_b = pick(self.grid(), by_keywords)
+        titles = (*TITLE_WEIGHTS, k1_and_b.title_weight)
+        keywords = pick((k1_and_b._replace(title_weight=weight) for weight in titles), by_keywords)
+        if self.mode == "sparse" or self._labelled.is_model_labelled:
             return keywords
         fusions = self.fusions(keywords)
         fixed = pick(fusions, fusions.__getitem__)
@@ -134,26 +124,25 @@ class Trials:
         finalists = {fixed: fusions[fixed]} | {each: self.scores(each, "hybrid") for each in kept}
         return pick(finalists, finalists.__getitem__)
 
-    def run(self, setting: Setting, mode: str, k: int, rows: Array | None = None) -> Rankings:
+    def run(self, setting: Parameters, mode: str, k: int, rows: Array | None = None) -> Rankings:
         # Sparse mode stands for a hybrid search's keyword leg, which corrects typos.
         options = {"mode": mode, "typos": True, "filter": self._filter, **setting.options()}
         return self._labelled.rankings(self._metric, k, rows, **options)
 
-    def _search(self, setting: Setting, mode: str) -> Array:
+    def _search(self, setting: Parameters, mode: str) -> Array:
         return self._labelled.score(self._metric, self.run(setting, mode, self._k))
 
-    def _fuse(self, keywords: Setting) -> dict[Setting, Array]:
-        fusions = Fusions(self.run(keywords, "sparse", self._depth), self._dense())
+    def _fuse(self, keywords: Parameters) -> dict[Parameters, Array]:
+        fusions = LegRankings(self.run(keywords, "sparse", self._depth), self._dense())
         scores = {}
         for weight, rrf_k in product(DENSE_WEIGHTS, sorted({*RRF_KS, keywords.rrf_k})):
             setting = keywords._replace(weights=(("sparse", 1.0), ("dense", weight)), rrf_k=rrf_k)
-            scores[setting] = self._labelled.score(
-                self._metric, fusions.best(self._k, weight, rrf_k)
-            )
+            rankings = fusions.best(self._k, weight, rrf_k)
+            scores[setting] = self._labelled.score(self._metric, rankings)
         return scores
 
-    def _distance(self, setting: Setting) -> tuple[int, float]:
-        """Among equals the smallest change wins, so what makes no difference stays as it is."""
+    def _distance(self, setting: Parameters) -> tuple[int, float]:
+        """From the current settings. Among settings that score the same, the nearest wins."""
         pairs: Any = zip(setting, self.current, strict=True)
         changes = [(new, old) for new, old in pairs if new != old]
         steps = [(new, old) for new, old in changes if isinstance(new, float)]
@@ -166,30 +155,6 @@ class Surface(NamedTuple):
     b: list[float]
     scores: Array  # a row for each k1, and a column for each b
 
-    def plot(self, measure: str, current: tuple[float, float], axes: "Axes | None") -> "Figure":
-        if axes is None:
-            axes = new_figure().add_subplot()
-        top = self.scores.max()
-        bottom = min(self.scores.min(), top - NARROWEST_SCALE)
-        axes.imshow(self.scores, "Blues", vmin=bottom, vmax=top, origin="lower", aspect="auto")
-        for (row, column), score in np.ndenumerate(self.scores):
-            is_current = (self.k1[row], self.b[column]) == current
-            axes.text(
-                column,
-                row,
-                f"{score:.3f}" + ("\ncurrent" if is_current else ""),
-                color="white" if score > 0.6 * top + 0.4 * bottom else "black",
-                fontweight="bold" if score == top else "normal",
-                ha="center",
-                va="center",
-            )
-        axes.set_xticks(range(len(self.b)), [f"{b:g}" for b in self.b])
-        axes.set_yticks(range(len(self.k1)), [f"{k1:g}" for k1 in self.k1])
-        axes.set_xlabel("b (length normalisation)")
-        axes.set_ylabel("k1 (term saturation)")
-        axes.set_title(f"{measure} of the keyword leg, on all queries")
-        return axes.figure.figure  # the whole figure, even if the axes are in a part of it
-
 
 def new_figure() -> "Figure":
     with needs_extra("plot"):
@@ -200,7 +165,7 @@ def new_figure() -> "Figure":
 
 
 @dataclass(repr=False)
-class Tuning(Report):
+class Tuning(LabelledReport):
     """What `tune` found. It prints as a table."""
 
     measure: str  # such as "nDCG@10"
@@ -210,13 +175,7 @@ class Tuning(Report):
     before: float  # the mean with the current settings
     held_out: Comparison  # each query, under settings that were chosen without it
     surface: Surface
-    _caveats: Caveats
     _retriever: Any
-
-    @property
-    def missing(self) -> Sequence[str]:
-        """Relevant documents that the index lacks."""
-        return self._caveats.missing
 
     @property
     def improved(self) -> bool:
@@ -248,35 +207,41 @@ class Tuning(Report):
 
     def plot(self, axes: "Axes | None" = None) -> "Figure":
         """The keyword leg's score over k1 and b, as a heat map."""
-        return self.surface.plot(self.measure, (self.current["k1"], self.current["b"]), axes)
+        axes = axes or new_figure().add_subplot()
+        k1s, bs, scores = self.surface
+        top = scores.max()
+        bottom = min(scores.min(), top - NARROWEST_SCALE)
+        axes.imshow(scores, "Blues", vmin=bottom, vmax=top, origin="lower", aspect="auto")
+        for (row, column), score in np.ndenumerate(scores):
+            is_current = (k1s[row], bs[column]) == (self.current["k1"], self.current["b"])
+            label = f"{score:.3f}" + ("\ncurrent" if is_current else "")
+            colour = "white" if score > 0.6 * top + 0.4 * bottom else "black"
+            weight = "bold" if score == top else "normal"
+            axes.text(column, row, label, color=colour, weight=weight, ha="center", va="center")
+        axes.set_xticks(range(len(bs)), [f"{b:g}" for b in bs])
+        axes.set_yticks(range(len(k1s)), [f"{k1:g}" for k1 in k1s])
+        axes.set_xlabel("b (length normalisation)")
+        axes.set_ylabel("k1 (term saturation)")
+        axes.set_title(f"{self.measure} of the keyword leg, on all queries")
+        return axes.figure.figure  # the whole figure, even if the axes are in a part of it
 
     def to_dict(self) -> dict[str, Any]:
         """What the table and the plot show, ready for JSON."""
-        fields = {name: value for name, value in vars(self).items() if name[0] != "_"}
-        return fields | {
-            **self._caveats.to_dict(),
-            "held_out": self.held_out._asdict(),
-            "surface": {**self.surface._asdict(), "scores": self.surface.scores.tolist()},
-            "improved": self.improved,
-            "settings": self.settings,
-            "verdict": self.verdict,
-        }
+        fields = self._json("improved", "settings", "verdict")
+        fields["surface"]["scores"] = self.surface.scores.tolist()
+        return fields
 
     def _blocks(self) -> list[str | Table]:
-        gain, p_value, *counts = self.held_out
-        means = [f"{self.before:.4f}", f"{self.before + gain:.4f}", f"{gain:+.4f}"]
+        gain, _, *counts = self.held_out
+        means = [f"{self.before:.4f}", f"{self.before + gain:.4f}"]
         header = [f"held-out queries: {self.queries:,}", "current", "tuned", "gain", "p"]
-        rows = zip(self.current, self.current.values(), self.best.values(), strict=True)
+        pairs = zip(self.current, self.current.values(), self.best.values(), strict=True)
+        settings = [[name, *map(_format_setting, values)] for name, *values in pairs]
+        test = [self.measure, *means, *format_gain(self.held_out), *counts]
         return [
-            Table(
-                ["setting", "current", "best"],
-                [[name, _shown(current), _shown(best)] for name, current, best in rows],
-            ),
-            Table(
-                [*header, "wins", "losses", "ties"],
-                [[self.measure, *means, p_text(p_value), *counts]],
-            ),
-            *self._caveats.notes(),
+            Table(["setting", "current", "best"], settings),
+            Table([*header, "wins", "losses", "ties"], [test]),
+            *self._caveats(),
             self.verdict,
         ]
 
@@ -298,44 +263,44 @@ def tune(
     is searched with the settings that were best on the rest. `metric` is "answer_mrr" if most
     queries have a `Quote`, and else "ndcg". If most are model-labelled, fusion is left as it is.
     """
-    labelled = Labelled(retriever, queries, qrels, k)
-    metric = choose_metric(metric, labelled.answer_judge.is_answered)
+    labelled = LabelledQueries(retriever, queries, qrels, k)
+    metric = choose_metric(metric, labelled.is_answered)
     if metric == "answer_in_context":
         raise InputError("tune packs no contexts; use answer_recall, with a k that fills yours")
     labelled.embed(embeddings, filter=filter)
-    trials = Trials(labelled, metric, filter)
+    tuner = GridSearch(labelled, metric, filter)
     advance = progress or (lambda share: None)
 
-    grid, means = trials.grid(), []
+    grid, means = tuner.grid(), []
     for setting in grid:
-        means.append(np.nanmean(trials.scores(setting, "sparse")))
+        means.append(np.nanmean(tuner.scores(setting, "sparse")))
         advance(0.5 / len(grid))
 
     folds = np.random.default_rng(0).permutation(len(labelled.queries)) % FOLDS
     rankings: dict[int, list[Any]] = {}
     for fold in range(FOLDS):
         rows = np.flatnonzero(folds == fold)
-        found = trials.run(trials.best(folds != fold), trials.mode, k, rows)
+        found = tuner.run(tuner.best(folds != fold), tuner.mode, k, rows)
         rankings.update(zip(rows.tolist(), found, strict=True))
         advance(0.5 / FOLDS)
     tuned = labelled.score(metric, [rankings[row] for row in sorted(rankings)])
 
-    before, absent = trials.scores(trials.current, trials.mode), set(labelled.caveats.missing)
-    is_findable = [not absent.issuperset(grades) for grades in labelled.judge.grades]
+    before, absent = tuner.scores(tuner.current, tuner.mode), set(labelled.caveats["missing"])
+    is_findable = [not absent.issuperset(grades) for grades in labelled.scorer.grades]
     return Tuning(
         measure=TITLES[metric].format(k=k),
         queries=int(np.sum(~np.isnan(before) & is_findable)),
-        current=trials.current.options(),
-        best=trials.best(np.ones(len(folds), bool)).options(),
+        current=tuner.current.options(),
+        best=tuner.best(np.ones(len(folds), bool)).options(),
         before=float(np.nanmean(before)),
         held_out=compare(tuned, before),
-        surface=Surface(trials.k1s, trials.bs, np.reshape(means, (len(trials.k1s), -1))),
-        _caveats=labelled.caveats,
+        surface=Surface(tuner.k1s, tuner.bs, np.reshape(means, (len(tuner.k1s), -1))),
         _retriever=retriever,
+        **labelled.caveats,
     )
 
 
-def _shown(value: Any) -> str:
+def _format_setting(value: Any) -> str:
     if isinstance(value, Mapping):
         return ", ".join(f"{leg} {weight:g}" for leg, weight in value.items()) or "automatic"
     return f"{value:g}"

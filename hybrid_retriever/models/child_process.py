@@ -14,7 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hybrid_retriever.errors import ModelError
-from hybrid_retriever.parallel import hold_during_forks, limit_libraries
+from hybrid_retriever.forks import hold_during_forks
+from hybrid_retriever.parallel import limit_libraries
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +23,8 @@ LOG_PREFIX = "hybrid-retriever says "  # tells the package's messages from whate
 PROGRAM = f"""\
 import pickle, sys
 sys.path[:] = pickle.load(sys.stdin.buffer)
-from {__name__} import serve
-serve()
+from {__name__} import child_main
+child_main()
 """
 
 _starting = threading.Lock()
@@ -31,7 +32,7 @@ hold_during_forks(_starting)  # a fork that inherited the child's pipes would ke
 
 
 def can_start_child() -> bool:
-    """Not in a frozen program, or one that embeds Python: its executable is no interpreter."""
+    """Not in a frozen program, or one that embeds Python: its executable is not Python."""
     is_python = Path(sys.executable or "").name.lower().startswith("python")
     return is_python and not getattr(sys, "frozen", False)
 
@@ -64,11 +65,10 @@ def call_in_child(function: Callable[[], object], **environment: str) -> None:
         raise ChildProcessError(last_line)
 
 
-def serve() -> None:
-    """The child's side."""
+def child_main() -> None:
     limit_libraries()
     package = logging.getLogger("hybrid_retriever")
-    package.addHandler(_ToParent())
+    package.addHandler(_LogToParent())
     package.setLevel(logging.DEBUG)
     try:
         pickle.load(sys.stdin.buffer)()
@@ -77,6 +77,7 @@ def serve() -> None:
 
 
 def _relay(line: str) -> None:
+    """Log a line of the child's output. An error is raised instead."""
     _, prefix, record = line.partition(LOG_PREFIX)
     level, message = json.loads(record) if prefix else (logging.DEBUG, line)
     if level == logging.ERROR:
@@ -84,6 +85,6 @@ def _relay(line: str) -> None:
     log.log(level, "%s", message)
 
 
-class _ToParent(logging.Handler):
+class _LogToParent(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         print(LOG_PREFIX + json.dumps([record.levelno, self.format(record)]), flush=True)

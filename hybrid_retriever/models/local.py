@@ -22,11 +22,12 @@ from tokenizers import Tokenizer
 from hybrid_retriever.cache import cache_folder, is_usable
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import ModelError
+from hybrid_retriever.forks import limit_inherited_torch
 from hybrid_retriever.models.base import WINDOW, ModelKind
 from hybrid_retriever.models.child_process import call_in_child, can_start_child
 from hybrid_retriever.models.loading import check_weights, load, name_of, quietly
 from hybrid_retriever.models.session import Input, Runner, is_out_of_resources
-from hybrid_retriever.parallel import ThreadLock, limit_inherited_torch
+from hybrid_retriever.parallel import ThreadLock
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +80,7 @@ class LocalModel(ABC):
 
     library_class: str
     facts: dict[str, Any]
+    runtime: str
 
     def __init__(self, source: Any, **overrides: Any) -> None:
         self.source = source

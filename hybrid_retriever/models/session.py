@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.parallel import at_fork, cores, map_threads
+from hybrid_retriever.forks import at_fork
+from hybrid_retriever.parallel import cores, map_threads
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, as the runtime loads
 

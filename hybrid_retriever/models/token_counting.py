@@ -22,7 +22,7 @@ LETTERS = re.compile(
 
 EDGES = ["a", "The", "7", ".", "/", "'s", "é", "\u0301", "中"]
 GAPS = [" ", "   ", "\n", "\n\n", "\n   ", " \n", "\r\n", "\t ", "_", *MARKS]
-MOST_CHARACTERS = 4_000_000  # that each way of cutting remembers
+MOST_CHARACTERS = 4_000_000  # in each cache
 
 
 def token_counter(tokenizer: Any) -> Count:
@@ -31,12 +31,12 @@ def token_counter(tokenizer: Any) -> Count:
 
     count: Count = whole
     for pieces in (LETTERS, WORDS, LINES):
-        if _never_joins(tokenizer, pieces):
-            count = _Counts(pieces, count).total
+        if _splits_like(tokenizer, pieces):
+            count = _CountCache(pieces, count).total
     return count
 
 
-class _Counts(dict[str, int]):
+class _CountCache(dict[str, int]):
     """The count of each piece that was seen lately."""
 
     def __init__(self, pieces: re.Pattern[str], count: Count) -> None:
@@ -56,7 +56,7 @@ class _Counts(dict[str, int]):
         return count
 
 
-def _never_joins(tokenizer: Any, pieces: re.Pattern[str]) -> bool:
+def _splits_like(tokenizer: Any, pieces: re.Pattern[str]) -> bool:
     """Whether the tokenizer splits wherever `pieces` does, and gives the same tokens for them."""
     tokens = tokenizer.get_added_tokens_decoder().values()
     added = [token.content + gap for token in tokens for gap in (" a", "\na")]

@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 from urllib.parse import quote
 
 from hybrid_retriever.errors import StorageError
-from hybrid_retriever.parallel import at_fork
+from hybrid_retriever.forks import at_fork
 
 CLOCK_TICK = 2  # seconds; on some file systems, changes this close together get the same time
 NO_ROOM = ("SQLITE_IOERR_SHM", "SQLITE_CANTOPEN", "SQLITE_FULL")

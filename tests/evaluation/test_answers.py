@@ -10,9 +10,9 @@ from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.cli import run
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation import Quote, evaluate, read_beir, read_labels, tune
-from hybrid_retriever.evaluation.answers import AnswerJudge, Extent
-from hybrid_retriever.evaluation.labels import Labelled
-from hybrid_retriever.evaluation.tuning import Trials
+from hybrid_retriever.evaluation.labels import LabelledQueries
+from hybrid_retriever.evaluation.metrics import AnswerScorer, PassageSpan
+from hybrid_retriever.evaluation.tuning import GridSearch
 
 KETTLE = "Descale the kettle with vinegar\nevery month."
 FUSE = "A blown fuse is behind the left panel."
@@ -35,8 +35,8 @@ spans = st.tuples(st.integers(0, 20), st.integers(1, 12)).map(lambda s: (s[0], s
 )
 def test_scores_equal_a_count_of_characters(text, answers, hits):
     quotes = [Quote(start=start, end=end) for start, end in answers]
-    judge = AnswerJudge({"q": {"x": quotes}}, lambda id: Document(text))
-    scores = judge.score([[Extent(id, *span) for id, span in hits]])
+    scorer = AnswerScorer({"q": {"x": quotes}}, lambda id: Document(text))
+    scores = scorer.score([[PassageSpan(id, *span) for id, span in hits]])
     reciprocals = [
         max([0, *(1 / n for n, (id, s) in enumerate(hits, 1) if id == "x" and at in range(*s))])
         for span in answers
@@ -64,9 +64,9 @@ def test_scores_equal_a_count_of_characters(text, answers, hits):
 )
 def test_a_quote_counts_wherever_its_words_are(quote, recalls):
     text = "A party. Of of art.of art 東京\nタワー"
-    judge = AnswerJudge({"q": {"x": [quote]}}, lambda id: Document(text))
-    thirds = [Extent("x", *span) for span in [(0, 8), (9, 19), (19, 40)]]
-    assert [judge.score([[each]])["answer_recall"][0] for each in thirds] == recalls
+    scorer = AnswerScorer({"q": {"x": [quote]}}, lambda id: Document(text))
+    thirds = [PassageSpan("x", *span) for span in [(0, 8), (9, 19), (19, 40)]]
+    assert [scorer.score([[each]])["answer_recall"][0] for each in thirds] == recalls
 
 
 @pytest.mark.parametrize("size", [16, 24])
@@ -166,9 +166,9 @@ def test_each_fusion_of_passages_scores_as_a_real_search_does():
     retriever = HybridRetriever(model=WordEncoder(), passage_tokens=20, depth=8)
     retriever.add(Document(text, str(n)) for n, text in enumerate(texts))
     qrels = [{n: Quote(text[30:70])} for n, text in enumerate(texts)]
-    labelled = Labelled(retriever, [text[40:52] for text in texts], qrels, 6)
+    labelled = LabelledQueries(retriever, [text[40:52] for text in texts], qrels, 6)
     labelled.embed(None)
-    trials = Trials(labelled, "answer_mrr", None)
+    trials = GridSearch(labelled, "answer_mrr", None)
     fusions = trials.fusions(trials.current)
     assert len({scores.tobytes() for scores in fusions.values()}) > 5
     for setting, scores in fusions.items():
@@ -181,6 +181,6 @@ def test_real_answers_are_found_by_their_text_as_by_their_offsets():
     for line in (folder / "queries.jsonl").read_bytes().splitlines()[::12]:
         span = json.loads(line)["metadata"]["spans"][0]
         quote = Quote(span["text"].replace(" ", "\n "))
-        judge = AnswerJudge({"q": {span["doc"]: [quote]}}, documents.get)
-        place = Extent(span["doc"], span["start"], span["end"])
-        assert judge.score([[place]])["answer_recall"] == 1
+        scorer = AnswerScorer({"q": {span["doc"]: [quote]}}, documents.get)
+        place = PassageSpan(span["doc"], span["start"], span["end"])
+        assert scorer.score([[place]])["answer_recall"] == 1

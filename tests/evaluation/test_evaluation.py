@@ -21,7 +21,7 @@ from hybrid_retriever.evaluation import (
     read_queries,
     tune,
 )
-from hybrid_retriever.evaluation.metrics import Judge, compare
+from hybrid_retriever.evaluation.metrics import RankingScorer, compare
 
 NOTES = {
     "net-7": "ERR_CONN_RESET means that the server dropped the connection",
@@ -88,7 +88,7 @@ def test_metrics_equal_trec_evals(cases, k):
         for n, ranking in enumerate(rankings)
         if ranking
     }
-    ours = Judge(grades, k).score(rankings)
+    ours = RankingScorer(grades, k).score(rankings)
     for metric, theirs in trec_eval(qrels, scored, k).items():
         assert ours[metric].tolist() == pytest.approx(theirs, abs=1e-12), metric
 
@@ -228,7 +228,7 @@ def test_the_report_lists_the_largest_losses_first_and_keeps_text_as_text():
         "hybrid": (["a"], [], ["b", "a"], ["b"]),
     }
     runs = {mode: dict(zip(queries, each, strict=True)) for mode, each in rankings.items()}
-    result = Evaluation(10, queries, {id: {"a": 1} for id in queries}, runs, [], 0)
+    result = Evaluation(10, queries, {id: {"a": 1} for id in queries}, runs, 0)
     assert [loss.id for loss in result.losses()] == ["most", "some", "zero"]
     assert result.losses(1, "mrr")[0].scores == {"sparse": 0, "dense": 1, "hybrid": 0}
     text, html = str(result), result._repr_html_()

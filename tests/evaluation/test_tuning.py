@@ -8,8 +8,8 @@ from conftest import WordEncoder
 from hybrid_retriever import HybridRetriever, HybridRetrieverError
 from hybrid_retriever.cli import run
 from hybrid_retriever.evaluation import Quote, evaluate, tune
-from hybrid_retriever.evaluation.labels import Labelled
-from hybrid_retriever.evaluation.tuning import Trials
+from hybrid_retriever.evaluation.labels import LabelledQueries
+from hybrid_retriever.evaluation.tuning import GridSearch
 
 
 class CountingEncoder(WordEncoder):
@@ -117,9 +117,9 @@ def test_few_labels_keep_the_defaults_however_large_the_gain(count):
 def test_each_fusion_scores_as_a_real_search_does():
     retriever, queries, qrels = noise(5, WordEncoder(), count=12)
     retriever.configure(depth=8)  # so that many hits are in one list only, and tie
-    labelled = Labelled(retriever, queries, qrels, 6)
+    labelled = LabelledQueries(retriever, queries, qrels, 6)
     labelled.embed(None)
-    trials = Trials(labelled, "ndcg", None)
+    trials = GridSearch(labelled, "ndcg", None)
     fusions = trials.fusions(trials.current._replace(b=0.3))
     assert len({scores.tobytes() for scores in fusions.values()}) > 10
     for setting, scores in fusions.items():

@@ -8,8 +8,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from hybrid_retriever.models.compiler.export import export
-from hybrid_retriever.models.compiler.pipeline import simplify
+from hybrid_retriever.models.compiler.pipeline import export, simplify
 from hybrid_retriever.models.compiler.quantization import integer_weights, quantize
 from hybrid_retriever.models.session import open_session
 

@@ -39,7 +39,7 @@ class Node:
 
 
 class Graph:
-    """Tensors are known by name. A node that the output does not need is no part of the graph."""
+    """Tensors are known by name. Nodes that the output does not depend on are ignored."""
 
     def __init__(self, model: Any) -> None:
         self.input = model.graph.input[0]
@@ -86,7 +86,7 @@ class Graph:
         return name
 
     def add(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        """A new node's output. An input that is no name becomes a constant."""
+        """A new node's output. An input that is not a name becomes a constant."""
         return self.add_node(operator, inputs, 1, attributes).output
 
     def add_node(

@@ -1,4 +1,4 @@
-"""Rewrites a graph's linear layers to 8-bit integers."""
+"""Quantises a graph's linear layers to 8-bit integers."""
 
 from collections.abc import Sequence
 
@@ -35,14 +35,18 @@ def integer_weights(weight: Array) -> tuple[Array, Array]:
 
 
 def smooth(graph: Graph, samples: Sequence[Feed]) -> None:
-    """The graph's results stay the same. `samples` show which channels are large."""
+    """Even out the channels that linear layers read, with the same results (Xiao et al. 2023).
+
+    A few channels of a transformer's activations are far larger than the rest, and would take all
+    of 8 bits' range. As in SmoothQuant, half of that spread moves into the weights.
+    """
     seen = graph.observe((node.inputs[0] for node in graph.nodes("Linear")), samples)
     readers = graph.readers()
     for source, activations in seen.items():
         layers = [node for node in readers[source] if node.operator == "Linear"]
         spread = _spread(activations)
-        is_free = len(layers) == len(readers[source])
-        if not (is_free and _scale_at_origin(graph, readers, source, 1 / spread)):
+        has_no_other_reader = len(layers) == len(readers[source])
+        if not (has_no_other_reader and _fold_into_producer(graph, readers, source, 1 / spread)):
             graph.replace(source, graph.add("Mul", source, 1 / spread), layers)
         for layer in layers:
             _scale_constant(graph, layer, 1, spread[:, None])
@@ -55,7 +59,7 @@ def _spread(activations: Sequence[Array]) -> Array:
     return spread
 
 
-def _scale_at_origin(
+def _fold_into_producer(
     graph: Graph, readers: dict[str, list[Node]], tensor: str, factors: Array
 ) -> bool:
     """Scale the channels of `tensor` through the weights that make it, which costs no time."""
@@ -69,7 +73,7 @@ def _scale_at_origin(
         return True
     proportional = {"Mul": node.inputs, "Attention": node.inputs[2:]}.get(node.operator, [])
     return any(
-        _scale_at_origin(graph, readers, name, factors)
+        _fold_into_producer(graph, readers, name, factors)
         for name in proportional
         if name in graph.producers and len(readers[name]) == 1
     )

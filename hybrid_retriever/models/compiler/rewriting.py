@@ -1,4 +1,4 @@
-"""Has each linear layer give its result in the form that is read, with no copy in between."""
+"""Rewrites a traced graph to give the same result with fewer operators, copies and rows."""
 
 import math
 from collections import defaultdict
@@ -42,25 +42,25 @@ def split_linear_layers(graph: Graph) -> None:
 def connect_attention(graph: Graph, full: Feed) -> None:
     """Feed attention straight from its linear layers, or through one rotation by position.
 
-    Models spell the way there in many ways, so it is recognised by the values that pass through.
+    Models write this path differently, so it is recognised by the values that pass through it.
     """
-    ways = [
+    paths = [
         (node, name, layer)
         for node in graph.nodes("Attention")
         for name in node.inputs
         if (layer := _nearest_layer(graph, name)) and layer.output != name
     ]
-    seen = graph.observe([n for _, name, layer in ways for n in (name, layer.output)], [full])
-    for node, name, layer in ways:
+    seen = graph.observe([n for _, name, layer in paths for n in (name, layer.output)], [full])
+    for node, name, layer in paths:
         wanted, made = seen[name][0][0], seen[layer.output][0][0]
         width = wanted.shape[1]
         for start in range(0, made.shape[1] - width + 1, width):
             columns = slice(start, start + width)
             if np.array_equal(made[:, columns], wanted):
                 graph.replace(name, _columns(graph, layer, columns))
-            elif turns := _rotation(made[:, columns], wanted, node.attributes["q_num_heads"]):
+            elif rotations := _rotation(made[:, columns], wanted, node.attributes["q_num_heads"]):
                 graph.replace(
-                    name, graph.add(ROTATION, _columns(graph, layer, columns), [0], *turns)
+                    name, graph.add(ROTATION, _columns(graph, layer, columns), [0], *rotations)
                 )
 
 
@@ -88,16 +88,17 @@ def _rotation(before: Array, after: Array, heads: int) -> tuple[Array, Array] | 
         return halves[:, :, 0] + 1j * halves[:, :, 1]
 
     start, end = as_points(before), as_points(after)
-    turns = (end * start.conj()).sum(axis=1) / (np.abs(start) ** 2).sum(axis=1)
-    if not np.allclose(start * turns[:, None], end, atol=1e-4):
+    rotations = (end * start.conj()).sum(axis=1) / (np.abs(start) ** 2).sum(axis=1)
+    if not np.allclose(start * rotations[:, None], end, atol=1e-4):
         return None
-    return turns.real.astype(np.float32), turns.imag.astype(np.float32)
+    return rotations.real.astype(np.float32), rotations.imag.astype(np.float32)
 
 
 def freeze_shapes(graph: Graph, short: Feed, full: Feed) -> None:
     """Make constants of the shapes and bounds that are the same for a short and a full input.
 
-    A shape that differs in one place gets -1 there. Reshapes that undo each other are dropped.
+    Shape arithmetic is over half of a traced graph. A shape that differs in one place gets -1
+    there. Reshapes that undo each other are dropped.
     """
     reshapes, slices = graph.nodes("Reshape"), graph.nodes("Slice")
     bounds = graph.producers.keys() & {name for node in slices for name in node.inputs[1:]}
@@ -123,10 +124,10 @@ def freeze_shapes(graph: Graph, short: Feed, full: Feed) -> None:
 ROW_WISE |= {"Add", "Sub", "Mul", "Div", "Pow", "Gelu", "Relu", "Sigmoid", "Tanh", "Erf"}
 
 
-def drop_unread_rows(graph: Graph, reaches: dict[Node, int], sample: Feed) -> None:
+def drop_unread_rows(graph: Graph, radii: dict[Node, int], sample: Feed) -> None:
     """If only the first token is read, the last layer needs one row, and others may need few.
 
-    `reaches` says how far to each side an attention with a window looks.
+    `radii` says how far to each side an attention with a window looks.
     """
     tensors = {name for node in graph.nodes(*ROW_WISE) for name in (*node.inputs, node.output)}
     seen = graph.observe(graph.producers.keys() & {*tensors, graph.output}, [sample])
@@ -141,7 +142,7 @@ def drop_unread_rows(graph: Graph, reaches: dict[Node, int], sample: Feed) -> No
     for node in reversed(graph.nodes()):
         rows = 1 if node is norms[-1] else needed[node.output]
         if node.operator == "Attention":
-            around = rows + reaches.get(node, math.inf)
+            around = rows + radii.get(node, math.inf)
             counts = [rows, around, around]
         elif node.operator in ROW_WISE and graph.producers.keys() & node.inputs <= by_token:
             counts = [rows if name in by_token else math.inf for name in node.inputs]
@@ -161,7 +162,7 @@ def _first_rows(graph: Graph, tensor: str, count: int) -> str:
 
 
 def _first_row_suffices(graph: Graph, tensor: str, sample: Feed, expected: Array) -> bool:
-    """Poolings are many, so this is found by trying."""
+    """There are many kinds of pooling, so this is found by running the graph."""
     first_row = _first_rows(graph, tensor, 1)
     readers = graph.readers()[tensor]
     graph.replace(tensor, first_row, readers)

@@ -44,23 +44,23 @@ BLOCK = """
 """
 
 
-def take_reaches(graph: Graph) -> dict[Node, int]:
-    """How far to each side each attention with a window looks. Until `band`, it has no window."""
+def pop_window_radii(graph: Graph) -> dict[Node, int]:
+    """Remove each attention's window, and return how far to each side it reached."""
     windowed = [node for node in graph.nodes("Attention") if "reach" in node.attributes]
     return {node: node.attributes.pop("reach") for node in windowed}
 
 
-def band(graph: Graph, reaches: dict[Node, int], most_tokens: int) -> None:
+def apply_windows(graph: Graph, radii: dict[Node, int], most_tokens: int) -> None:
     """Give each attention its window."""
     positions = np.arange(most_tokens)
     distances = np.abs(positions[:, None] - positions)
     masks = {
         reach: graph.constant(np.where(distances <= reach, 0, PENALTY).astype(np.float32))
-        for reach in set(reaches.values())
+        for reach in set(radii.values())
     }
-    for node, reach in reaches.items():
+    for node, reach in radii.items():
         query, key, value = node.inputs
-        blanks = {
+        names = {
             "query": query,
             "key": key,
             "value": value,
@@ -69,16 +69,16 @@ def band(graph: Graph, reaches: dict[Node, int], most_tokens: int) -> None:
             "mask": masks[reach],
             "attributes": ", ".join(f"{name} = {each}" for name, each in node.attributes.items()),
         }
-        # From here, the scores that blocks spare pay for their copies.
-        is_long = graph.add("Greater", blanks["query_count"], [max(3 * reach, BLOCKS)])
-        whole = _branch(WHOLE.format(**blanks))
-        banded = _in_blocks(reach, blanks)
+        # From this length, blocks save more time on scores than they spend on copies.
+        is_long = graph.add("Greater", names["query_count"], [max(3 * reach, BLOCKS)])
+        whole = _branch(WHOLE.format(**names))
+        banded = _in_blocks(reach, names)
         graph.replace(node.output, graph.add("If", is_long, then_branch=banded, else_branch=whole))
 
 
-def _in_blocks(reach: int, blanks: dict[str, str]) -> Any:
+def _in_blocks(reach: int, names: dict[str, str]) -> Any:
     text = SHARED.format(blocks=BLOCKS, reach=reach)
-    text += "".join(BLOCK.format(n=n, next=n + 1, **blanks) for n in range(BLOCKS))
+    text += "".join(BLOCK.format(n=n, next=n + 1, **names) for n in range(BLOCKS))
     blocks = ", ".join(f"block{n}" for n in range(BLOCKS))
     return _branch(f"{text} result = Concat <axis = 1> ({blocks})")
 

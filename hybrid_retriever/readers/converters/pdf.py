@@ -14,7 +14,7 @@ import pypdfium2.raw as pdfium
 
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.parallel import hold_during_forks
+from hybrid_retriever.forks import hold_during_forks
 from hybrid_retriever.readers.converters import markdown, pdf_layout, pdf_lines
 from hybrid_retriever.readers.converters.markdown import Converted
 from hybrid_retriever.readers.converters.pdf_lines import SOFT_HYPHEN, UNKNOWN, Box, Line, PageText
