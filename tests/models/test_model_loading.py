@@ -383,7 +383,6 @@ def test_a_script_without_a_main_guard_hears_why_its_model_does_not_load(tmp_pat
     (tmp_path / "empty").mkdir()
     (tmp_path / "script.py").write_text("""if True:
         import sys
-import tempfile
         from hybrid_retriever import HybridRetriever, errors
         try:
             HybridRetriever(model=sys.argv[1]).add("text")
