@@ -6,7 +6,7 @@ import io
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TextIO, TypeAlias, TypedDict, cast
 
@@ -151,7 +151,8 @@ class File:
         url = web_address(document.metadata.get("source")) or self.url
         columns = tuple(self.renamed.get(key, key) for key in searched)
         origin = Origin(self.name, format, url, self.sheet, self.ignores_case, columns)
-        return replace(document, metadata=metadata | self.labels, origin=origin)
+        text, id, title, markup = document.text, document.id, document.title, document.markup
+        return Document(text, id, title, metadata | self.labels, None, markup, origin)
 
 
 def encoding_of(data: bytes) -> str | None:

@@ -54,6 +54,8 @@ class Record(NamedTuple):
 
 def to_record(item: Any) -> tuple[Record, bool]:
     """Check what a user passed to `add`. Also says whether it came with an id."""
+    if isinstance(item, Record):  # which a sync has checked already
+        return item, True
     if isinstance(item, str):
         item = {"text": item}
     elif isinstance(item, Document):

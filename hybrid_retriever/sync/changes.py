@@ -68,9 +68,7 @@ class ChangedFile:
         self.problems += 1
         self.first_problem = self.first_problem or problem
 
-    def read(
-        self, stored: Catalogue, had: int, allow_deletes: bool
-    ) -> Iterator[tuple[Document, Record]]:
+    def read(self, stored: Catalogue, had: int, allow_deletes: bool) -> Iterator[Record]:
         """The documents to index. The file `had` so many."""
         documents = self._documents()
         first = list(islice(documents, LOOK_AHEAD))
@@ -90,7 +88,7 @@ class ChangedFile:
                     self._fail(f"{CUT_OFF} in its last row; if not, end that with a line end", None)
                     continue
             self.hashes.extend(fingerprints(document, self.name))
-            yield document, record
+            yield record
 
     def _documents(self) -> Iterator[Document]:
         for item in read_file(self.file):

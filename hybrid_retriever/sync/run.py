@@ -19,6 +19,7 @@ from hybrid_retriever.readers.files import File
 from hybrid_retriever.readers.folders import Listing
 from hybrid_retriever.readers.formats import documents_in, reader_version
 from hybrid_retriever.retriever import HybridRetriever
+from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.schema import Labels, encode_labels
 from hybrid_retriever.sync.access import AccessCheck
 from hybrid_retriever.sync.changes import ChangedFile
@@ -51,8 +52,7 @@ class SyncResult:
 
 class Step(NamedTuple):
     changed: ChangedFile
-    document: Document | None = None  # None marks the file's end
-    digest: bytes = b""
+    record: Record | None  # None marks the file's end
     size: int = 0
 
 
@@ -147,7 +147,7 @@ class Run:
             self._finish()
         self._finish()
 
-    def _add(self, documents: Iterator[Document]) -> None:
+    def _add(self, documents: Iterator[Document | Record]) -> None:
         result = self._retriever.local.add_synced(documents, lambda count: self._report())
         self.result.added += result.added
         self.result.updated += result.updated
@@ -156,58 +156,56 @@ class Run:
         stored = self._retriever.local.store.catalogue
         for each in files:
             had = self._counts.get(each.name, 0)
-            for document, record in each.read(stored, had, self._allow_deletes):
-                size = len(record.text) + len(record.title) + len(record.metadata)
-                yield Step(each, document, record.digest, size)
-            yield Step(each)
+            for record in each.read(stored, had, self._allow_deletes):
+                yield Step(each, record, len(record.text) + len(record.metadata))
+            yield Step(each, None)
 
-    def _claim(self, page: list[Step]) -> Iterator[Document]:
+    def _claim(self, page: list[Step]) -> Iterator[Record]:
         """Record who owns the ids of `page`, then yield those documents that the index lacks."""
         to_add: set[int] = set()  # places in the page
 
         def decide(claims: dict[str, Claim], digests: dict[str, bytes]) -> dict[str, Claim]:
             won = {}
-            for place, (changed, document, digest, _) in enumerate(page):
-                stored = document and digests.get(document.id)
-                if document and self._wins(changed, document, claims, stored not in (None, digest)):
-                    claims[document.id] = won[document.id] = Claim(changed.name, self._number)
-                    if stored != digest:
+            for place, (changed, record, _) in enumerate(page):
+                if record and self._wins(changed, record, claims.get(record.id), digests):
+                    claims[record.id] = won[record.id] = Claim(changed.name, self._number)
+                    if digests.get(record.id) != record.digest:
                         to_add.add(place)
             return won
 
-        if ids := [step.document.id for step in page if step.document]:
+        if ids := [step.record.id for step in page if step.record]:
             self._state.claim(ids, decide)
-        for place, (changed, document, _, size) in enumerate(page):
+        for place, (changed, record, size) in enumerate(page):
             left = changed.file.size - changed.bytes_reported
-            share = min(size, left) if document else left
+            share = min(size, left) if record else left
             changed.bytes_reported += share
             self._bytes_unreported += share
-            if document is None:
+            if record is None:
                 self._finished.append(changed)
             elif place in to_add:
-                yield document
+                yield record
         if not to_add:
             self._report()
 
     def _wins(
-        self, changed: ChangedFile, document: Document, claims: dict[str, Claim], differs: bool
+        self, changed: ChangedFile, record: Record, claim: Claim | None, digests: dict[str, bytes]
     ) -> bool:
-        """Whether the document's id is free for it. `differs` if another is stored under it."""
-        claim = claims.get(document.id)
+        """Whether the record's id is free for it."""
         is_own = claim and claim.file == changed.name
         if claim is None:
-            holder = "a document that no file brought" if differs else ""
+            is_free = digests.get(record.id) in (None, record.digest)
+            holder = "" if is_free else "a document that no file brought"
         elif is_own:
             holder = "an earlier record" if claim.run == self._number else ""
         else:
             is_free = claim.file in self.gone and not self.is_in_empty(claim.file)
             holder = "" if is_free else claim.file
         if self._counts and not is_own and (holder or not claim):
-            self._arrived.update(_marks(document))
+            self._arrived.update(_marks(record))
         if holder:
             changed.is_blocked |= not is_own
             changed.add_problem(
-                f"the id {document.id!r:.80} is taken by {holder}, which was kept; make the ids "
+                f"the id {record.id!r:.80} is taken by {holder}, which was kept; make the ids "
                 "unique, or number the records with --id-column none"
             )
         return not holder
@@ -293,7 +291,7 @@ class Run:
         self._bytes_unreported = 0
 
 
-def _marks(document: Document) -> tuple[int, int]:
+def _marks(document: Document | Record) -> tuple[int, int]:
     return hash(document.text), hash((document.text, document.id.rpartition("/")[2]))
 
 
@@ -324,7 +322,7 @@ def _stamp(file: File, labels: Labels, began: float) -> str | None:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino} {settings}"
 
 
-def _until(deadline: float, documents: Iterator[Document]) -> Iterator[Document]:
+def _until(deadline: float, documents: Iterator[Record]) -> Iterator[Record]:
     for document in documents:
         yield document
         if time.monotonic() >= deadline:

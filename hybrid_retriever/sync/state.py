@@ -1,5 +1,6 @@
 """What `sync` remembers, in the index's catalogue: sources, their files, and each file's ids."""
 
+import functools
 import json
 import os
 from collections import defaultdict
@@ -69,8 +70,9 @@ class SyncState:
             connection.execute(f"DELETE FROM sources WHERE name {AMONG}", [json.dumps([*names])])
 
     def files(self) -> dict[str, FileState]:
+        columns_in = functools.cache(lambda stored: frozenset(json.loads(stored or "[]")))
         return {
-            name: FileState(stamp, frozenset(json.loads(columns or "[]")), open_end)
+            name: FileState(stamp, columns_in(columns), open_end)
             for name, stamp, columns, open_end in self._read("SELECT * FROM source_files")
         }
 
