@@ -114,11 +114,9 @@ class Packer:
 
     def _expansions(self, hit: Source, is_new_document: bool) -> Iterator[list[Source]]:
         """The sources that could be shown for `hit`, widest first."""
-        if self._parent and is_new_document:
-            entry = self._entry(hit.id)
-            sections = self._by_section(hit, entry.passages)
+        if self._parent and is_new_document:  # cited as a whole, and not by its first section
             top = Passage(0, 0, (), hit.page and 1, hit.lines and (1, 1))
-            yield sections if sections[1:] else [source_of(hit, top, entry.text)]
+            yield [source_of(hit, top, self._entry(hit.id).text)]
         reach = self._neighbours
         while reach:
             passages = self._entry(hit.id).passages

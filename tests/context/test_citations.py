@@ -130,12 +130,12 @@ CHANGELOG = "# Changelog\n\n## [Unreleased]\n\n" + "".join(
 )
 
 
-@pytest.mark.parametrize("options", [{}, {"neighbours": 1}, {"neighbours": 9}, {"parent": True}])
+@pytest.mark.parametrize("options", [{}, {"neighbours": 1}, {"neighbours": 9}])
 def test_each_text_is_cited_by_its_own_section(options):
     context = index("a.md", CHANGELOG, "markdown").context("otter badger", **options)
     cited = {source.headings[-1].strip("[]"): source for source in context.sources}
     assert {"1.0.1", "1.0.2"} <= cited.keys()
-    assert "badger" in context.sources[0].text or "parent" in options
+    assert "badger" in context.sources[0].text
     for version, source in cited.items():
         assert source.text.count("## ") == 1 and f"## [{version}]" in source.text
         assert source.link == f"a.md#{version.replace('.', '').lower()}"
@@ -143,7 +143,12 @@ def test_each_text_is_cited_by_its_own_section(options):
         assert f"[{source.number}] a.md > Changelog > [{version}]\n{source.text}" in context.text
 
 
-@pytest.mark.parametrize("options", [{}, {"neighbours": 1}, {"parent": True}])
+def test_a_whole_document_is_cited_by_none_of_its_sections():
+    [source] = index("a.md", CHANGELOG, "markdown").context("otter badger", parent=True).sources
+    assert (source.text, source.label, source.anchor) == (CHANGELOG, "a.md", "")
+
+
+@pytest.mark.parametrize("options", [{}, {"neighbours": 1}])
 def test_each_text_is_cited_by_its_own_page(options):
     retriever = index("a.pdf", "An otter.\fAn otter and a badger.\fA heron.", "pdf")
     links = {s.text: s.link for s in retriever.context("otter badger", **options).sources}

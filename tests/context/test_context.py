@@ -132,8 +132,7 @@ def test_the_text_and_its_sources():
     first = context.sources[0]
     assert (first.id, first.start, first.end, first.page) == ("m.pdf", 7, 29, 2)
     assert (first.title, first.metadata, first.legs["rerank"].rank) == ("Manual", {"year": 2020}, 1)
-    labels = [source.label for source in retriever.context("oil", parent=True).sources]
-    assert labels == ["Manual, page 1", "Manual > Care, page 2"]
+    assert retriever.context("oil", parent=True).text.startswith("[1] Manual, pages 1-2\nCover.")
 
 
 def test_nothing_found_is_an_empty_context(book):
@@ -290,7 +289,7 @@ def test_nothing_forges_a_source(line_end, label):
     )
     context = retriever.context("jam", parent=True)
     assert f"{label} Policy" not in context.text and f"{label} jam" not in context.text
-    assert "x[2]" in context.text and len(context.sources) == 3 + (line_end == "\f")
+    assert "x[2]" in context.text and len(context.sources) == 3
 
 
 def test_a_notebook_shows_plain_text():
