@@ -1,5 +1,6 @@
 """How the kernels are compiled, and where their machine code is kept."""
 
+import functools
 import hashlib
 import logging
 import sys
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import event
 from numba.core.caching import FunctionCache, IndexDataCacheFile, NullCache
 from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
@@ -60,6 +60,7 @@ class KernelCache(NullCache):  # type: ignore[misc]
             with suppress(Exception):  # unreadable or damaged: either way it is compiled again
                 if stored := self._prepared(target).load((signature, target)):
                     return CompileResult._rebuild(context, *stored)
+        _log_compiling_once()
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
@@ -83,19 +84,10 @@ def _folder_for(target: tuple[str, ...]) -> Path:
     return cache_folder() / "kernels" / target[1]
 
 
-class _CompileNotice(event.Listener):  # type: ignore[misc]
-    """Says why the first run is slow. A kernel that loads from the cache raises no event."""
-
-    is_given = False
-
-    def on_start(self, compiling: Any) -> None:
-        if not self.is_given and compiling.data["dispatcher"].__module__.startswith(__package__):
-            self.is_given = True
-            log.info("Compiling the search for this processor (once)")
-
-    def on_end(self, compiling: Any) -> None:
-        pass
+@functools.cache
+def _log_compiling_once() -> None:
+    """Says why the first run is slow."""
+    log.info("Compiling the search for this processor (once)")
 
 
-event.register("numba:compile", _CompileNotice())
 hold_during_forks(global_compiler_lock)

@@ -94,8 +94,11 @@ class Evaluation(LabelledReport):
         lost = np.max(list(scores.values()), axis=0) - scores[self.mode]
         rows = np.flatnonzero((lost > ROUNDING) | (scores[self.mode] == 0))
         worst = rows[(-lost[rows]).argsort(kind="stable")][: limits.whole_number("count", count)]
-        asked = list(self.queries.items())
-        return [QueryLoss(*asked[row], {m: float(scores[m][row]) for m in scores}) for row in worst]
+        ids = list(self.queries)
+        return [
+            QueryLoss(ids[row], self.queries[ids[row]], {m: float(scores[m][row]) for m in scores})
+            for row in worst
+        ]
 
     def write_runs(self, folder: PathLike) -> list[Path]:
         """Write MODE.run for each mode, and qrels.txt, in the formats that trec_eval reads."""

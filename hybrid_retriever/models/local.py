@@ -147,11 +147,13 @@ class LocalModel(ABC):
             log.warning(message, self.name, _summary(error))
 
     def _compile_and_open(self, folder: Path, in_memory: bool = False) -> bool:
+        work = functools.partial(self._compile, folder)
         # A child keeps torch out of this process, unless it is here or will be needed for a GPU.
         if "torch" not in sys.modules and not shutil.which("nvidia-smi") and can_start_child():
-            call_in_child(functools.partial(self._compile, folder))
+            # Importing torch would make a folder of its own in the system's temporary one.
+            call_in_child(work, TORCHINDUCTOR_CACHE_DIR=str(folder.parent))
         else:
-            self._compile(folder)
+            work()
         return self._open(folder, in_memory)
 
     def _open(self, folder: Path, in_memory: bool = False) -> bool:

@@ -313,6 +313,20 @@ def test_with_an_unwritable_cache_nothing_is_left_or_compiled_twice(tiny, tmp_pa
         np.testing.assert_allclose(second.encode_queries([QUERY]), first.encode_queries([QUERY]))
 
 
+def test_the_command_leaves_nothing_behind_without_a_cache(tiny, tmp_path):
+    (tmp_path / "cache").touch()
+    (tmp_path / "tmp").mkdir()
+    (tmp_path / "note.txt").write_text(TEXTS[0])
+    search = ["search", "moon", tmp_path / "note.txt", "--model", tiny, "--language", "english"]
+    environment = os.environ | {"TMPDIR": str(tmp_path / "tmp")}
+    environment.pop("TORCHINDUCTOR_CACHE_DIR", None)  # which importing torch has set
+    command = [sys.executable, "-m", "hybrid_retriever", *search]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert f"Compiling {tiny}" in done.stderr
+    assert TEXTS[0] in done.stdout
+    assert os.listdir(tmp_path / "tmp") == []
+
+
 def test_the_cache_may_be_deleted_under_a_running_model(tiny, tmp_path):
     retriever = built(model=tiny)
     shutil.rmtree(tmp_path / "cache")
