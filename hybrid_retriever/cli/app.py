@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import inspect
 import io
 import logging
 import os
@@ -33,7 +34,6 @@ COMMANDS = {
 MODULES = {name: module for module, names in COMMANDS.items() for name in names}
 HELP = """Search by keywords and by meaning at once: BM25 and FAISS, merged by rank.
 
-\b
 Examples:
   hybrid-retriever search "how do I reset it?" docs/
   hybrid-retriever index docs/ --index kb
@@ -95,17 +95,23 @@ def _app(arguments: Sequence[str]) -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
-    app.callback(help=HELP)(lambda: None)
+    app.callback(help=_help(HELP))(lambda: None)
     names = MODULES | READING_CALLS
     for name in names.keys() & arguments[:1] or names:
         module = import_module(f"{__package__}.{MODULES.get(name, 'searching')}")
         own = getattr(module, f"{name}_command", None)
-        register = app.command(name, help=own.__doc__ if own else READING_CALLS[name].summary)
+        text = own.__doc__ if own else READING_CALLS[name].summary
+        register = app.command(name, help=_help(text))
         if name in arguments:
             register(typer_command(own or module.reading_command(name)))
         else:  # the list of commands needs only its help
             register(lambda: None)
     return app
+
+
+def _help(text: str) -> str:
+    """Typer wraps each paragraph anew, unless it opens with a backspace."""
+    return inspect.cleandoc(text).replace("\nExample", "\n\b\nExample")
 
 
 def _describe(error: Exception) -> str:

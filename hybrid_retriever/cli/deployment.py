@@ -49,7 +49,6 @@ def serve_command(
 
     It has /search, /context, /get, /explain, /mcp, /health, /metrics and /openapi.json.
 
-    \b
     Examples:
       hybrid-retriever serve --index kb
       hybrid-retriever serve --index kb --host 0.0.0.0 --tokens tokens.json --sync-every 60
@@ -72,7 +71,6 @@ def mcp_command(index: Index, filter: Where = None) -> None:
     Its tools only read: search, context, get and describe. A call can narrow --filter but never
     widen it, and a document outside it looks like one that does not exist.
 
-    \b
     Example:
       hybrid-retriever mcp --index kb --filter tenant=acme
     """
@@ -91,7 +89,6 @@ def prepare_command(
     of this architecture. All goes into HYBRID_RETRIEVER_CACHE, or else the user's cache folder.
     The status is 1 if a model will still need torch.
 
-    \b
     Example:
       HYBRID_RETRIEVER_CACHE=/opt/cache hybrid-retriever prepare --index kb --rerank
     """
@@ -128,7 +125,6 @@ def configure_command(
 ) -> None:
     """Store a setting for every search of an index, by any process.
 
-    \b
     Example:
       hybrid-retriever configure --index kb --keyword-fallback
     """

@@ -27,7 +27,6 @@ def list_command(
 ) -> None:
     """Print documents' ids, in order. With --json, each line has an id, title and metadata.
 
-    \b
     Examples:
       hybrid-retriever list --index kb --filter format=pdf
       hybrid-retriever list --index kb --keys
@@ -57,7 +56,6 @@ def list_command(
 def get_command(id: Id, index: Index, json: Json = False) -> None:
     """Print a document's text. With --json, all its fields, exactly as they are stored.
 
-    \b
     Example:
       hybrid-retriever get docs/setup.md --index kb
     """
@@ -78,7 +76,6 @@ def delete_command(
 
     It refuses documents from files, which the next `index` would bring back: see `forget`.
 
-    \b
     Examples:
       hybrid-retriever delete ticket-17 ticket-18 --index kb
       hybrid-retriever delete --filter tenant=acme --index kb

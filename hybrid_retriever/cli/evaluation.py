@@ -59,7 +59,6 @@ def questions_command(
     The sampled passages are sent to the server at OPENAI_BASE_URL, with any OPENAI_API_KEY. The
     file is for eval, tune and compare. Its rows are never changed, and a second run resumes.
 
-    \b
     Example:
       export OPENAI_BASE_URL=http://localhost:11434/v1
       hybrid-retriever questions questions.csv --index kb --llm openai:llama3.2
@@ -94,7 +93,6 @@ def eval_command(
     labels need the --index that they describe. If a CSV has the column answer, or start and end,
     it also scores how much of that text is in the best passages, and in a context.
 
-    \b
     Examples:
       hybrid-retriever eval scifact/ --index scifact-index --runs runs/
       hybrid-retriever eval questions.csv --index kb
@@ -130,7 +128,6 @@ def tune_command(
     It searches k1, b, the title's weight, the legs' weights and RRF's k, and recommends them only
     if they gain significantly on queries they were not tuned on. Labels are as for eval.
 
-    \b
     Examples:
       hybrid-retriever tune questions.csv --index kb --save
       hybrid-retriever tune scifact/ --split train --plot surface.png
@@ -179,7 +176,6 @@ def compare_command(
     It shows quality, significance, indexing time and query time. Each model indexes the relevant
     documents and a sample of the others, in memory. The index is not changed.
 
-    \b
     Example:
       hybrid-retriever compare questions.csv fast multilingual --index kb
     """

@@ -5,9 +5,8 @@ import math
 import os
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from json import loads
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
@@ -59,7 +58,7 @@ def index_command(
     *,
     recipe: RecipeFlags,
     reading: ReadFlags,
-    metadata: Annotated[Sequence[str] | None, Option(METADATA_HELP, "KEY=VALUE")] = None,
+    metadata: Annotated[Mapping[str, Any] | None, Option(METADATA_HELP, "KEY=VALUE")] = None,
     base_url: Annotated[
         str | None, Option("Where the source is on the web, for links; or 'none'.", "URL")
     ] = None,
@@ -75,7 +74,6 @@ def index_command(
     The text comes first, and can be searched while it is embedded. If you stop the command, the
     next one goes on from there.
 
-    \b
     Examples:
       hybrid-retriever index docs/ notes.md --index kb
       hybrid-retriever index faq.csv --index kb --title-column question --text-column answer
@@ -84,10 +82,9 @@ def index_command(
     """
     from hybrid_retriever.sync.sources import check_metadata
 
-    parsed = _parse_metadata(metadata) if metadata else None
     base_url = "" if base_url == "none" else base_url
-    check_metadata(parsed, base_url)  # before an index is made
-    options = read_options(reading) | {"metadata": parsed, "base_url": base_url}
+    check_metadata(metadata, base_url)  # before an index is made
+    options = read_options(reading) | {"metadata": metadata, "base_url": base_url}
     with open_for_sources(index, sources, recipe) as retriever:
         result = sync_files(retriever, sources, allow_deletes=allow_deletes, **options)
         embedded = embed_pending(retriever)
@@ -114,7 +111,6 @@ def forget_command(
 
     Of a file or folder inside a source, such as one emptied on purpose, it removes the documents.
 
-    \b
     Example:
       hybrid-retriever forget old-docs/ --index kb
     """
@@ -129,26 +125,6 @@ def read_options(flags: Mapping[str, Any]) -> Any:
     from hybrid_retriever.readers.files import checked_options
 
     return checked_options(with_none(flags))
-
-
-def _parse_metadata(items: Sequence[str]) -> Any:
-    """A value is read as a table's cell is, so 12 equals both the number and the text."""
-    from hybrid_retriever.readers.cells import read_value
-
-    if items == ["none"]:
-        return {}
-    if len(items) == 1 and items[0].lstrip().startswith("{"):
-        try:
-            return loads(items[0])
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"--metadata is not valid JSON: {error}") from None
-    values = defaultdict(list)
-    for item in items:
-        key, _, value = map(str.strip, item.partition("="))
-        if not (key and value) or key.startswith("{"):  # as when a shell's variable is not set
-            raise InputError(f"--metadata takes KEY=VALUE or one JSON object, not {item!r:.80}")
-        values[key].append(read_value(value))
-    return {key: each if len(each) > 1 else each[0] for key, each in values.items()}
 
 
 def open_for_sources(

@@ -15,7 +15,6 @@ from hybrid_retriever.text.display import printable
 def info_command(index: Index, json: Json = False) -> None:
     """Show an index's size, settings and sources.
 
-    \b
     Example:
       hybrid-retriever info --index kb
     """
@@ -52,7 +51,6 @@ def check_command(
 ) -> None:
     """Verify every file of an index. The status is 1 if damage remains.
 
-    \b
     Example:
       hybrid-retriever check --index kb --repair
     """
@@ -70,7 +68,6 @@ def check_command(
 def compact_command(index: Index) -> None:
     """Merge an index's segments, and erase deleted text from its files.
 
-    \b
     Example:
       hybrid-retriever compact --index kb
     """
@@ -85,7 +82,6 @@ def save_command(
 ) -> None:
     """Copy an index, consistently, while it is in use. The copy is an index too.
 
-    \b
     Example:
       hybrid-retriever save backups/monday --index kb
     """
@@ -99,7 +95,6 @@ def reindex_command(index: Index, recipe: RecipeFlags) -> None:
 
     It works from the stored text. It is all or nothing, and searches go on meanwhile.
 
-    \b
     Example:
       hybrid-retriever reindex --index kb --model sentence-transformers/all-MiniLM-L6-v2
     """

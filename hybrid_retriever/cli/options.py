@@ -3,7 +3,9 @@
 import inspect
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict, get_args, get_origin, is_typeddict
 
@@ -11,7 +13,6 @@ import typer
 
 from hybrid_retriever.calls import REQUIRED, Option, Parameter, parameters_of
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.metadata.cells import CodeCell
 
 if TYPE_CHECKING:
     from hybrid_retriever.retriever import HybridRetriever
@@ -81,7 +82,6 @@ def typer_command(command: Callable[..., Any]) -> Callable[..., Any]:
         for name, own in signature.items()
         for flag in (map(_for_typer, declared[name]) if name in declared else [own])
     ]
-    run.__doc__ = command.__doc__
     run.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
     return run
 
@@ -124,6 +124,8 @@ def _flags(parameter: Parameter) -> list[str]:
 def _parse(parameter: Parameter, typed: Any) -> Any:
     if parameter.name == "filter":
         return parse_filters(typed)
+    if parameter.name == "metadata":
+        return _parse_metadata(typed)
     if parameter.name == "language":
         return typed.lower()
     if get_origin(parameter.kind) is Mapping:
@@ -143,40 +145,49 @@ def _parse_pair(parameter: Parameter, pair: str) -> tuple[str, Any]:
         raise InputError(f"cannot read {flag} {pair}; write it like {form}") from None
 
 
+def _parse_metadata(items: Sequence[str]) -> Any:
+    """A value is read as a table's cell is, so 12 equals both the number and the text."""
+    from hybrid_retriever.readers.cells import read_value
+
+    if items == ["none"]:
+        return {}
+    if len(items) == 1 and items[0].lstrip().startswith("{"):
+        return _parse_json(items[0], "--metadata")
+    values = defaultdict(list)
+    for item in items:
+        key, _, value = map(str.strip, item.partition("="))
+        if not (key and value) or key.startswith("{"):  # as when a shell's variable is not set
+            raise InputError(f"--metadata takes KEY=VALUE or one JSON object, not {item!r:.80}")
+        values[key].append(read_value(value))
+    return {key: each if len(each) > 1 else each[0] for key, each in values.items()}
+
+
 def _parse_test(test: str) -> Any:
+    from hybrid_retriever.readers.cells import read_cell
+
     if test.lstrip().startswith("{"):
-        try:
-            return json.loads(test)
-        except ValueError as error:
-            raise InputError(f"--filter {test} is not valid JSON: {error}") from None
+        return _parse_json(test, f"--filter {test}")
     if not (match := COMPARISON.fullmatch(test.strip())):
         raise InputError(f"--filter {test} compares nothing; write KEY=VALUE, as in tenant=acme")
     key, operator, written = match[1], OPERATORS[match[2]], match[3]
+    operand, kind, doubt = read_cell(written)  # as in a table, so that 3.10 is not 3.1
+    if kind == "text":
+        operand = written
+        with suppress(ValueError):  # it may be JSON, such as null or "12"
+            operand = json.loads(written, parse_constant=str)
     if operator in ("$in", "$nin"):
         # A shell leaves no quotes, so year=2024 stands for both the number and the string.
-        return {key: {operator: [_operand(written), written]}}
-    return {key: {operator: _bound(test, written)}}
-
-
-def _operand(written: str) -> Any:
-    """What a table's cell would be, so that 3.10 is not 3.1. Else JSON, such as null or "12"."""
-    from hybrid_retriever.readers.cells import read_cell
-
-    if (meaning := read_cell(written)).kind != "text":
-        return meaning.value
-    try:
-        return json.loads(written, parse_constant=str)
-    except ValueError:
-        return written
-
-
-def _bound(test: str, written: str) -> Any:
-    from hybrid_retriever.readers.cells import read_cell
-
-    if doubt := read_cell(written).doubt:
+        return {key: {operator: [operand, written]}}
+    if doubt:
         raise InputError(
             f"--filter {test}: {written} may be {doubt}; write it like 2024-12-31 or 1234.5"
         )
-    operand = _operand(written)
-    is_padded = isinstance(operand, CodeCell) and isinstance(operand.size, float)
-    return operand.size if is_padded else operand
+    size = getattr(operand, "size", None)  # of a padded number, such as 19.90
+    return {key: {operator: size if isinstance(size, float) else operand}}
+
+
+def _parse_json(text: str, name: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not valid JSON: {error}") from None

@@ -56,7 +56,6 @@ def search_command(
 
     From standard input, each line is a query. With --json, each gets one line: its list of hits.
 
-    \b
     Examples:
       hybrid-retriever search "why ERR_CONN_RESET?" --index kb --filter format=pdf
       hybrid-retriever search "how do I reset it?" docs/
@@ -100,7 +99,6 @@ def context_command(
 ) -> None:
     """Print the best passages as numbered sources, ready for a prompt.
 
-    \b
     Example:
       hybrid-retriever context "how do I reset it?" --index kb --max-tokens 1500
     """
@@ -141,7 +139,6 @@ def explain_command(
 ) -> None:
     """Say why a document ranks where it does, or why it was not found.
 
-    \b
     Example:
       hybrid-retriever explain "how do I reset it?" docs/setup.md --index kb
     """
