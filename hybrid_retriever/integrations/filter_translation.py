@@ -167,13 +167,13 @@ def _filled(key: str) -> Condition:
 
 
 def _all_of(filters: Iterable[Condition]) -> Condition:
-    members = list(filters)
-    return _group("$and", members) if members else _negated(NOTHING)
+    members = list(filters) or [_negated(NOTHING)]
+    return members[0] if len(members) == 1 else {"$and": members}
 
 
 def _any_of(filters: Iterable[Condition]) -> Condition:
-    members = list(filters)
-    return _group("$or", members) if members else NOTHING
+    members = list(filters) or [NOTHING]
+    return members[0] if len(members) == 1 else {"$or": members}
 
 
 def _negated(filter: Condition) -> Condition:
@@ -188,14 +188,13 @@ def _exists(key: str) -> Condition:
     return {key: {"$exists": True}}
 
 
-def _holds(key: str, values: Iterable[Any]) -> Condition:
+def _holds(key: str, values: list[Any]) -> Condition:
     """The value, or an item of the list, equals one of `values`."""
-    listed = list(values)
-    equal_in_python = [each for each in (False, True, 0, 1) if each in listed]
-    return {key: {"$in": listed + equal_in_python}}
+    equal_in_python = [each for each in (False, True, 0, 1) if each in values]
+    return {key: {"$in": values + equal_in_python}}
 
 
-def _equals(key: str, values: Iterable[Any]) -> Condition:
+def _equals(key: str, values: list[Any]) -> Condition:
     return _single(key, _holds(key, values))
 
 
@@ -215,7 +214,3 @@ def _single(key: str, filter: Condition) -> Condition:
     """`filter`, where `key` is neither a list nor inside one."""
     keys = list(accumulate(key.split("."), "{}.{}".format))
     return _all_of([filter, {f"{CHUNK}.lists": {"$nin": keys}}])
-
-
-def _group(name: str, members: list[Condition]) -> Condition:
-    return members[0] if len(members) == 1 else {name: members}

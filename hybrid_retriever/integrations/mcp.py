@@ -149,7 +149,7 @@ class ToolServer(MCPServer):
 
     def __init__(
         self,
-        reader_for: Callable[[Context], Reader],
+        reader_for: Callable[[Any], Reader],
         public_errors: type[HybridRetrieverError],
         lifespan: Any = None,
     ) -> None:

@@ -49,7 +49,7 @@ def service_app(
     reranker: Any,
     metrics: ServiceMetrics,
 ) -> ASGIApp:
-    tools = ToolServer(lambda call: _reader(call.request_context.request), public_errors=InputError)
+    tools = ToolServer(lambda call: call.request_context.request.state.caller.reader, InputError)
     # Stateless, so that each call is checked by its own token. The middleware checks the host.
     mcp = tools.streamable_http_app(stateless_http=True, json_response=True, host="")
     threads = _threads_for(retriever)
@@ -106,7 +106,7 @@ def _add_reading_route(app: FastAPI, name: str, reranker: Any) -> None:
         f"/{name}", name=name, description=call.summary, response_model=schemas.reply_of(name)
     )
     async def route(body: body_type, request: Request) -> Response:  # type: ignore[valid-type]
-        return await asyncio.to_thread(answer, _reader(request), body)
+        return await asyncio.to_thread(answer, request.state.caller.reader, body)
 
 
 def _add_other_routes(app: FastAPI, retriever: HybridRetriever, metrics: ServiceMetrics) -> None:
@@ -145,11 +145,6 @@ def _threads_for(retriever: HybridRetriever) -> int:
     if is_local and retriever.info()["model_kind"] in (None, "compiled", "torch"):
         return cores() + 1
     return WAITING_THREADS
-
-
-def _reader(request: Any) -> Reader:
-    reader: Reader = request.state.caller.reader
-    return reader
 
 
 async def _run_in(pool: ThreadPoolExecutor, call: Any, *arguments: Any, **options: Any) -> Any:

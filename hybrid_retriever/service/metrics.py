@@ -1,6 +1,8 @@
 """What the service counts. No label holds a token, a query or anything of a document."""
 
 from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -11,19 +13,11 @@ class ServiceMetrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-
-        def gauge(name: str, meaning: str) -> Gauge:
-            return Gauge(f"hybrid_retriever_{name}", meaning, registry=registry)
-
-        def histogram(name: str, meaning: str, label: str) -> Histogram:
-            name = f"hybrid_retriever_{name}"
-            return Histogram(name, meaning, [label], registry=registry, buckets=BUCKETS)
-
-        self._requests = Counter(
-            "hybrid_retriever_requests", "Requests answered.", ["path", "status"], registry=registry
-        )
-        self._seconds = histogram("request_seconds", "From arrival to answer.", "path")
-        self._stages = histogram("stage_seconds", "A request's time in each stage.", "stage")
+        named: Any = {"namespace": "hybrid_retriever", "registry": registry}
+        gauge, histogram = partial(Gauge, **named), partial(Histogram, buckets=BUCKETS, **named)
+        self._requests = Counter("requests", "Requests answered.", ["path", "status"], **named)
+        self._seconds = histogram("request_seconds", "From arrival to answer.", ["path"])
+        self._stages = histogram("stage_seconds", "A request's time in each stage.", ["stage"])
         self.open_requests = gauge("open_requests", "Requests that are running or queued.")
         self.documents = gauge("documents", "Documents in the index.")
         self.pending = gauge("pending_passages", "Passages that wait for their vectors.")

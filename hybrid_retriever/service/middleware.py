@@ -6,6 +6,7 @@ import logging
 import re
 import time
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -33,29 +34,23 @@ PROXY_HEADER = re.compile(
 )
 
 
+@dataclass
 class RequestChecks:
-    """`hosts` are the names that it answers to beside its own address, or None for any."""
+    app: ASGIApp
+    callers: Callers
+    hosts: Collection[str] | None  # that it answers to beside its own address, or None for any
+    metrics: ServiceMetrics
+    paths: Collection[str]
 
-    def __init__(
-        self,
-        app: ASGIApp,
-        callers: Callers,
-        hosts: Collection[str] | None,
-        metrics: ServiceMetrics,
-        paths: Collection[str],
-    ) -> None:
-        self._app = app
-        self._callers = callers
-        self._hosts = None if hosts is None else {*LOOPBACK, *map(str.lower, hosts)}
-        self._metrics = metrics
-        self._paths = paths
+    def __post_init__(self) -> None:
+        self._names = {*LOOPBACK, *map(str.lower, self.hosts or ())}
         self._open = 0
-        metrics.open_requests.set_function(lambda: self._open)
+        self.metrics.open_requests.set_function(lambda: self._open)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        path = scope["path"] if scope["path"] in self._paths else "other"
+            return await self.app(scope, receive, send)
+        path = scope["path"] if scope["path"] in self.paths else "other"
         started, status = time.perf_counter(), 0
         stages: dict[str, float] = {}
         stage_seconds.set(stages)
@@ -72,7 +67,7 @@ class RequestChecks:
             await response(scope, receive, send_recorded)
         except Exception as error:  # the app has answered it
             log.error("%s failed: %r", path, error, exc_info=True)
-        self._metrics.record(path, status, time.perf_counter() - started, stages)
+        self.metrics.record(path, status, time.perf_counter() - started, stages)
         return None
 
     async def _check_and_forward(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -81,7 +76,7 @@ class RequestChecks:
         if path not in PUBLIC:
             scope.setdefault("state", {})["caller"] = self._caller(headers, path)
         if path in PUBLIC or scope["method"] != "POST":  # it answers even under overload
-            return await self._app(scope, receive, send)
+            return await self.app(scope, receive, send)
         # A page of another site can post a form or plain text, but no JSON without our consent.
         media_type = headers.get("content-type", "").partition(";")[0]
         if media_type.strip().lower() != "application/json":
@@ -91,28 +86,28 @@ class RequestChecks:
         self._open += 1
         try:
             most = ADD_BYTES if path == "/add" else BODY_BYTES
-            return await self._app(scope, await _buffer_body(receive, headers, most), send)
+            return await self.app(scope, await _buffer_body(receive, headers, most), send)
         finally:
             self._open -= 1
 
     def _check_site(self, headers: Headers, own_address: str) -> None:
         """Stop DNS rebinding and cross-site requests, and proxies in front of an open service."""
-        if not self._callers.need_tokens and any(map(PROXY_HEADER.search, headers)):
+        if not self.callers.need_tokens and any(map(PROXY_HEADER.search, headers)):
             raise HTTPException(403, "behind a proxy this service needs tokens; see --tokens")
         host = _host_name(headers.get("host", ""))
-        known = {host} if self._hosts is None else {own_address, *self._hosts}
+        known = {host} if self.hosts is None else {own_address, *self._names}
         if not host or host not in known:
             raise HTTPException(421, "this Host is not served; see --allow-host")
         if "origin" in headers and _host_name(headers["origin"]) not in known:
             raise HTTPException(403, "pages of other sites may not call this service")
 
     def _caller(self, headers: Headers, path: str) -> Caller:
-        caller = self._callers.identify(headers.get("authorization", ""))
+        caller = self.callers.identify(headers.get("authorization", ""))
         if caller is None:
             challenge = {"WWW-Authenticate": "Bearer"}
             raise HTTPException(401, "send a valid token: Authorization: Bearer TOKEN", challenge)
         if path in WRITES and not caller.may_write:
-            token = ', and a token with "write": true' if self._callers.need_tokens else ""
+            token = ', and a token with "write": true' if self.callers.need_tokens else ""
             raise HTTPException(403, f"writing needs --writable{token}")
         if path == "/metrics" and caller.is_scoped:
             raise HTTPException(403, "metrics cover all callers, so they need an unscoped token")

@@ -25,7 +25,8 @@ class Callers:
     """`tokens` is the JSON of a tokens file. With None, anyone is a caller who sees everything."""
 
     def __init__(self, retriever: HybridRetriever, tokens: str | None, writable: bool) -> None:
-        self._anyone = Caller(retriever, may_write=writable) if tokens is None else None
+        self.need_tokens = tokens is not None
+        self._anyone = Caller(retriever, may_write=writable)
         self._by_digest: dict[bytes, Caller] = {}
         for number, entry in enumerate([] if tokens is None else _parse_entries(tokens), 1):
             try:
@@ -33,16 +34,12 @@ class Callers:
             except InputError as error:
                 raise InputError(f"token {number}: {error}") from None
 
-    @property
-    def need_tokens(self) -> bool:
-        return self._anyone is None
-
     def identify(self, authorization: str) -> Caller | None:
         """Only digests are compared, so the time that this takes reveals nothing of a token."""
-        scheme, _, token = authorization.partition(" ")
-        if self._anyone or scheme.lower() != "bearer":
+        if not self.need_tokens:
             return self._anyone
-        return self._by_digest.get(_digest(token.strip()))
+        scheme, _, token = authorization.partition(" ")
+        return self._by_digest.get(_digest(token.strip())) if scheme.lower() == "bearer" else None
 
     def _register(self, retriever: HybridRetriever, entry: dict[str, Any], writable: bool) -> None:
         if unknown := entry.keys() - KEYS:

@@ -6,10 +6,10 @@ something else in the document, unless they can be nothing but references.
 
 import re
 from collections import Counter
-from functools import cached_property
 from itertools import pairwise
 
 from hybrid_retriever.documents import Passage
+from hybrid_retriever.parallel import cached_property
 
 FEWEST_ENTRIES = 4
 LONGEST_ENTRY = 200
