@@ -20,8 +20,7 @@ from hybrid_retriever.documents import Array
 from hybrid_retriever.evaluation.label_files import read_beir
 from hybrid_retriever.models.transformer import TransformerEncoder
 from hybrid_retriever.settings import DEFAULT_MODEL
-from hybrid_retriever.store.records import BATCH_DOCUMENTS
-from hybrid_retriever.write.intake import checked_records
+from hybrid_retriever.store.records import BATCH_DOCUMENTS, checked_records
 from tests import local_ray
 
 CHARACTERS = 600  # of a passage, at most

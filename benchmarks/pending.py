@@ -13,7 +13,7 @@ from benchmarks.vectors import CachedEncoder
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.calls import Mode
 from hybrid_retriever.settings import DEFAULT_MODEL
-from hybrid_retriever.write import catching_up
+from hybrid_retriever.write import embedding
 
 SHARES = (0.1, 0.5, 0.9, 1)
 
@@ -43,7 +43,7 @@ def embed_until(retriever: HybridRetriever, left: int) -> None:
             raise Reached
 
     # Cached vectors come so fast that one step would otherwise take them all.
-    with patch.object(catching_up, "LARGEST_STEP", catching_up.FIRST_STEP), suppress(Reached):
+    with patch.object(embedding, "LARGEST_STEP", embedding.FIRST_STEP), suppress(Reached):
         retriever.catch_up(progress=stop)
 
 

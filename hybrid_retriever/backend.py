@@ -25,9 +25,9 @@ from hybrid_retriever.settings import CUSTOM, Recipe, Settings
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.store import Store
 from hybrid_retriever.text.language_detection import sample_evenly
-from hybrid_retriever.write import catching_up, merging, writing
-from hybrid_retriever.write.choosing import Chooser
-from hybrid_retriever.write.replacing import Replacement
+from hybrid_retriever.write import embedding, segments, writing
+from hybrid_retriever.write.model_selection import ModelSelector
+from hybrid_retriever.write.replacement import Replacement
 from hybrid_retriever.write.writing import Progress
 
 R = TypeVar("R")
@@ -37,7 +37,7 @@ class Backend(Protocol):
     """One index, or a cluster of them. A retriever and all its scopes share one backend."""
 
     overrides: dict[str, Any]  # ranking settings given when it was opened, above the stored ones
-    chooser: Chooser
+    selector: ModelSelector
     embedders: dict[Recipe, Embedder]
     overlaps_legs: bool  # whether keywords are searched while a single query is embedded
     last_warning: str = ""  # of pending passages, so that a server does not repeat it
@@ -93,7 +93,7 @@ class LocalBackend(Backend):
             )
         self.store = store
         self.overrides = {} if store.create(settings) else ranking
-        self.chooser = Chooser()
+        self.selector = ModelSelector()
 
         def decide(stored: Settings) -> Settings:
             decided = with_undecided_given(stored, building)
@@ -143,7 +143,7 @@ class LocalBackend(Backend):
         self, documents: Any, replacement: Replacement | None, wait: bool, progress: Progress | None
     ) -> AddResult:
         return writing.add(
-            self.store, self.embedder_for, self.chooser, documents, progress, wait, replacement
+            self.store, self.embedder_for, self.selector, documents, progress, wait, replacement
         )
 
     def delete(self, ids: Sequence[str], filter: Filter | None) -> int:
@@ -153,7 +153,7 @@ class LocalBackend(Backend):
         """For `sync`, which alone may change its documents. It leaves their vectors pending."""
         store, embedder_for = self.store, self.embedder_for
         return writing.add(
-            store, embedder_for, self.chooser, documents, progress, wait=False, by_sync=True
+            store, embedder_for, self.selector, documents, progress, wait=False, by_sync=True
         )
 
     def delete_synced(self, ids: Sequence[str]) -> int:
@@ -165,11 +165,11 @@ class LocalBackend(Backend):
 
     def catch_up(self, progress: Progress | None) -> int:
         total = 0
-        for count in catching_up.catch_up(self.store, self.embedder_for):
+        for count in embedding.catch_up(self.store, self.embedder_for):
             total += count
             if progress:
                 progress(count)
-        merging.finish(self.store)
+        segments.finish_deferred(self.store)
         return total
 
     def reindex(self, options: Mapping[str, Any], progress: Progress | None) -> None:
@@ -185,7 +185,7 @@ class LocalBackend(Backend):
             self.embedders[recipe] = embedder
 
     def compact(self) -> None:
-        merging.compact(self.store)
+        segments.compact(self.store)
 
     def close(self) -> None:
         self.store.close()

@@ -169,7 +169,7 @@ class Reader:
             return embedder.embed(texts, corpus.settings.space, queries=True)
 
         vectors = self._read(embed_all, filter)
-        self._backend.chooser.has_given_vectors = True
+        self._backend.selector.has_given_vectors = True
         return vectors
 
     def get(self, id: calls.Id) -> Document | None:

@@ -21,11 +21,14 @@ from hybrid_retriever.reader import Reader
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.weights import weights_with_ratio
 from hybrid_retriever.settings import RankingOptions, Settings
-from hybrid_retriever.store import backup, checking
 from hybrid_retriever.store.records import check_id
-from hybrid_retriever.store.store import Store, housekeeping
-from hybrid_retriever.write.choosing import SAMPLE_DOCUMENTS, is_due_for_review, report_misfit
-from hybrid_retriever.write.replacing import Replace, Replacement
+from hybrid_retriever.store.store import Store, warn_on_error
+from hybrid_retriever.write.model_selection import (
+    SAMPLE_DOCUMENTS,
+    is_due_for_review,
+    warn_if_unfit,
+)
+from hybrid_retriever.write.replacement import Replace, Replacement
 from hybrid_retriever.write.writing import Progress
 
 
@@ -103,13 +106,13 @@ class HybridRetriever(Reader):
     @contextmanager
     def loading(self, sample: Iterable[DocumentLike]) -> Iterator[None]:
         """Treat the adds inside as one load. A new index reads `sample`, and chooses by that."""
-        chooser = self.backend.chooser
-        chooser.sample, chooser.loaded = sample, AddResult()
+        selector = self.backend.selector
+        selector.sample, selector.loaded = sample, AddResult()
         try:
             yield
         finally:
-            chooser.sample = None
-        self._check_automatic_choice(chooser.loaded)
+            selector.sample = None
+        self._check_automatic_choice(selector.loaded)
 
     def catch_up(self, *, progress: Progress | None = None) -> int:
         """Embed the passages that are pending, and return how many there were.
@@ -185,7 +188,7 @@ class HybridRetriever(Reader):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a consistent copy into a new folder. Searches go on, and writers wait."""
-        backup.save(self.local.store, index_folder(path))
+        self.local.store.save(index_folder(path))
 
     @staticmethod
     def check(
@@ -195,7 +198,7 @@ class HybridRetriever(Reader):
         store = Store(index_folder(path), options.get("analyzer"), TIMEOUT)
         store.faults = []
         with closing(LocalBackend(store, options)) as backend:
-            if (faults := checking.faults_of(store)) and repair:
+            if (faults := store.find_faults()) and repair:
                 backend.reindex({}, None)
         return faults
 
@@ -213,17 +216,17 @@ class HybridRetriever(Reader):
 
     def _check_automatic_choice(self, written: AddResult) -> None:
         """Warn, once, if the documents no longer fit the model or language that the index chose."""
-        backend, chooser = self.backend, self.backend.chooser
-        if chooser.sample is not None:  # a load's first part may be unlike the whole
-            chooser.loaded = AddResult(*map(operator.add, chooser.loaded, written))
+        backend, selector = self.backend, self.backend.selector
+        if selector.sample is not None:  # a load's first part may be unlike the whole
+            selector.loaded = AddResult(*map(operator.add, selector.loaded, written))
             return
         if not (written.added or written.updated):
             return
-        with housekeeping("The documents' language was not checked"):
+        with warn_on_error("The documents' language was not checked"):
             settings, documents = self._read(operator.attrgetter("settings", "documents"))
             if is_due_for_review(settings, documents, written):
                 cure = "reindex" if isinstance(backend, LocalBackend) else "build a new cluster"
-                if report_misfit(settings, backend.sample(SAMPLE_DOCUMENTS), cure):
+                if warn_if_unfit(settings, backend.sample(SAMPLE_DOCUMENTS), cure):
                     backend.update_settings(_marked_outgrown)
 
 

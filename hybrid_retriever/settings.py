@@ -105,7 +105,7 @@ class Space:
     dimension: int | None = None
     probe: list[float] | None = None  # the model's vector for a fixed text
     languages: list[str] = field(default_factory=list)  # that it reads; empty for any
-    signature: Signature | None = None  # an index of release 0.1 has only the probe
+    signature: Signature | None = None
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,5 @@ class Settings:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        recipe, ranking, space = stored["recipe"], stored["ranking"], stored["space"]
-        choice = stored.get("choice", {})  # an index of release 0.1 leaves nothing open
-        return cls(Recipe(**recipe), Ranking(**ranking), Space(**space), Choice(**choice))
+        recipe, ranking = Recipe(**stored["recipe"]), Ranking(**stored["ranking"])
+        return cls(recipe, ranking, Space(**stored["space"]), Choice(**stored["choice"]))

@@ -16,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.language import keys_of, parse_filter
-from hybrid_retriever.write import catching_up
+from hybrid_retriever.write import embedding
 
 IDS = [*"abcdefgh", "ab", "é", "😀"]
 WORDS = ["oak", "desk", "wool", "rug", "tin", "cup", "jam", "café", "E1042", "73914"]
@@ -103,7 +103,7 @@ class Index(RuleBasedStateMachine):
             raise KeyboardInterrupt
 
         pending = self.reader.pending()
-        with patch.object(catching_up, "FIRST_STEP", 1), pytest.raises(KeyboardInterrupt):
+        with patch.object(embedding, "FIRST_STEP", 1), pytest.raises(KeyboardInterrupt):
             self.writer.catch_up(progress=interrupt)
         assert self.reader.pending() < pending
 

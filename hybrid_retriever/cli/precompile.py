@@ -17,7 +17,7 @@ from hybrid_retriever.jit import ANY_PROCESSOR, KernelCache
 from hybrid_retriever.models.child_process import call_in_child
 from hybrid_retriever.parallel import map_threads
 from hybrid_retriever.retriever import HybridRetriever
-from hybrid_retriever.store.folder import READ_WHOLE_UP_TO
+from hybrid_retriever.store.files import READ_WHOLE_UP_TO
 
 DOCUMENTS = SKETCH_FROM + 100
 # Each pair of a word's count and a passage's length is a code, and these are too many for 16 bits.

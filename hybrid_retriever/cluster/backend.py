@@ -30,8 +30,8 @@ from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.store.records import Record
-from hybrid_retriever.write.choosing import Chooser
-from hybrid_retriever.write.replacing import Replacement
+from hybrid_retriever.write.model_selection import ModelSelector
+from hybrid_retriever.write.replacement import Replacement
 from hybrid_retriever.write.writing import Progress
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class ShardedBackend(Backend):
             )
         store.analyzer_for(layout.recipe)  # a custom one must be given, before any shard starts
 
-        self.chooser = Chooser()
+        self.selector = ModelSelector()
         self._store, self._layout, self._actor_options = store, layout, dict(actor_options)
         self._finished: set[bytes] = set()  # tokens of reads whose views are still pinned
         self.links = self._connect(layout)
@@ -127,7 +127,7 @@ class ShardedBackend(Backend):
         """Adds with `replace` take turns, or each would remove the other's documents."""
         with FileLock(self._layout.path / "replace.lock") if replacement else nullcontext():
             return ingest.add(
-                self.links, self._model, self.chooser, documents, progress, wait, replacement
+                self.links, self._model, self.selector, documents, progress, wait, replacement
             )
 
     def delete(self, ids: Sequence[str], filter: Filter | None) -> int:

@@ -14,12 +14,11 @@ from hybrid_retriever.cluster.shard import Shard
 from hybrid_retriever.documents import AddResult, Array
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.settings import Settings
-from hybrid_retriever.store.records import Record, batches
+from hybrid_retriever.store.records import Record, batches, checked_records
 from hybrid_retriever.write import writing
-from hybrid_retriever.write.catching_up import FIRST_STEP
-from hybrid_retriever.write.choosing import Chooser, report_overruled
-from hybrid_retriever.write.intake import checked_records
-from hybrid_retriever.write.replacing import Replacement
+from hybrid_retriever.write.embedding import FIRST_STEP
+from hybrid_retriever.write.model_selection import ModelSelector, warn_overruled
+from hybrid_retriever.write.replacement import Replacement
 
 COPY_BATCH = 2048  # documents; nothing is embedded, so larger than an ingest's
 
@@ -27,7 +26,7 @@ COPY_BATCH = 2048  # documents; nothing is embedded, so larger than an ingest's
 def add(
     links: Sequence[Link],
     model: Any,
-    chooser: Chooser,
+    selector: ModelSelector,
     items: Any,
     progress: writing.Progress | None,
     wait: bool,
@@ -39,8 +38,8 @@ def add(
     def rounds() -> Iterator[list[Call[Any]]]:
         agreed = links[0].read(Shard.settings).result()
         stream = batches(checked_records(rows))
-        stream = replacement.watching(stream) if replacement else stream
-        wanted, stream = chooser.decide(agreed, rows, stream)
+        stream = replacement.track(stream) if replacement else stream
+        wanted, stream = selector.select(agreed, rows, stream)
         while records := list(chain(*islice(stream, len(links)))):
             agreed = _agreed_settings(links[0], agreed, wanted, model, records)
             groups = by_shard(records, len(links), lambda record: record.id)
@@ -172,5 +171,5 @@ def _agreed_settings(
     if agreed.choice.undecided or with_model or (own and not space.dimension):
         agreed = first.write(Shard.decide, wanted, own, model, with_model).result()
         if agreed.recipe not in (recipe, wanted.recipe):
-            report_overruled()
+            warn_overruled()
     return agreed

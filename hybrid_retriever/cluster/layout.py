@@ -16,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 from hybrid_retriever import limits
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.settings import Recipe, Settings
-from hybrid_retriever.store.folder import Folder, flush_to_disk
+from hybrid_retriever.store.files import Folder, flush_to_disk
 from hybrid_retriever.store.store import Store
 
 T = TypeVar("T")

@@ -26,9 +26,8 @@ from hybrid_retriever.settings import Recipe, Settings, Space
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.text.analyzers import AnalyzerLike
-from hybrid_retriever.write import catching_up, merging, writing
-from hybrid_retriever.write.replacing import not_given
-from hybrid_retriever.write.staging import Staging
+from hybrid_retriever.write import embedding, segments, writing
+from hybrid_retriever.write.replacement import not_given
 
 R = TypeVar("R")
 
@@ -164,7 +163,7 @@ class Shard:
     ) -> AddResult:
         self.adopt(agreed)  # from here on, the index itself refuses other vectors
         embedder_for, documents = partial(self._embedder_from, model), map(Record.document, records)
-        return writing.add(self._store, embedder_for, self._backend.chooser, documents, None, wait)
+        return writing.add(self._store, embedder_for, self._backend.selector, documents, None, wait)
 
     def not_given(self, filter: Filter | None, given: Sequence[Array]) -> tuple[list[str], int]:
         return not_given(self._store.snapshot(), filter, given)
@@ -172,10 +171,10 @@ class Shard:
     def catch_up_step(self, model: Any, size: int) -> tuple[int, int]:
         """One step of catching up: how many passages it finished, and the next size, or else 0."""
         store, pending = self._store, self._store.snapshot().pending
-        size = catching_up.step(store, partial(self._embedder_from, model), None, size)
+        size = embedding.catch_up_step(store, partial(self._embedder_from, model), None, size)
         if left := store.snapshot().pending:
             return pending - left, size
-        merging.finish(store)
+        segments.finish_deferred(store)
         return pending, 0
 
     def export(self, ids: Sequence[str]) -> list[tuple[Record | None, Entry]]:
@@ -190,11 +189,11 @@ class Shard:
         here = store.catalogue.digests([entry.id for _, entry in exported])  # if this is a repeat
         if new := [(record, entry) for record, entry in exported if entry.id not in here]:
             records, entries = zip(*new, strict=True)
-            with store.writing() as now, Staging(store.path, now.analyzer) as staging:
-                staging.add_entries(entries)
-                with store.committing(staging.seal()) as changes:
+            with store.writing() as now, segments.SegmentWriter(store.path, now.analyzer) as writer:
+                writer.add_entries(entries)
+                with store.committing(writer.flush()) as changes:
                     changes.put_documents(records)
-                merging.tidy(store)
+                segments.merge_due(store)
 
     def _open(self) -> None:
         """Not in `__init__`, where an error would kill the actor, and could not be retried."""

@@ -236,9 +236,8 @@ class Embedder:
         """
         if space is self._accepted and not found:
             return
-        if space.probe:
-            stored = space.signature or signature_of({"document": space.probe})
-            if reason := difference(stored, found or self.encoder.signature):
+        if space.signature:
+            if reason := difference(space.signature, found or self.encoder.signature):
                 raise model_mismatch(self.recipe.model, self.encoder.name, reason)
         elif self.encoder.unsuitable:
             raise ModelError(f"the model {self.encoder.name!r} {self.encoder.unsuitable}")

@@ -1,9 +1,12 @@
 """The SQLite file of an index. Its transaction is the one commit point."""
 
 import dataclasses
+import functools
 import json
+import math
 import secrets
 import sqlite3
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -15,34 +18,34 @@ from xxhash import xxh3_64_hexdigest
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.settings import Settings
-from hybrid_retriever.store import late, migration
-from hybrid_retriever.store.arrays import SegmentFile
+from hybrid_retriever.store import embedding_cache, migration
 from hybrid_retriever.store.database import Connection, is_writable
-from hybrid_retriever.store.folder import os_errors
+from hybrid_retriever.store.files import SegmentFile, os_errors
 from hybrid_retriever.store.records import Record, batches
-from hybrid_retriever.store.schema import APPLICATION, COUNT_MASKED, FORMAT, STATEMENTS, mask_sum
+from hybrid_retriever.store.schema import APPLICATION, FORMAT, STATEMENTS, deletions_checksum
+from hybrid_retriever.store.segment import Embedded
+from hybrid_retriever.store.snapshot import Part, Snapshot
 
 FILE_NAME = "catalogue.sqlite"
 LEAST_TIMEOUT = 10  # seconds; even a reader waits while SQLite recovers or removes its log
 AMONG = "IN (SELECT value FROM json_each(?))"
 
 
-class Manifest(NamedTuple):
-    """A committed state, as far as it is news to a reader that has an earlier one."""
+class SegmentUpdate(NamedTuple):
+    """What a reader's earlier snapshot lacks of a live segment."""
 
+    base: Part | SegmentFile  # that snapshot's part, or else the file to open
+    masked: int  # the checksum of all its deletions
+    deleted: Array  # document numbers
+    vectors: list[Embedded]
+
+
+class Manifest(NamedTuple):
     format: int
     inode: int
     generation: int
-    stored_settings: str
     settings: Settings
-    masked: dict[str, int | None]  # for each segment, the `mask_sum` of its deleted documents
-    files: dict[str, SegmentFile]  # of the segments that are new
-    deletions: dict[str, Array]  # document numbers that are new
-    late_vectors: dict[str, list[Array]]  # likewise, one array for each commit
-
-    @property
-    def version(self) -> tuple[int, int]:
-        return self.inode, self.generation
+    segments: list[SegmentUpdate]
 
 
 class Catalogue:
@@ -71,7 +74,7 @@ class Catalogue:
             with os_errors(self.path):
                 self.path.touch()
         with self.writer as connection:
-            connection.execute("PRAGMA auto_vacuum = FULL")  # late vectors give their room back
+            connection.execute("PRAGMA auto_vacuum = FULL")  # cached vectors give their room back
             connection.execute(f"PRAGMA journal_mode = {journal}")
         with self.writer.transaction("IMMEDIATE") as connection:
             for statement in STATEMENTS:
@@ -81,7 +84,7 @@ class Catalogue:
             row = [self._attempted, _with_checksum(dataclasses.asdict(settings))]
             connection.execute("INSERT INTO state VALUES (?, ?)", row)
 
-    def is_at(self, manifest: Manifest) -> bool:
+    def is_current(self, manifest: Manifest | Snapshot) -> bool:
         """Whether nothing was committed since."""
         if self.path is None and manifest.generation == self._attempted:
             return True  # without waiting for the one connection, which a writer may hold
@@ -93,7 +96,7 @@ class Catalogue:
         with self.reader as connection:
             return {name for (name,) in connection.execute("SELECT name FROM segments")}
 
-    def manifest(self, seen: Manifest | None) -> Manifest:
+    def manifest(self, seen: Snapshot | None) -> Manifest:
         with self.reader.transaction() as connection:
             try:
                 return self._read_manifest(connection, seen)
@@ -114,6 +117,10 @@ class Catalogue:
         with self.reader as connection:
             refuse_synced(connection, ids)
 
+    def sources(self) -> list[Any]:
+        with self.reader.transaction() as connection:
+            return migration.source_rows(connection, self._format(connection))
+
     def records(self) -> Iterator[Record]:
         """Every document, in order of id, a batch at a time. The caller holds the write lock."""
         last, query = "", "SELECT * FROM documents WHERE id > ? ORDER BY id"
@@ -128,20 +135,22 @@ class Catalogue:
     @contextmanager
     def changes(self) -> Iterator["Changes"]:
         with self.writer.transaction("IMMEDIATE") as connection:
-            if (format := self._format(connection)) < FORMAT:
-                migration.upgrade(connection, format)
             connection.execute("UPDATE state SET generation = generation + 1")
             [(generation,)] = connection.execute("SELECT generation FROM state")
             yield Changes(connection, generation)
+            embedding_cache.expire(connection, time.time())
             self._attempted = generation
 
-    def faults(self) -> list[str]:
+    def check_integrity(self) -> None:
         with self.writer as connection:
-            return [row for (row,) in connection.execute("PRAGMA integrity_check") if row != "ok"]
+            [(found,)] = connection.execute("PRAGMA integrity_check(1)")
+        if found != "ok":
+            raise StorageError(f"{self.path} is damaged ({found}); restore a backup")
 
-    def scrub(self) -> None:
+    def vacuum(self) -> None:
         """Leave no deleted text in free pages or in the log."""
         with self.writer as connection:
+            embedding_cache.expire(connection, math.inf)
             connection.execute("VACUUM")
             [(blocked, *_)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         if blocked:
@@ -151,7 +160,10 @@ class Catalogue:
         with self.writer as connection:
             try:
                 connection.execute("VACUUM INTO ?", [str(path)])
-                with closing(sqlite3.connect(path)) as copy:
+                with closing(sqlite3.connect(path, isolation_level=None)) as copy:
+                    if self._seen_format == FORMAT:
+                        copy.execute("PRAGMA secure_delete = ON")
+                        embedding_cache.expire(copy, math.inf)
                     copy.execute(f"PRAGMA journal_mode = {journal}").fetchall()
             except sqlite3.Error as error:
                 raise StorageError(f"cannot copy the index to {path.parent}: {error}") from error
@@ -175,29 +187,22 @@ class Catalogue:
             )
         return int(version) if has_tables else 0
 
-    def _read_manifest(self, connection: sqlite3.Connection, seen: Manifest | None) -> Manifest:
+    def _read_manifest(self, connection: sqlite3.Connection, seen: Snapshot | None) -> Manifest:
         format = self._seen_format = self._format(connection)
-        [(generation, stored)] = connection.execute("SELECT * FROM state")
+        [(generation, settings)] = connection.execute("SELECT * FROM state")
         if seen and (seen.inode != self.reader.inode or seen.generation > generation):
             seen = None  # the folder was replaced, perhaps by a backup
-        is_same = seen and seen.stored_settings == stored
-        settings = seen.settings if seen and is_same else Settings.from_dict(_verified_json(stored))
-        column = migration.masked_column(format)
-        masked = dict(connection.execute(f"SELECT name, {column} FROM segments"))
-        has_late = connection.execute("PRAGMA table_info(late_vectors)").fetchall()
-        files, deletions, vectors = {}, {}, {}
-        for name in masked:
-            since = seen.generation if seen and name in seen.masked else -1
-            if since < 0:
-                [row] = connection.execute("SELECT * FROM segments WHERE name = ?", [name])
-                files[name] = SegmentFile._make([*row[:4], _verified_json(row[4])])
+        known = {part.file.name: part for part in seen.parts} if seen else {}
+        segments = []
+        for name, *row, layout, masked in migration.segment_rows(connection, format):
+            since = seen.generation if seen and name in known else -1
+            base = known.get(name) or SegmentFile._make([name, *row, _verified_json(layout)])
             query = "SELECT documents FROM deletions WHERE segment = ? AND generation > ?"
-            if deleted := b"".join(part for (part,) in connection.execute(query, [name, since])):
-                deletions[name] = np.frombuffer(deleted, "<u4")
-            if has_late:
-                vectors[name] = list(late.unpack(connection.execute(late.SINCE, [name, since])))
-        state = format, self.reader.inode, generation, stored, settings
-        return Manifest(*state, masked, files, deletions, vectors)
+            deleted = b"".join(blob for (blob,) in connection.execute(query, [name, since]))
+            has_cache = format == FORMAT
+            vectors = embedding_cache.committed_since(connection, name, since) if has_cache else []
+            segments.append(SegmentUpdate(base, masked, np.frombuffer(deleted, "<u4"), vectors))
+        return Manifest(format, self.reader.inode, generation, _parse_settings(settings), segments)
 
     def _record(self, row: Sequence[object]) -> Record:
         if not (record := Record._make(row)).is_intact():
@@ -224,11 +229,8 @@ class Changes(NamedTuple):
     def mask(self, segment: str, documents: Array) -> None:
         row = [segment, self.generation, documents.astype("<u4").tobytes()]
         self.connection.execute("INSERT INTO deletions VALUES (?, ?, ?)", row)
-        self.connection.execute(COUNT_MASKED, [mask_sum(documents), segment])
-
-    def put_late_vectors(self, segment: str, vectors: Array) -> None:
-        row = [segment, self.generation, *late.pack(vectors)]
-        self.connection.execute("INSERT INTO late_vectors VALUES (?, ?, ?, ?, ?)", row)
+        update = "UPDATE segments SET masked = masked + ? WHERE name = ?"
+        self.connection.execute(update, [deletions_checksum(documents), segment])
 
     def add_segment(self, file: SegmentFile) -> None:
         row = [*file[:-1], _with_checksum(file.layout)]
@@ -237,7 +239,7 @@ class Changes(NamedTuple):
     def drop_segment(self, name: str) -> None:
         self.connection.execute("DELETE FROM segments WHERE name = ?", [name])
         self.connection.execute("DELETE FROM deletions WHERE segment = ?", [name])
-        self.connection.execute("DELETE FROM late_vectors WHERE segment = ?", [name])
+        self.connection.execute("DELETE FROM vectors WHERE owner = ?", [name])
 
     def put_settings(self, settings: Settings) -> None:
         stored = _with_checksum(dataclasses.asdict(settings))
@@ -252,6 +254,11 @@ def refuse_synced(connection: sqlite3.Connection, ids: Sequence[str]) -> None:
             f"{id!r} comes from the file {file}, so only a sync can change it; change, remove or "
             "exclude the file and sync again, or forget it; nothing was changed"
         )
+
+
+@functools.lru_cache(16)  # a model is checked again whenever its `Space` is a new object
+def _parse_settings(stored: str) -> Settings:
+    return Settings.from_dict(migration.upgraded_settings(_verified_json(stored)))
 
 
 def _with_checksum(value: Any) -> str:

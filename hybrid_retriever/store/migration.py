@@ -1,36 +1,67 @@
 """All that knows an older format. An old index is read as it is, and its first write upgrades it.
 
-Format 1 has no checksum of its deletions. Formats 1 and 2 keep a document's origin only as keys of
-its metadata, and let `add` replace a synced document.
+Format 1 has no checksum of its deletions, and no signature of its model. Formats 1 and 2 keep a
+document's origin only as keys of its metadata, and let `add` replace a synced document. In place of
+the embedding cache they have the table `late_vectors`, by row, and the file paid.sqlite.
 """
 
 import json
 import sqlite3
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from itertools import groupby
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.metadata.encoding import ORIGIN_IN_JSON, decode_metadata, encode_metadata
 from hybrid_retriever.metadata.keys import ORIGIN_KEYS, folded
+from hybrid_retriever.models.base import signature_of
 from hybrid_retriever.origin import Origin, folders_of, web_address
-from hybrid_retriever.store import schema
+from hybrid_retriever.store import embedding_cache, schema
 from hybrid_retriever.store.records import Record
-from hybrid_retriever.store.segment import Entry
+from hybrid_retriever.store.segment import Embedded, Entry, Segment
+from hybrid_retriever.store.snapshot import Snapshot
 
 LAST_LAYOUT_WITHOUT_ORIGINS = 5
 # A record's metadata does not show which columns were its id, title and text.
 ROLE_COLUMNS = (
     "_id id doc_id docid title text body content contents page_content abstract description"
 )
-FORMER_TABLES = ("source_paths", "source_line_ends", "source_writes", "source_edits")
+FORMER_TABLES = "source_paths source_line_ends source_writes source_edits late_vectors"
+FORMER_CACHE = "paid.sqlite"
 
 
-def masked_column(format: int) -> str:
-    return "masked" if format > 1 else "NULL"
+def upgraded_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    space = stored["space"]
+    if space.get("probe") and not space.get("signature"):
+        space["signature"] = signature_of({"document": space["probe"]})
+    return {"choice": {}, **stored}
+
+
+def segment_rows(connection: sqlite3.Connection, format: int) -> list[Any]:
+    """The table `segments`, as the current format has it."""
+    rows = connection.execute("SELECT * FROM segments").fetchall()
+    return rows if format > 1 else [(*row, _masked(connection, row[0])) for row in rows]
+
+
+def source_rows(connection: sqlite3.Connection, format: int) -> list[Any]:
+    """The table `sources`, as the current format has it."""
+    rows = _rows(connection, "sources")
+    if format > 2:
+        return rows
+    paths = dict(_rows(connection, "source_paths"))
+    return [(*row, _upgraded_options(options), paths.get(row[0])) for *row, options in rows]
+
+
+def with_late_vectors(connection: sqlite3.Connection, name: str, segment: Segment) -> Segment:
+    vectors = list(_late_vectors(connection, name, segment))
+    return segment.with_vectors(vectors) if vectors else segment
 
 
 def upgraded_record(record: Record, format: int) -> Record:
@@ -44,21 +75,39 @@ def upgraded_entry(entry: Entry, stamp: str) -> Entry:
     return entry._replace(metadata=_with_origin(entry.metadata)) if is_old else entry
 
 
-def upgrade(connection: sqlite3.Connection, format: int) -> None:
+def upgrade(connection: sqlite3.Connection, old: Snapshot, folder: Path) -> None:
     """Within a transaction. Segments need nothing here: their stamp is old, so they are rebuilt."""
-    tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
-    if format == 1:
-        _add_mask_checksums(connection)
+    segments, sources = segment_rows(connection, old.format), source_rows(connection, old.format)
     for trigger in ("source_document_deleted", "source_document_added"):
         connection.execute(f"DROP TRIGGER IF EXISTS {trigger}")
+    for table in ("segments", "sources"):
+        connection.execute(f"DROP TABLE IF EXISTS {table}")
+    has_files = _has_table(connection, "source_files")
     for statement in schema.STATEMENTS:
         connection.execute(statement)
+    connection.executemany("INSERT INTO segments VALUES (?, ?, ?, ?, ?, ?)", segments)
+    connection.executemany("INSERT INTO sources VALUES (?, ?, ?, ?, ?)", sources)
     _add_origins(connection)
-    if "sources" in tables:
-        _upgrade_sources(connection, tables)
-        _upgrade_files(connection, tables)
-    for table in FORMER_TABLES:
+    if has_files:
+        _upgrade_files(
+            connection, {name: json.loads(each) for name, *_, each, _ in sorted(sources)}
+        )
+    for part in old.parts:
+        vectors = list(_late_vectors(connection, part.file.name, part.segment))
+        embedding_cache.put(connection, part.file.name, vectors, old.generation + 1)
+    _import_former_cache(connection, folder / FORMER_CACHE)
+    for table in FORMER_TABLES.split():
         connection.execute(f"DROP TABLE IF EXISTS {table}")
+
+
+def _has_table(connection: sqlite3.Connection, table: str) -> bool:
+    return bool(connection.execute(f"PRAGMA table_info({table})").fetchall())
+
+
+def _rows(connection: sqlite3.Connection, table: str) -> list[Any]:
+    """Older releases made some tables only when they first needed them."""
+    query = f"SELECT * FROM {table}"
+    return connection.execute(query).fetchall() if _has_table(connection, table) else []
 
 
 def _with_origin(stored: str) -> str:
@@ -75,11 +124,36 @@ def _with_origin(stored: str) -> str:
     return encode_metadata(metadata, Origin(path, format, web_address(path), sheet))
 
 
-def _add_mask_checksums(connection: sqlite3.Connection) -> None:
-    connection.execute("ALTER TABLE segments ADD COLUMN masked INTEGER NOT NULL DEFAULT 0")
-    for segment, documents in connection.execute("SELECT segment, documents FROM deletions"):
-        checksum = schema.mask_sum(np.frombuffer(documents, "<u4"))
-        connection.execute(schema.COUNT_MASKED, [checksum, segment])
+def _masked(connection: sqlite3.Connection, segment: str) -> int:
+    rows = connection.execute("SELECT documents FROM deletions WHERE segment = ?", [segment])
+    return sum(schema.deletions_checksum(np.frombuffer(blob, "<u4")) for (blob,) in rows)
+
+
+def _late_vectors(
+    connection: sqlite3.Connection, name: str, segment: Segment
+) -> Iterator[Embedded]:
+    """Those that an unfinished `catch_up` has committed. Damaged ones are pending again."""
+    for owner, _, size, checksum, content in _rows(connection, "late_vectors"):
+        if owner == name and checksum == xxh3_64_hexdigest(content, seed=size):
+            columns = [("row", "<u4"), ("foreign", "?"), ("vector", "<f4", (size,))]
+            for row, is_foreign, vector in np.frombuffer(content, columns).tolist():
+                yield Embedded(vector, segment.arrays["fingerprints"][row], is_foreign)
+
+
+def _import_former_cache(connection: sqlite3.Connection, path: Path) -> None:
+    """It is only a cache, so whatever cannot be read of it is dropped."""
+    query = "SELECT fingerprint, checksum, vector FROM vectors WHERE model = ?"
+    with suppress(sqlite3.Error, TypeError, ValueError), closing(sqlite3.connect(path)) as old:
+        for model, name, probe in _rows(old, "models"):
+            owner = embedding_cache.register_model(connection, name, np.frombuffer(probe))
+            vectors = (
+                Embedded(np.frombuffer(vector, np.float32), key)
+                for key, checksum, vector in old.execute(query, [model])
+                if checksum == xxh3_64_digest(key + vector)
+            )
+            embedding_cache.put(connection, owner, vectors)
+    with suppress(OSError):
+        path.unlink()
 
 
 def _add_origins(connection: sqlite3.Connection) -> None:
@@ -91,32 +165,22 @@ def _add_origins(connection: sqlite3.Connection) -> None:
             connection.execute(update, [new.digest, new.metadata, new.id])
 
 
-def _upgrade_sources(connection: sqlite3.Connection, tables: set[str]) -> None:
-    connection.execute("ALTER TABLE sources ADD COLUMN path BLOB")
-    if "source_paths" in tables:
-        path = "SELECT path FROM source_paths WHERE source_paths.name = sources.name"
-        connection.execute(f"UPDATE sources SET path = ({path})")
-    for name, stored in connection.execute("SELECT name, options FROM sources").fetchall():
-        options = json.loads(stored)
-        mapping, base_url = options.get("labels", ("{}", ""))
-        has_function = mapping == "function"
-        options["labels"] = ["{}" if has_function else mapping, base_url, has_function]
-        update = "UPDATE sources SET options = ? WHERE name = ?"
-        connection.execute(update, [json.dumps(options), name])
+def _upgraded_options(stored: str) -> str:
+    options = json.loads(stored)
+    mapping, base_url = options.get("labels", ("{}", ""))
+    has_function = mapping == "function"
+    labels = ["{}" if has_function else mapping, base_url, has_function]
+    return json.dumps(options | {"labels": labels})
 
 
-def _upgrade_files(connection: sqlite3.Connection, tables: set[str]) -> None:
+def _upgrade_files(connection: sqlite3.Connection, sources: dict[str, Any]) -> None:
     """Work out from the stored documents what a sync now remembers of each file."""
     for column in ("columns", "open_end"):
         connection.execute(f"ALTER TABLE source_files ADD COLUMN {column} TEXT")
-    if "source_line_ends" in tables:
-        connection.execute("""UPDATE source_files SET open_end = ''
-            WHERE name NOT IN (SELECT name FROM source_line_ends)""")
-    else:
-        connection.execute("UPDATE source_files SET open_end = ''")
-    rows = connection.execute("SELECT name, options FROM sources ORDER BY name")
-    sources = {name: json.loads(options) for name, options in rows}
-    edited = _edited_ids(connection, tables)
+    connection.execute("UPDATE source_files SET open_end = ''")
+    ended = [row[:1] for row in _rows(connection, "source_line_ends")]
+    connection.executemany("UPDATE source_files SET open_end = NULL WHERE name = ?", ended)
+    edited = _edited_ids(connection)
     query = """SELECT file, documents.* FROM source_ids CROSS JOIN documents USING (id)
         ORDER BY file"""
     for file, found in groupby(connection.execute(query), itemgetter(0)):
@@ -139,10 +203,10 @@ def _upgrade_files(connection: sqlite3.Connection, tables: set[str]) -> None:
             connection.execute("INSERT INTO source_fingerprints VALUES (?, ?, ?, ?)", row)
 
 
-def _edited_ids(connection: sqlite3.Connection, tables: set[str]) -> dict[str, bool]:
+def _edited_ids(connection: sqlite3.Connection) -> dict[str, bool]:
     """Synced documents that `add` may have replaced, and whether it is known to have."""
     query = "SELECT id, digest IS NOT NULL FROM source_edits"
-    if "source_edits" not in tables:  # all that an edit left behind was a file without a stamp
+    if not _has_table(connection, "source_edits"):  # then an edit only removed its file's stamp
         query = "SELECT id, 0 FROM source_files JOIN source_ids ON file = name WHERE stamp IS NULL"
     return dict(connection.execute(query))
 

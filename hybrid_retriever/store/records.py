@@ -1,10 +1,11 @@
-"""A document as the catalogue holds it, and the checks on the way there."""
+"""A document as it is stored, and the checks on the documents that a user adds."""
 
 import dataclasses
 import hashlib
 import json
+import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +13,15 @@ import numpy as np
 from hybrid_retriever import limits
 from hybrid_retriever.dense.vectors import unit_vector
 from hybrid_retriever.documents import Document
-from hybrid_retriever.errors import InputError
+from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.metadata.encoding import decode_metadata, encode_metadata
 from hybrid_retriever.origin import Origin
+from hybrid_retriever.parallel import cached_property
 
 FIELDS = {field.name for field in dataclasses.fields(Document)}
 BATCH_DOCUMENTS = 256
 BATCH_CHARACTERS = 1_000_000
+IDS_IN_MEMORY = 200_000
 
 
 class Record(NamedTuple):
@@ -52,6 +55,54 @@ class Record(NamedTuple):
         return np.frombuffer(self.embedding, "<" + chr(self.embedding[0]), offset=1)
 
 
+def checked_records(items: Any, consequence: str = "") -> Iterator[Record]:
+    """Refuses a bad item, or a repeated id, by its position. Equal items without ids collapse."""
+    if hasattr(items, "columns"):  # iterating over it would give the columns
+        raise InputError(
+            'pass a table as its rows, as in ({"id": row.id, "text": row.text, "metadata": '
+            '{"year": int(row.year)}} for row in frame.itertuples())'
+        )
+    if isinstance(items, str | bytes | Mapping | Document) or not isinstance(items, Iterable):
+        items = [items]
+    with SeenIds() as seen:
+        for position, item in enumerate(items):
+            try:
+                record, has_id = to_record(item)
+                if seen.is_new(record.id):
+                    yield record
+                elif has_id:
+                    raise InputError("its id came earlier in the same call")
+            except InputError as error:
+                id = item.get("id") if isinstance(item, Mapping) else getattr(item, "id", None)
+                name = f"item {position} (id {id!r:.80})" if id else f"item {position}"
+                raise InputError(f"{name}: {error}{consequence}") from None
+
+
+class SeenIds(ExitStack):
+    """A set that spills to a temporary database, so that a stream's memory stays bounded."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._in_memory: set[str] = set()
+
+    def is_new(self, id: str) -> bool:
+        if id in self._in_memory:
+            return False
+        if len(self._in_memory) < IDS_IN_MEMORY:
+            self._in_memory.add(id)
+            return True
+        try:
+            return self._spilled.execute("INSERT OR IGNORE INTO seen VALUES (?)", [id]).rowcount > 0
+        except sqlite3.Error as error:
+            raise StorageError(f"cannot use the system's temporary folder: {error}") from error
+
+    @cached_property
+    def _spilled(self) -> sqlite3.Connection:
+        connection = self.enter_context(closing(sqlite3.connect("", check_same_thread=False)))
+        connection.execute("CREATE TABLE seen (id TEXT PRIMARY KEY) WITHOUT ROWID")
+        return connection
+
+
 def to_record(item: Any) -> tuple[Record, bool]:
     """Check what a user passed to `add`. Also says whether it came with an id."""
     if isinstance(item, Record):  # which a sync has checked already
@@ -69,13 +120,14 @@ def to_record(item: Any) -> tuple[Record, bool]:
         )
     if "text" not in item:
         raise InputError('"text" is missing')
+    given = {key: value for key, value in item.items() if value is not None}
     text = limits.text("the text", item["text"], limits.DOCUMENT_CHARACTERS)
-    title = limits.text("the title", _given(item, "title", ""), limits.TITLE_CHARACTERS)
-    metadata = encode_metadata(_given(item, "metadata", {}), _checked_origin(item.get("origin")))
-    markup, embedding = bool(item.get("markup", True)), _pack(item.get("embedding"))
+    title = limits.text("the title", given.get("title", ""), limits.TITLE_CHARACTERS)
+    metadata = encode_metadata(given.get("metadata", {}), _checked_origin(item.get("origin")))
+    markup, embedding = bool(item.get("markup", True)), _encode_embedding(item.get("embedding"))
 
     digest = _digest(markup, embedding, title, metadata, text)
-    if id := check_id(_given(item, "id", "")):
+    if id := check_id(given.get("id", "")):
         return Record(id, digest, markup, embedding, title, metadata, text), True
     # The order of metadata keys must not make a second document.
     ordered = metadata if metadata == "{}" else json.dumps(json.loads(metadata), sort_keys=True)
@@ -106,13 +158,8 @@ def batches(records: Iterable[Record]) -> Iterator[list[Record]]:
         yield batch
 
 
-def _given(item: Mapping[str, Any], key: str, default: Any) -> Any:
-    value = item.get(key)
-    return default if value is None else value
-
-
 def _checked_origin(origin: Any) -> Origin | None:
-    """JSON gives one back as a mapping or a list."""
+    """An origin that has been through JSON is a mapping or a list."""
     if origin is None:
         return None
     with suppress(TypeError):
@@ -122,7 +169,7 @@ def _checked_origin(origin: Any) -> Origin | None:
     raise InputError("origin must be as a reader set it; put other values in metadata")
 
 
-def _pack(embedding: Any) -> bytes | None:
+def _encode_embedding(embedding: Any) -> bytes | None:
     if embedding is None:
         return None
     unit_vector("the embedding", embedding, None)

@@ -19,8 +19,8 @@ TABLES = [
     """segments (name TEXT PRIMARY KEY, size INTEGER NOT NULL, checksum TEXT NOT NULL,
        stamp TEXT NOT NULL, layout TEXT NOT NULL, masked INTEGER NOT NULL DEFAULT 0)""",
     "deletions (segment TEXT NOT NULL, generation INTEGER NOT NULL, documents BLOB NOT NULL)",
-    """late_vectors (segment TEXT NOT NULL, generation INTEGER NOT NULL, dimension INTEGER NOT NULL,
-       checksum TEXT NOT NULL, passages BLOB NOT NULL, PRIMARY KEY (segment, generation))""",
+    """vectors (owner TEXT NOT NULL, fingerprint BLOB NOT NULL, generation INTEGER, expires REAL,
+       checksum BLOB NOT NULL, content BLOB NOT NULL, PRIMARY KEY (owner, fingerprint))""",
     # Paths are bytes, as on disk. `home` is where the index was when it last saw the source.
     """sources (name TEXT PRIMARY KEY, root BLOB NOT NULL, home BLOB NOT NULL,
        options TEXT NOT NULL, path BLOB)""",
@@ -31,6 +31,8 @@ TABLES = [
 ]
 INDEXES = [
     "deletions_by_segment ON deletions (segment, generation)",
+    "vectors_by_generation ON vectors (owner, generation)",
+    "vectors_by_expiry ON vectors (expires) WHERE expires IS NOT NULL",
     "source_ids_by_file ON source_ids (file)",
     "source_fingerprints_by_file ON source_fingerprints (file)",
 ]
@@ -40,7 +42,6 @@ STATEMENTS = [
     f"PRAGMA application_id = {APPLICATION}",
     f"PRAGMA user_version = {FORMAT}",
 ]
-COUNT_MASKED = "UPDATE segments SET masked = masked + ? WHERE name = ?"
 
 
 class Label(NamedTuple):
@@ -80,6 +81,6 @@ def whole_file_column(format: str) -> str:
     return f".{format}"
 
 
-def mask_sum(documents: Array) -> int:
-    """A checksum of deletions that adds up over commits. One lost would bring a document back."""
+def deletions_checksum(documents: Array) -> int:
+    """It adds up over commits. Without it, a lost row would bring a deleted document back."""
     return int(documents.sum(dtype=np.int64)) + len(documents)

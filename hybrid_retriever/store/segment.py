@@ -24,7 +24,7 @@ from hybrid_retriever.metadata.encoding import ORIGIN_IN_JSON, decode_metadata
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse.postings import Chunks, Postings, Vocabulary
 from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
-from hybrid_retriever.store.arrays import CHECKSUMS, Arrays
+from hybrid_retriever.store.files import CHECKSUMS, Arrays
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import keyword_fields
 from hybrid_retriever.text.outline import with_locations
@@ -40,15 +40,15 @@ def stamp(analyzer: Analyzer) -> str:
 
 
 def fingerprint(encoder_input: str) -> bytes:
-    """Names a text, to find a vector that was made from it. NumPy would drop a trailing NUL."""
+    """The key of a text's vector. It ends in a dot, as NumPy would drop a trailing NUL."""
     return hashlib.sha256(encoder_input.encode()).digest()[:15] + b"."
 
 
 class Embedded(NamedTuple):
     """A passage with a fingerprint and no vector is pending."""
 
-    vector: Array | None = None  # a blank passage has none
-    fingerprint: bytes = NO_FINGERPRINT  # nor has a user's own vector a fingerprint
+    vector: Array | None = None  # None for a blank passage
+    fingerprint: bytes = NO_FINGERPRINT  # empty for a user's own vector
     foreign: bool = False  # in a language that the model does not read
 
 
@@ -65,7 +65,7 @@ class Entry(NamedTuple):
 
 def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Array]:
     entries = sorted(entries, key=lambda entry: entry.id)  # code point order is UTF-8's too
-    rows = [row for entry in entries for row in _rows_of(entry)]
+    rows = [row for entry in entries for row in _passages_with_fields(entry)]
     embedded = [each for entry in entries for each in entry.embedded]
     dimension = next((len(each.vector) for each in embedded if each.vector is not None), 0)
     vectors = np.zeros((len(rows), dimension), np.float32)
@@ -101,20 +101,20 @@ class Segment:
         self.is_pending = ~self.has_vector
         if self.is_pending.any():
             self.is_pending &= arrays["fingerprints"] != NO_FINGERPRINT
-        self.is_unfinished = bool(self.is_pending.any())  # as stored, whatever came late
+        self.file_lacks_vectors = bool(self.is_pending.any())
         self._stored_rows = None if self.has_vector.all() else self.has_vector
-        self._late = NO_VECTORS  # a row for each passage, in use where `_is_late`
-        self._is_late = np.zeros_like(self.has_vector)
+        self._cached = NO_VECTORS  # from the embedding cache; row n is in use if `_is_cached[n]`
+        self._is_cached = np.zeros_like(self.has_vector)
         self.characters = len(arrays.unverified["texts"]) + len(arrays.unverified["metadata"])
         self._columns = ColumnCache(arrays)
 
     def keywords(self) -> LivePostings:
-        postings = Postings._make(map(self._in_part_or_whole, Postings._fields))
+        postings = Postings._make(map(self._keyword_array, Postings._fields))
         return LivePostings(postings, self.arrays.verify)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary._make(map(self._in_part_or_whole, Vocabulary._fields))
+        return Vocabulary._make(map(self._keyword_array, Vocabulary._fields))
 
     @cached_property
     def scanner(self) -> Scanner:
@@ -126,45 +126,47 @@ class Segment:
         """Each with a mask of the rows that it has vectors for, or None if it has all."""
         if self.scanner.dimension:
             yield self.scanner, self._stored_rows
-        if len(self._late):
-            yield Scanner(Vectors(self._late)), self._is_late
+        if len(self._cached):
+            yield Scanner(Vectors(self._cached)), self._is_cached
 
-    def with_vectors(self, commits: Sequence[Array]) -> "Segment":
-        """This segment, with more late vectors.
+    def with_vectors(self, embedded: Sequence[Embedded]) -> "Segment":
+        """A copy in which the pending passages with these fingerprints have their vectors.
 
         The two share one array of them, so that a commit costs a reader no more than its own size.
-        That is safe, as this one never reads a row that it takes for pending.
+        That is safe, as the original never reads a row that it holds to be pending.
         """
+        vectors, keys, foreign = map(np.array, zip(*embedded, strict=True))
+        positions, rows = self.find_pending(keys)
         later = copy.copy(self)
-        if not len(self._late):
-            later._late = np.zeros((len(self.owners), commits[0]["vector"].shape[1]), np.float32)
-        later._is_late, later.foreign = self._is_late.copy(), self.foreign.copy()
-        for late in commits:
-            rows = late["row"]
-            later._late[rows], later.foreign[rows] = late["vector"], late["foreign"]
-            later._is_late[rows] = True
-        later.has_vector = self.has_vector | later._is_late
-        later.is_pending = self.is_pending & ~later._is_late
+        if not len(self._cached):
+            later._cached = np.zeros((len(self.owners), vectors.shape[1]), np.float32)
+        later._is_cached, later.foreign = self._is_cached.copy(), self.foreign.copy()
+        later._cached[rows], later.foreign[rows] = vectors[positions], foreign[positions]
+        later._is_cached[rows] = True
+        later.has_vector = self.has_vector | later._is_cached
+        later.is_pending = self.is_pending & ~later._is_cached
         return later
 
-    def finished_arrays(self) -> dict[str, Array]:
-        """With the late vectors in their place, for when only deleted passages are pending."""
-        arrays = {name: self.arrays[name] for name in self.arrays.unverified if name != CHECKSUMS}
-        stored, late = arrays["vectors"], self._late
-        vectors = stored if stored.size or not len(late) else late
-        if stored.size and len(late):
-            vectors = np.where(self._is_late[:, None], late, stored)
+    def completed_arrays(self) -> dict[str, Array]:
+        """With the cached vectors in their place, for when only deleted passages are pending."""
+        arrays = {name: values for name, values in self.arrays.items() if name != CHECKSUMS}
+        stored, cached = arrays["vectors"], self._cached
+        vectors = stored if stored.size or not len(cached) else cached
+        if stored.size and len(cached):
+            vectors = np.where(self._is_cached[:, None], cached, stored)
         fingerprints = np.where(self.is_pending, NO_FINGERPRINT, arrays["fingerprints"])
         dense = _dense_arrays(vectors, self.has_vector, fingerprints)
         return {**arrays, "foreign": self.foreign, **dense}
 
-    def pending_rows_of(self, fingerprints: Sequence[bytes]) -> Iterator[list[int]]:
+    def find_pending(self, keys: Array) -> tuple[Array, Array]:
+        """For each pending row with one of these fingerprints: its index in `keys`, and the row."""
         stored, order = self.arrays["fingerprints"], self.arrays["fingerprint_order"]
-        firsts = stored.searchsorted(np.array(fingerprints), "left", order)
-        ends = stored.searchsorted(np.array(fingerprints), "right", order)
-        for first, end in zip(firsts, ends, strict=True):
-            rows = order[first:end]
-            yield rows[self.is_pending[rows]].tolist()
+        firsts = stored.searchsorted(keys, "left", order)
+        counts = stored.searchsorted(keys, "right", order) - firsts
+        positions = np.repeat(np.arange(len(keys)), counts)
+        among_equals = np.arange(len(positions)) - positions.searchsorted(positions)
+        rows = order[firsts[positions] + among_equals]
+        return positions[self.is_pending[rows]], rows[self.is_pending[rows]]
 
     def find(self, ids: Sequence[str]) -> Array:
         """The numbers of those documents that are here, live or not."""
@@ -192,8 +194,8 @@ class Segment:
         return {key: self.vector(row) for key, row in pairs if self.has_vector[row]}
 
     def vector(self, row: int) -> Array:
-        if self._is_late[row]:
-            return np.asarray(self._late[row])
+        if self._is_cached[row]:
+            return np.asarray(self._cached[row])
         return np.asarray(self.arrays.between("vectors", row, row + 1)[0])
 
     def read(self, row: int) -> tuple[Passage, str]:
@@ -226,7 +228,8 @@ class Segment:
         title, metadata, text = (self._string(n, document) for n in ("titles", "metadata", "texts"))
         return Entry(self.ids[document].decode(), title, metadata[:-1], text, passages, embedded)
 
-    def _in_part_or_whole(self, name: str) -> Array:
+    def _keyword_array(self, name: str) -> Array:
+        """The keyword leg verifies the large ones itself, where it reads them."""
         return self.arrays.unverified[name] if name in READ_IN_PART else self.arrays[name]
 
     def _rows(self, document: int) -> range:
@@ -252,18 +255,18 @@ class Segment:
 
 
 def _dense_arrays(vectors: Array, has_vector: Array, fingerprints: Array) -> dict[str, Array]:
-    # Codes wait for the last vector: they are learnt from all of them.
-    is_unfinished = (fingerprints[~has_vector] != NO_FINGERPRINT).any()
+    # Compression waits for the last vector, as it is trained on a sample of all.
+    has_pending = (fingerprints[~has_vector] != NO_FINGERPRINT).any()
     return {
         "has_vector": has_vector,
         "fingerprints": fingerprints,
         # Among equals, those with a vector come first, where a search for one finds them.
         "fingerprint_order": np.lexsort([~has_vector, fingerprints]),
-        **(Vectors(vectors) if is_unfinished else Vectors.build(vectors))._asdict(),
+        **(Vectors(vectors) if has_pending else Vectors.build(vectors))._asdict(),
     }
 
 
-def _rows_of(entry: Entry) -> Iterator[tuple[Passage, tuple[str, str]]]:
+def _passages_with_fields(entry: Entry) -> Iterator[tuple[Passage, tuple[str, str]]]:
     """Each passage with its place in its file, and with what the keyword leg reads of it.
 
     Both are derived here, so a segment that is rebuilt gains them too.

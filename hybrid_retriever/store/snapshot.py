@@ -1,8 +1,7 @@
 """One committed state of an index. It never changes, so a search needs no lock."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 
@@ -12,8 +11,8 @@ from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.scoring import LivePostings
-from hybrid_retriever.store.arrays import SegmentFile
-from hybrid_retriever.store.segment import Entry, Segment
+from hybrid_retriever.store.files import SegmentFile
+from hybrid_retriever.store.segment import Embedded, Segment
 from hybrid_retriever.text.analyzers import Analyzer
 
 MOST_FILTERS = 32  # whose masks and statistics a part keeps
@@ -35,10 +34,6 @@ class Part:
         self.passages = self.keywords.size if allowed is None else int(np.count_nonzero(allowed))
         self._filtered: dict[Filter, Part] = {}
 
-    @classmethod
-    def whole(cls, file: SegmentFile, segment: Segment) -> Self:
-        return cls(file, segment, segment.keywords(), np.ones(len(segment.ids), np.bool_))
-
     @cached_property
     def foreign(self) -> int:
         return int(np.count_nonzero(self.allowed_of(self.segment.foreign)))
@@ -55,8 +50,8 @@ class Part:
         """A mask over the segment's rows, less those that are not in this part."""
         return rows if self.keywords.allowed is None else rows & self.keywords.allowed
 
-    def with_vectors(self, late: Sequence[Array]) -> "Part":
-        return replace(self, segment=self.segment.with_vectors(late)) if late else self
+    def with_vectors(self, embedded: Sequence[Embedded]) -> "Part":
+        return replace(self, segment=self.segment.with_vectors(embedded)) if embedded else self
 
     def without(self, documents: Array, masked: int) -> "Part":
         live = self.live.copy()
@@ -78,9 +73,6 @@ class Part:
     def ids(self) -> list[str]:
         return list(map(bytes.decode, self.segment.ids[self.live].tolist()))
 
-    def entries(self) -> Iterator[Entry]:
-        return map(self.segment.entry, np.flatnonzero(self.live).tolist())
-
     def _only(self, live: Array, masked: int) -> "Part":
         rows = live if len(live) == self.keywords.size else live.take(self.segment.owners)
         return Part(self.file, self.segment, self.keywords.only(rows), live, masked)
@@ -89,6 +81,7 @@ class Part:
 @dataclass(frozen=True)
 class Snapshot:
     format: int
+    inode: int  # of the catalogue's file
     generation: int
     settings: Settings
     analyzer: Analyzer

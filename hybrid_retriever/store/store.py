@@ -1,28 +1,39 @@
-"""An index's files: opening them, taking snapshots, and committing changes."""
+"""An index's files as one whole: snapshots, commits, checks and backups."""
 
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from io import BytesIO
 from pathlib import Path
 from typing import IO
 
-from hybrid_retriever.documents import Array
+import numpy as np
+
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.parallel import ThreadLock
 from hybrid_retriever.settings import CUSTOM, Recipe, Settings
 from hybrid_retriever.store import migration
-from hybrid_retriever.store.arrays import Arrays, SegmentFile, damaged
-from hybrid_retriever.store.catalogue import FILE_NAME, Catalogue, Changes, Manifest
-from hybrid_retriever.store.folder import Folder, os_errors
-from hybrid_retriever.store.locks import LOCK_NAME, WriteLock
-from hybrid_retriever.store.paid import PaidVectors
-from hybrid_retriever.store.schema import FORMAT, mask_sum
+from hybrid_retriever.store.catalogue import FILE_NAME, Catalogue, Changes, Manifest, SegmentUpdate
+from hybrid_retriever.store.files import (
+    SUFFIX,
+    Arrays,
+    Folder,
+    SegmentFile,
+    damaged,
+    flush_to_disk,
+    os_errors,
+)
+from hybrid_retriever.store.records import batches
+from hybrid_retriever.store.schema import FORMAT, deletions_checksum
 from hybrid_retriever.store.segment import Segment, build_arrays, stamp
 from hybrid_retriever.store.snapshot import Part, Snapshot
 from hybrid_retriever.text.analyzers import Analyzer, AnalyzerLike, make_analyzer
 
 log = logging.getLogger(__name__)
+
+LOCK_NAME = "write.lock"
+DRAFT = "unfinished-save"  # the name of a backup's catalogue, until the backup is whole
 
 
 class Store:
@@ -33,13 +44,10 @@ class Store:
         self.timeout = timeout
         self.folder = Folder(path)
         self.catalogue = Catalogue(path, timeout)
-        self.paid = PaidVectors(path, timeout)
         self.custom_analyzer = analyzer if callable(analyzer) else None
         self.faults: list[str] | None = None  # set to a list, it collects damage instead of raising
-        self._seen: tuple[Manifest, Snapshot] | None = None
+        self._snapshot: Snapshot | None = None
         self._is_closed = False
-        self._write_lock = WriteLock(path, timeout)
-        self._embedding_lock = WriteLock(path, timeout, "embedding.lock")
         self._refresh_lock = ThreadLock()
 
     def create(self, settings: Settings) -> bool:
@@ -48,13 +56,13 @@ class Store:
             return False
         try:
             if self.path:
-                claim_folder(self.path)
+                _claim_folder(self.path)
         except StorageError:
             if not self.catalogue.exists():  # or another process has just made and filled it
                 raise
             return False
         self.check_writable()
-        with self._write_lock.held():
+        with self._write_lock(self.folder):
             if self.catalogue.exists():
                 return False
             self.catalogue.create(settings, self.journal)
@@ -64,8 +72,8 @@ class Store:
     def snapshot(self) -> Snapshot:
         """The latest committed state, whichever process committed it."""
         self.check_open()
-        if (seen := self._seen) and self.catalogue.is_at(seen[0]):
-            return seen[1]
+        if (snapshot := self._snapshot) and self.catalogue.is_current(snapshot):
+            return snapshot
         with self._refresh_lock():
             return self._refresh()
 
@@ -81,17 +89,17 @@ class Store:
     def writing(self) -> Iterator[Snapshot]:
         """Hold the write lock. The snapshot stays current until this thread commits."""
         self.check_writable()
-        with self._write_lock.held():
+        with self._write_lock(self.folder):
             snapshot = self.snapshot()  # a damaged index is refused before anything is removed
-            if snapshot.format < FORMAT:
-                with self.catalogue.changes():  # which upgrades it
-                    pass
+            if self.path and snapshot.format < FORMAT:
+                with self.catalogue.changes() as changes:
+                    migration.upgrade(changes.connection, snapshot, self.path)
                 snapshot = self.snapshot()
             self._remove_orphans()  # they may be what filled the disk
             try:
                 yield snapshot
             finally:
-                with housekeeping("Unused files were left in place"):
+                with warn_on_error("Unused files were left in place"):
                     self._remove_orphans()
                     self.snapshot()  # so that the writer pays for it, and not the next search
 
@@ -105,15 +113,46 @@ class Store:
                 changes.add_segment(file)
             yield changes
 
-    def embedding_turn(self, timeout: float) -> AbstractContextManager[bool]:
-        """Whether this thread may embed what is pending. It keeps out no writer."""
-        return self._embedding_lock.tried(timeout)
+    def find_faults(self) -> list[str]:
+        """What a re-index would repair. Damage to the documents themselves is an error."""
+        with self._unchanged("checked") as snapshot:
+            self.catalogue.check_integrity()
+            stored = indexed = 0
+            for records in batches(self.catalogue.records()):
+                ids = [record.id for record in records]
+                stored += len(ids)
+                indexed += sum(len(part.find(ids)) for part in snapshot.parts)
+        if self.faults or stored == indexed == snapshot.documents:
+            return list(dict.fromkeys(self.faults or ()))
+        return [f"the segments of {self.path} do not hold the same documents as its catalogue"]
 
-    @contextmanager
-    def still(self) -> Iterator[Snapshot]:
-        """Keep writers out, if this user is allowed to take their lock."""
-        with nullcontext() if self.catalogue.is_read_only else self._write_lock.held():
-            yield self.snapshot()
+    def save(self, path: Path) -> None:
+        """Copy one committed state into a new folder."""
+        self.check_open()
+        copy, draft = Folder(path), path / DRAFT
+        if not os.path.exists(draft):  # else these are the remains of a save that was killed
+            _refuse_index(path)
+            _claim_folder(path)
+        with os_errors(path), self._write_lock(copy):
+            _refuse_index(path)
+            try:
+                _remove_draft(path)
+                with self._unchanged("saved") as snapshot:  # files that are open outlast a merge
+                    files = [
+                        (p.file, self.folder.read(p.file, verify=True)) for p in snapshot.parts
+                    ]
+                    self.catalogue.copy_to(draft, self.journal)
+                for file, content in files:
+                    copy.put(file, BytesIO(content) if isinstance(content, bytes) else content)
+                with draft.open("r+b") as written:
+                    flush_to_disk(written.fileno())
+                draft.rename(path / FILE_NAME)  # only now is it an index
+            except BaseException:
+                if draft.exists():
+                    with suppress(OSError):
+                        _remove_draft(path)
+                raise
+        copy.sync()
 
     def analyzer_for(self, recipe: Recipe, custom: AnalyzerLike | None = None) -> Analyzer:
         if recipe.analyzer != CUSTOM:
@@ -123,7 +162,7 @@ class Store:
         return make_analyzer(function, None)
 
     @contextmanager
-    def adopting(self, analyzer: AnalyzerLike | None, old: Snapshot) -> Iterator[None]:
+    def switching_analyzer(self, analyzer: AnalyzerLike | None, old: Snapshot) -> Iterator[None]:
         """Switch to a custom analyzer, which searches need as soon as the commit inside lands."""
         before = self.custom_analyzer
         try:
@@ -133,9 +172,6 @@ class Store:
             if self.snapshot() is old:
                 self.custom_analyzer = before
             raise
-
-    def verify(self, part: Part) -> None:
-        self.folder.read(part.file, verify=True)
 
     def check_open(self) -> None:
         if self._is_closed:
@@ -147,69 +183,81 @@ class Store:
             raise StorageError(f"{self.path} is read-only; it can be searched, but not changed")
 
     def close(self) -> None:
-        self._is_closed, self._seen = True, None
+        self._is_closed, self._snapshot = True, None
         self.catalogue.close()
-        self.paid.close()
         self.folder = Folder(self.path)
 
     def _remove_orphans(self) -> None:
         self.folder.keep_only(self.catalogue.segment_names())
 
+    @contextmanager
+    def _write_lock(self, folder: Folder) -> Iterator[None]:
+        with folder.try_lock(LOCK_NAME, self.timeout) as is_held:
+            if not is_held:
+                raise StorageError(
+                    f"another writer has held {folder.path or 'the index'} for "
+                    f"{self.timeout:g} s; try again, or raise timeout="
+                )
+            yield
+
+    @contextmanager
+    def _unchanged(self, action: str) -> Iterator[Snapshot]:
+        """Keep writers out. A user who may not take their lock gets an error if one commits."""
+        with nullcontext() if self.catalogue.is_read_only else self._write_lock(self.folder):
+            yield (snapshot := self.snapshot())
+            if self.snapshot() is not snapshot:
+                raise StorageError(f"{self.path} changed while it was being {action}; try again")
+
     def _refresh(self) -> Snapshot:
         while True:
-            seen = self._seen
-            manifest = self.catalogue.manifest(seen[0] if seen else None)
-            if seen and seen[0].version == manifest.version:
-                return seen[1]
+            manifest = self.catalogue.manifest(old := self._snapshot)
+            if old and (old.inode, old.generation) == (manifest.inode, manifest.generation):
+                return old
             try:
-                snapshot = self._advance(seen[1] if seen else None, manifest)
-            except StorageError:  # perhaps a merge removed a file since the manifest was read
-                if self.catalogue.is_at(manifest):
-                    raise
-            else:
-                self._seen = manifest._replace(late_vectors={}), snapshot  # the parts have them
+                snapshot = self._snapshot = self._snapshot_of(manifest)
                 return snapshot
+            except StorageError:  # perhaps a merge removed a file since the manifest was read
+                if self.catalogue.is_current(manifest):
+                    raise
 
-    def _advance(self, old: Snapshot | None, now: Manifest) -> Snapshot:
-        analyzer = self.analyzer_for(now.settings.recipe)
-        known = {part.file.name: part for part in old.parts} if old else {}
-        parts = []
-        for name, masked in now.masked.items():
+    def _snapshot_of(self, manifest: Manifest) -> Snapshot:
+        format, inode, generation, settings, updates = manifest
+        analyzer, parts = self.analyzer_for(settings.recipe), []
+        for update in updates:
             try:
-                part = (
-                    self._open(now.files[name], analyzer) if name in now.files else known.get(name)
-                )
-                if part:
-                    part = part.with_vectors(now.late_vectors.get(name, ()))
-                    parts.append(self._without(part, now.deletions.get(name), masked))
+                parts.append(self._updated_part(update, analyzer))
             except StorageError as error:
-                if self.faults is None or not self.catalogue.is_at(now):
+                if self.faults is None or not self.catalogue.is_current(manifest):
                     raise
                 self.faults.append(str(error))
         parts.sort(key=lambda part: -part.passages)
-        return Snapshot(now.format, now.generation, now.settings, analyzer, parts)
+        return Snapshot(format, inode, generation, settings, analyzer, parts)
+
+    def _updated_part(self, update: SegmentUpdate, analyzer: Analyzer) -> Part:
+        base, masked, deleted, vectors = update
+        part = (base if isinstance(base, Part) else self._open(base, analyzer)).with_vectors(
+            vectors
+        )
+        is_in_range = deleted.max(initial=0) < len(part.live)
+        if masked != part.masked + deletions_checksum(deleted) or not is_in_range:
+            raise damaged(self.folder.describe(part.file), "its deletions do not fit it")
+        return part.without(deleted, masked) if len(deleted) else part
 
     def _open(self, file: SegmentFile, analyzer: Analyzer) -> Part:
         is_stale = file.stamp != stamp(analyzer)
         segment = Segment(self.folder.arrays(file, verify=is_stale or self.faults is not None))
         if is_stale:
             log.info("Rebuilding %s in memory; the next write, or compact, stores it", file.name)
+            with self.catalogue.reader as connection:
+                segment = migration.with_late_vectors(connection, file.name, segment)
             stored = map(segment.entry, range(len(segment.ids)))
             entries = [migration.upgraded_entry(entry, file.stamp) for entry in stored]
             segment = Segment(Arrays(build_arrays(entries, analyzer)))
-        return Part.whole(file, segment)
-
-    def _without(self, part: Part, deleted: Array | None, masked: int | None) -> Part:
-        """`masked` is the checksum of all the part's deletions, if it was stored."""
-        found = part.masked + (0 if deleted is None else mask_sum(deleted))
-        is_in_range = deleted is None or deleted.max() < len(part.live)
-        if masked not in (None, found) or not is_in_range:
-            raise damaged(self.folder.describe(part.file), "its deletions do not fit it")
-        return part if deleted is None else part.without(deleted, found)
+        return Part(file, segment, segment.keywords(), np.ones(len(segment.ids), np.bool_))
 
 
 @contextmanager
-def housekeeping(consequence: str) -> Iterator[None]:
+def warn_on_error(consequence: str) -> Iterator[None]:
     """For work after a commit. That commit stands, so an error must not look like its failure."""
     try:
         yield
@@ -217,7 +265,7 @@ def housekeeping(consequence: str) -> Iterator[None]:
         log.warning("%s: %s", consequence, error)
 
 
-def claim_folder(path: Path) -> None:
+def _claim_folder(path: Path) -> None:
     """Make a folder for a new index, or see that nothing in it could be overwritten."""
     with os_errors(path):
         path.mkdir(parents=True, exist_ok=True)
@@ -228,3 +276,13 @@ def claim_folder(path: Path) -> None:
             f"{path} holds {min(others)!r} but no usable {FILE_NAME}, so it is not an index; "
             "for a new one, choose an empty folder"
         )
+
+
+def _refuse_index(path: Path) -> None:
+    if os.path.exists(path / FILE_NAME):
+        raise StorageError(f"{path} already holds an index; save to a new folder")
+
+
+def _remove_draft(path: Path) -> None:
+    for file in [*path.glob(f"*{SUFFIX}"), *path.glob(f"{DRAFT}*")]:
+        file.unlink()

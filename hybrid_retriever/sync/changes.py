@@ -15,7 +15,7 @@ from hybrid_retriever.store.catalogue import Catalogue
 from hybrid_retriever.store.records import Record, to_record
 from hybrid_retriever.store.schema import Labels, fingerprints, whole_file_column
 from hybrid_retriever.sync.state import FileState
-from hybrid_retriever.write.replacing import is_large_deletion
+from hybrid_retriever.write.replacement import is_large_deletion
 
 LOOK_AHEAD = 100  # documents that show whether a file is still the same export
 

@@ -25,7 +25,7 @@ from hybrid_retriever.sync.access import AccessCheck
 from hybrid_retriever.sync.changes import ChangedFile
 from hybrid_retriever.sync.sources import Sources, overlaid
 from hybrid_retriever.sync.state import Claim, FileState, SyncState
-from hybrid_retriever.write.replacing import is_large_deletion
+from hybrid_retriever.write.replacement import is_large_deletion
 
 CLOCK_TICK = 2  # seconds, on the coarsest file system
 # An interruption loses one batch of text. Each analyses its words anew, and adds to the merges.

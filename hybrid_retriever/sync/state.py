@@ -46,12 +46,11 @@ class SyncState:
         self._home = catalogue.path.parent.resolve() if catalogue.path else Path()
 
     def sources(self) -> list[SyncedSource]:
-        has_table = self._read("PRAGMA table_info(sources)")
         sources = []
-        for name, root, home, stored, *path in has_table and self._read("SELECT * FROM sources"):
+        for name, root, home, stored, path in self._catalogue.sources():
             options = json.loads(stored)
-            metadata = SourceMetadata(*options.pop("labels", ()))
-            named = self._follow(path[0], home) if any(path) else None
+            metadata = SourceMetadata(*options.pop("labels"))
+            named = self._follow(path, home) if path else None
             sources.append(SyncedSource(name, self._follow(root, home), options, named, metadata))
         return sorted(sources)
 

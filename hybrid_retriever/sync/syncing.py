@@ -13,7 +13,7 @@ from hybrid_retriever.parallel import ThreadLock
 from hybrid_retriever.readers.files import File, ReadOptions, checked_options
 from hybrid_retriever.readers.folders import as_named, list_files, locate
 from hybrid_retriever.retriever import HybridRetriever
-from hybrid_retriever.store.folder import os_errors
+from hybrid_retriever.store.files import os_errors
 from hybrid_retriever.sync.access import AccessCheck
 from hybrid_retriever.sync.run import ByteProgress, Run, SyncResult
 from hybrid_retriever.sync.sources import Metadata, Sources, SyncedSource, check_metadata

@@ -1,38 +1,57 @@
-"""The way in: check, split, embed and stage outside the write lock, then commit briefly."""
+"""`add`, `delete` and `reindex`. An add splits and embeds first, and locks only to commit."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from functools import partial
+import marshal
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 from hybrid_retriever.documents import AddResult
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.models.encoders import Embedder
-from hybrid_retriever.settings import Choice, Recipe, Settings, Space
-from hybrid_retriever.store.arrays import damaged
+from hybrid_retriever.settings import Choice, Settings, Space
 from hybrid_retriever.store.catalogue import Changes, refuse_synced
-from hybrid_retriever.store.records import Record, batches
+from hybrid_retriever.store.files import damaged, os_errors
+from hybrid_retriever.store.records import Record, batches, checked_records
 from hybrid_retriever.store.snapshot import Snapshot
 from hybrid_retriever.store.store import Store
 from hybrid_retriever.text.analyzers import AnalyzerLike
-from hybrid_retriever.write import merging
-from hybrid_retriever.write.catching_up import catch_up
-from hybrid_retriever.write.choosing import Chooser, check_own_vectors, report_overruled
-from hybrid_retriever.write.intake import checked_records
-from hybrid_retriever.write.preparing import Preparer, known_vectors
-from hybrid_retriever.write.replacing import Replacement
-from hybrid_retriever.write.staging import Staging
+from hybrid_retriever.write.embedding import EmbedderFor, EntryBuilder, catch_up, is_same_model
+from hybrid_retriever.write.model_selection import ModelSelector, check_own_vectors, warn_overruled
+from hybrid_retriever.write.replacement import Replacement
+from hybrid_retriever.write.segments import SegmentWriter, merge_due
 
 Progress = Callable[[int], object]
-EmbedderFor = Callable[[Recipe], Embedder]
+
+
+class RecordSpool:
+    """Batches of records in a temporary file. They are read after the last has been appended."""
+
+    def __init__(self, file: IO[bytes], folder: Path | None) -> None:
+        self._file = file
+        self._folder = folder
+        self._sizes: list[int] = []
+        self.count = 0
+
+    def append(self, records: Sequence[Record]) -> None:
+        if records:
+            with os_errors(self._folder):
+                self._sizes.append(self._file.write(marshal.dumps(list(map(tuple, records)))))
+            self.count += len(records)
+
+    def __iter__(self) -> Iterator[list[Record]]:
+        with os_errors(self._folder):
+            self._file.seek(0)
+            for size in self._sizes:
+                yield list(map(Record._make, marshal.loads(self._file.read(size))))
 
 
 def add(
     store: Store,
     embedder_for: EmbedderFor,
-    chooser: Chooser,
+    selector: ModelSelector,
     items: Any,
     progress: Progress | None,
     wait: bool = True,
@@ -41,27 +60,27 @@ def add(
 ) -> AddResult:
     before = store.snapshot_for_write()
     stream = batches(checked_records(items, "; nothing was added"))
-    stream = replacement.watching(stream) if replacement else stream
-    planned, stream = chooser.decide(before.settings, items, stream)
+    stream = replacement.track(stream) if replacement else stream
+    planned, stream = selector.select(before.settings, items, stream)
     embedder = embedder_for(planned.recipe)
-    preparer = Preparer(embedder, planned.space, partial(known_vectors, before), wait, store.paid)
+    builder = EntryBuilder(store, embedder, planned.space, before.parts, wait)
     total = 0
-    with Staging(store.path, store.analyzer_for(planned.recipe)) as staging:
+    with SegmentWriter(store.path, store.analyzer_for(planned.recipe)) as writer:
+        written, skipped = (RecordSpool(writer.temporary_file(), store.path) for _ in range(2))
 
-        def stage(records: list[Record]) -> list[Record]:
-            """Stage those that differ from what is stored, and return the others."""
+        def write_changed(records: list[Record]) -> list[Record]:
+            """Write those that differ from what is stored, and return the others."""
             stored = store.catalogue.digests([record.id for record in records])
             changed = [record for record in records if stored.get(record.id) != record.digest]
             if not by_sync:  # before anything is embedded; the commit checks again
                 store.catalogue.refuse_synced([record.id for record in changed])
             check_own_vectors(planned, embedder, changed)
-            staging.add_entries(preparer.entries(changed))
-            staging.add_records(changed, changed=True)
+            writer.add_entries(builder.entries(changed))
+            written.append(changed)
             return [record for record in records if stored.get(record.id) == record.digest]
 
         for records in stream:
-            unchanged = stage(records)
-            staging.add_records(unchanged, changed=False)
+            skipped.append(unchanged := write_changed(records))
             if wait and unchanged:  # they may be stored, and yet be pending
                 sum(catch_up(store, embedder_for, [record.id for record in unchanged]))
             total += len(records)
@@ -69,25 +88,29 @@ def add(
                 progress(len(records))
         if not (total or replacement):
             return AddResult()
-        staging.seal()
+        writer.flush()
         with store.writing() as now:
-            if settings := _to_commit(before.settings, planned, now.settings):
-                if now is not before:  # what was unchanged may not be any more
-                    for records in staging.records(changed=False):
-                        stage(records)
+            if settings := _settings_to_commit(before.settings, planned, now.settings):
+                for records in skipped if now is not before else ():
+                    write_changed(records)  # another writer may have changed them since
                 gone = replacement.to_remove(now) if replacement else []
-                if not (staging.seal() or gone):
+                if not (written.count or gone):
                     return AddResult(unchanged=total)
-                settings = preparer.settle(settings, has_pending=now.pending > 0)
-                written, updated = _commit(store, now, staging, settings, gone, by_sync)
-                preparer.release()
-                merging.tidy(store, staging.passages + len(gone))
-                result = AddResult(written - updated, updated, total - written)
+                settings, updated = builder.with_space(settings, has_pending=now.pending > 0), 0
+                with store.committing(writer.flush()) as changes:
+                    _remove(store, now, changes, gone, by_sync)
+                    for records in written:
+                        updated += _remove(store, now, changes, [r.id for r in records], by_sync)
+                        changes.put_documents(records)
+                    if settings is not now.settings:
+                        changes.put_settings(settings)
+                    builder.clear_cache(changes)
+                merge_due(store, writer.passages + len(gone))
+                result = AddResult(written.count - updated, updated, total - written.count)
                 return result.with_removed(len(gone))
-        report_overruled()
-        staged = chain(*(staging.records(changed) for changed in (True, False)))
-        documents = map(Record.document, chain.from_iterable(staged))
-        return add(store, embedder_for, chooser, documents, None, wait, replacement, by_sync)
+        warn_overruled()
+        documents = map(Record.document, chain.from_iterable(chain(written, skipped)))
+        return add(store, embedder_for, selector, documents, None, wait, replacement, by_sync)
 
 
 def delete(store: Store, ids: Sequence[str], filter: Filter | None, by_sync: bool = False) -> int:
@@ -98,7 +121,7 @@ def delete(store: Store, ids: Sequence[str], filter: Filter | None, by_sync: boo
             return 0
         with store.committing() as changes:
             deleted = _remove(store, snapshot, changes, ids, by_sync)
-        merging.tidy(store, deleted)
+        merge_due(store, deleted)
     return deleted
 
 
@@ -113,9 +136,8 @@ def rebuild(
 ) -> None:
     """Replace all segments with ones made from the stored documents. Use it within `writing`."""
     space = old.settings.space if same_model else Space()
-    known = partial(known_vectors, old) if same_model else None
-    preparer = Preparer(embedder, space, known, paid=store.paid)
-    with Staging(store.path, store.analyzer_for(embedder.recipe, analyzer)) as staging:
+    builder = EntryBuilder(store, embedder, space, old.parts if same_model else [])
+    with SegmentWriter(store.path, store.analyzer_for(embedder.recipe, analyzer)) as writer:
         for records in batches(store.catalogue.records()):
             own = next((record for record in records if record.embedding), None)
             if own and embedder.recipe.model and not same_model:
@@ -123,37 +145,18 @@ def rebuild(
                     f"document {own.id!r} brought its own embedding, which another model "
                     "cannot match; add such documents again without one first"
                 )
-            staging.add_entries(preparer.entries(records))
+            writer.add_entries(builder.entries(records))
             if progress:
                 progress(len(records))
-        settings = preparer.settle(Settings(embedder.recipe, old.settings.ranking, space, choice))
+        settings = builder.with_space(
+            Settings(embedder.recipe, old.settings.ranking, space, choice)
+        )
         replaced = store.catalogue.segment_names()
-        with store.adopting(analyzer, old), store.committing(staging.seal()) as changes:
+        with store.switching_analyzer(analyzer, old), store.committing(writer.flush()) as changes:
             for name in replaced:
                 changes.drop_segment(name)
             changes.put_settings(settings)
-    preparer.release()
-
-
-def _commit(
-    store: Store,
-    now: Snapshot,
-    staging: Staging,
-    settings: Settings,
-    gone: Sequence[str],
-    by_sync: bool,
-) -> tuple[int, int]:
-    """How many documents were written, and how many of them replaced one."""
-    written = updated = 0
-    with store.committing(staging.seal()) as changes:
-        _remove(store, now, changes, gone, by_sync)
-        for records in staging.records(changed=True):
-            written += len(records)
-            updated += _remove(store, now, changes, [record.id for record in records], by_sync)
-            changes.put_documents(records)
-        if settings is not now.settings:
-            changes.put_settings(settings)
-    return written, updated
+            builder.clear_cache(changes)
 
 
 def _remove(
@@ -171,10 +174,10 @@ def _remove(
     return deleted
 
 
-def _to_commit(before: Settings, planned: Settings, now: Settings) -> Settings | None:
+def _settings_to_commit(before: Settings, planned: Settings, now: Settings) -> Settings | None:
     """The settings for an add that was `planned`. None if another writer has chosen otherwise."""
     if not before.choice.undecided:
-        if now.recipe != before.recipe or before.space.probe not in (None, now.space.probe):
+        if not is_same_model(before, now):
             raise StorageError("the index was re-indexed during this add; add again")
         return now
     if (now.recipe, now.choice) == (before.recipe, before.choice):

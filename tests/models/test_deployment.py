@@ -30,7 +30,7 @@ import gc, sys
 import numpy as np
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.cli.precompile import run_every_kernel
-from hybrid_retriever.store import folder
+from hybrid_retriever.store import files
 
 def signatures():
     kernels = [each for each in gc.get_objects() if type(each).__name__ == "CPUDispatcher"]
@@ -42,7 +42,7 @@ precompiled = signatures()
 names = {name for name, _ in precompiled}
 assert names >= {"_bounds", "_unverified", "_near", "collect", "has_phrase"}, names
 assert sum(name == "collect" for name, _ in precompiled) == 2  # for codes of 16 and 32 bits
-for folder.READ_WHOLE_UP_TO in (1 << 30, 0):
+for files.READ_WHOLE_UP_TO in (1 << 30, 0):
     retriever = HybridRetriever(sys.argv[1])
     for reader in (retriever, retriever.scoped({"page": {"$ne": "api.md"}})):
         for query in ("how are deleted documents erased", "rerankr passsages", "keyword_fall", ""):

@@ -60,8 +60,10 @@ def refuse(server, text):
 
 
 def kept(folder):
-    with closing(sqlite3.connect(folder / "paid.sqlite")) as database:
-        return database.execute("SELECT count(*) FROM vectors").fetchone()[0]
+    """How many passages' vectors wait for a retry. Each model also has a row for its probe."""
+    query = "SELECT count(*) - count(DISTINCT owner) FROM vectors WHERE expires"
+    with closing(sqlite3.connect(folder / "catalogue.sqlite")) as database:
+        return database.execute(query).fetchone()[0]
 
 
 @pytest.mark.parametrize("has_base64", [True, False])
@@ -317,25 +319,25 @@ def abandoned(server, tmp_path):
 
 
 def change(folder, statement):
-    with closing(sqlite3.connect(folder / "paid.sqlite")) as database, database:
+    with closing(sqlite3.connect(folder / "catalogue.sqlite")) as database, database:
         database.execute(statement)
 
 
 def test_what_no_retry_claims_is_not_copied_and_goes_in_time(abandoned, tmp_path):
     abandoned.save(tmp_path / "copy")
-    assert not (tmp_path / "copy" / "paid.sqlite").exists()
-    change(tmp_path, "UPDATE vectors SET paid_at = paid_at - 8 * 24 * 3600 WHERE rowid <= 30")
+    assert kept(tmp_path / "copy") == 0
+    change(tmp_path, "UPDATE vectors SET expires = expires - 8 * 24 * 3600 WHERE rowid > 11")
     abandoned.add("something else")
     assert kept(tmp_path) == 10
-    with closing(sqlite3.connect(tmp_path / "paid.sqlite")) as database:
-        vectors = [vector for (vector,) in database.execute("SELECT vector FROM vectors")]
+    with closing(sqlite3.connect(tmp_path / "catalogue.sqlite")) as database:
+        vectors = [vector for (vector,) in database.execute("SELECT content FROM vectors")]
     abandoned.compact()
     left = b"".join(file.read_bytes() for file in tmp_path.iterdir() if file.is_file())
     assert not any(vector in left for vector in vectors)
 
 
 def test_a_damaged_kept_vector_is_bought_again(abandoned, server, tmp_path):
-    change(tmp_path, "UPDATE vectors SET vector = zeroblob(128) WHERE rowid = 1")
+    change(tmp_path, "UPDATE vectors SET content = zeroblob(129) WHERE rowid = 2")
     abandoned.add(TEXTS[:40])
     assert len(server.billed) == 41
     assert_equals_local(abandoned, TEXTS[:40])

@@ -1,7 +1,6 @@
 """Whatever way a model arrives, it gives its own vectors or is refused. The models are tiny."""
 
 import copy
-import dataclasses
 import json
 import logging
 import multiprocessing
@@ -35,6 +34,7 @@ from hybrid_retriever.models.compiler import pipeline as compiler
 from hybrid_retriever.models.encoders import Embedder, recipe_fields
 from hybrid_retriever.models.transformer import TransformerEncoder
 from hybrid_retriever.settings import DEFAULT_MODEL, Recipe, Space
+from hybrid_retriever.store.migration import upgraded_settings
 
 TEXTS = ["tides and the moon", "a kiln must cool", "bees carry pollen", "rye bread"]
 QUERY = "what moves the sea, and why does it rise twice a day along most of the coast?"
@@ -224,7 +224,8 @@ def test_a_model_changed_a_little_in_memory_is_not_replaced_by_its_name(tiny, tm
 
 def test_an_index_without_a_signature_knows_its_model_by_the_probe(tiny):
     def old_space(model):
-        return dataclasses.replace(Embedder(Recipe(tiny), model).space(32), signature=None)
+        space = {"dimension": 32, "probe": Embedder(Recipe(tiny), model).space(32).probe}
+        return Space(**upgraded_settings({"space": space})["space"])
 
     embedder = Embedder(Recipe(tiny))
     assert embedder.embed(["tides"], old_space(tiny), queries=True).shape == (1, 32)

@@ -10,7 +10,7 @@ from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.dense import scan
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.filters import columns
-from hybrid_retriever.store import arrays, folder
+from hybrid_retriever.store import files
 
 SIZE, DIMENSION = 600, 128
 WORDS = [f"word{letter}" for letter in "abcdefghijklmnopqrst"]
@@ -40,8 +40,8 @@ def documents():
 @pytest.fixture
 def segment(tmp_path, monkeypatch):
     """The file and the layout of an index with all that a large one has, at a smaller scale."""
-    monkeypatch.setattr(folder, "READ_WHOLE_UP_TO", 0)
-    monkeypatch.setattr(arrays, "BLOCK", 64)  # so that no array is verified along with another
+    monkeypatch.setattr(files, "READ_WHOLE_UP_TO", 0)
+    monkeypatch.setattr(files, "BLOCK", 64)  # so that no array is verified along with another
     monkeypatch.setattr(scan, "COMPRESS_FROM", SIZE)
     monkeypatch.setattr(scan, "TRAINING_VECTORS", SIZE)
     monkeypatch.setattr(columns, "STORED_FROM", SIZE)

@@ -19,9 +19,9 @@ from conftest import WordEncoder
 
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.errors import StorageError
-from hybrid_retriever.store import arrays, folder
+from hybrid_retriever.store import files
 from hybrid_retriever.store.database import file_uri
-from hybrid_retriever.write import preparing, staging, writing
+from hybrid_retriever.write import embedding, segments, writing
 
 KILL_ROUNDS = int(os.environ.get("KILL_ROUNDS", "8"))
 CTRL_C_STRIDE = int(os.environ.get("CTRL_C_STRIDE", "7"))  # 1 tries every place on disk too
@@ -63,9 +63,8 @@ OPERATIONS = {
 WRITE_PATH = tuple(
     str(Path(writing.__file__).parents[1] / name)
     for name in (
-        *("write/writing.py", "write/merging.py", "write/staging.py"),
-        *("store/store.py", "store/catalogue.py", "store/database.py"),
-        *("store/folder.py", "store/arrays.py", "store/backup.py"),
+        *("write/writing.py", "write/segments.py", "store/store.py", "store/catalogue.py"),
+        *("store/database.py", "store/files.py", "store/embedding_cache.py"),
     )
 )
 
@@ -169,7 +168,7 @@ def test_a_fault_in_save_leaves_a_whole_copy_or_none(tmp_path, fault):
 def test_writes_that_the_system_refuses(tmp_path, monkeypatch, operation):
     """A limit on file size fails real writes part-way, in SQLite, segments and spools alike."""
     resource = pytest.importorskip("resource")
-    monkeypatch.setattr(staging, "SPOOL_BYTES", 100)
+    monkeypatch.setattr(segments, "SPOOL_BYTES", 100)
     filled(tmp_path).close()
     retriever = opened(tmp_path)
     old, usual = state(retriever), resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -227,7 +226,7 @@ def test_an_encoder_that_raises_changes_nothing(tmp_path, monkeypatch, operation
                 raise error("the service is down")
             return super().encode_documents(texts)
 
-    monkeypatch.setattr(preparing, "BATCH_PASSAGES", 1)
+    monkeypatch.setattr(embedding, "BATCH_PASSAGES", 1)
     old = state(filled(tmp_path))
     for quota in range(7):
         encoder = Failing(dimension=8)
@@ -246,7 +245,7 @@ def test_a_failed_merge_is_not_a_failed_write(tmp_path, monkeypatch, caplog):
         raise MemoryError("no room")
 
     retriever = filled(tmp_path)
-    monkeypatch.setattr(writing.merging, "_merge", out_of_memory)
+    monkeypatch.setattr(segments, "_merge", out_of_memory)
     assert retriever.add(Document("note", "new")).added == 1
     assert retriever.delete("a") == 1
     assert len(opened(tmp_path)) == 7 and "unmerged: no room" in caplog.text
@@ -354,8 +353,8 @@ def stored(tmp_path):
 @pytest.fixture
 def mapped(monkeypatch):
     """Treat every segment as a large one, which is mapped, and verified where it is read."""
-    monkeypatch.setattr(folder, "READ_WHOLE_UP_TO", 0)
-    monkeypatch.setattr(arrays, "BLOCK", 64)
+    monkeypatch.setattr(files, "READ_WHOLE_UP_TO", 0)
+    monkeypatch.setattr(files, "BLOCK", 64)
 
 
 @pytest.mark.parametrize(

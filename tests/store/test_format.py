@@ -12,8 +12,8 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from hybrid_retriever import Document, HybridRetriever
-from hybrid_retriever.store import catalogue, folder, segment, store
-from hybrid_retriever.store.arrays import Arrays
+from hybrid_retriever.store import catalogue, files, segment, store
+from hybrid_retriever.store.files import Arrays
 from hybrid_retriever.text import analyzers
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -86,14 +86,14 @@ def assert_holds_the_documents(retriever):
 
 def keep_durable_arrays_only(monkeypatch):
     """What a release with another layout can rely on."""
-    read = folder.Folder.arrays
+    read = files.Folder.arrays
 
     def arrays(self, file, verify=False):
         stored = read(self, file, verify)
         return stored if file.stamp.startswith("next") else Arrays({k: stored[k] for k in DURABLE})
 
     monkeypatch.setattr(segment, "LAYOUT", "next")
-    monkeypatch.setattr(folder.Folder, "arrays", arrays)
+    monkeypatch.setattr(files.Folder, "arrays", arrays)
 
 
 def change_the_analyzer(monkeypatch):

@@ -18,7 +18,7 @@ from hybrid_retriever.dense import scan
 from hybrid_retriever.errors import ModelError
 from hybrid_retriever.store import segment
 from hybrid_retriever.sync import sync
-from hybrid_retriever.write import catching_up
+from hybrid_retriever.write import embedding
 
 NOTES = [Document(f"note w{n} of kind{n % 7}", f"{n:03}", metadata={"n": n}) for n in range(60)]
 STEP = 10
@@ -26,9 +26,9 @@ STEP = 10
 
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
-    size = (STEP - 1) * (catching_up.PASSAGE_OVERHEAD + 18)
-    monkeypatch.setattr(catching_up, "FIRST_STEP", size)
-    monkeypatch.setattr(catching_up, "LARGEST_STEP", size)
+    size = (STEP - 1) * (embedding.PASSAGE_OVERHEAD + 18)
+    monkeypatch.setattr(embedding, "FIRST_STEP", size)
+    monkeypatch.setattr(embedding, "LARGEST_STEP", size)
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_the_finished_segment_is_that_of_an_ordinary_build(tmp_path, monkeypatch
     [first], [second] = ((tmp_path / name).glob("*.segment") for name in "ab")
     assert first.read_bytes() == second.read_bytes()
     with closing(sqlite3.connect(tmp_path / "b/catalogue.sqlite")) as catalogue:
-        assert catalogue.execute("SELECT * FROM late_vectors").fetchall() == []
+        assert catalogue.execute("SELECT * FROM vectors").fetchall() == []
         assert catalogue.execute("PRAGMA freelist_count").fetchall() == [(0,)]
 
 
@@ -96,7 +96,7 @@ def test_a_killed_process_loses_only_its_last_step(retriever, encoder, tmp_path)
         sys.path.insert(0, {str(Path(__file__).parents[1])!r})
         from conftest import WordEncoder
         from hybrid_retriever import HybridRetriever
-        from hybrid_retriever.write import catching_up
+        from hybrid_retriever.write import embedding
 
         class Dying(WordEncoder):
             def encode_documents(self, texts):
@@ -104,7 +104,7 @@ def test_a_killed_process_loses_only_its_last_step(retriever, encoder, tmp_path)
                     os.kill(os.getpid(), signal.SIGTERM)
                 return super().encode_documents(texts)
 
-        catching_up.FIRST_STEP = catching_up.LARGEST_STEP = 1
+        embedding.FIRST_STEP = embedding.LARGEST_STEP = 1
         HybridRetriever(sys.argv[1], model=Dying()).catch_up()
     """
     status = subprocess.run([sys.executable, "-c", program, tmp_path / "index"]).returncode
@@ -180,7 +180,7 @@ def test_an_add_that_waits_embeds_its_unchanged_documents_and_no_others(retrieve
 
 
 @pytest.mark.parametrize("upkeep", ["compact", "reindex", "save", "rename"])
-def test_late_vectors_outlast_upkeep(retriever, encoder, tmp_path, upkeep):
+def test_cached_vectors_outlast_upkeep(retriever, encoder, tmp_path, upkeep):
     one_step(retriever)
     retriever.delete("059")
     notes = NOTES[:59]
@@ -202,7 +202,7 @@ def test_late_vectors_outlast_upkeep(retriever, encoder, tmp_path, upkeep):
 def test_damaged_vectors_are_pending_again(retriever, encoder, tmp_path):
     one_step(retriever)
     with closing(sqlite3.connect(tmp_path / "index/catalogue.sqlite")) as catalogue, catalogue:
-        catalogue.execute("UPDATE late_vectors SET passages = zeroblob(length(passages))")
+        catalogue.execute("UPDATE vectors SET content = zeroblob(length(content))")
     reopened = HybridRetriever(tmp_path / "index", model=encoder)
     assert reopened.catch_up() == 60
     assert_is_like_a_build(reopened, NOTES)

@@ -17,6 +17,7 @@ from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.models import transformer
 from hybrid_retriever.models.encoders import SHORT_NAMES, CustomEncoder
 from hybrid_retriever.settings import Settings
+from hybrid_retriever.store.migration import upgraded_settings
 from hybrid_retriever.store.store import Store
 from hybrid_retriever.sync import sync
 
@@ -168,7 +169,7 @@ def test_only_stored_documents_decide(tmp_path, loaded):
 
 def test_an_empty_index_of_an_earlier_release_keeps_its_settings(tmp_path):
     stored = {"recipe": {}, "ranking": {}, "space": {}}
-    Store(tmp_path, None, 1).create(Settings.from_dict(stored))
+    Store(tmp_path, None, 1).create(Settings.from_dict(upgraded_settings(stored)))
     assert choice_for(GERMAN, path=tmp_path) == ("english", "english")
 
 

@@ -7,7 +7,8 @@ from conftest import WordEncoder
 
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.errors import InputError, ModelError, StorageError
-from hybrid_retriever.write import intake, merging, staging
+from hybrid_retriever.store import records
+from hybrid_retriever.write import segments
 
 MODES = ["sparse", "dense", "hybrid"]
 
@@ -92,7 +93,7 @@ def test_a_bad_item_is_named_and_nothing_changes(retriever, third, named):
 
 
 def test_a_repeated_id_is_found_late_in_a_long_stream(monkeypatch):
-    monkeypatch.setattr(intake, "IDS_IN_MEMORY", 10)
+    monkeypatch.setattr(records, "IDS_IN_MEMORY", 10)
     retriever = HybridRetriever(model=None)
     with pytest.raises(InputError, match=r"item 600 .*'filler20'"):
         retriever.add([*filler(600), *notes(filler20="again")])
@@ -173,9 +174,9 @@ def test_get_returns_what_was_added(retriever):
 
 
 def test_a_stream_needs_no_more_memory_when_it_is_longer(tmp_path, monkeypatch):
-    monkeypatch.setattr(staging, "LARGEST_PART", 500)
-    monkeypatch.setattr(staging, "SPOOL_BYTES", 1000)
-    monkeypatch.setattr(intake, "IDS_IN_MEMORY", 100)
+    monkeypatch.setattr(segments, "LARGEST_PART", 500)
+    monkeypatch.setattr(segments, "SPOOL_BYTES", 1000)
+    monkeypatch.setattr(records, "IDS_IN_MEMORY", 100)
 
     def peak(count):
         def stream():
@@ -200,8 +201,7 @@ def test_segments_merge_by_themselves():
 
 
 def test_full_segments_of_long_passages_are_not_merged_again_and_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(staging, "SEGMENT_CHARACTERS", 10_000)
-    monkeypatch.setattr(merging, "SEGMENT_CHARACTERS", 10_000)
+    monkeypatch.setattr(segments, "SEGMENT_CHARACTERS", 10_000)
     retriever = HybridRetriever(tmp_path, model=None)
     retriever.add(f"{n} {'word ' * 200}" for n in range(30))
     full = set(tmp_path.glob("*.segment"))
@@ -326,12 +326,12 @@ def test_an_open_retriever_follows_a_folder_that_is_replaced(tmp_path):
 
 
 def test_a_small_write_merges_little_and_segments_stay_few(monkeypatch):
-    monkeypatch.setattr(merging, "SMALL_MERGE", 16)
-    monkeypatch.setattr(merging, "MOST_WAITING", 8)
-    retriever, built, build = HybridRetriever(model=None), [], staging.build_arrays
+    monkeypatch.setattr(segments, "SMALL_MERGE", 16)
+    monkeypatch.setattr(segments, "MOST_WAITING", 8)
+    retriever, built, build = HybridRetriever(model=None), [], segments.build_arrays
     retriever.add({"id": n, "text": f"old w{n}"} for n in range(300))
     monkeypatch.setattr(
-        staging,
+        segments,
         "build_arrays",
         lambda entries, by: built.append(len(entries)) or build(entries, by),
     )

@@ -15,12 +15,12 @@ from hybrid_retriever.store.snapshot import Snapshot
 
 Replace: TypeAlias = Mapping[str, Any] | Literal["all"] | None
 
-FEW = 10  # documents, whose removal never waits for a yes
+SMALL_DELETION = 10  # documents; removing so few never needs `allow_deletes`
 
 
 def is_large_deletion(removed: int, total: int) -> bool:
     """Such a deletion is more often an accident than a wish, so it needs `allow_deletes`."""
-    return removed > FEW and 2 * removed > total
+    return removed > SMALL_DELETION and 2 * removed > total
 
 
 class Replacement:
@@ -46,7 +46,7 @@ class Replacement:
                 f"document that is not given, not {replace!r:.60}; any add replaces by id"
             )
 
-    def watching(self, stream: Iterable[list[Record]]) -> Iterator[list[Record]]:
+    def track(self, stream: Iterable[list[Record]]) -> Iterator[list[Record]]:
         for records in stream:
             if self.filter:
                 self._check_inside(self.filter, records)
