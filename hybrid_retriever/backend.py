@@ -1,6 +1,7 @@
 """What a retriever needs of its storage, and how one index in this process provides it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -151,10 +152,8 @@ class LocalBackend(Backend):
 
     def add_synced(self, documents: Any, progress: Progress) -> AddResult:
         """For `sync`, which alone may change its documents. It leaves their vectors pending."""
-        store, embedder_for = self.store, self.embedder_for
-        return writing.add(
-            store, embedder_for, self.selector, documents, progress, wait=False, by_sync=True
-        )
+        add = partial(writing.add, self.store, self.embedder_for, self.selector)
+        return self.selector.count(add(documents, progress, wait=False, by_sync=True))
 
     def delete_synced(self, ids: Sequence[str]) -> int:
         return writing.delete(self.store, ids, None, by_sync=True)

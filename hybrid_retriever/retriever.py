@@ -218,7 +218,7 @@ class HybridRetriever(Reader):
         """Warn, once, if the documents no longer fit the model or language that the index chose."""
         backend, selector = self.backend, self.backend.selector
         if selector.sample is not None:  # a load's first part may be unlike the whole
-            selector.loaded = AddResult(*map(operator.add, selector.loaded, written))
+            selector.count(written)
             return
         if not (written.added or written.updated):
             return

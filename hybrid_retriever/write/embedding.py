@@ -46,7 +46,7 @@ class EntryBuilder:
     def __init__(
         self, store: Store, embedder: Embedder, space: Space, parts: list[Part], wait: bool = True
     ) -> None:
-        self._cache = store.catalogue.writer
+        self._database = store.catalogue.writer
         self._embedder = embedder
         self._space = space
         self._parts = parts
@@ -139,7 +139,7 @@ class EntryBuilder:
             repr((embedder.recipe.model, embedder.recipe.document_prompt or "")),
             self._space.probe,
         )
-        with self._cache.transaction("IMMEDIATE") as connection:
+        with self._database.transaction("IMMEDIATE") as connection:
             owner = self._cache_owner or embedding_cache.register_model(
                 connection, name, probe or ()
             )
@@ -148,7 +148,7 @@ class EntryBuilder:
         keys = [key for key in texts if key not in vectors]
 
         def keep(first: int, made: Array) -> None:
-            with self._cache.transaction("IMMEDIATE") as connection:
+            with self._database.transaction("IMMEDIATE") as connection:
                 embedding_cache.put(connection, owner, map(Embedded, made, keys[first:]))
 
         if keys:

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
@@ -46,6 +47,10 @@ class ModelSelector:
         self.sample: Iterable[Any] | None = None  # of a load that takes several adds
         self.loaded = AddResult()  # by those adds, so far
         self.has_given_vectors = False  # `embed` has returned some, so the model must not change
+
+    def count(self, written: AddResult) -> AddResult:
+        self.loaded = AddResult(*map(operator.add, self.loaded, written))
+        return written
 
     def select(self, settings: Settings, items: Any, stream: Batches) -> tuple[Settings, Batches]:
         """The settings for adding `items`, and their `stream` from its start."""

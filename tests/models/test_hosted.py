@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import threading
 import traceback
 from collections import Counter
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -341,6 +343,22 @@ def test_a_damaged_kept_vector_is_bought_again(abandoned, server, tmp_path):
     abandoned.add(TEXTS[:40])
     assert len(server.billed) == 41
     assert_equals_local(abandoned, TEXTS[:40])
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_the_vectors_of_format_2s_unfinished_writes_are_kept(server, tmp_path, is_damaged):
+    """Release 0.2 embedded 4 of 10 pending texts, and 5 more for an add that then failed."""
+    fixture = Path(__file__).parents[1] / "fixtures/unfinished-format-2"
+    path = shutil.copytree(fixture, tmp_path / "index")
+    if is_damaged:
+        (path / "paid.sqlite").write_bytes(b"garbage" * 1000)
+    retriever = HybridRetriever(path)
+    assert (retriever.pending(), HybridRetriever.check(path)) == (6, [])
+    retriever.configure(k1=1)  # which migrates it, and rewrites no segment
+    assert HybridRetriever(path).pending() == 6 and not (path / "paid.sqlite").exists()
+    retriever.add(TEXTS[:15])
+    assert len(server.billed) == (11 if is_damaged else 6)
+    assert_equals_local(retriever, TEXTS[:15])
 
 
 def test_kept_vectors_do_not_serve_another_model_of_that_name(abandoned, server):
