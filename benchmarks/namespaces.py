@@ -14,10 +14,15 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
+
+import ray
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+from ray.cluster_utils import Cluster
 
 from tests import local_ray
 
@@ -36,7 +41,9 @@ class Network:
     """Use it only in a program that was started through `SANDBOX`."""
 
     def __init__(self, size: int) -> None:
+        assert local_ray.is_isolated(), "start this program with run_isolated"
         assert not ip("route"), "this network namespace has a route out"
+        self._size = size
         self.delay = multiprocessing.RawValue("d", 0)  # seconds, from any node to any other
         ip("netns add switch")
         ip("-n switch link add bridge0 type bridge")
@@ -45,16 +52,22 @@ class Network:
         context = multiprocessing.get_context("fork")
         context.Process(target=_relay, args=(cables, self.delay), daemon=True).start()
 
-    def start_ray(self) -> None:
-        """Start the head, and connect this program to it."""
-        import ray
-        from ray.cluster_utils import Cluster
-
-        self._cluster = Cluster()
-        with mock.patch("ray._private.node.Node.start_api_server"):  # it probes for cloud metadata
-            local_ray.add_node(self._cluster, node_ip_address=address(0), no_monitor=True)
-        self._gcs = self._cluster.address
-        ray.init(self._gcs, _node_ip_address=address(0), logging_level="ERROR", log_to_driver=False)
+    @contextmanager
+    def running_ray(self) -> Iterator[None]:
+        """Start all nodes, and connect this program to the head."""
+        cluster, own = Cluster(), address(0)
+        try:
+            # Even with the dashboard and usage reports off, this server probes for cloud metadata.
+            with mock.patch("ray._private.node.Node.start_api_server"):
+                local_ray.add_node(cluster, node_ip_address=own, no_monitor=True)
+            self._gcs = cluster.address
+            ray.init(self._gcs, _node_ip_address=own, logging_level="ERROR", log_to_driver=False)
+            for node in range(1, self._size):
+                self.start_node(node)
+            yield
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
 
     def start_node(self, node: int) -> None:
         command = [sys.executable, "-m", __name__, self._gcs, address(node)]
@@ -64,8 +77,6 @@ class Network:
 
     def is_alive(self, node: int) -> bool:
         """As far as Ray knows."""
-        import ray
-
         return any(n["Alive"] and n["NodeManagerAddress"] == address(node) for n in ray.nodes())
 
     def unplug(self, node: int) -> None:
@@ -126,9 +137,6 @@ def _relay(cables: Sequence[tuple[int, int]], delay: Any) -> None:
 
 
 def _run_node(gcs_address: str, own_address: str) -> None:
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-
     options = local_ray.node_options(node_ip_address=own_address, gcs_address=gcs_address)
     node = Node(RayParams(num_cpus=1, num_gpus=0, include_log_monitor=False, **options))
     # Workers exit when their raylet is gone, and take one that is not reaped for alive.

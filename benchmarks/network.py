@@ -18,10 +18,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ray
+
 from benchmarks.namespaces import SANDBOX, Network, address
 from benchmarks.results import figure, hardware, table
 from benchmarks.timing import in_turns
 from hybrid_retriever import Document, HybridRetriever
+from hybrid_retriever.cluster import ClusterRetriever
+from hybrid_retriever.cluster.layout import shard_of
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.evaluation.label_files import read_beir
 from tests import local_ray
@@ -60,7 +64,8 @@ class Workload:
             try:
                 time.sleep(2)
                 event()
-                time.sleep(5)
+                self._wait_for_recovery()
+                time.sleep(10)
             finally:
                 stop.set()
         for thread in threads:
@@ -69,9 +74,16 @@ class Workload:
         seconds = [f"{each:.1f} s" for each in (self._longest_call, self._longest_outage)]
         return [*(str(self._counts[name]) for name in COLUMNS), *seconds]
 
+    def _wait_for_recovery(self) -> None:
+        for _ in range(300 // TIMEOUT):
+            with suppress(StorageError):
+                self._cluster.count()
+                return
+        raise RuntimeError(f"the cluster has not recovered: {self.errors}")
+
     def _repeat(self, step: Callable[[], None], error_column: str, stop: threading.Event) -> None:
-        last_success, is_working = time.monotonic(), False
-        while not (stop.is_set() and is_working):
+        last_success = time.monotonic()
+        while not stop.is_set():
             start = time.monotonic()
             try:
                 step()
@@ -84,8 +96,6 @@ class Workload:
             self._longest_call = max(self._longest_call, now - start)
             self._longest_outage = max(self._longest_outage, now - last_success)
             last_success = now if is_working else last_success
-            if now - last_success > 300:
-                raise RuntimeError(f"the cluster has not recovered: {self.errors}")
             time.sleep(0.05)
 
     def _query(self) -> None:
@@ -111,7 +121,6 @@ class Workload:
 
 def remote_shard(cluster: Any) -> tuple[int, int]:
     """A shard that is not on the head, and its node."""
-    import ray
 
     def own_node(shard: object) -> int:
         return list(map(address, range(NODES))).index(ray.util.get_node_ip_address())
@@ -133,9 +142,6 @@ def kill(network: Network, cluster: Any) -> None:
 
 def survives_a_late_write(network: Network, cluster: Any) -> bool:
     """A delete fails during a partition. TCP delivers it after another program's add of that id."""
-    import ray
-
-    from hybrid_retriever.cluster.layout import shard_of
 
     @ray.remote(num_cpus=0, resources={f"node:{address(0)}": 0.01})
     class OtherProgram:
@@ -146,7 +152,7 @@ def survives_a_late_write(network: Network, cluster: Any) -> bool:
     id = next(id for n in itertools.count() if shard_of(id := f"late{n}", NODES) == shard)
     other = OtherProgram.remote()
     ray.get(other.add.remote(id))
-    hasty = type(cluster)(cluster.info()["path"], timeout=2.5)  # fails between two retransmissions
+    hasty = ClusterRetriever(cluster.info()["path"], timeout=2.5)  # between TCP retries
     network.unplug(node)
     with suppress(StorageError):
         hasty.delete(id)
@@ -156,13 +162,9 @@ def survives_a_late_write(network: Network, cluster: Any) -> bool:
     return id in cluster
 
 
-def run(documents: list[Document], queries: list[str], model: str, folder: Path) -> bool:
-    network = Network(NODES)
-    network.start_ray()
-    for node in range(1, NODES):
-        network.start_node(node)
-    from hybrid_retriever.cluster import ClusterRetriever
-
+def run(
+    network: Network, documents: list[Document], queries: list[str], model: str, folder: Path
+) -> bool:
     options: dict[str, Any] = {"model": model, "language": "english"}
     single, loader = HybridRetriever(**options), ClusterRetriever(folder, NODES, **options)
     for each in (single, loader):
@@ -184,9 +186,7 @@ def run(documents: list[Document], queries: list[str], model: str, folder: Path)
     print(table(["hybrid query with a ready vector", "median"], rows), flush=True)
 
     has_survived = survives_a_late_write(network, cluster)
-    print(
-        f"A write that failed, and arrived late, undid {'no' if has_survived else 'a'} newer one.\n"
-    )
+    print(f"A write survives an older one that failed and arrives late: {has_survived}\n")
 
     workload = Workload(cluster, single, queries)
     events = {
@@ -228,9 +228,10 @@ def main() -> int:
         for each in itertools.islice(collection.documents, given.documents)
     ]
     print(f"{hardware()}\n{given.model}, {len(documents):,} documents\n")
-    with tempfile.TemporaryDirectory() as folder:
+    network = Network(NODES)
+    with tempfile.TemporaryDirectory() as folder, network.running_ray():
         queries = list(collection.queries.values())[:30]
-        return 0 if run(documents, queries, given.model, Path(folder)) else 1
+        return 0 if run(network, documents, queries, given.model, Path(folder)) else 1
 
 
 if __name__ == "__main__":

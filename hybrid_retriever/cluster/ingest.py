@@ -121,12 +121,11 @@ def _remove_others(links: Sequence[Link], replacement: Replacement, added: int) 
     for batch in replacement.given:
         for shard, ids in by_shard(batch.tolist(), len(links), bytes.decode).items():
             given[shard].append(np.array(ids))
-    calls = [link.write(Shard.not_given, replacement.filter, given[link.number]) for link in links]
-    missing, totals = zip(*results(calls), strict=True)
-    replacement.check_removal(sum(map(len, missing)), sum(totals) - added)
-    deleting = [
-        link.write(Shard.local, LocalBackend.delete, missing[link.number], None) for link in links
-    ]
+    filter = replacement.filter
+    counting = [link.write(Shard.count_not_given, filter, given[link.number]) for link in links]
+    missing, totals = zip(*results(counting), strict=True)
+    replacement.check_removal(sum(missing), sum(totals) - added)
+    deleting = [link.write(Shard.delete_not_given, filter, given[link.number]) for link in links]
     return sum(results(deleting))
 
 

@@ -165,8 +165,13 @@ class Shard:
         embedder_for, documents = partial(self._embedder_from, model), map(Record.document, records)
         return writing.add(self._store, embedder_for, self._backend.selector, documents, None, wait)
 
-    def not_given(self, filter: Filter | None, given: Sequence[Array]) -> tuple[list[str], int]:
-        return not_given(self._store.snapshot(), filter, given)
+    def count_not_given(self, filter: Filter | None, given: Sequence[Array]) -> tuple[int, int]:
+        ids, total = not_given(self._published, filter, given)
+        return len(ids), total
+
+    def delete_not_given(self, filter: Filter | None, given: Sequence[Array]) -> int:
+        """Finds the ids anew: since the count, a write may have moved one out of the filter."""
+        return self._backend.delete(not_given(self._published, filter, given)[0], None)
 
     def catch_up_step(self, model: Any, size: int) -> tuple[int, int]:
         """One step of catching up: how many passages it finished, and the next size, or else 0."""
