@@ -4,12 +4,13 @@ import logging
 import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import ray
 from filelock import FileLock
+from xxhash import xxh3_64_hexdigest
 
 from hybrid_retriever.backend import Backend, LocalBackend
 from hybrid_retriever.cluster import ingest
@@ -29,6 +30,7 @@ from hybrid_retriever.search.legs import cutoff_of
 from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.settings import Settings
+from hybrid_retriever.store.files import os_errors
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.write.model_selection import ModelSelector
 from hybrid_retriever.write.replacement import Replacement
@@ -124,11 +126,23 @@ class ShardedBackend(Backend):
     def add(
         self, documents: Any, replacement: Replacement | None, wait: bool, progress: Progress | None
     ) -> AddResult:
-        """Adds with `replace` take turns, or each would remove the other's documents."""
-        with FileLock(self._layout.path / "replace.lock") if replacement else nullcontext():
-            return ingest.add(
-                self.links, self._model, self.selector, documents, progress, wait, replacement
-            )
+        links, model = self.links, self._model
+        if not replacement:
+            return ingest.add(links, model, self.selector, documents, progress, wait)
+        path, filter = self._layout.path, replacement.filter
+        # They take turns, or each would remove the other's documents.
+        with FileLock(path / "replace.lock"):
+            total = self.read(filter, (), lambda corpus: corpus.documents)
+            # A refused attempt leaves its new documents stored. Were they counted, a repeat
+            # could pass as a small deletion, so the earlier count stays until one succeeds.
+            earlier = path / f"replace-{xxh3_64_hexdigest(repr(filter).encode())}.count"
+            with os_errors(path):
+                total = min(total, int(earlier.read_text() or 0)) if earlier.exists() else total
+                earlier.write_text(str(total))
+            result = ingest.add(links, model, self.selector, documents, progress, wait, replacement)
+            removed = ingest.remove_others(links, replacement, total)
+            earlier.unlink()
+        return result.with_removed(removed)
 
     def delete(self, ids: Sequence[str], filter: Filter | None) -> int:
         shards = len(self.links)

@@ -30,7 +30,7 @@ def add(
     items: Any,
     progress: writing.Progress | None,
     wait: bool,
-    replacement: Replacement | None,
+    replacement: Replacement | None = None,
 ) -> AddResult:
     total = AddResult()
     rows = items.iter_rows() if hasattr(items, "iter_rows") else items  # a Ray Dataset
@@ -64,11 +64,7 @@ def add(
             "rest: what is stored is not embedded again."
         )
         raise
-    return (
-        total.with_removed(_remove_others(links, replacement, total.added))
-        if replacement
-        else total
-    )
+    return total
 
 
 def catch_up(links: Sequence[Link], model: Any, progress: writing.Progress | None) -> int:
@@ -116,15 +112,15 @@ def _copy_from(target: Shard, source: Link, ids: Sequence[str]) -> int:
     return len(ids)
 
 
-def _remove_others(links: Sequence[Link], replacement: Replacement, added: int) -> int:
+def remove_others(links: Sequence[Link], replacement: Replacement, total: int) -> int:
+    """Judged over all shards together, against the `total` that the filter held before."""
     given: list[list[Array]] = [[] for _ in links]
     for batch in replacement.given:
         for shard, ids in by_shard(batch.tolist(), len(links), bytes.decode).items():
             given[shard].append(np.array(ids))
     filter = replacement.filter
     counting = [link.write(Shard.count_not_given, filter, given[link.number]) for link in links]
-    missing, totals = zip(*results(counting), strict=True)
-    replacement.check_removal(sum(missing), sum(totals) - added)
+    replacement.check_removal(sum(results(counting)), total)
     deleting = [link.write(Shard.delete_not_given, filter, given[link.number]) for link in links]
     return sum(results(deleting))
 

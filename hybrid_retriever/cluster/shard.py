@@ -165,9 +165,8 @@ class Shard:
         embedder_for, documents = partial(self._embedder_from, model), map(Record.document, records)
         return writing.add(self._store, embedder_for, self._backend.selector, documents, None, wait)
 
-    def count_not_given(self, filter: Filter | None, given: Sequence[Array]) -> tuple[int, int]:
-        ids, total = not_given(self._published, filter, given)
-        return len(ids), total
+    def count_not_given(self, filter: Filter | None, given: Sequence[Array]) -> int:
+        return len(not_given(self._published, filter, given)[0])
 
     def delete_not_given(self, filter: Filter | None, given: Sequence[Array]) -> int:
         """Finds the ids anew: since the count, a write may have moved one out of the filter."""

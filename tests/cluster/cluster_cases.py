@@ -228,6 +228,17 @@ def test_a_mirror_removes_on_all_shards_and_only_once_all_is_stored(watched):
     assert (result, result.removed, list(cluster.ids())) == ((0, 0, 1), held - 1, ["n0", "other"])
 
 
+def test_a_large_deletion_waits_for_a_yes_however_often_it_is_tried(watched):
+    cluster, _ = watched
+    old, renamed = lines(60)[:14], lines(60)[14:]  # too few on one shard to count as large there
+    cluster.add(old)
+    for _ in range(2):
+        with pytest.raises(InputError, match="14 of 14"):
+            cluster.add(renamed, replace="all")
+    assert cluster.add(renamed, replace="all", allow_deletes=True).removed == 14
+    assert cluster.add(renamed[12:], replace="all").removed == 12
+
+
 def test_shards_are_ordinary_indexes_on_both_nodes(three, single):
     assert {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}
     assert len({actor["Address"]["NodeID"] for actor in actors(three)}) == 2
