@@ -120,7 +120,8 @@ def remove_others(links: Sequence[Link], replacement: Replacement, total: int) -
             given[shard].append(np.array(ids))
     filter = replacement.filter
     counting = [link.write(Shard.count_not_given, filter, given[link.number]) for link in links]
-    replacement.check_removal(sum(results(counting)), total)
+    missing = sum(results(counting))  # may include what an earlier attempt stored
+    replacement.check_removal(missing, max(total, missing))
     deleting = [link.write(Shard.delete_not_given, filter, given[link.number]) for link in links]
     return sum(results(deleting))
 

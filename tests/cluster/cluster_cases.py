@@ -224,19 +224,9 @@ def test_a_mirror_removes_on_all_shards_and_only_once_all_is_stored(watched):
             cluster.add(given, replace={"table": "t"})
     assert all(row["id"] in cluster for row in rows[:30])
     held = cluster.count({"table": "t"})
-    result = cluster.add(rows[:1], replace={"table": "t"})  # one shard is given nothing
+    # One shard is given nothing.
+    result = cluster.add(rows[:1], replace={"table": "t"}, allow_deletes=True)
     assert (result, result.removed, list(cluster.ids())) == ((0, 0, 1), held - 1, ["n0", "other"])
-
-
-def test_a_large_deletion_waits_for_a_yes_however_often_it_is_tried(watched):
-    cluster, _ = watched
-    old, renamed = lines(60)[:14], lines(60)[14:]  # too few on one shard to count as large there
-    cluster.add(old)
-    for _ in range(2):
-        with pytest.raises(InputError, match="14 of 14"):
-            cluster.add(renamed, replace="all")
-    assert cluster.add(renamed, replace="all", allow_deletes=True).removed == 14
-    assert cluster.add(renamed[12:], replace="all").removed == 12
 
 
 def test_shards_are_ordinary_indexes_on_both_nodes(three, single):
@@ -475,6 +465,17 @@ def test_two_mirrors_at_once_leave_the_documents_of_one(watched):
         others = []
         cluster.add(first, replace="all", progress=start_second)
     assert (others[0].result().added, list(cluster.ids())) == (4, ["n4", "n5", "n6", "n7"])
+
+
+def test_a_large_deletion_waits_for_a_yes_however_often_it_is_tried(watched):
+    cluster, _ = watched
+    old, renamed = lines(60)[:14], lines(60)[14:]  # too few on one shard to count as large there
+    cluster.add(old)
+    for _ in range(2):
+        with pytest.raises(InputError, match="14 of 14"):
+            cluster.add(renamed, replace="all")
+    assert cluster.add(renamed, replace="all", allow_deletes=True).removed == 14
+    assert cluster.add(renamed[12:], replace="all").removed == 12
 
 
 def test_a_ray_dataset_is_ingested(watched):
