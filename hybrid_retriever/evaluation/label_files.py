@@ -286,11 +286,8 @@ def _json_rows(file: File, roles: Roles) -> Rows:
         if not isinstance(record := parse_line(line), dict):
             cause = record if isinstance(record, InputError) else "not a JSON object"
             raise InputError(f"line {number}: {cause}; write one object on each line")
-        values = list(record.values())
-        yield (
-            number,
-            {role: values[place] for role, place in _columns_by_role(record, roles).items()},
-        )
+        values, places = list(record.values()), _columns_by_role(record, roles)
+        yield number, {role: values[place] for role, place in places.items()}
 
 
 def _table_rows(file: File, roles: Roles, required: int) -> Rows | None:

@@ -33,7 +33,7 @@ def combined(*filters: Any) -> Condition | None:
 
 
 def holds_string(key: str) -> Condition:
-    return _all_of([_exists(CHUNK), _single(key, {key: {"$gte": ""}})])
+    return _all_of([_exists(CHUNK), _scalar(key, {key: {"$gte": ""}})])
 
 
 def from_langchain(filter: Any) -> Any:
@@ -83,36 +83,36 @@ def _haystack_key(field: str) -> str:
 def _haystack_test(key: str, operator: str, value: Any) -> Condition:
     """As Haystack does: a missing key is None, True is not 1, and only dates' strings order."""
     if operator in ("==", "!="):
-        return _among(key, [value]) if operator == "==" else _negated(_among(key, [value]))
+        return _is_in(key, [value]) if operator == "==" else _negated(_is_in(key, [value]))
     if operator in ("in", "not in") and isinstance(value, list):
-        return _among(key, value) if operator == "in" else _negated(_among(key, value))
+        return _is_in(key, value) if operator == "in" else _negated(_is_in(key, value))
     if operator in ORDERS:
         if moment := as_datetime(value):
-            return _dated(key, ORDERS[operator], moment)
+            return _date_test(key, ORDERS[operator], moment)
         if isinstance(value, bool):
-            return _single(key, {key: {"$in": _truths(operator, value)}})
+            return _scalar(key, {key: {"$in": _matching_booleans(operator, value)}})
         if not isinstance(value, str):
-            return NOTHING if value is None else _single(key, {key: {ORDERS[operator]: value}})
+            return NOTHING if value is None else _scalar(key, {key: {ORDERS[operator]: value}})
     raise InputError(
         f"the filter `{key} {operator} {value!r:.60}` cannot be translated; use == or !=, in or "
         "not in with a list, or <, <=, >, >= with a number or an ISO 8601 date"
     )
 
 
-def _among(key: str, values: list[Any]) -> Condition:
-    tests = [_single(key, {key: {"$in": [value for value in values if not as_datetime(value)]}})]
-    tests += [_dated(key, "$eq", moment) for value in values if (moment := as_datetime(value))]
+def _is_in(key: str, values: list[Any]) -> Condition:
+    tests = [_scalar(key, {key: {"$in": [value for value in values if not as_datetime(value)]}})]
+    tests += [_date_test(key, "$eq", moment) for value in values if (moment := as_datetime(value))]
     if any(value is None for value in values):
         tests += [_negated(_exists(key)), _equals(key, [None])]
     return _any_of(tests)
 
 
-def _dated(key: str, operator: str, moment: datetime) -> Condition:
+def _date_test(key: str, operator: str, moment: datetime) -> Condition:
     """If either side has no time zone, Haystack compares what the two clocks read."""
     clock = f"{CHUNK}.clock.{key}"
     by_clock = {f"{CHUNK}.naive": key} if moment.tzinfo else _exists(clock)
-    by_instant = _single(key, {key: {operator: moment}})
-    return _either(by_clock, {clock: {operator: moment.replace(tzinfo=None)}}, by_instant)
+    by_instant = _scalar(key, {key: {operator: moment}})
+    return _if_else(by_clock, {clock: {operator: moment.replace(tzinfo=None)}}, by_instant)
 
 
 def as_datetime(value: Any) -> datetime | None:
@@ -130,7 +130,7 @@ def from_llama_index(filter: Any) -> Condition:
         return _any_of(members) if filter.condition == "or" and members else _all_of(members)
     test = _llama_index_test(filter.key, filter)
     if filter.key in SOURCE_KEYS:
-        return _either(_exists(filter.key), test, _llama_index_test(SOURCE, filter))
+        return _if_else(_exists(filter.key), test, _llama_index_test(SOURCE, filter))
     return test
 
 
@@ -139,29 +139,29 @@ def _llama_index_test(key: str, filter: Any) -> Condition:
     operator, value = filter.operator.value, filter.value
     is_list = isinstance(value, list)
     if operator == "is_empty":
-        return _negated(_filled(key))
+        return _negated(_not_empty(key))
     if operator in ("==", "!=") and not is_list:
         equal = NOTHING if value is None else _equals(key, [value])
         return equal if operator == "==" else _negated(equal)
     if operator in ORDERS and not is_list and value is not None:
-        return _ordered(key, operator, value)
+        return _inequality(key, operator, value)
     if operator == "contains" and not is_list and value is not None:
-        return _holds(key, [value])
+        return _contains(key, [value])
     if isinstance(value, list):
         if operator in ("in", "nin"):
             return _equals(key, value) if operator == "in" else _negated(_equals(key, value))
         if operator == "any":
-            return _holds(key, value)
+            return _contains(key, value)
         if operator == "all":
             there = _all_of([_exists(key), _negated(_equals(key, [None]))])
-            return _all_of([there, *(_holds(key, [each]) for each in value)])
+            return _all_of([there, *(_contains(key, [each]) for each in value)])
     raise InputError(
         f"the filter `{filter.key} {operator} {value!r:.60}` cannot be translated; use ==, !=, <, "
         "<=, >, >= or contains with one value, in, nin, any or all with a list, or is_empty"
     )
 
 
-def _filled(key: str) -> Condition:
+def _not_empty(key: str) -> Condition:
     tests = [{"$gt": ""}, {"$gte": -math.inf}, {"$gte": date.min}, {"$in": [False, True]}]
     return _any_of([{f"{CHUNK}.filled": key}, *({key: test} for test in tests)])
 
@@ -180,7 +180,7 @@ def _negated(filter: Condition) -> Condition:
     return {"$not": filter}
 
 
-def _either(condition: Condition, then: Condition, otherwise: Condition) -> Condition:
+def _if_else(condition: Condition, then: Condition, otherwise: Condition) -> Condition:
     return _any_of([_all_of([condition, then]), _all_of([_negated(condition), otherwise])])
 
 
@@ -188,29 +188,29 @@ def _exists(key: str) -> Condition:
     return {key: {"$exists": True}}
 
 
-def _holds(key: str, values: list[Any]) -> Condition:
+def _contains(key: str, values: list[Any]) -> Condition:
     """The value, or an item of the list, equals one of `values`."""
     equal_in_python = [each for each in (False, True, 0, 1) if each in values]
     return {key: {"$in": values + equal_in_python}}
 
 
 def _equals(key: str, values: list[Any]) -> Condition:
-    return _single(key, _holds(key, values))
+    return _scalar(key, _contains(key, values))
 
 
-def _ordered(key: str, sign: str, value: Any) -> Condition:
+def _inequality(key: str, sign: str, value: Any) -> Condition:
     """`sign` is one of `ORDERS`."""
     if not isinstance(value, int | float):
-        return _single(key, {key: {ORDERS[sign]: value}})
-    tests = [{ORDERS[sign]: value + 0}, {"$in": _truths(sign, value)}]
-    return _single(key, _any_of({key: test} for test in tests))
+        return _scalar(key, {key: {ORDERS[sign]: value}})
+    tests = [{ORDERS[sign]: value + 0}, {"$in": _matching_booleans(sign, value)}]
+    return _scalar(key, _any_of({key: test} for test in tests))
 
 
-def _truths(sign: str, value: float) -> list[bool]:
+def _matching_booleans(sign: str, value: float) -> list[bool]:
     return [truth for truth in (False, True) if _PYTHON_ORDERS[sign](truth, value)]
 
 
-def _single(key: str, filter: Condition) -> Condition:
+def _scalar(key: str, filter: Condition) -> Condition:
     """`filter`, where `key` is neither a list nor inside one."""
     keys = list(accumulate(key.split("."), "{}.{}".format))
     return _all_of([filter, {f"{CHUNK}.lists": {"$nin": keys}}])

@@ -102,13 +102,10 @@ class LocalModel(ABC):
 
     def _run(self, texts: Sequence[Input], **options: Any) -> Array:
         if self._runner:
-            return self._runner(self._inputs(texts, **options))
+            return self._runner(texts)
         limit_inherited_torch()
         with self._original_lock():
             return self._run_original(self._original, texts, **options)
-
-    def _inputs(self, texts: Sequence[Input], **options: Any) -> Sequence[Input]:
-        return texts
 
     @abstractmethod
     def _add_facts(self, model: Any) -> None:

@@ -132,7 +132,8 @@ class TransformerEncoder(LocalModel, BaseEncoder):
         return False
 
     def _run(self, texts: Sequence[Input], **options: Any) -> Array:
-        return super()._run(texts, **options)[:, : self.facts["truncate_dim"]]
+        vectors = super()._run(self._inputs(texts, **options), **options)
+        return vectors[:, : self.facts["truncate_dim"]]
 
     def _inputs(self, texts: Sequence[Any], **options: Any) -> list[Input]:
         prompt = self.facts["prompts"][options["role"]]

@@ -14,16 +14,8 @@ import torch
 from transformers import AttentionInterface
 
 from hybrid_retriever.documents import Array
+from hybrid_retriever.models.compiler import quantization, rewriting, sliding_window
 from hybrid_retriever.models.compiler.graph import Feed, Graph
-from hybrid_retriever.models.compiler.quantization import quantize, smooth
-from hybrid_retriever.models.compiler.rewriting import (
-    connect_attention,
-    drop_unread_rows,
-    find_linear_layers,
-    freeze_shapes,
-    split_linear_layers,
-)
-from hybrid_retriever.models.compiler.sliding_window import apply_windows, pop_window_radii
 from hybrid_retriever.models.session import Input, Runner, feed, is_out_of_resources, open_session
 
 log = logging.getLogger(__name__)
@@ -56,7 +48,7 @@ def compile_model(
         exact = graph.serialise()
         if not is_accurate(exact, "float32"):
             return None
-        quantize(graph)
+        quantization.quantize(graph)
         if is_accurate(graph.serialise(), "int8"):
             return "int8"
         open_session(exact, save_to=str(file))
@@ -76,14 +68,14 @@ def simplify(graph: Graph, samples: Sequence[Feed], most_tokens: int) -> None:
     """Rewrite a traced graph to do less for the same result, and to suit quantising."""
     tokens = samples[1]["tokens"]
     short, full = ({"tokens": tokens[:, np.arange(n) % tokens.shape[1]]} for n in (3, most_tokens))
-    radii = pop_window_radii(graph)
-    freeze_shapes(graph, short, full)
-    find_linear_layers(graph)
-    split_linear_layers(graph)
-    connect_attention(graph, full)
-    smooth(graph, samples)
-    drop_unread_rows(graph, radii, samples[1])
-    apply_windows(graph, radii, most_tokens)
+    radii = sliding_window.pop_window_radii(graph)
+    rewriting.freeze_shapes(graph, short, full)
+    rewriting.find_linear_layers(graph)
+    rewriting.split_linear_layers(graph)
+    rewriting.connect_attention(graph, full)
+    quantization.smooth(graph, samples)
+    rewriting.drop_unread_rows(graph, radii, samples[1])
+    sliding_window.apply_windows(graph, radii, most_tokens)
 
 
 def export(model: Any, output: str, tokens: Any, fuse_attention: bool) -> Graph:

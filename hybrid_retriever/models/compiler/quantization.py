@@ -44,19 +44,19 @@ def smooth(graph: Graph, samples: Sequence[Feed]) -> None:
     readers = graph.readers()
     for source, activations in seen.items():
         layers = [node for node in readers[source] if node.operator == "Linear"]
-        spread = _spread(activations)
+        factors = _smoothing_factors(activations)
         has_no_other_reader = len(layers) == len(readers[source])
-        if not (has_no_other_reader and _fold_into_producer(graph, readers, source, 1 / spread)):
-            graph.replace(source, graph.add("Mul", source, 1 / spread), layers)
+        if not (has_no_other_reader and _fold_into_producer(graph, readers, source, 1 / factors)):
+            graph.replace(source, graph.add("Mul", source, 1 / factors), layers)
         for layer in layers:
-            _scale_constant(graph, layer, 1, spread[:, None])
+            _scale_constant(graph, layer, 1, factors[:, None])
 
 
-def _spread(activations: Sequence[Array]) -> Array:
+def _smoothing_factors(activations: Sequence[Array]) -> Array:
     rows = np.vstack([each.reshape(-1, each.shape[-1]) for each in activations])
     peaks = np.abs(rows).max(axis=0)
-    spread: Array = np.sqrt(np.maximum(peaks, np.median(peaks) + 1e-6))
-    return spread
+    factors: Array = np.sqrt(np.maximum(peaks, np.median(peaks) + 1e-6))
+    return factors
 
 
 def _fold_into_producer(

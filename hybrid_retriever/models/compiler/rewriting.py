@@ -11,8 +11,9 @@ from hybrid_retriever.models.session import is_out_of_resources
 
 ROTATION = "com.microsoft:RotaryEmbedding"
 
+ELEMENT_WISE = {"Cast", "Add", "Sub", "Mul", "Div", "Pow", "Gelu", "Relu", "Sigmoid", "Tanh", "Erf"}
 # A row of their result depends only on the same row of their inputs.
-ROW_WISE = {"Linear", "LayerNormalization", ROTATION, "Cast"}
+ROW_WISE = {"Linear", "LayerNormalization", ROTATION, *ELEMENT_WISE}
 
 
 def find_linear_layers(graph: Graph) -> None:
@@ -119,9 +120,6 @@ def freeze_shapes(graph: Graph, short: Feed, full: Feed) -> None:
         one, other = seen[name]
         if np.array_equal(one, other):
             graph.replace(name, graph.constant(one), slices)
-
-
-ROW_WISE |= {"Add", "Sub", "Mul", "Div", "Pow", "Gelu", "Relu", "Sigmoid", "Tanh", "Erf"}
 
 
 def drop_unread_rows(graph: Graph, radii: dict[Node, int], sample: Feed) -> None:
