@@ -89,8 +89,10 @@ class MappedArrays(Arrays):
         super().__init__(arrays)
         self._path = path
         self._offsets = {name: offset for name, (_, _, offset) in file.layout.items()}
-        self._content = memoryview(content)[: self._offsets[CHECKSUMS]]
-        self._is_verified = np.zeros(len(self.unverified[CHECKSUMS]), np.bool_)
+        _, [blocks], end = file.layout[CHECKSUMS]
+        self._content = memoryview(content)[:end]
+        self._checksums = np.frombuffer(content, "<u8", blocks, end)
+        self._is_verified = np.zeros(blocks, np.bool_)
         self._whole: dict[str, Array] = {}
 
     def __getitem__(self, name: str) -> Array:
@@ -113,7 +115,7 @@ class MappedArrays(Arrays):
     def _verify_block(self, block: int) -> None:
         if not self._is_verified[block]:
             checksum = xxh3_64_intdigest(self._content[block * BLOCK : (block + 1) * BLOCK])
-            if checksum != self.unverified[CHECKSUMS].item(block):
+            if checksum != self._checksums.item(block):
                 raise damaged(self._path, f"the checksum at byte {block * BLOCK:,} is wrong")
             self._is_verified[block] = True
 
@@ -198,7 +200,7 @@ class Folder:
         arrays = {
             name: np.ndarray(shape, kind, content, offset)
             for name, (kind, shape, offset) in file.layout.items()
-            if not np.dtype(kind).hasobject
+            if name != CHECKSUMS and not np.dtype(kind).hasobject
         }
         if verify or isinstance(content, bytes):
             return Arrays(arrays)

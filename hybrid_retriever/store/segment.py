@@ -24,7 +24,7 @@ from hybrid_retriever.metadata.encoding import ORIGIN_IN_JSON, decode_metadata
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse.postings import Chunks, Postings, Vocabulary
 from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
-from hybrid_retriever.store.files import CHECKSUMS, Arrays
+from hybrid_retriever.store.files import Arrays
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import keyword_fields
 from hybrid_retriever.text.outline import with_locations
@@ -149,14 +149,13 @@ class Segment:
 
     def completed_arrays(self) -> dict[str, Array]:
         """With the cached vectors in their place, for when only deleted passages are pending."""
-        arrays = {name: values for name, values in self.arrays.items() if name != CHECKSUMS}
-        stored, cached = arrays["vectors"], self._cached
+        stored, cached = self.arrays["vectors"], self._cached
         vectors = stored if stored.size or not len(cached) else cached
         if stored.size and len(cached):
             vectors = np.where(self._is_cached[:, None], cached, stored)
-        fingerprints = np.where(self.is_pending, NO_FINGERPRINT, arrays["fingerprints"])
+        fingerprints = np.where(self.is_pending, NO_FINGERPRINT, self.arrays["fingerprints"])
         dense = _dense_arrays(vectors, self.has_vector, fingerprints)
-        return {**arrays, "foreign": self.foreign, **dense}
+        return {**self.arrays, "foreign": self.foreign, **dense}
 
     def find_pending(self, keys: Array) -> tuple[Array, Array]:
         """For each pending row with one of these fingerprints: its index in `keys`, and the row."""

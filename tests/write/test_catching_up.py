@@ -16,7 +16,7 @@ from conftest import WordEncoder
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.dense import scan
 from hybrid_retriever.errors import ModelError
-from hybrid_retriever.store import segment
+from hybrid_retriever.store import files, segment
 from hybrid_retriever.sync import sync
 from hybrid_retriever.write import embedding
 
@@ -72,7 +72,9 @@ def test_text_is_found_before_anything_is_embedded(retriever, encoder):
     assert_is_like_a_build(retriever, NOTES)
 
 
-def test_the_finished_segment_is_that_of_an_ordinary_build(tmp_path, monkeypatch):
+@pytest.mark.parametrize("read_whole_up_to", [0, files.READ_WHOLE_UP_TO])
+def test_the_finished_segment_is_that_of_an_ordinary_build(tmp_path, monkeypatch, read_whole_up_to):
+    monkeypatch.setattr(files, "READ_WHOLE_UP_TO", read_whole_up_to)
     monkeypatch.setattr(scan, "COMPRESS_FROM", 16)
     monkeypatch.setattr(scan, "TRAINING_VECTORS", 16)
     built, late = (
