@@ -13,9 +13,9 @@ from hybrid_retriever.context.packing import Packer
 from hybrid_retriever.context.sources import Context
 from hybrid_retriever.documents import Array, Document, Hit, Vector, unshare_metadata
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.filters.columns import matches
 from hybrid_retriever.filters.key_counts import MetadataKey
 from hybrid_retriever.filters.language import Filter, Group, keys_of, optional_filter, parse_filter
-from hybrid_retriever.filters.masks import matches
 from hybrid_retriever.options import RecipeOptions
 from hybrid_retriever.parallel import in_thread, map_threads
 from hybrid_retriever.search import pending, pipeline

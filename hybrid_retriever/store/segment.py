@@ -16,9 +16,8 @@ import numpy as np
 
 from hybrid_retriever.dense.scan import Scanner, Vectors
 from hybrid_retriever.documents import Array, Passage
-from hybrid_retriever.filters.columns import stored_columns
+from hybrid_retriever.filters.columns import ColumnCache, stored_columns
 from hybrid_retriever.filters.language import Filter
-from hybrid_retriever.filters.masks import ColumnCache
 from hybrid_retriever.metadata.cells import as_written
 from hybrid_retriever.metadata.encoding import ORIGIN_IN_JSON, decode_metadata
 from hybrid_retriever.parallel import cached_property

@@ -8,8 +8,8 @@ import numpy as np
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.filters.columns import ColumnCache
 from hybrid_retriever.filters.language import Filter, Test, parse_filter
-from hybrid_retriever.filters.masks import ColumnCache
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.snapshot import Snapshot
 

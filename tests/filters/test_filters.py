@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters import columns
+from hybrid_retriever.filters.columns import ColumnCache
 from hybrid_retriever.filters.language import parse_filter
-from hybrid_retriever.filters.masks import ColumnCache
 from hybrid_retriever.store.segment import Segment
 
 
