@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+NAMESPACE = "hybrid_retriever"
 BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, *Histogram.DEFAULT_BUCKETS)
 
 
@@ -13,9 +13,10 @@ class ServiceMetrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        named: Any = {"namespace": "hybrid_retriever", "registry": registry}
-        gauge, histogram = partial(Gauge, **named), partial(Histogram, buckets=BUCKETS, **named)
-        self._requests = Counter("requests", "Requests answered.", ["path", "status"], **named)
+        gauge = partial(Gauge, namespace=NAMESPACE, registry=registry)
+        counter = partial(Counter, namespace=NAMESPACE, registry=registry)
+        histogram = partial(Histogram, namespace=NAMESPACE, registry=registry, buckets=BUCKETS)
+        self._requests = counter("requests", "Requests answered.", ["path", "status"])
         self._seconds = histogram("request_seconds", "From arrival to answer.", ["path"])
         self._stages = histogram("stage_seconds", "A request's time in each stage.", ["stage"])
         self.open_requests = gauge("open_requests", "Requests that are running or queued.")
