@@ -5,7 +5,6 @@ import math
 import os
 import sys
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from hybrid_retriever.retriever import HybridRetriever
     from hybrid_retriever.sync import SyncResult
 
+SKIPPED_SHOWN = 5  # files that are named; --json has all
 FIRST_ESTIMATE, ESTIMATE_EVERY = 10.0, 60.0  # seconds
 METADATA_HELP = (
     "For every document, beside the keys that the source had. Repeat it for more keys, or with one "
@@ -175,7 +175,6 @@ def sync_files(
     retriever: "HybridRetriever", sources: list[Path] | None, **options: Any
 ) -> "SyncResult":
     """Sync the text with a progress bar, and say what was left out."""
-    from hybrid_retriever.readers.formats import ending
     from hybrid_retriever.sync import sync
 
     with progress("Indexing") as advance:
@@ -185,17 +184,18 @@ def sync_files(
             note(f"note: {name}: {remark}")
     for name, cause in result.failed.items():
         note(f"error: {name}: {cause}")
-    kinds = Counter(ending(Path(name)) for name in result.skipped).most_common(6)
-    skipped = f"{counted(len(result.skipped), 'file')} ({', '.join(dict(kinds))})"
+    names = sorted(result.skipped, key=lambda name: "/." in name)  # hidden ones matter least
+    more = f" and {len(names) - SKIPPED_SHOWN:,} more" if len(names) > SKIPPED_SHOWN else ""
+    skipped = ", ".join(names[:SKIPPED_SHOWN]) + more
     if not (result.files or result.removed or result.failed):
         if not sources and retriever.pending():  # of documents that were added in Python
             return result
         if not sources:
             raise InputError("this index has no files to sync; name a file or folder")
         raise InputError(
-            f"found no files to read{f', only {skipped}' if kinds else ''}; hidden files, links "
+            f"found no files to read{f', only {skipped}' if names else ''}; hidden files, links "
             "and what .gitignore names are left out (see --no-gitignore)"
         )
-    if kinds and result.files_read:
+    if names and result.files_read:
         note(f"Skipped {skipped}.")
     return result

@@ -39,6 +39,7 @@ class BackgroundSync:
         self._embedding_is_due = threading.Event()
         jobs = (self._keep_syncing, self._keep_embedding)
         self._threads = [threading.Thread(target=job, daemon=True) for job in jobs]
+        self._notes: set[str] = set()  # of the last sync, which are not logged again
         self._failures: dict[str, set[str]] = {"Sync": set(), "Embedding": set()}
         metrics.sync_failures.set_function(lambda: sum(map(len, self._failures.values())))
 
@@ -80,6 +81,10 @@ class BackgroundSync:
     def _sync(self) -> set[str]:
         result = self._sync_now(progress=self._stop_if_asked)
         self._metrics.last_sync.set_to_current_time()
+        notes = {f"{name}: {note}" for name in result.notes for note in result.notes[name]}
+        for note in sorted(notes - self._notes):
+            log.warning("%s", note)
+        self._notes = notes
         counts = result.added, result.updated, result.removed
         if any(counts):
             log.info("Synced: %d added, %d updated, %d removed", *counts)

@@ -9,6 +9,7 @@ from datetime import date
 
 import pytest
 from conftest import MINILM
+from reading import tree
 
 from hybrid_retriever import HybridRetriever, cli
 from hybrid_retriever.cli import app
@@ -372,3 +373,13 @@ def test_context_says_when_a_question_is_on_another_subject(run, capsys):
         assert cli.run(["context", "who won the battle of Hastings?", "-i", "kb", *floor]) == 0
         out, err = capsys.readouterr()
         assert bool(out) == prints and "does not seem to cover this subject" in err
+
+
+def test_index_names_what_it_skips(tmp_path, capsys):
+    tree(tmp_path / "d", dict.fromkeys([".env", "a.md", *(f"{n}.bin" for n in range(6))], "text"))
+    assert (
+        cli.run(["index", str(tmp_path / "d"), "-i", str(tmp_path / "i"), "--model", "none"]) == 0
+    )
+    assert (
+        "Skipped d/0.bin, d/1.bin, d/2.bin, d/3.bin, d/4.bin and 2 more." in capsys.readouterr().err
+    )
