@@ -10,6 +10,7 @@ from hybrid_retriever.errors import InputError
 
 DOCUMENT_CHARACTERS = 100_000_000
 UNPACKED_BYTES = 50_000_000  # of a zipped document without its pictures, or a stream of a PDF
+LEGACY_OFFICE_BYTES = 200_000_000  # of a DOC, XLS, PPT or MSG file, which is read into memory
 TITLE_CHARACTERS = 10_000
 ID_BYTES = 1_024
 METADATA_CHARACTERS = 10_000_000

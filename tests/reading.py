@@ -6,7 +6,9 @@ def fields(documents):
 
 
 def own(metadata):
-    return {key: metadata[key] for key in metadata.keys() - {"source", "format", "folder"}}
+    return {
+        key: metadata[key] for key in metadata.keys() - {"source", "format", "folder", "modified"}
+    }
 
 
 def tree(root, files):

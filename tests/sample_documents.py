@@ -114,20 +114,20 @@ def rtf(body):
     return r"{\rtf1\ansi\deff0{\fonttbl" + fonts + "}" + body + "}"
 
 
-def odt(body, styles="", footer=""):
+def odt(body, styles="", footer="", kind="text"):
+    names = {"fo": "xsl-fo-compatible", "svg": "svg-compatible", "draw": "drawing"}
     spaces = " ".join(
-        f"xmlns:{name.removeprefix('xsl-').removesuffix('-compatible')}="
-        f'"urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
-        for name in ("office", "text", "style", "xsl-fo-compatible")
+        f'xmlns:{prefix}="urn:oasis:names:tc:opendocument:xmlns:{names.get(prefix, prefix)}:1.0"'
+        for prefix in ("office", "text", "style", *names)
     )
     footer = f"<style:footer><text:p>{footer}</text:p></style:footer>"
     footer = f"<style:master-page>{footer}</style:master-page>"
     styles = f"<office:styles>{styles}</office:styles>"
     return zipped(
         {
-            "mimetype": "application/vnd.oasis.opendocument.text",
-            "content.xml": f"<office:document-content {spaces}><office:body><office:text>{body}"
-            "</office:text></office:body></office:document-content>",
+            "mimetype": f"application/vnd.oasis.opendocument.{kind}",
+            "content.xml": f"<office:document-content {spaces}><office:body><office:{kind}>{body}"
+            f"</office:{kind}></office:body></office:document-content>",
             "styles.xml": f"<office:document-styles {spaces}>{styles}"
             f"<office:master-styles>{footer}</office:master-styles></office:document-styles>",
         }

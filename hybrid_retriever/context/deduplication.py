@@ -1,4 +1,4 @@
-"""Drops text that a context already has from a copy of a file, or from another format of it.
+"""Drops text that a context already has from a copy, another format, or a quote in a mail.
 
 Equal words under different titles or headings are different facts, and are kept.
 """
@@ -26,6 +26,17 @@ STATEMENT = regex.compile(
     regex.DOTALL | regex.MULTILINE,
 )
 SECTION_NUMBER = regex.compile(r"^(?:\d+\.)+\d* ")
+MAIL_FORMATS = ("eml", "mbox", "msg")
+MAIL_HEADER = regex.compile(r"(?:# .*\s*)?(?:(?:From|To|Cc|Date): .*\s*)*")
+# Lines that start with ">", or, as Outlook quotes, all that follows another mail's header.
+MAIL_QUOTE = regex.compile(
+    r"^(?:.*: *\n\s*)?(?:>.*\n*)+|^(?:[-_]{2}.*\s*)?(?:From|Von|De|Da|Van) ?: .*\n\w+ ?: (?s:.*)",
+    regex.MULTILINE,
+)
+QUOTED_LINE = regex.compile(
+    r"^[> ]*+(?![-_]{2}|\w+ ?: )(.*[^\s:])\s*$", regex.MULTILINE
+)  # no header
+FEWEST_QUOTED_WORDS = 6  # fewer, such as "Yes, I agree", may be another person's too
 
 Names: TypeAlias = tuple[str, ...]  # a title and the headings under it, normalised
 
@@ -38,6 +49,7 @@ class Deduplicator:
         self._passages: set[object] = set()
         self._texts: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)  # by name
         self._sections: defaultdict[Names, list[tuple[Hit, Names, str]]] = defaultdict(list)
+        self._mail = self._quoted = ""  # all the words of mails, and those that they quote
 
     def add(self, hit: Hit, headings: tuple[str, ...], text: str) -> None:
         """Record a passage of `hit`'s document."""
@@ -46,6 +58,9 @@ class Deduplicator:
             self._texts[name].append((_format(hit), text))
         path = _path(hit, headings)
         self._sections[path[-2:]].append((hit, path, text))
+        if _format(hit) in MAIL_FORMATS:
+            self._mail += _mail_words(text)
+            self._quoted += _mail_words(" ".join(each[0] for each in _mail_quotes(text)))
 
     def unseen_span(self, hit: Hit) -> Span | None:
         """The part of `hit.text` that is still worth adding."""
@@ -54,7 +69,26 @@ class Deduplicator:
         namesakes = (each for name in sorted(_names(hit)) for each in self._texts[name])
         versions = [text for format, text in namesakes if format != _format(hit)]
         versions += self._in_book_or_chapter(hit)
-        return self._new_statements(hit.text, versions) if versions else (0, len(hit.text))
+        if versions:
+            return self._new_statements(hit.text, versions)
+        return self._new_in_mail(hit.text) if _format(hit) in MAIL_FORMATS else (0, len(hit.text))
+
+    def _new_in_mail(self, text: str) -> Span | None:
+        """A quote repeats any mail in the context. A sender's own words repeat only a quote."""
+        pieces: list[tuple[int, int, bool]] = []  # start, end, and whether it is new
+        start = MAIL_HEADER.match(text).end()
+        for quote in [*_mail_quotes(text), None]:
+            own = text[start : quote.start() if quote else None].rstrip()
+            if (words := _mail_words(own)).strip():
+                is_new = len(words.split()) < FEWEST_QUOTED_WORDS or words not in self._quoted
+                pieces.append((start, start + len(own), is_new))
+            for line in QUOTED_LINE.finditer(text, *quote.span()) if quote else ():
+                pieces.append((line.start(), line.end(1), _mail_words(line[1]) not in self._mail))
+            start = quote.end() if quote else start
+        new = [piece for piece in pieces if piece[2]]
+        if new == pieces:
+            return 0, len(text)
+        return (0 if new[0] == pieces[0] else new[0][0], new[-1][1]) if new else None
 
     def _in_book_or_chapter(self, hit: Hit) -> Iterator[str]:
         """A manual often comes both whole and as a file for each chapter."""
@@ -80,6 +114,14 @@ class Deduplicator:
         """Copies differ in their file names, so only the query's terms in such a name count."""
         subject = self._query_terms(hit.title) if text.strip() and _is_file_name(hit) else hit.title
         return subject or "", headings, " ".join(text.split())
+
+
+def _mail_quotes(text: str) -> Iterator[regex.Match]:
+    yield from MAIL_QUOTE.finditer(text, MAIL_HEADER.match(text).end())
+
+
+def _mail_words(text: str) -> str:
+    return _normalized(text.replace(">", " "))
 
 
 def _is_file_name(hit: Hit) -> bool:

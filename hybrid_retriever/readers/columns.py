@@ -1,6 +1,8 @@
 """Which columns of a record are its id, title and text. The others are its metadata."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from hybrid_retriever import limits
@@ -19,6 +21,12 @@ TEXT_NAMES = (
 )
 # With no title column, one of these is the title, and stays in the metadata.
 SUBJECT_NAMES = ("subject", "summary", "headline", "question", "name")
+# A text that starts with a tag of HTML and ends with a tag, unlike one that only mentions tags.
+HTML = re.compile(
+    r"\s*<(?:!doctype|!--|html|body|div|p|h[1-6]|[uo]l|table|section|article|figure|blockquote|pre"
+    r"|span|font|strong|em|[abi])\b(?s:.*)(?:</\w+|--|<(?:br|hr|img)\b[^<>]*)>\s*",
+    re.IGNORECASE,
+)
 
 
 class Columns(NamedTuple):
@@ -85,8 +93,11 @@ class Columns(NamedTuple):
         return _cell(record, self.title)
 
     def _text(self, record: Mapping[str, Any]) -> str:
-        prose = [_cell(record, name) for name in self.prose]
-        cells = {name: _plain(record.get(name)) for name in self.labelled}
+        prose = [_without_html(_cell(record, name)) for name in self.prose]
+        labelled = self.labelled
+        if not (labelled or any(prose)):  # a bot's message may have its words in a nested field
+            labelled = [name for name in self.searched if isinstance(record[name], dict | list)]
+        cells = {name: _plain(record.get(name)) for name in labelled}
         lines = "\n".join(f"{name}: {cell}" for name, cell in cells.items() if cell)
         return "\n\n".join(filter(None, [*prose, lines]))
 
@@ -132,11 +143,27 @@ def _usual(role: str, names: Collection[str], groups: Sequence[list[str]]) -> st
 
 def _cell(record: Mapping[str, Any], name: str | None) -> str:
     value = None if name is None else record.get(name)
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return "\n".join(value)
+    if isinstance(value, list) and None not in (parts := list(map(text_of_part, value))):
+        is_one_line = {str, dict} <= set(map(type, value))  # plain words between formatted ones
+        return ("" if is_one_line else "\n").join(map(str, parts))
     if isinstance(value, dict | list):
         raise InputError(f"{name!r} holds a nested {type(value).__name__}, not text")
     return "" if value is None else str(value)
+
+
+def text_of_part(part: Any) -> str | None:
+    """Of an item in a list that is a text: a string, or an object such as {"text": "bold"}."""
+    text = part.get("text", "" if "type" in part else None) if isinstance(part, dict) else part
+    return text if isinstance(text, str) else None
+
+
+def _without_html(text: str) -> str:
+    if "<" in text and HTML.fullmatch(text):
+        with suppress(ImportError, InputError):  # then it stays as written
+            from hybrid_retriever.readers.converters.html import from_html
+
+            return from_html(text, anchors=False).text
+    return text
 
 
 def _plain(value: Any) -> str:
@@ -147,7 +174,7 @@ def _plain(value: Any) -> str:
         return ", ".join(map(_plain, value))
     if isinstance(value, bool):
         return str(value).lower()
-    return "" if value is None else str(value)
+    return "" if value is None else _without_html(str(value))
 
 
 def _listed(names: Collection[str]) -> str:

@@ -4,35 +4,46 @@ import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from itertools import chain, pairwise
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers import sheets
-from hybrid_retriever.readers.converters.markdown import Converted
-from hybrid_retriever.readers.files import BadRecord, File, Items, Note
+from hybrid_retriever.readers.converters.markdown import Converted, escaped
+from hybrid_retriever.readers.files import BadRecord, File, Items, Note, encoding_of
 from hybrid_retriever.readers.prose import opening_title
 from hybrid_retriever.readers.signatures import format_by_content
+from hybrid_retriever.text.outline import VERBATIM_FORMATS
 
 # Each has a function from_<format>.
 MODULES = {
+    "doc": "legacy_office",
     "docx": "word",
+    "eml": "mail",
     "epub": "epub",
     "html": "html",
     "ipynb": "notebooks",
+    "msg": "legacy_office",
     "odp": "opendocument",
     "odt": "opendocument",
     "pdf": "pdf",
+    "ppt": "legacy_office",
     "pptx": "slides",
     "rtf": "rtf",
+    "srt": "transcripts",
+    "vtt": "transcripts",
 }
-TEXTUAL = ("html", "ipynb")  # their converters take text, and the others bytes
-# A line of a body may start with "From " too. The line that starts a message ends in a whole
-# time and a year, or else it names a sender and a header follows it.
+TEXTUAL = ("html", "ipynb", "srt", "vtt")  # their converters take text, and the others bytes
+NO_TITLE_HEADING = ("pdf", "srt", "vtt")  # their first heading is a guess, or a time
+# A line of a body may start with "From " too. The line that starts a message has one of:
 MESSAGE_START = re.compile(
-    rb"(?:\xef\xbb\xbf)?From (?:.* \d\d?:\d\d:\d\d (?:\S+ )?\d{4}(?: \S+)?\s*\n"
-    rb"|(?:\S+@\S+|-|MAILER-DAEMON|.* \d\d:\d\d .*\d{4})(?: .*)?\r?\n[\w-]+:)"
+    rb"(?:\xef\xbb\xbf)?From (?:"
+    rb".* \d\d?:\d\d:\d\d (?:\S+ )?\d{4}(?: \S+)?\s*\n"  # a whole time and a year at its end
+    rb"|(?:\S+@\S+|-|MAILER-DAEMON)(?: .*)?\r?\n[\w-]+:"  # a sender, and any header after it
+    rb"|\S+(?: +(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)\b.*)?\r?\n"  # a name, and a usual header after it
+    rb"(?:From|To|Date|Subject|Received|(?:Message|Return|Delivered|MIME|X)-[\w-]+):)"
 )
 ESCAPED_FROM = re.compile(rb">+From ")
 
@@ -42,8 +53,25 @@ def read_converted(file: File, format: str) -> Items:
     return _items(file, format, _converter(format)(content))
 
 
+def read_with_converter(file: File, format: str) -> Items:
+    if file.converter is None:
+        raise InputError(
+            "its source reads this ending with a function; pass that again in converters=, "
+            "or None in its place to stop using it"
+        )
+    try:
+        text = file.converter(file.path)
+    except Exception as error:
+        raise InputError(f"its converter failed: {error!r:.300}") from None
+    if not isinstance(text, str):
+        raise InputError(f"its converter must return a string, not {type(text).__name__}")
+    # A hit in a verbatim format has line numbers, which would not be the file's.
+    return _items(file, "converted" if format in VERBATIM_FORMATS else format, Converted(text))
+
+
 def read_mailbox(file: File, format: str) -> Items:
     """A document for each message."""
+    file = replace(file, status=None)  # without its time of change, which is that of the last one
     for number, message in enumerate(_split_mailbox(file), 1):
         id = f"{file.name}#{number}"
         try:
@@ -60,7 +88,7 @@ def _split_mailbox(file: File) -> Iterator[bytes]:
     lines: list[bytes] = []
     with file.path.open("rb") as stream:
         for line, following in pairwise(chain(stream, [b""])):
-            if MESSAGE_START.match(line + following):
+            if MESSAGE_START.match(line + following) or (not lines and line.startswith(b"From ")):
                 if lines:
                     yield b"".join(lines)
                 lines = [b"\n"]
@@ -73,35 +101,31 @@ def _split_mailbox(file: File) -> Iterator[bytes]:
 
 
 def _items(file: File, format: str, converted: Converted) -> Items:
-    text, title, remarks = converted
-    if format != "pdf":  # a PDF's headings are only guessed
+    text, title, remarks, metadata = converted
+    if format not in NO_TITLE_HEADING:
         heading = opening_title(text)
         title = (title or heading) if format == "epub" else (heading or title)
     if not text.strip():
         remarks = [*remarks, "it has no text; if it holds pictures of text, run OCR on them"]
-    yield from file.document(text, format, title)
+    yield from file.document(text, format, title, own=metadata)
     yield from map(Note, dict.fromkeys(remarks))
 
 
 def _converter(format: str) -> Callable[..., Converted]:
-    if format == "eml":
-        return _from_mail
     module = import_module(f"hybrid_retriever.readers.converters.{MODULES[format]}")
     converter: Callable[..., Converted] = getattr(module, f"from_{format}")
-    return converter
-
-
-def _from_mail(data: bytes) -> Converted:
-    from hybrid_retriever.readers.converters.mail import from_mail
-
-    return from_mail(data, _from_attachment)
+    is_mail = format in ("eml", "msg")
+    return partial(converter, convert_attachment=_from_attachment) if is_mail else converter
 
 
 def _from_attachment(data: bytes) -> Converted:
+    """By its content: mail programs label a CSV file as octet-stream, or as Excel's."""
     format = format_by_content(io.BytesIO(data))
-    if format in (None, "mbox"):
+    if format and format != "mbox":
+        return _convert(data, format)
+    if not (encoding := encoding_of(data)) or "\0" in (text := data.decode(encoding, "replace")):
         raise InputError("its format is not one that is read")
-    return _convert(data, format)
+    return Converted(escaped(text.replace("\r\n", "\n").strip()))
 
 
 def _convert(data: bytes, format: str) -> Converted:
@@ -109,7 +133,7 @@ def _convert(data: bytes, format: str) -> Converted:
     from hybrid_retriever.readers.converters.html import decode_text
 
     try:
-        if format in ("xlsx", "ods"):
+        if format in ("xlsx", "xls", "ods"):
             return sheets.as_markdown(data, format)
         return _converter(format)(decode_text(data) if format in TEXTUAL else data)
     except (InputError, ImportError):

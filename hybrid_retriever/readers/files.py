@@ -5,8 +5,10 @@ import functools
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TextIO, TypeAlias, TypedDict, cast
 
@@ -16,6 +18,7 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.metadata.keys import OWN, root_key
 from hybrid_retriever.origin import Origin, folders_of, web_address, whole_url
 
+MODIFIED = "modified"  # the metadata key of a file's time of change
 DETECTED_BYTES = 100_000_000  # the whole of nearly any file: its first accent may come late
 UNICODE = ("utf-8", "utf-16", "utf-32")  # no other encoding can be told for certain
 # With this error handler a byte that cannot be decoded spoils its own line, and no other.
@@ -45,6 +48,7 @@ class BadRecord(InputError):
 
 # A reader yields the error of a bad record and goes on. It raises when the rest is lost too.
 Items: TypeAlias = Iterator[Document | Note | InputError]
+Converter: TypeAlias = Callable[[Path], str]  # a user's own reader, which gives Markdown
 
 
 class ReadOptions(TypedDict, total=False):
@@ -56,6 +60,7 @@ class ReadOptions(TypedDict, total=False):
     encoding: str
     exclude: str | Sequence[str]  # patterns, as in .gitignore
     gitignore: bool
+    converters: Mapping[str, Converter | None]  # by ending; None brings back the usual reader
 
 
 class BinaryFile(InputError):
@@ -70,6 +75,7 @@ class File:
     status: os.stat_result | None = None  # as it was listed
     is_source: bool = False  # named by the user, not found in a folder
     ignores_case: bool = False  # its file system does
+    converter: Converter | None = None  # `options` holds only its name
     sheet: str = ""  # of a workbook, while that one is read
     labels: dict[str, Any] = field(default_factory=dict)  # the metadata that its sync gives it
     url: str = ""  # likewise
@@ -130,7 +136,14 @@ class File:
         if text.strip():
             title = title.strip()[: limits.TITLE_CHARACTERS] or self.name.split("/")[-1]
             document = Document(text, self.name, title, dict(own or {}), markup=markup)
-            yield self.describe(document, format)
+            yield self.with_time(self.describe(document, format))
+
+    def with_time(self, document: Document) -> Document:
+        """Not for records: one more row in a file would then change all the others."""
+        if self.status and MODIFIED not in map(root_key, document.metadata):
+            with suppress(ValueError, OverflowError, OSError):  # a time out of range
+                document.metadata[MODIFIED] = datetime.fromtimestamp(int(self.status.st_mtime), UTC)
+        return document
 
     def describe(self, document: Document, format: str, searched: Sequence[str] = ()) -> Document:
         """`document` with its origin and its source's metadata, which its own keys give way to."""
@@ -190,6 +203,27 @@ def _guessed(data: bytes, encoding: str) -> Decoding:
     return Decoding(encoding, Note(f"line {line} is not UTF-8, so {guess}"), accents >= strays)
 
 
+def converters_in(options: Mapping[str, Any]) -> dict[str, Converter | None]:
+    """By ending, in lower case and without the dot."""
+    given = options.get("converters") or {}
+    if not isinstance(given, Mapping) or not all(
+        re.fullmatch(r"\.?[\w+-]+", str(ending)) and (each is None or callable(each))
+        for ending, each in given.items()
+    ):
+        raise InputError('converters must map single endings to functions, as {".pdf": convert}')
+    return {str(ending).lstrip(".").lower(): each for ending, each in given.items()}
+
+
+def _name_of(converter: Converter | None) -> str | None:
+    return None if converter is None else getattr(converter, "__name__", type(converter).__name__)
+
+
+def merged_options(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """A converter stays until its own ending is given another, or None."""
+    converters = {**old.get("converters", {}), **new.get("converters", {})}
+    return {**old, **new, "converters": converters} if converters else {**old, **new}
+
+
 def checked_options(options: Mapping[str, Any]) -> ReadOptions:
     """The same options, in a form that JSON keeps."""
     limits.refuse_unknown(options, ReadOptions.__annotations__)
@@ -197,6 +231,8 @@ def checked_options(options: Mapping[str, Any]) -> ReadOptions:
     for name, value in options.items():
         if name in ("text_columns", "keep_as_text", "exclude"):
             checked[name] = [each for each in limits.texts(name, value) if each.strip()]
+        elif name == "converters":
+            checked[name] = {end: _name_of(each) for end, each in converters_in(options).items()}
         elif name == "gitignore":
             checked[name] = bool(value)
         elif name == "notation" and value is not None:

@@ -8,18 +8,21 @@ from typing import NamedTuple
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError, needs_extra
-from hybrid_retriever.readers.converted import read_converted, read_mailbox
+from hybrid_retriever.readers.converted import read_converted, read_mailbox, read_with_converter
 from hybrid_retriever.readers.files import File, Items, Note
 from hybrid_retriever.readers.json_records import read_json, read_json_lines
 from hybrid_retriever.readers.prose import read_code, read_text
 from hybrid_retriever.readers.sheets import read_workbook
 from hybrid_retriever.readers.signatures import format_by_content
 from hybrid_retriever.readers.tables import read_table
+from hybrid_retriever.text.definitions import CODE_ENDINGS
+from hybrid_retriever.text.outline import MARKUPS
 
-CODE = """asm astro bash bat c cc cjs clj cmake cpp cs css cu cxx dart el elm erl ex exs f90 fish fs
-go gradle graphql groovy h hh hpp hs java jl js jsx kt kts lisp lua m mjs ml mm nim nix php pl pm
-proto ps1 py pyi pyx r rb rs scala scm scss sh sol sql svelte swift tex tf toml ts tsx v vb vue xml
-yaml yml zig zsh dockerfile makefile"""
+# Besides the languages that have a grammar in `text.definitions`.
+CODE = """asm astro bash bat clj cmake cs css dart el elm erl ex exs f90 fish fs gradle graphql
+groovy hs jl kt kts lisp lua m ml mm nim nix php pl pm proto ps1 pyx r rb scala scm scss sh sol sql
+svelte swift tex tf toml v vb vue xml yaml yml zig zsh dockerfile makefile"""
+TEXT = "txt text authors changelog contributing license news readme"
 
 
 class Format(NamedTuple):
@@ -33,35 +36,46 @@ class Format(NamedTuple):
 
 OFFICE, WEB, PDF = "firecrawl-anydoc", "html-to-markdown lxml", "pypdfium2"
 FORMATS = {
-    "text": Format(
-        read_text, "txt text adoc org authors changelog contributing license news readme"
-    ),
+    "text": Format(read_text, " ".join([TEXT, *MARKUPS])),
     "markdown": Format(read_text, "md markdown mdx qmd rmd"),
     "rst": Format(read_text, "rst"),
-    "code": Format(read_code, CODE),
+    "code": Format(read_code, " ".join([CODE, *CODE_ENDINGS])),
     "html": Format(read_converted, "html htm xhtml", WEB),
     "pdf": Format(read_converted, "pdf", PDF),
     "docx": Format(read_converted, "docx docm dotx", OFFICE),
+    "doc": Format(read_converted, "doc", f"{OFFICE} msdoc2docx"),
     "odt": Format(read_converted, "odt", OFFICE),
     "rtf": Format(read_converted, "rtf", OFFICE),
     "pptx": Format(read_converted, "pptx pptm ppsx", OFFICE),
+    "ppt": Format(read_converted, "ppt pps", f"{OFFICE} ppt2pptx"),
     "odp": Format(read_converted, "odp", OFFICE),
     "epub": Format(read_converted, "epub", WEB),
     "ipynb": Format(read_converted, "ipynb"),
     "eml": Format(read_converted, "eml mht mhtml", f"{WEB} {PDF} {OFFICE}"),
     "mbox": Format(read_mailbox, "mbox", f"{WEB} {PDF} {OFFICE}"),
+    "msg": Format(read_converted, "msg", f"{WEB} {PDF} {OFFICE} python-oxmsg"),
+    "vtt": Format(read_converted, "vtt", "webvtt-py"),
+    "srt": Format(read_converted, "srt", "webvtt-py"),
     "xlsx": Format(read_workbook, "xlsx xlsm", OFFICE),
+    "xls": Format(read_workbook, "xls", OFFICE),
     "ods": Format(read_workbook, "ods", OFFICE),
-    "json": Format(read_json, "json"),
-    "jsonl": Format(read_json_lines, "jsonl ndjson"),
-    "csv": Format(read_table, "csv tsv"),
+    "json": Format(read_json, "json", WEB),
+    "jsonl": Format(read_json_lines, "jsonl ndjson", WEB),
+    "csv": Format(read_table, "csv tsv", WEB),
 }
 ENDINGS = {ending: name for name, format in FORMATS.items() for ending in format.endings.split()}
+# What such a file is unless its content says that it is Office's.
+SHARED_ENDINGS = {"doc": "text", "msg": "text", "xls": "csv"}
 
 
 def ending(path: Path) -> str:
     """The extension, or the whole of a name that has none, such as Makefile."""
     return path.name.rpartition(".")[2].lower()
+
+
+def has_converter(file: File) -> bool:
+    """Whether its source was given a function for its ending, if only in an earlier sync."""
+    return bool(file.options.get("converters", {}).get(ending(file.path)))
 
 
 def reader_version(path: Path) -> str:
@@ -82,7 +96,8 @@ def _installed_version(library: str) -> str:
 def _format_of(path: Path) -> str:
     named = ENDINGS.get(ending(path), "text")
     with path.open("rb") as stream:
-        found = format_by_content(stream, is_code=named == "code") or named
+        found = format_by_content(stream, is_code=named == "code")
+    found = found or SHARED_ENDINGS.get(named, named)
     return named if (named, found) == ("eml", "mbox") else found  # one message may open as many do
 
 
@@ -93,8 +108,11 @@ def documents_in(file: File) -> Iterator[Document]:
 def read_file(file: File) -> Items:
     """Never raises for a bad file: the error is the last item."""
     try:
-        name = _format_of(file.path)
+        if has_converter(file):
+            yield from read_with_converter(file, ENDINGS.get(ending(file.path), ending(file.path)))
+            return
         with needs_extra("files"):
+            name = _format_of(file.path)
             yield from FORMATS[name].read(file, name)
         if file.guess:
             yield file.guess

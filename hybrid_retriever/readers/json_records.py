@@ -10,7 +10,7 @@ from typing import Any
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.metadata.keys import folded
-from hybrid_retriever.readers.columns import TEXT_NAMES, Columns, own_id, text_names
+from hybrid_retriever.readers.columns import TEXT_NAMES, Columns, own_id, text_names, text_of_part
 from hybrid_retriever.readers.files import (
     BAD_BYTE,
     BadRecord,
@@ -25,8 +25,10 @@ MEMBER = re.compile(rf'(?P<key>"[\w -]{{1,100}}")\s*:\s*(?:{STRING}|-?\d+)(?=\s*
 STRING_OR_COMMENT = re.compile(rf"({STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 STRING_OR_LAST_COMMA = re.compile(rf"({STRING})|,(?=\s*[\]}}])")
 OPENS_A_LIST = re.compile(r'\[[\s{"\]]')  # unlike a stray "[ERROR] timed out"
+# The group passes over an escaped backslash, and a whole pair.
+LONE_SURROGATE = re.compile(r"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f][\da-f]{2}", re.I)
 
-_parse = json.JSONDecoder(parse_constant=lambda name: None, strict=False).decode  # NaN is a gap
+_decode = json.JSONDecoder(parse_constant=lambda name: None, strict=False).decode  # NaN is a gap
 
 
 def read_json_lines(file: File, format: str) -> Items:
@@ -65,11 +67,20 @@ def parse_line(line: str) -> Any:
     try:
         return _parse(line) if line else None
     except json.JSONDecodeError as error:
-        return InputError(f"not one whole JSON value ({error.msg} at column {error.colno})")
+        return InputError(
+            f"not one whole JSON value ({error.msg.removesuffix(' at')} at column {error.colno})"
+        )
     except ValueError:
         return InputError(f"a number has over {sys.get_int_max_str_digits():,} digits")
     except RecursionError:
         return InputError("it is nested too deeply")
+
+
+def _parse(text: str) -> Any:
+    """Half an emoji, as is left where a program cut a text short, becomes U+FFFD."""
+    if "\\ud" in text or "\\uD" in text:
+        text = LONE_SURROGATE.sub(lambda escape: escape[1] or "\\ufffd", text)
+    return _decode(text)
 
 
 def _read_object(file: File, value: dict[str, Any]) -> Items:
@@ -195,7 +206,7 @@ def _is_record(value: Any, names: set[str]) -> bool:
 
 def _is_text(value: Any) -> bool:
     if isinstance(value, list):
-        return bool(value) and all(isinstance(line, str) for line in value)
+        return str in map(type, value) and None not in map(text_of_part, value)
     return isinstance(value, str)
 
 

@@ -5,24 +5,41 @@ import re
 from hybrid_retriever.documents import Document
 from hybrid_retriever.origin import Origin
 from hybrid_retriever.readers.converters.markdown import without_pictures
-from hybrid_retriever.readers.files import File, Items
+from hybrid_retriever.readers.files import File, Items, Note
 from hybrid_retriever.readers.front_matter import front_matter
 from hybrid_retriever.text.outline import find_headings, syntax_of
 
 PROSE = re.compile(r"^\w", re.MULTILINE)  # unlike a badge, a comment or a directive
+BASE64_LINES = re.compile(r"^(?: *+[A-Za-z\d+/]{60,}+=* *$\n*)++(?:[A-Za-z\d+/]+=+$)?", re.M)
+SHORTEST_BASE64 = 2000  # characters; a key or a few checksums may be searched for
 
 
 def read_text(file: File, format: str) -> Items:
-    text = without_pictures(file.text())
+    text, notes = _without_base64(without_pictures(file.text()))
     syntax = syntax_of(Document(text, origin=Origin(file.name, format)))
     fields, end = front_matter(text)
     title = fields.pop("title") if isinstance(fields.get("title"), str) else ""
-    return file.document(text, format, title or opening_title(text[end:], syntax), own=fields)
+    yield from file.document(text, format, title or opening_title(text[end:], syntax), own=fields)
+    yield from notes
 
 
 def read_code(file: File, format: str) -> Items:
     text = without_pictures(file.text()).replace("\f", " ")
     return file.document(text, format, markup=False)
+
+
+def _without_base64(text: str) -> tuple[str, list[Note]]:
+    """Every line keeps its number."""
+    notes = []
+
+    def replacement(block: re.Match[str]) -> str:
+        kinds = ("[A-Z]", "[a-z]", r"\d", "[+/]")  # unlike hexadecimal digits, or DNA
+        if len(block[0]) < SHORTEST_BASE64 or not all(re.search(each, block[0]) for each in kinds):
+            return block[0]
+        notes.append(Note("its blocks of base64 data are left out"))
+        return "\n" * block[0].count("\n")
+
+    return BASE64_LINES.sub(replacement, text), notes[:1]
 
 
 def opening_title(text: str, syntax: str = "markdown") -> str:

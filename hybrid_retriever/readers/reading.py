@@ -7,9 +7,15 @@ from typing import Unpack
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers.files import BinaryFile, Note, ReadOptions, checked_options
+from hybrid_retriever.readers.files import (
+    BinaryFile,
+    Note,
+    ReadOptions,
+    checked_options,
+    converters_in,
+)
 from hybrid_retriever.readers.folders import as_named, list_files, locate
-from hybrid_retriever.readers.formats import read_file
+from hybrid_retriever.readers.formats import ending, read_file
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +38,9 @@ class SourceReader(Iterator[Document]):
             log.warning("%s: %s", name, remark)
         if listing.skipped:
             log.info("Left out %s", ", ".join(listing.skipped))
+        converters = converters_in(options)
         for file in listing.files:
+            file.converter = converters.get(ending(file.path))
             for item in read_file(file):
                 if isinstance(item, Document):
                     yield item

@@ -43,9 +43,9 @@ def as_markdown(data: bytes, format: str) -> Converted:
 
 
 def _workbook(data: bytes, format: str) -> tuple[dict[str, list[list[str]]], list[str]]:
-    from hybrid_retriever.readers.converters.workbooks import from_ods, from_xlsx
+    from hybrid_retriever.readers.converters.workbooks import from_ods, from_xls, from_xlsx
 
-    return from_ods(data) if format == "ods" else from_xlsx(data)
+    return {"ods": from_ods, "xls": from_xls, "xlsx": from_xlsx}[format](data)
 
 
 def _blocks(cells: list[list[str]]) -> list[list[Row]]:

@@ -1,9 +1,10 @@
 """Tables: a document for each row."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import zip_longest
+from typing import Any
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
@@ -31,15 +32,22 @@ def read_sheet(file: File, rows: Sequence[Row]) -> Items:
     return _documents(file, header, header.below(body))
 
 
-class ColumnReport:
-    """The cells of a column that have two readings, or are unlike most. It changes none."""
+class ColumnReader:
+    """Reads a column's cells, and notes those that have two readings or are unlike most."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, read_cell: Callable[[str], Meaning]) -> None:
+        self._name, self._read_cell = name, read_cell
         self._counts: Counter[str] = Counter()  # by kind; "" for those with two readings
         self._examples: dict[str, list[str]] = defaultdict(list)
 
-    def see(self, cell: str, line: int, meaning: Meaning) -> None:
+    def read(self, cell: str | list[str], line: int) -> Any:
+        if isinstance(cell, list):
+            return [self.read(each, line) for each in cell]
+        meaning = self._read_cell(cell)
+        self._count(cell, line, meaning)
+        return meaning.value
+
+    def _count(self, cell: str, line: int, meaning: Meaning) -> None:
         if cell.lower() in GAPS:
             return
         kind = "" if meaning.doubt else meaning.kind
@@ -69,8 +77,11 @@ class ColumnReport:
 
 
 def _documents(file: File, header: Header, rows: Iterable[Row]) -> Items:
-    names = _column_names(header)
-    columns = Columns.choose(names, file.options)
+    names = [name or f"column {place}" for place, name in enumerate(header.names, 1)]
+    columns = Columns.choose(dict.fromkeys(names), file.options)
+    repeated = [name for name, times in Counter(names).items() if times > 1]  # each is a list
+    if columns.id in repeated:
+        raise InputError(f"line {header.line}: two columns are named {columns.id!r}; rename one")
     if read_cell(names[0]).kind != "text":
         yield Note(f"line {header.line} was taken for the header; if it is data, add one above it")
     elif other := header.alternative:
@@ -82,7 +93,10 @@ def _documents(file: File, header: Header, rows: Iterable[Row]) -> Items:
     for name in sorted(kept - set(map(folded, names))):  # other tables of its folder may have it
         yield Note(f"there is no column {name!r} to keep as text")
     others = [name for name in names if not columns.has(name) and folded(name) not in kept]
-    reports = {name: ColumnReport(name) for name in others}
+    meaning_of = partial(
+        read_cell, delimiter=header.delimiter, notation=file.options.get("notation")
+    )
+    readers = {name: ColumnReader(name, meaning_of) for name in others}
 
     number, skipped, short_rows = 0, [], 0
     last: Document | None = None  # held back until it is known whether the table ends in it
@@ -95,7 +109,10 @@ def _documents(file: File, header: Header, rows: Iterable[Row]) -> Items:
             row = Row(row.line, ("",), f"{CUT_OFF}; if it is whole, add a line end after it")
         short_rows += is_short
         fault = row.fault or _excess(row, names, header.delimiter)
-        cells = {name: cell or None for name, cell in zip_longest(names, row.used)}
+        cells: dict[str, Any] = {name: cell or None for name, cell in zip_longest(names, row.used)}
+        for name in repeated:
+            pairs = zip(names, row.used, strict=False)
+            cells[name] = [cell for each, cell in pairs if each == name and cell]
         if not (fault or any(cells[name] for name in (*columns.required, columns.title) if name)):
             skipped.append(row.line)
             continue
@@ -105,12 +122,11 @@ def _documents(file: File, header: Header, rows: Iterable[Row]) -> Items:
         if fault:
             yield BadRecord(f"line {row.line}: {fault}", _sure_id(row, names, columns))
             continue
-        typed = {}
-        for name, report in reports.items():
-            if cell := cells[name]:
-                meaning = read_cell(cell, header.delimiter, file.options.get("notation"))
-                report.see(cell, row.line, meaning)
-                typed[name] = meaning.value
+        typed = {
+            name: reader.read(cells[name], row.line)
+            for name, reader in readers.items()
+            if cells[name]
+        }
         last = columns.document(cells, file, number, typed)
     if last:
         file.open_end.update([last.id] if is_open else ())
@@ -118,8 +134,8 @@ def _documents(file: File, header: Header, rows: Iterable[Row]) -> Items:
     if skipped and header.delimiter:  # a sheet keeps such rows in its own document
         lines = ", ".join(map(str, skipped[:EXAMPLES])) + ", ..." * (len(skipped) > EXAMPLES)
         yield Note(f"rows with no text were left out, on line {lines}")
-    for report in reports.values():
-        yield from report.notes()
+    for reader in readers.values():
+        yield from reader.notes()
 
 
 def _wanted_among(options: ReadOptions, cells: Sequence[str]) -> int:
@@ -131,14 +147,6 @@ def _wanted_among(options: ReadOptions, cells: Sequence[str]) -> int:
         folded(name) for name in (options.get("id_column"), options.get("title_column")) if name
     }
     return (texts if options.get("text_columns") else 1) + len(found & others)
-
-
-def _column_names(header: Header) -> list[str]:
-    names = [name or f"column {place}" for place, name in enumerate(header.names, 1)]
-    name, times = Counter(names).most_common(1)[0]
-    if times > 1:
-        raise InputError(f"line {header.line}: two columns are named {name!r}; rename one")
-    return names
 
 
 def _excess(row: Row, names: list[str], delimiter: str) -> str:

@@ -15,9 +15,9 @@ from xxhash import xxh3_128_hexdigest
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.origin import folders_of
-from hybrid_retriever.readers.files import File
+from hybrid_retriever.readers.files import MODIFIED, File
 from hybrid_retriever.readers.folders import Listing
-from hybrid_retriever.readers.formats import documents_in, reader_version
+from hybrid_retriever.readers.formats import documents_in, has_converter, reader_version
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.schema import Labels, encode_labels
@@ -183,9 +183,18 @@ class Run:
             if record is None:
                 self._finished.append(changed)
             elif place in to_add:
+                if changed.before.columns and self._is_only_touched(changed.file, record):
+                    self.result.updated -= 1  # its new time is stored, but that is no edit
                 yield record
         if not to_add:
             self._report()
+
+    def _is_only_touched(self, file: File, record: Record) -> bool:
+        if record.id != file.name or not (old := self._retriever.get(record.id)):
+            return False
+        new = record.document()
+        old.metadata[MODIFIED] = new.metadata.get(MODIFIED)
+        return old == new
 
     def _wins(
         self, changed: ChangedFile, record: Record, claim: Claim | None, digests: dict[str, bytes]
@@ -301,6 +310,7 @@ def _under(name: str, folders: Container[str]) -> bool:
 
 def _sample(files: list[ChangedFile]) -> Iterator[Document]:
     """Documents from all over the sources. Of a lone file, the first batch is as good a sample."""
+    files = [each for each in files if not has_converter(each.file)]  # it may take minutes
     if len(files) < 2:
         return
     budget = SAMPLE_BYTES  # as these files are read twice

@@ -10,8 +10,16 @@ from typing import TypeAlias, Unpack
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.origin import folders_of
 from hybrid_retriever.parallel import ThreadLock
-from hybrid_retriever.readers.files import File, ReadOptions, checked_options
+from hybrid_retriever.readers.files import (
+    Converter,
+    File,
+    ReadOptions,
+    checked_options,
+    converters_in,
+    merged_options,
+)
 from hybrid_retriever.readers.folders import as_named, list_files, locate
+from hybrid_retriever.readers.formats import ending
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.files import os_errors
 from hybrid_retriever.sync.access import AccessCheck
@@ -60,7 +68,7 @@ def sync(
         ordered = sorted(paths or (), key=lambda path: (locate(path), path != locate(path), path))
         names = set(known) if paths is None else set(map(known.register, ordered))
         for name in names:
-            known[name] = known[name]._replace(options=known[name].options | given)
+            known[name] = known[name]._replace(options=merged_options(known[name].options, given))
         labelled = _all_to_label(known, metadata, base_url) if paths is None else names
         known.give(labelled, metadata, base_url, state.givers() if metadata else set())
         if cleared := labelled if metadata == {} else set():
@@ -69,7 +77,7 @@ def sync(
         state.save_sources(chosen)
         read_progress = (lambda done, total: report(0, total)) if embeds else report
         run = Run(retriever, state, known, allow_deletes, read_progress)
-        deleted = _compare(chosen, known, run)
+        deleted = _compare(chosen, known, run, converters_in(options))
         held = run.execute(AccessCheck(state, known, cleared))
         _relabel_failed(chosen, known, run, held)
         if deleted:
@@ -171,7 +179,9 @@ def _all_to_label(sources: Sources, metadata: Metadata | None, base_url: str | N
     return set(has)
 
 
-def _compare(chosen: list[SyncedSource], sources: Sources, run: Run) -> set[str]:
+def _compare(
+    chosen: list[SyncedSource], sources: Sources, run: Run, converters: dict[str, Converter | None]
+) -> set[str]:
     """Tell `run` what has changed. Returns the sources that were deleted, and need not be kept."""
     deleted, files = set(), sources.group(run.known)
     for source in sorted(chosen, key=lambda source: source.root):
@@ -184,9 +194,10 @@ def _compare(chosen: list[SyncedSource], sources: Sources, run: Run) -> set[str]
             except InputError as error:
                 run.result.failed[name] = str(error)
                 continue
-            run.compare(
-                name, list_files(root, name, source.options, sources.owners), label, files[name]
-            )
+            listing = list_files(root, name, source.options, sources.owners)
+            for file in listing.files if converters else ():
+                file.converter = converters.get(ending(file.path))
+            run.compare(name, listing, label, files[name])
         elif _was_deleted(root, sources) and not run.is_in_empty(sources.name_inside(root) or name):
             run.gone.update(files[name])
             if not sources.restricts_a_part(source):

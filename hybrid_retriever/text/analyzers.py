@@ -14,7 +14,7 @@ import Stemmer
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.text.language_detection import stemmed_languages, stop_words
 
-VERSION = 5  # raise it with any change to the terms produced: stored postings are then rebuilt
+VERSION = 6  # raise it with any change to the terms produced: stored postings are then rebuilt
 
 # What a term does in a passage. A plain word does both. An identifier counts once, as a whole,
 # while its parts hold the positions, so that "retry count" is a phrase in max_retry_count.
@@ -237,6 +237,7 @@ def _built_in(name: str, language: str | None) -> Analyzer:
 
 
 def _normalize(text: str) -> str:
+    text = text.replace("\\_", "_")  # as converters write max\_retry\_count in Markdown
     if text.isascii():
         return text
     return unicodedata.normalize("NFKC", INVISIBLE.sub("", text).translate(PUNCTUATION))

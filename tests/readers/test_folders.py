@@ -4,6 +4,7 @@ import random
 import shutil
 import subprocess
 from contextlib import suppress
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
@@ -47,6 +48,7 @@ def test_a_walk_takes_only_what_belongs_in_a_prompt(tmp_path):
         "source": "project/sub/A.MD",
         "format": "markdown",
         "folder": ["project", "project/sub"],
+        "modified": datetime.fromtimestamp(int((root / "sub/A.MD").stat().st_mtime), UTC),
     }
     assert "project/out/a.md" in [d.id for d in read(root, gitignore=False)]
     assert [d.id for d in read(root / "sub", exclude="/old")] == ["sub/A.MD"]

@@ -10,7 +10,7 @@ LONG_BOMB = f"a: &a {'x' * 40_000}\nb: &b [{'*a, ' * 200}]\nc: [{'*b, ' * 200}]"
 
 
 def fields(document):
-    return {key: document.metadata[key] for key in list(document.metadata)[3:]}
+    return {key: document.metadata[key] for key in list(document.metadata)[3:] if key != "modified"}
 
 
 @pytest.mark.parametrize(

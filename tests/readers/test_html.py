@@ -1,6 +1,9 @@
 """Web pages, and the formats that hold them: EPUB and e-mail."""
 
+from datetime import UTC, date, datetime
 from email.message import EmailMessage
+from itertools import accumulate
+from textwrap import indent
 
 import pytest
 from sample_documents import SAMPLES, indexed, sample, zipped
@@ -40,6 +43,7 @@ def test_a_pages_own_header_and_side_box_are_content():
         pytest.param("<div>" * 900 + "<p>end", "end", id="open divs"),
         ("<html><body><p>One</p></body></html><p>Two</p>", "One\n\nTwo"),
         ("<p>a&#1;b\x0cc</p>", "a b c"),
+        ("<p>If <![CDATA[a && b > c]]>.</p>", "If a && b > c."),
         ("<p># not a heading</p>", "\\# not a heading"),
         ("$40<sup>2</sup>, 2<sup>n + 1</sup>, 1<sup>st</sup>", "$40^2, 2^(n + 1), 1st"),
         ("H<sub>2</sub>O, 101<sub>2</sub>", "H2O, 101_2"),
@@ -180,6 +184,64 @@ def test_the_plain_version_is_read_if_the_other_is_only_a_picture(saved):
     mail = message()
     mail.add_alternative("<img src=cid:1>", subtype="html")
     assert saved("a.eml", mail.as_bytes())[0].text.endswith("Crème is in.")
+
+
+@pytest.mark.parametrize("kind", ["octet-stream", "vnd.ms-excel"])
+def test_a_text_attachment_is_read_whatever_its_label(saved, kind):
+    mail = message()
+    mail.add_attachment(b"part,bin\r\ngasket,A4", "application", kind, filename="stock.csv")
+    assert saved("a.eml", mail.as_bytes())[0].text.endswith("stock.csv\n\npart,bin\ngasket,A4")
+
+
+def test_an_attached_message_in_base64_is_decoded(saved):
+    mail = message()
+    mail.add_attachment(message("Inner").as_bytes(), "application", "octet-stream")
+    data = mail.as_bytes().replace(b"application/octet-stream", b"message/rfc822")
+    assert "# Inner\n" in saved("a.eml", data)[0].text
+
+
+def test_an_outlook_message_is_mail():
+    mail = sample("order.msg")
+    assert mail.title == "Café"
+    assert mail.text.endswith("Crème is in.\n\n## Attachment: stock.csv\n\npart,bin\ngasket,A4")
+    assert mail.metadata["sender"] == "ada@example.com"
+    assert mail.metadata["date"] == datetime(2025, 3, 4, 9, tzinfo=UTC)
+
+
+def test_mail_is_filtered_by_its_date_and_sender(saved):
+    mails = [
+        ('"boss@example.com" <Ada@example.com>', "3 Feb 2020 09:00 -0000"),
+        ("ben@example.com (Ben)", "Tue, 4 Mar 2025 09:00:00 +0100"),
+        ("nobody", "soon"),
+    ]
+    box = "".join(f"{ENVELOPE}From: {who}\nDate: {when}\n\nRent\n\n" for who, when in mails)
+    retriever = indexed(saved("a.mbox", box))
+    assert list(retriever.ids({"sender": "ada@example.com"})) == ["a.mbox#1"]
+    assert list(retriever.ids({"date": {"$gte": date(2024, 1, 1)}})) == ["a.mbox#2"]
+
+
+FACT = "The boiler inspection is on 9 April,\nand the cellar must be cleared."
+QUOTES = {
+    "below": lambda own, old: f"{own}\n\nOn Monday, Ada wrote:\n{indent(old, '> ', bool)}",
+    "above": lambda own, old: f"On Monday, Ada wrote:\n{indent(old, '> ', bool)}\n\n{own}",
+    "outlook": lambda own, old: f"{own}\n\n-----Original-----\nFrom: Ada\nSent: Monday\n\n{old}",
+}
+
+
+@pytest.mark.parametrize("query", ["boiler inspection", "boiler ladder"])
+@pytest.mark.parametrize("style", QUOTES)
+def test_a_context_has_quoted_text_once_and_every_reply(saved, style, query):
+    replies = ["Thanks.", "No, it was moved.", "I will bring the long ladder along."]
+    bodies = accumulate(replies, lambda old, own: QUOTES[style](own, old), initial=FACT)
+    box = "".join(f"{ENVELOPE}From: {n}@x.org\n\n{body}\n\n" for n, body in enumerate(bodies))
+    text = indexed(saved("a.mbox", box)).context(query).text
+    assert text.count("9 April") == 1
+    assert all(reply in text for reply in replies)
+
+
+def test_two_senders_who_write_the_same_are_both_in_a_context(saved):
+    box = "".join(f"{ENVELOPE}From: {name}@x.org\n\n{FACT}\n\n" for name in ("ada", "ben"))
+    assert indexed(saved("a.mbox", box)).context("boiler").text.count("9 April") == 2
 
 
 def test_a_saved_web_page_is_its_page(saved):

@@ -3,8 +3,11 @@
 from datetime import date
 
 import pytest
-from sample_documents import SAMPLES, docx, indexed, sample, xlsx
+from conftest import shared
+from sample_documents import SAMPLES, docx, indexed, odt, pptx, sample, text_box, xlsx
 
+from hybrid_retriever import limits
+from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers import read
 
 LEASE = """# Lease
@@ -46,7 +49,7 @@ def test_docx_is_as_word_shows_it(name, text):
     assert found.endswith(text) if "numbers" in name else found == text
 
 
-@pytest.mark.parametrize("format", ["docx", "odt", "rtf"])
+@pytest.mark.parametrize("format", ["docx", "doc", "odt", "rtf"])
 def test_a_document_reads_the_same_in_each_format(format):
     document = sample(f"lease.{format}")
     assert (document.title, document.text.replace("\n\n", "\n")) == ("Lease", LEASE)
@@ -134,6 +137,90 @@ def test_cells_are_as_their_sheet_shows_them(format, caplog):
         "| Rent | 0.3 | 12 | Stray | note second"
     )
     assert "hidden sheets are left out: 'Secret'" in caplog.text
+
+
+def test_an_xls_has_the_rows_of_its_xlsx(caplog):
+    old, new = ([each.text for each in read(SAMPLES / f"book.{end}")] for end in ("xls", "xlsx"))
+    assert old == [text for text in new if "Comment" not in text]
+    assert "book.xls: hidden sheets are left out: 'Secret'" in caplog.text
+    assert "book.xls: its comments and text boxes are left out" in caplog.text
+
+
+def test_a_doc_has_no_hidden_or_deleted_text():
+    assert sample("dose.doc").text == (
+        "Dose 50 µg, 10^5 日本語 café. 60 days.\n\nBoxed\n\nEnd[^1]\n\n[^1]: A note\n\n"
+        "See p. 12 for 30 day refund terms"
+    )
+
+
+def test_a_ppt_has_its_slides_as_pages(caplog):
+    [hit] = indexed(sample("deck.ppt")).search("shut")
+    assert (hit.page, hit.text.split()[-4:]) == (5, ["Valves", "-", "Shut", "them"])
+    assert "hidden slides are left out: 4" in caplog.text
+
+
+def test_a_large_old_file_is_refused_unread(monkeypatch):
+    monkeypatch.setattr(limits, "LEGACY_OFFICE_BYTES", 1000)
+    with pytest.raises(InputError, match="it has over"):
+        sample("lease.doc")
+
+
+def test_text_with_an_old_office_ending_is_text(saved):
+    assert saved("a.xls", "part\tbin\ngasket\tA4\n")[0].metadata["bin"] == "A4"
+    assert saved("Pose.msg", "float64 x\n")[0].text == "float64 x\n"
+
+
+@pytest.mark.parametrize(
+    "places", [[(1, 1), (1, 4), (1, 2), (1, 5)], [(1, 1), (6, 1), (1, 2), (6, 2)]]
+)
+def test_boxes_on_a_slide_follow_their_labels(saved, places):
+    words = ["Allowed", "Forbidden", "Bicycles", "Scooters"]
+    boxes = (text_box(word, *place) for word, place in zip(words, places, strict=True))
+    [deck] = saved("a.pptx", pptx("".join(boxes)))
+    assert deck.text.split() == ["Allowed", "Bicycles", "Forbidden", "Scooters"]
+
+
+def test_an_odp_has_its_boxes_in_order_and_its_comments(saved):
+    box = (
+        '<draw:frame svg:x="1cm" svg:y="{}" svg:width="5cm" svg:height="1cm">'
+        "<draw:text-box><text:p>{}</text:p></draw:text-box></draw:frame>"
+    )
+    shapes = box.format("1cm", "One") + box.format("2in", "Three") + box.format("30mm", "Two")
+    shapes += "<office:annotation><text:p>Why?</text:p></office:annotation>"
+    [deck] = saved("a.odp", odt(f"<draw:page>{shapes}</draw:page>", kind="presentation"))
+    assert deck.text == "One\n\nTwo\n\nThree\n\n[Comment: Why?]\f"
+
+
+def test_a_comment_on_a_slide_is_kept(saved):
+    deck = pptx(text_box("May"), comments="<p:cm><p:text>Postponed.</p:text></p:cm>")
+    assert saved("a.pptx", deck)[0].text == "May\n\n[Comment: Postponed.]\f"
+
+
+def test_a_word_with_ruby_is_whole(saved):
+    ruby = "<w:r><w:ruby><w:rt><w:r><w:t>{}</w:t></w:r></w:rt><w:rubyBase><w:r><w:t>{}</w:t></w:r>"
+    ruby += "</w:rubyBase></w:ruby></w:r>"
+    open_ruby = (
+        "<text:ruby><text:ruby-base>東</text:ruby-base><text:ruby-text>とう</text:ruby-text>"
+    )
+    files = {
+        "a.docx": docx(f"<w:p>{ruby.format('とう', '東')}{ruby.format('きょう', '京')}</w:p>"),
+        "a.odt": odt(f"<text:p>{open_ruby}</text:ruby>京</text:p>"),
+        "a.html": "<ruby>東<rp>(<rt>とう<rp>)</ruby><ruby><rb>京<rt>きょう</ruby>",
+    }
+    assert {saved(name, files[name])[0].text for name in files} == {"東京"}
+
+
+def test_an_escaped_line_break_in_a_cell_is_white_space(saved):
+    [sheet] = saved("a.xlsx", xlsx("One_x000D_\ntwo_x000D_three"))
+    assert sheet.text.split()[2:] == ["One", "two", "three"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("scatter-chart.pptx", "| 1st Qtr | 8.2 |"), ("testWORD_2006ml.docx", "| 4.4 |")],
+)
+def test_a_chart_is_its_data(name, text):
+    assert text in next(read(shared(f"data/hard-files/{name}"))).text
 
 
 def test_what_is_around_a_table_is_not_dropped(saved):

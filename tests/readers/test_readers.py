@@ -3,6 +3,7 @@
 import base64
 import json
 import sys
+import textwrap
 import zlib
 
 import pytest
@@ -11,6 +12,8 @@ from sample_documents import SAMPLES, docx, indexed, lines, pdf, sample, zipped
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers import read
+from hybrid_retriever.text.definitions import CODE_ENDINGS
+from hybrid_retriever.text.outline import MARKUPS
 
 PICTURE = base64.b64encode(bytes(range(256)) * 20).decode()
 
@@ -61,6 +64,7 @@ def test_a_notebook_is_its_text_code_and_printed_output(saved):
     "name",
     [
         *("lease.docx", "lease.odt", "lease.rtf", "lease.epub", "deck.pptx", "deck.odp"),
+        *("lease.doc", "deck.ppt", "order.msg"),
         *("pdf-form.pdf", "html-header.html", "notebook.ipynb"),
     ],
 )
@@ -68,6 +72,36 @@ def test_the_content_tells_the_format_whatever_the_name(saved, name, wrong_name)
     [document] = saved(wrong_name, (SAMPLES / name).read_bytes())
     assert document.text == sample(name).text
     assert document.metadata["format"] == name.partition(".")[2]
+
+
+def test_a_notebooks_output_may_be_only_html(saved):
+    cell = {"cell_type": "code", "outputs": [{"data": {"text/html": ["<p>Mean: <b>4</b>"]}}]}
+    assert saved("a.ipynb", json.dumps({"cells": [cell]}))[0].text == "Mean: 4"
+
+
+@pytest.mark.parametrize("data", [PICTURE, "\n\n".join(textwrap.wrap(PICTURE, 256))], ids="12")
+def test_a_block_of_base64_is_left_out_and_named(saved, caplog, data):
+    text = f"A pond.\n```json\n{data}\n```\nA gate.\n"
+    [document] = saved("a.md", text)
+    assert document.text.split() == ["A", "pond.", "```json", "```", "A", "gate."]
+    assert document.text.count("\n") == text.count("\n") and "base64" in caplog.text
+
+
+@pytest.mark.parametrize("line", ["0a1B" * 16, "GATTACA" * 10])
+def test_checksums_and_sequences_are_no_base64(saved, line):
+    assert saved("a.txt", f"{line}\n" * 50)[0].text.count(line) == 50
+
+
+def test_a_name_with_escaped_underscores_is_found_as_a_whole(saved):
+    documents = saved("a.md", r"Set max\_retry\_count to five in the settings of the gateway.")
+    documents += saved("b.md", "Set max_retry_delay and retry_count.")
+    assert indexed(documents).search("max_retry_count")[0].id == "a.md"
+
+
+def test_a_walk_reads_each_ending_whose_syntax_is_known(tmp_path):
+    for ending in [*CODE_ENDINGS, *MARKUPS]:
+        (tmp_path / f"a.{ending}").write_text("x")
+    assert len(list(read(tmp_path))) == len(CODE_ENDINGS) + len(MARKUPS)
 
 
 def test_a_template_stays_code(saved):

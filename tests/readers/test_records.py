@@ -142,3 +142,20 @@ def test_plain_records_in_a_wrapper_are_read_one_by_one(saved):
         "code: EUR",
     ]
     assert len(saved("a.json", json.dumps(wrapped | {"options": {"strict": True}}))) == 1
+
+
+@pytest.mark.parametrize(
+    ("record", "text"),
+    [
+        ({"text": '<p class="a"><b>Caf&eacute;</b> at 8.</p><p>Two</p>\n'}, "Café at 8.\n\nTwo"),
+        ({"text": "Why is <div>x</div> red?"}, "Why is <div>x</div> red?"),
+        ({"text": "<b> makes text bold"}, "<b> makes text bold"),
+        ({"text": ["The ", {"type": "bold", "text": "tap"}, " is off"]}, "The tap is off"),
+        ({"text": [{"text": "One"}, {"text": "Two"}]}, "One\nTwo"),
+        ({"text": "", "n": 1, "parts": [{"body": "<p>Thawing</p>"}]}, "parts: {body: Thawing}"),
+        ({"text": "Cut \ud83d, whole 😀, \\ud83d"}, "Cut \ufffd, whole 😀, \\ud83d"),
+    ],
+    ids=range(7),
+)
+def test_an_exported_text_is_read_as_it_shows(saved, record, text):
+    assert saved("a.json", json.dumps([{"text": "x"}, record]))[1].text == text

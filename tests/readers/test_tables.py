@@ -48,7 +48,7 @@ def items(folder, content):
     ("name", "content", "cause"),
     [
         ("a.csv", "body,content\nx,y\n", "which of 'body', 'content' is the text"),
-        ("a.csv", "text,tag,tag\nx,y,z\n", "two columns are named 'tag'"),
+        ("a.csv", "text,id,id\nx,y,z\n", "two columns are named 'id'"),
         ("a.csv", "id,text\n1,one, two\n", "line 2: 3 cells under a header of 2"),
         ("a.csv", 'id,text\n1,ok\n2,"open\n3,lost\n', "line 3: its quotes do not pair up"),
     ],
@@ -319,3 +319,13 @@ def test_a_column_cannot_pass_for_the_origin(tmp_path, key):
     assert (retriever.count({key: "crm"}), retriever.count({f"own_{key}": "crm"})) == (0, 1)
     assert retriever.search("pay", filter={"format": "csv"})[0].link == "s/hr.csv"
     assert retriever.delete(filter={"source": "s/hr.csv"}) == 1
+
+
+def test_a_column_that_is_given_twice_is_a_list(saved):
+    first, second = saved(
+        "a.csv", "text,tag,size,tag,size\nx,doors,1,urgent,20\ny,,,urgent\nz,,,,\n"
+    )[:2]
+    assert (first.metadata["tag"], first.metadata["size"]) == (["doors", "urgent"], [1, 20])
+    retriever = HybridRetriever(model=None)
+    retriever.add([first, second])
+    assert (retriever.count({"tag": "urgent"}), retriever.count({"size": {"$gt": 10}})) == (2, 1)

@@ -97,7 +97,7 @@ def test_bad_records_are_reported_and_keep_their_documents(retriever):
     write("a.jsonl", {"1": "one", "2": "two"})
     sync(retriever, "a.jsonl")
     lines = ['{"id": 2, "te', '{"id": 3, "text": "three"}', '{"id": 3, "text": "again"}']
-    write("a.jsonl", "\n".join([*lines, r'{"id": 4, "text": "\ud800"}']))
+    write("a.jsonl", "\n".join([*lines, r'{"id": "4\u0000", "text": "four"}']))
     cause = sync(retriever).failed["a.jsonl"]
     assert cause.startswith("line 1: not one whole JSON") and cause.endswith("(and 2 more)")
     assert texts(retriever) == {"2": "two", "3": "three"}

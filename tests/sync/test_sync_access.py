@@ -303,7 +303,12 @@ def test_the_command_gives_metadata_and_an_address(retriever, capsys):
         wanted = {"access": ["hr", "legal"], "floor": 3, "url": "https://a.io/open.md"}
         assert plain.get("docs/open.md").metadata.items() >= wanted.items()
         assert index("--metadata", "none", "--base-url", "none") == 0
-        assert plain.get("docs/open.md").metadata.keys() == {"source", "format", "folder"}
+        assert plain.get("docs/open.md").metadata.keys() == {
+            "source",
+            "format",
+            "folder",
+            "modified",
+        }
         sync(plain, metadata=by_folder)
         assert index() == 1
         assert "a function gave the metadata" in capsys.readouterr().err

@@ -109,7 +109,7 @@ def test_an_empty_export_removes_nothing_until_it_is_forgotten(
         (b'{"id": "b", "text": {"a": 1}}\n', False),
         (b'{"id": "b", "txt": "x"}\n', False),
         (b'{"id": "b", "text": "f\xc3\xbcr caf\xe9"}\n', False),
-        (b'{"id": "b", "text": "\\ud800"}\n', False),
+        (b'{"id": "b", "text": "x", "deep": %s}\n' % (b"[" * 40 + b"]" * 40), False),
         (b'{"id": "b", "text": "a "quote""}\n', False),
         (b'{"id": "b", "text": "cut off', True),
         (b'{"id": "b", "te{"id": "c", "text": "x"}\n', True),
@@ -155,7 +155,7 @@ def test_a_table_that_never_had_a_last_line_end_can_lose_rows(retriever):
 def test_a_number_does_not_tell_which_record_is_bad(retriever):
     write({"a.jsonl": '"x one"\n"x two"\n"x three"\n'})
     sync(retriever, "a.jsonl")
-    write({"a.jsonl": '"x two"\n"x three \\ud800"\n'})
+    write({"a.jsonl": '"x two"\n{"text": "x three", "deep": ' + "[" * 40 + "]" * 40 + "}\n"})
     assert "held back" in sync(retriever).failed["a.jsonl"]
     assert retriever.search("three")
 

@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from html import escape
 from itertools import takewhile, zip_longest
 
 from html_to_markdown import ConversionOptions, PreprocessingOptions, convert
@@ -23,10 +24,12 @@ from hybrid_retriever.readers.converters.navigation import (
 from hybrid_retriever.readers.files import encoding_of
 
 NOT_TEXT = ["script", "style", "template", "title", "svg", "iframe", "video", "audio", "ix:header"]
+RUBY_READING = ["rt", "rp", "rtc"]  # between its characters, it would break a word
 # These tags are dropped, since their Markdown would only cost tokens.
-INLINE = "a b big cite dfn em font i ins mark span strong u var hr"
+INLINE = "a b big cite dfn em font i ins mark rb ruby span strong u var hr"
 # Browsers read on after these.
 PAGE_END = re.compile(r"</(?:body|html)\s*>", re.IGNORECASE)
+CDATA = re.compile(r"<!\[CDATA\[((?:(?!<!\[CDATA).)*?)\]\]>", re.DOTALL)  # text, in XHTML
 FONT_TAG = re.compile(r"<(/?)font\b[^<>]*>", re.IGNORECASE)
 SYMBOL_FONT = re.compile("|".join(FONTS), re.IGNORECASE)
 # The first family in `font-family: Symbol, serif`, or in `font: 7pt "Times New Roman"`.
@@ -70,7 +73,7 @@ def from_html(html: str, anchors: bool = True, css: str = "") -> Converted:
     page = _parse(html)
     title = markdown.one_line(page.findtext("head/title") or "")
     _apply_styles(page, css + "".join(page.xpath("//style/text()")))
-    etree.strip_elements(page, *NOT_TEXT, with_tail=False)
+    etree.strip_elements(page, *NOT_TEXT, *RUBY_READING, with_tail=False)
     remove_navigation(page)
     mark_contents(page)
     _write_controls(page)
@@ -109,6 +112,7 @@ def decode_text(data: bytes, charset: str | None = None) -> str:
 def _parse(html: str) -> HtmlElement:
     parser = HTMLParser(encoding="utf-8", huge_tree=True, remove_comments=True, remove_pis=True)
     html = NOT_XML.sub(" ", html.replace("\r\n", "\n"))
+    html = CDATA.sub(lambda section: escape(section[1], quote=False), html)
     html = HEADING_END.sub(r"\1</h\2", _without_fonts(PAGE_END.sub("", html)))
     html += "<p>"  # lxml refuses a page with no element
     page = document_fromstring(html.encode(errors="replace"), parser)

@@ -2,8 +2,13 @@
 
 import email
 import email.policy
+import re
+from base64 import b64decode
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import UTC
 from email.headerregistry import HeaderRegistry
+from email.utils import parsedate_to_datetime
 from typing import Any, TypeAlias
 
 from hybrid_retriever.errors import InputError
@@ -14,6 +19,7 @@ from hybrid_retriever.readers.converters.markdown import Converted
 # Headers are decoded as text. Python's parsers of addresses and parameters fail on bad ones.
 POLICY = email.policy.default.clone(header_factory=HeaderRegistry(use_default_map=False))
 HEADERS = ("From", "To", "Cc", "Date")
+ADDRESS = re.compile(r"(?<![\w.+'=-])[\w.+'=-]+@[\w.-]+")
 NO_TEXT = ("image/", "audio/", "video/", "font/", "text/css")
 BODY_TYPES = ("text/plain", "text/html", "multipart/")
 ENCRYPTED = ("multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime")
@@ -21,8 +27,11 @@ ENCRYPTED = ("multipart/encrypted", "application/pkcs7-mime", "application/x-pkc
 Convert: TypeAlias = Callable[[bytes], Converted]
 
 
-def from_mail(data: bytes, convert_attachment: Convert) -> Converted:
-    message = email.message_from_bytes(data.removeprefix(b"\xef\xbb\xbf").lstrip(), policy=POLICY)
+def from_eml(data: bytes, convert_attachment: Convert) -> Converted:
+    return from_message(_parse(data), convert_attachment)
+
+
+def from_message(message: Any, convert_attachment: Convert) -> Converted:
     if message.get_content_type() in ENCRYPTED:
         raise InputError("it is encrypted or sealed; save a copy as plain mail")
     parts = list(_message(message, convert_attachment))
@@ -30,7 +39,22 @@ def from_mail(data: bytes, convert_attachment: Convert) -> Converted:
         markdown.paragraphs(*(part.text for part in parts)).replace("\f", "\n\n"),
         _header(message, "Subject") or next((part.title for part in parts if part.title), ""),
         [remark for part in parts for remark in part.remarks],
+        _metadata(message),
     )
+
+
+def _parse(data: bytes) -> Any:
+    return email.message_from_bytes(data.removeprefix(b"\xef\xbb\xbf").lstrip(), policy=POLICY)
+
+
+def _metadata(message: Any) -> dict[str, Any]:
+    metadata: dict[str, Any] = {}
+    if addresses := ADDRESS.findall(_header(message, "From")):
+        metadata["sender"] = addresses[-1].lower()  # the name before it may look like one too
+    with suppress(ValueError, OverflowError):
+        sent = parsedate_to_datetime(_header(message, "Date"))
+        metadata["date"] = sent if sent.tzinfo else sent.replace(tzinfo=UTC)
+    return metadata
 
 
 def _header(message: Any, name: str) -> str:
@@ -50,14 +74,17 @@ def _message(message: Any, convert: Convert) -> Iterator[Converted]:
 def _part(part: Any, convert: Convert) -> Iterator[Converted]:
     kind, name = part.get_content_type(), part.get_filename()
     if kind == "message/rfc822":
-        yield from _message(part.get_payload(0), convert)
+        inner = part.get_payload(0)
+        if _header(part, "Content-Transfer-Encoding").lower() == "base64" and not inner.keys():
+            inner = _parse(b64decode(inner.get_payload()))  # which the standard forbids
+        yield from _message(inner, convert)
     elif part.is_multipart():
         yield from _multipart(part, convert)
     elif kind.startswith(NO_TEXT):
         is_in_body = "Content-ID" in part and part.get_content_disposition() != "attachment"
         if _is_attachment(part) and not is_in_body:
             yield Converted("", remarks=[f"the attachment {name or kind!r} has no text to read"])
-    elif not kind.endswith("-signature"):
+    elif not kind.endswith(("-signature", "/pgp-keys")):
         if name:
             yield Converted(markdown.heading(f"Attachment: {name}", 2))
         try:
@@ -93,7 +120,7 @@ def _is_resource(part: Any) -> bool:
 def _content(part: Any, convert: Convert) -> Converted:
     data = part.get_payload(decode=True) or b""
     is_text = part.get_content_maintype() in ("text", "multipart")  # or lacks its boundaries
-    if not is_text or part.get_content_subtype() in ("rtf", "calendar", "xml"):
+    if not is_text or part.get_content_subtype() in ("rtf", "xml", "vtt"):
         return convert(data)
     text = decode_text(data, part.get_content_charset()).replace("\r\n", "\n")
     if part.get_content_subtype() == "html":

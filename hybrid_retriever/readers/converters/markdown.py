@@ -1,8 +1,8 @@
 """The Markdown that every converter writes: headings, tables, lists and code, with no emphasis."""
 
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 LONGEST_REPEATED = 200  # a cell that spans rows is repeated in each, up to this many characters
 TICKED, UNTICKED = "☒", "☐"
@@ -36,6 +36,7 @@ class Converted(NamedTuple):
     text: str
     title: str = ""  # what the file itself gives as its title
     remarks: Sequence[str] = ()  # notes on the parts that were left out
+    metadata: Mapping[str, Any] = {}
 
 
 def paragraphs(*texts: str) -> str:

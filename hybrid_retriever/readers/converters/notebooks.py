@@ -38,9 +38,11 @@ def _parts(cell: dict[str, Any], language: str) -> Iterator[str]:
         )
         if "evalue" in output:
             printed = f"{output['ename']}: {output['evalue']}"
-        if not OBJECT.fullmatch(printed):
+        if printed and not OBJECT.fullmatch(printed):
             yield markdown.fenced(OVERWRITTEN.sub("", COLOUR.sub("", printed)))
         elif "text/html" in shown:
             from hybrid_retriever.readers.converters.html import from_html
 
             yield from_html("".join(shown["text/html"]), anchors=False).text
+        else:
+            yield "".join(shown.get("text/latex", ""))

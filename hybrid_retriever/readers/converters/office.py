@@ -3,6 +3,7 @@
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import anydoc
@@ -10,6 +11,7 @@ import anydoc
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.converters import markdown
 from hybrid_retriever.readers.converters.markdown import Converted
+from hybrid_retriever.readers.converters.packages import Package, tag_like
 
 # Noncharacters, which mark a place in a file, and come through anydoc as text.
 NEXT_SLIDE, HIDDEN_SLIDE, PAGE_FIELD = "\ufdd4\ufdd3\ufdd2"
@@ -21,6 +23,7 @@ PAGE_LABEL = re.compile(
     re.IGNORECASE,
 )
 NUMERALS = {"lower_alpha": "a", "upper_alpha": "A", "lower_roman": "i", "upper_roman": "I"}
+ENCRYPTED = "it is encrypted; save a copy with no password"
 EMBEDDED_FILE = re.compile(rb":(?:OLEObject|oleObj|object-ole|altChunk) |\\objdata\b")
 FOOTNOTE = re.compile("\ufdd5(.*?)\ufdd5")
 
@@ -30,7 +33,7 @@ def parse(data: bytes, format: anydoc.Format) -> anydoc.Document:
     try:
         return anydoc.to_document(data, format)
     except anydoc.EncryptedError:
-        raise InputError("it is encrypted; save a copy with no password") from None
+        raise InputError(ENCRYPTED) from None
     except anydoc.ResourceLimitError as error:
         raise InputError(
             f"it is too large to read ({error.limit}); split it, or save a large table as CSV"
@@ -74,6 +77,16 @@ def rows(table: anydoc.Table) -> list[list[str]]:
 
 def inlines(content: Sequence[anydoc.Inline] | None) -> str:
     return "".join(map(_inline, content or ())).replace("~~~~", "").strip()
+
+
+def prepare_charts(package: Package) -> None:
+    """anydoc skips the points of a scatter chart, and prints 4.4 as 4.4000000000000004."""
+    for chart in map(package.tree, package.names(r".*/charts/[^/]*\.xml")):
+        for axis in chart.iter("{*}xVal", "{*}yVal"):
+            axis.tag = tag_like(axis, "cat" if axis.tag.endswith("xVal") else "val")
+        for value in chart.iterfind(".//{*}numCache/{*}pt/{*}v"):
+            with suppress(TypeError, ValueError):
+                value.text = f"{float(value.text):.15g}"
 
 
 def headers_and_footers(texts: Iterable[str]) -> list[str]:

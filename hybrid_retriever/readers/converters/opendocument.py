@@ -1,5 +1,6 @@
 """ODT and ODP. What anydoc would skip or misread is first written into the XML as plain text."""
 
+import re
 from collections.abc import Iterator
 from copy import deepcopy
 
@@ -21,7 +22,7 @@ from hybrid_retriever.readers.converters.packages import (
     resolve_link,
     tag_like,
 )
-from hybrid_retriever.readers.converters.slides import split_slides
+from hybrid_retriever.readers.converters.slides import in_reading_order, split_slides
 
 DRAWING = "urn:oasis:names:tc:opendocument:xmlns:drawing:1.0"
 TEXT = "{urn:oasis:names:tc:opendocument:xmlns:text:1.0}"
@@ -33,6 +34,8 @@ HIDDEN = etree.XPath(
     " | (.//text:p | .//text:h)[(. | text:span)/text:hidden-paragraph/@text:is-hidden = 'true']",
     namespaces={"text": TEXT.strip("{}"), "draw": DRAWING},
 )
+POINTS = {"cm": 28.35, "mm": 2.835, "in": 72, "pt": 1}
+LENGTH = re.compile(r"(-?[\d.]+)(cm|mm|in|pt)")
 MARGINS = [
     f"{{*}}{edge}{pages}" for edge in ("header", "footer") for pages in ("", "-left", "-first")
 ]
@@ -100,22 +103,39 @@ def from_odp(data: bytes) -> Converted:
     content = package.tree("content.xml")
     styles = OpenDocumentStyles(content, package.tree("styles.xml"))
     for page in content.iterfind(".//{*}presentation/{*}page"):
+        _sort_shapes(page)
+        for comment in page.findall("{*}annotation"):
+            _add_text_box(page, markdown.comment(" ".join(map(text_of, comment.iter(f"{TEXT}p")))))
         start = etree.Element(page.tag)  # a slide of its own, as titles are moved to the front
-        frame = etree.SubElement(start, tag_like(page, "frame"))
-        box = etree.SubElement(frame, tag_like(page, "text-box"))
         hidden = office.HIDDEN_SLIDE if styles.of(page).get("is_hidden_slide") else ""
-        etree.SubElement(box, f"{TEXT}p").text = office.NEXT_SLIDE + hidden
+        _add_text_box(start, office.NEXT_SLIDE + hidden)
         page.addprevious(start)
     etree.strip_elements(content, f"{TEXT}page-number", with_tail=False)
     return split_slides(office.convert(package.packed(), "odp", notes))
+
+
+def _sort_shapes(page: Element) -> None:
+    boxes = {}
+    for shape in page.iterchildren("{*}frame", "{*}custom-shape", "{*}rect"):
+        sizes = [LENGTH.fullmatch(attribute(shape, each)) for each in ("x", "y", "width", "height")]
+        if all(sizes) and text_of(shape).strip():
+            boxes[shape] = [float(size[1]) * POINTS[size[2]] for size in sizes if size]
+    for shape in reversed(in_reading_order(boxes)):
+        page.insert(0, shape)
+
+
+def _add_text_box(page: Element, text: str) -> None:
+    frame = etree.SubElement(page, tag_like(page, "frame"))
+    etree.SubElement(etree.SubElement(frame, tag_like(page, "text-box")), f"{TEXT}p").text = text
 
 
 def open_package(data: bytes) -> tuple[Package, list[str]]:
     """With its text as it is shown and its comments written in, and notes on what is left out."""
     package = Package(data)
     if b"encryption-data" in package.read("META-INF/manifest.xml"):
-        raise InputError("it is encrypted; save a copy with no password")
+        raise InputError(office.ENCRYPTED)
     content, shared = package.tree("content.xml"), package.tree("styles.xml")
+    etree.strip_elements(content, f"{TEXT}ruby-text", with_tail=False)
     notes = []
     for part in content, shared:
         for element in HIDDEN(part):

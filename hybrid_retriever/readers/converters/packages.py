@@ -38,6 +38,9 @@ class Package:
         self._check_size([name])
         return self._unpack(name)
 
+    def names(self, pattern: str) -> list[str]:
+        return [name for name in self._parts if re.fullmatch(pattern, name)]
+
     def write(self, name: str, content: bytes) -> None:
         self._parts[name] = content
 

@@ -44,7 +44,7 @@ def from_rtf(data: bytes) -> Converted:
     if LIST_LABEL in data:  # each item's label as the program wrote it, which beats counting again
         data = IN_LIST.sub(b"{}", data.replace(LIST_LABEL, b"{"))
     rewriter = Rewriter(data)
-    text, _, notes = office.convert(TOKEN.sub(rewriter.rewrite, data), "rtf", rewriter.notes)
+    text, _, notes, _ = office.convert(TOKEN.sub(rewriter.rewrite, data), "rtf", rewriter.notes)
     text = SYMBOL_TEXT.sub(lambda found: found[2].translate(symbols(found[1])), text)
     text = COMMENT_TEXT.sub(lambda found: f"{found[2]} {markdown.comment(found[1])}", text)
     margins = [line for margin in MARGIN_TEXT.findall(text) for line in margin.splitlines()]

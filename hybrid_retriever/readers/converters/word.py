@@ -126,9 +126,10 @@ def from_docx(data: bytes) -> Converted:
     for part in [body, *trees("footnotes", "endnotes", "header", "footer", "comments")]:
         for moved in part.findall(".//{*}moveFrom/{*}r"):  # from its old place
             moved.clear()
-        _write_symbols(part)
+        _write_ruby_and_symbols(part)
         notes += apply_formatting(part, styles.of_run, ("{*}r", "{*}t"))
         _write_check_boxes(part)
+    office.prepare_charts(package)
     _remove_contents(body, styles)
     for numbering in trees("numbering"):
         _write_numbers(body, styles, Numbering(numbering))
@@ -162,7 +163,11 @@ def _without_table_styles(styles: bytes) -> bytes:
     return b"</w:style>".join([*kept, rest])
 
 
-def _write_symbols(part: Element) -> None:
+def _write_ruby_and_symbols(part: Element) -> None:
+    for ruby in list(part.iter("{*}ruby")):  # the word, without the reading above it
+        word = "".join(text.text or "" for text in ruby.iterfind("{*}rubyBase//{*}t"))
+        ruby.clear()
+        ruby.tag, ruby.text = tag_like(ruby, "t"), word
     for symbol in list(part.iter("{*}sym", "{*}noBreakHyphen")):
         code = int(attribute(symbol, "char", "2D"), 16)
         symbol.tag = tag_like(symbol, "t")

@@ -11,6 +11,7 @@ from hybrid_retriever.readers.converters.formatting import Formatting, apply_for
 from hybrid_retriever.readers.converters.packages import Element, Package, attribute
 
 HIDDEN = re.compile(rb"""(<(?:\w+:)?(?:row|col)\s[^<>]*?\b)hidden=["'](?:1|true)["']""")
+CONTROL_CODE = re.compile(r"_x00[01][\dA-F]_(\s?)")
 UNCALCULATED = re.compile(rb"</(?:\w+:)?f>(?:<(?:\w+:)?v\s*/>|<v></v>)?</(?:\w+:)?c>")
 EMPTY_STRING = re.compile(rb't="str"[^<>]*><f[^<>]*>[^<>]*</f>')
 
@@ -43,7 +44,14 @@ def from_xlsx(data: bytes) -> Workbook:
         package.write(part, HIDDEN.sub(rb"\1", cells))
         is_visible = sheet.get("state", "visible") == "visible"
         sheets.append(Sheet(name, is_visible, list(_comments(package, part))))
-    return _read_cells(package, "xlsx", sheets, remarks)
+    return _read_cells(package.packed(), "xlsx", sheets, remarks)
+
+
+def from_xls(data: bytes) -> Workbook:
+    from hybrid_retriever.readers.converters.legacy_office import unhide_xls
+
+    data, sheets, remarks = unhide_xls(data)
+    return _read_cells(data, "xlsx", [Sheet(name, sheets[name], []) for name in sheets], remarks)
 
 
 def from_ods(data: bytes) -> Workbook:
@@ -61,7 +69,7 @@ def from_ods(data: bytes) -> Workbook:
             node.clear()
         is_visible = attribute(table, "style-name") not in hidden
         sheets.append(Sheet(attribute(table, "name"), is_visible, comments))
-    return _read_cells(package, "ods", sheets, remarks)
+    return _read_cells(package.packed(), "ods", sheets, remarks)
 
 
 def _run_formatting(run: Element) -> Formatting:
@@ -78,13 +86,18 @@ def _comments(package: Package, sheet: str) -> Iterator[str]:
             yield markdown.comment("".join(comment.itertext("{*}t", with_tail=False)))
 
 
+def _cell_text(cell: str) -> str:
+    """XML cannot hold control characters, so Excel writes a carriage return as _x000D_."""
+    return markdown.with_scripts(CONTROL_CODE.sub(lambda code: code[1] or " ", cell))
+
+
 def _read_cells(
-    package: Package, format: anydoc.Format, sheets: list[Sheet], remarks: list[str]
+    data: bytes, format: anydoc.Format, sheets: list[Sheet], remarks: list[str]
 ) -> Workbook:
     visible = [sheet for sheet in sheets if sheet.is_visible]
     name = None  # an only sheet gets no heading
     grids = {}
-    for block in office.parse(package.packed(), format).blocks:
+    for block in office.parse(data, format).blocks:
         if block.kind == "heading":
             name = markdown.one_line(office.inlines(block.content))
         elif block.table:
@@ -94,7 +107,7 @@ def _read_cells(
         grid = grids.get(markdown.one_line(sheet.name), [])
         rows = [*grid, [], *([text] for text in sheet.comments)]
         if any(map(any, rows)):
-            cells[sheet.name] = [list(map(markdown.with_scripts, row)) for row in rows]
+            cells[sheet.name] = [list(map(_cell_text, row)) for row in rows]
     if hidden := [sheet.name for sheet in sheets if not sheet.is_visible]:
         remarks.append(f"hidden sheets are left out: {', '.join(map(repr, hidden))}")
     return cells, remarks
