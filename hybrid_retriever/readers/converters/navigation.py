@@ -3,6 +3,7 @@
 import re
 from urllib.parse import quote
 
+from lxml.etree import XPath
 from lxml.html import HtmlElement
 
 HEADINGS = ("h1", "h2", "h3", "h4", "h5", "h6")
@@ -24,6 +25,7 @@ POSSIBLE_NAVIGATION_CLASS = re.compile(
 )
 # Three words, a sentence or an amount, unlike a label such as "Quick links".
 STATEMENT = re.compile(r"\w\W+\w+\W+\w|\w[.。]|[$€£¥%]")
+TEXT_OUTSIDE_LINKS = XPath(".//text()[normalize-space()][not(ancestor::a)]", smart_strings=False)
 PERMALINK = re.compile(r"[\s#¶§🔗\u200b]*")
 LINK_SHARE = 0.7  # of the letters of what counts as mostly links
 EXTERNAL_LINK = re.compile(r"\w+:|//")
@@ -36,7 +38,8 @@ def class_and_id(element: HtmlElement) -> str:
 
 def remove_navigation(page: HtmlElement) -> None:
     """A name such as "sidebar" is not enough: the element must also be mostly links."""
-    found = [element for path in NAVIGATION_PATHS for element in page.xpath(path)]
+    _clear([element for path in NAVIGATION_PATHS for element in page.xpath(path)])
+    found = []
     for element in page.iter("a", "span", *BLOCKS):
         name = f"{element.tag} {class_and_id(element)}"
         if NAVIGATION_CLASS.search(name):
@@ -46,7 +49,11 @@ def remove_navigation(page: HtmlElement) -> None:
     found += [each for each in page.iter("ul", "ol") if _is_mostly_links(each, within_page=True)]
     for heading in page.iter(*HEADINGS):
         found += [each for each in heading.iter("a") if _is_permalink(each)]
-    for element in found:
+    _clear(found)
+
+
+def _clear(elements: list[HtmlElement]) -> None:
+    for element in elements:
         if not list(element.iter("body", "main", "article", "h1")):  # or it was never closed
             element.clear(keep_tail=True)
             element.tag = "span"
@@ -54,7 +61,7 @@ def remove_navigation(page: HtmlElement) -> None:
 
 def _without_statements(element: HtmlElement) -> list[HtmlElement]:
     """The parts that hold only links and labels. A footer of links may also state a fact."""
-    texts = filter(STATEMENT.search, element.xpath(".//text()[not(ancestor::a)]"))
+    texts = filter(STATEMENT.search, TEXT_OUTSIDE_LINKS(element))
     if not any(texts):
         return [element]
     is_sentence = STATEMENT.search(" ".join(element.xpath("text()")))
