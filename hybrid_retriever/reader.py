@@ -15,11 +15,11 @@ from hybrid_retriever.documents import Array, Document, Hit, Vector, unshare_met
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.columns import matches
 from hybrid_retriever.filters.key_counts import MetadataKey
-from hybrid_retriever.filters.language import Filter, Group, keys_of, optional_filter, parse_filter
+from hybrid_retriever.filters.language import Filter, Scoped, keys_of, optional_filter, parse_filter
 from hybrid_retriever.options import RecipeOptions
 from hybrid_retriever.parallel import in_thread, map_threads
 from hybrid_retriever.search import pending, pipeline
-from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.corpus import Corpus, View
 from hybrid_retriever.search.explain import Explanation, explain
 from hybrid_retriever.search.queries import build_queries, needs_model
 from hybrid_retriever.search.query_rewriting import Query, rewrite_query
@@ -205,7 +205,9 @@ class Reader:
     def unknown_keys(self, filter: Mapping[str, Any]) -> list[str]:
         """The filter's keys that no document has. In an empty index, none counts as unknown."""
         keys = sorted(keys_of(parse_filter(filter)))
-        return [key for key in keys if not self.count({key: {"$exists": True}}) and self.count()]
+        shards = self._read(lambda corpus: corpus.map_views(View.lacking, keys))
+        unknown = sorted(set(keys).intersection(*shards))
+        return unknown if unknown and self.count() else []
 
     def info(self) -> dict[str, Any]:
         """Counts of what is inside, and the index's model and language."""
@@ -326,7 +328,7 @@ class Reader:
 
     def _narrowed(self, filter: Filter | None) -> Filter | None:
         if self._filter and filter:
-            return Group("$and", (self._filter, filter))
+            return Scoped("$and", (self._filter, filter))
         return self._filter or filter
 
     def _warn_of_pending(self, corpus: Corpus, request: Request) -> None:

@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from hybrid_retriever.documents import Array, Document
 from hybrid_retriever.filters.language import Filter, Group, Test, denying_own_keys, keys_of
 from hybrid_retriever.filters.values import Kind, readings, values_at
 from hybrid_retriever.metadata.encoding import MARK, ORIGIN, revive
+from hybrid_retriever.metadata.keys import root_key
 from hybrid_retriever.parallel import ThreadLock
 
 STORED_FROM = 4096  # documents; a key of fewer is read from their metadata in milliseconds
@@ -22,6 +23,8 @@ MOST_STORED = 32
 LONGEST_VALUE = 500  # characters; more is prose, on which nobody filters
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MOST_COLUMNS = 64  # kept for a segment; filters from outside could name any number of keys
+
+ReadMetadata: TypeAlias = Callable[[], Iterable[Any]]
 
 
 def array_name(key: str, part: str, kind: Kind | None = None) -> str:
@@ -46,8 +49,17 @@ def stored_columns(metadata: Sequence[str]) -> dict[str, Array]:
 def column_arrays(keys: Iterable[str], metadata: Iterable[Any]) -> dict[str, Array]:
     """In one pass that keeps no document's metadata, which would cost memory and collections."""
     columns, size = list(map(_ColumnBuilder, keys)), 0
+    by_root = defaultdict(list)
+    for column in columns:
+        by_root[_root(column.key)].append(column)
+
+    @functools.lru_cache(1024)
+    def columns_for(*names: str) -> list[_ColumnBuilder]:
+        """So that a key costs nothing in the documents that cannot have it."""
+        return [column for root in set(map(_root, names)) for column in by_root.get(root, ())]
+
     for fields in metadata:
-        for column in columns:
+        for column in columns_for(*fields):
             column.add(size, fields)
         size += 1
     return {name: values for column in columns for name, values in column.arrays(size)}
@@ -57,14 +69,14 @@ class _ColumnBuilder:
     """One key's readings, as the documents go by."""
 
     def __init__(self, key: str) -> None:
-        self._key = key
+        self.key = key
         self._having: list[int] = []
         self._documents: dict[Kind, list[int]] = defaultdict(list)
         self._values: dict[Kind, list[Any]] = defaultdict(list)
 
     def add(self, document: int, metadata: dict[str, Any]) -> None:
         """`metadata` may be bare JSON, so that only this key's dates and cells are built."""
-        for stored in values_at(metadata, self._key):
+        for stored in values_at(metadata, self.key):
             self._having.append(document)
             for kind, value in readings(revive(stored) if type(stored) is dict else stored):
                 self._documents[kind].append(document)
@@ -73,7 +85,7 @@ class _ColumnBuilder:
     def arrays(self, size: int) -> Iterator[tuple[str, Array]]:
         exists = np.zeros(size, np.bool_)
         exists[self._having] = True
-        yield array_name(self._key, "exists"), exists
+        yield array_name(self.key, "exists"), exists
         for kind, found in self._values.items():
             values, documents = sorted(set(found)), self._documents[kind]
             code_of = {value: code for code, value in enumerate(values)}
@@ -83,7 +95,11 @@ class _ColumnBuilder:
                 "codes": np.array([code_of[value] for value in found], np.int32),
                 "documents": np.array([] if is_one_each else documents, np.int32),
             }
-            yield from ((array_name(self._key, name, kind), part) for name, part in parts.items())
+            yield from ((array_name(self.key, name, kind), part) for name, part in parts.items())
+
+
+def _root(key: str) -> str:
+    return root_key(key).rstrip("_")  # "a .b" is inside "a ", which folds without its space
 
 
 def _keys(fields: dict[str, Any], prefix: str) -> Iterator[str]:
@@ -159,30 +175,41 @@ class ColumnCache:
     """Columns, each taken from `stored` or else built when a filter first names its key."""
 
     def __init__(self, stored: Mapping[str, Array] | None = None) -> None:
-        self._stored = stored or {}
-        self._loaded: dict[str, Column] = {}
-        self._loading = ThreadLock()
+        self._arrays = stored or {}
+        self._stored: dict[str, Column] = {}
+        self._built: dict[str, Column] = {}
+        self._building = ThreadLock()
 
-    def mask(self, filter: Filter, read_metadata: Callable[[], Iterable[Any]]) -> Array:
-        filter = denying_own_keys(filter)
-        keys, loaded = keys_of(filter), self._loaded
-        if not keys <= loaded.keys():
-            with self._loading():
-                loaded = self._load(keys, read_metadata)
-        return _evaluate(filter, loaded)
+    def is_ready(self, filters: Iterable[Filter]) -> bool:
+        """Whether their masks need no reading of the metadata."""
+        return all(self._find(key) for each in filters for key in keys_of(denying_own_keys(each)))
 
-    def _load(
-        self, keys: set[str], read_metadata: Callable[[], Iterable[Any]]
-    ) -> dict[str, Column]:
-        """Those that are still missing: another thread may have loaded them meanwhile."""
-        if missing := keys - self._loaded.keys():
-            unstored = {key for key in missing if array_name(key, "exists") not in self._stored}
-            built = column_arrays(unstored, read_metadata()) if unstored else {}
-            recent = [*list(self._loaded)[-MOST_COLUMNS:], *keys - missing]
-            self._loaded = {key: self._loaded[key] for key in recent} | {
-                key: Column(key, built if key in unstored else self._stored) for key in missing
-            }
-        return self._loaded
+    def mask(self, filter: Filter, read_metadata: ReadMetadata) -> Array:
+        return next(self.masks([filter], read_metadata))
+
+    def masks(self, filters: Iterable[Filter], read_metadata: ReadMetadata) -> Iterator[Array]:
+        """The metadata is read at most once."""
+        filters = list(map(denying_own_keys, filters))
+        keys = set().union(*map(keys_of, filters))
+        columns = {key: column for key in keys if (column := self._find(key))}
+        if missing := keys - columns.keys():
+            with self._building():
+                columns |= self._build(missing, read_metadata)
+        return (_evaluate(filter, columns) for filter in filters)
+
+    def _find(self, key: str) -> Column | None:
+        if key not in self._stored and array_name(key, "exists") in self._arrays:
+            self._stored[key] = Column(key, self._arrays)
+        return self._stored.get(key) or self._built.get(key)
+
+    def _build(self, keys: set[str], read_metadata: ReadMetadata) -> dict[str, Column]:
+        """Those that are still missing: another thread may have built them meanwhile."""
+        if missing := keys - self._built.keys():
+            arrays = column_arrays(missing, read_metadata())
+            recent = [*list(self._built)[-MOST_COLUMNS:], *keys - missing]
+            built = {key: Column(key, arrays) for key in missing}
+            self._built = {key: self._built[key] for key in recent} | built
+        return {key: self._built[key] for key in keys}
 
 
 def matches(filter: Filter, document: Document) -> bool:

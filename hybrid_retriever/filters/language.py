@@ -1,8 +1,10 @@
 """Parses Mongo-style filters into a small tree. Nothing in a filter ever becomes SQL."""
 
 import math
+import sys
 from collections.abc import Mapping
 from datetime import date
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -25,6 +27,10 @@ class Test(NamedTuple):
 class Group(NamedTuple):
     operator: str  # $and, $or or $not
     members: tuple["Filter", ...]
+
+
+class Scoped(Group):
+    """The $and of a scope and a filter. The filter is evaluated, and kept, inside the scope."""
 
 
 Filter: TypeAlias = Test | Group  # hashable, and equal filters choose the same documents
@@ -57,10 +63,21 @@ def optional_filter(filter: Any) -> Filter | None:
     return None if filter is None or filter == {} else parse_filter(filter)
 
 
-def keys_of(filter: Filter) -> set[str]:
+def tests_in(filter: Filter) -> list[Test]:
     if isinstance(filter, Test):
-        return {filter.key}
-    return {key for member in filter.members for key in keys_of(member)}
+        return [filter]
+    return [test for member in filter.members for test in tests_in(member)]
+
+
+def keys_of(filter: Filter) -> set[str]:
+    return {test.key for test in tests_in(filter)}
+
+
+def bytes_of(filter: Filter) -> int:
+    """Roughly the memory that it takes."""
+    tests = tests_in(filter)
+    values = chain.from_iterable(chain.from_iterable(test.values for test in tests))
+    return sum(map(sys.getsizeof, chain(values, *tests)))
 
 
 def negated_keys(filter: Filter, is_negated: bool = False) -> set[str]:

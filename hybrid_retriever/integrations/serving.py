@@ -8,7 +8,7 @@ from pydantic import Field
 
 from hybrid_retriever.calls import option_in
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.filters.language import OPERATORS, Filter, Group, negated_keys, parse_filter
+from hybrid_retriever.filters.language import OPERATORS, negated_keys, parse_filter, tests_in
 from hybrid_retriever.reader import Reader
 
 log = logging.getLogger(__name__)
@@ -49,12 +49,8 @@ def remarks_on(reader: Reader, filter: Mapping[str, Any] | None) -> dict[str, An
 
     Call it before the search: a later count would leave out passages that the search missed.
     """
-    if filter and _tests_in(parse_filter(filter)) > MOST_TESTS:
+    if filter and len(tests_in(parse_filter(filter))) > MOST_TESTS:
         raise InputError(f"a filter may have {MOST_TESTS} tests; put alternatives into one $in")
     unknown_keys = filter and reader.unknown_keys(filter)
     remarks = {"unknown_keys": unknown_keys, "pending": reader.pending(filter)}
     return {name: each for name, each in remarks.items() if each}
-
-
-def _tests_in(filter: Filter) -> int:
-    return sum(map(_tests_in, filter.members)) if isinstance(filter, Group) else 1

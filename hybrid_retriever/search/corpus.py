@@ -140,6 +140,14 @@ class View:
     def key_counts(self) -> KeyCounts:
         return KeyCounts.of_all(part.key_counts for part in self._parts)
 
+    def lacking(self, keys: Sequence[str]) -> set[str]:
+        """Those of the metadata `keys` that no document inside the filter has."""
+        missing = set(keys)
+        for part in self._parts:
+            if missing:
+                missing -= part.keys_among(list(missing))
+        return missing
+
     def statistics(self, terms: Array) -> Statistics:
         """Over the passages inside the filter, with or without the required phrases."""
         frequencies = np.zeros(len(terms))

@@ -17,7 +17,6 @@ import numpy as np
 from hybrid_retriever.dense.scan import Scanner, Vectors
 from hybrid_retriever.documents import Array, Passage
 from hybrid_retriever.filters.columns import ColumnCache, stored_columns
-from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.metadata.cells import as_written
 from hybrid_retriever.metadata.encoding import ORIGIN_IN_JSON, decode_metadata
 from hybrid_retriever.parallel import cached_property
@@ -105,7 +104,7 @@ class Segment:
         self._cached = NO_VECTORS  # from the embedding cache; row n is in use if `_is_cached[n]`
         self._is_cached = np.zeros_like(self.has_vector)
         self.characters = len(arrays.unverified["texts"]) + len(arrays.unverified["metadata"])
-        self._columns = ColumnCache(arrays)
+        self.columns = ColumnCache(arrays)
 
     def keywords(self) -> LivePostings:
         postings = Postings._make(map(self._keyword_array, Postings._fields))
@@ -181,10 +180,6 @@ class Segment:
         rows = self._rows(self.owners[row])
         return slice(rows.start, rows.stop)
 
-    def matching(self, filter: Filter) -> Array:
-        """A mask over the documents."""
-        return self._columns.mask(filter, self._all_metadata)
-
     def vectors_of(self, fingerprints: Sequence[bytes]) -> dict[bytes, Array]:
         order = self.arrays["fingerprint_order"]
         found, rows = _find(self.arrays["fingerprints"], fingerprints, order)
@@ -215,6 +210,16 @@ class Segment:
     def metadata(self, document: int) -> Any:
         return decode_metadata(self._string("metadata", document)[:-1])[0]
 
+    def bare_metadata(self, document: int) -> Any:
+        """As JSON has it, with the origin."""
+        return json.loads(self._string("metadata", document)[:-1])
+
+    def all_metadata(self) -> Iterator[Any]:
+        """Each is stored with a comma after it, so that a run of them parses as one list."""
+        stored, starts = self.arrays["metadata"], self.arrays["metadata_at"]
+        for start, end in pairwise([*starts[:-1:PARSED_AT_ONCE], starts[-1]]):
+            yield from json.loads(f"[{str(stored[start : end - 1].data, 'utf-8')}]")
+
     def entry(self, document: int) -> Entry:
         """A document as it was built in. This reads durable arrays only."""
         arrays = self.arrays
@@ -244,12 +249,6 @@ class Segment:
     def _string(self, name: str, number: int) -> str:
         start, end = self.arrays[name + "_at"][number : number + 2].tolist()
         return str(self.arrays.between(name, start, end).data, "utf-8") if end > start else ""
-
-    def _all_metadata(self) -> Iterator[Any]:
-        """Each is stored with a comma after it, so that a run of them parses as one list."""
-        stored, starts = self.arrays["metadata"], self.arrays["metadata_at"]
-        for start, end in pairwise([*starts[:-1:PARSED_AT_ONCE], starts[-1]]):
-            yield from json.loads(f"[{str(stored[start : end - 1].data, 'utf-8')}]")
 
 
 def _dense_arrays(vectors: Array, has_vector: Array, fingerprints: Array) -> dict[str, Array]:

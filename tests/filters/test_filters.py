@@ -52,7 +52,7 @@ def test_stored_columns_equal_the_naive_evaluator(metadata, some_filters):
 def test_a_large_segment_is_filtered_without_reading_its_metadata(monkeypatch):
     monkeypatch.setattr(columns, "STORED_FROM", 2)
     retriever = index_of({"a": {"day": date(2024, 3, 1)}, "tags": ["x"]}, {"tags": ["x", "y"]})
-    monkeypatch.setattr(Segment, "_all_metadata", None)
+    monkeypatch.setattr(Segment, "all_metadata", None)
     assert found(retriever, {"a.day": {"$gte": "2024-01-01"}}) == [0]
     assert found(retriever, {"tags": "y"}) == [1]
 
@@ -108,6 +108,7 @@ def test_a_key_is_found_in_any_case_where_a_document_lacks_it_as_written():
     assert found(retriever, {"tenant": {"$ne": 1}}) == [2, 3]
     assert found(retriever, {"Tenant": 1}) == [0, 1, 2]
     assert found(retriever, {"owner.floor": 1}) == [3]
+    assert found(index_of({"a ": {"b": 1}}, {"A_": {"b": 1}}), {"a .b": 1}) == [0, 1]
 
 
 def test_searches_at_once_load_a_key_once():

@@ -10,6 +10,9 @@ from conftest import WordEncoder
 from hybrid_retriever import HybridRetriever, Scope, evaluate
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.key_counts import MOST_VALUES
+from hybrid_retriever.filters.language import parse_filter
+from hybrid_retriever.store import snapshot
+from hybrid_retriever.store.segment import Segment
 
 WORDS = ["refund", "invoice", "salary", "holiday", "laptop", "password", "contract", "travel"]
 
@@ -121,3 +124,44 @@ def test_metadata_keys_tell_kinds_and_the_values_that_are_few():
         ("to.day", 1, ["date", "null"], [date(2025, 1, 2), None]),
     ]
     assert retriever.metadata_keys({"n": {"$lt": 2}})[0] == ("n", 2, ["number"], [0, 1])
+
+
+def tenants(count=10):
+    retriever = HybridRetriever(model=None)
+    metadata = ({"tenant": n % count, "Shelf": {"row": n % 7}, f"only{n}": 1} for n in range(200))
+    retriever.add({"id": n, "text": "note", "metadata": each} for n, each in enumerate(metadata))
+    return retriever
+
+
+def test_a_small_scope_reads_only_its_own_metadata_and_once_for_many_keys(monkeypatch):
+    scope, reads, read = tenants().scoped({"tenant": 3}), [], Segment.bare_metadata
+    assert len(scope) == 20
+    monkeypatch.setattr(Segment, "all_metadata", None)
+    monkeypatch.setattr(Segment, "bare_metadata", lambda *given: reads.append(1) or read(*given))
+    keys = dict.fromkeys(["colour", "only3", "only4", "shelf.row", "shelf.side"], 1)
+    assert scope.unknown_keys(keys) == ["colour", "only4", "shelf.side"]
+    assert set(scope.ids({"shelf.row": 3, "colour": {"$ne": 1}})) == {"3", "73", "143"}
+    assert len(reads) == 20
+
+
+def test_a_scope_keeps_few_filters_and_cannot_push_out_anothers():
+    retriever = tenants()
+    [whole] = retriever.local.store.snapshot().parts
+    quiet, busy = (parse_filter({"tenant": n}) for n in (1, 2))
+    kept = whole.within(quiet)
+    for number in range(100):
+        retriever.scoped({"tenant": 2}).count({"Shelf.row": number})
+    assert whole.within(quiet) is kept
+    assert len(whole.within(busy)._filtered) == snapshot.MOST_FILTERS_IN_SCOPE
+    for number in range(100):  # one that is in use stays, whatever else is asked
+        retriever.count({"Shelf.row": number})
+        assert whole.within(quiet) is kept
+
+
+@pytest.mark.parametrize("values", [[*range(2000)], ["x" * 50_000]])
+def test_large_filters_are_not_kept(values, monkeypatch):
+    monkeypatch.setattr(snapshot, "FILTER_BYTES", 50_000)
+    retriever = tenants()
+    [whole] = retriever.local.store.snapshot().parts
+    assert retriever.count({"tenant": 1}) == retriever.count({"only1": {"$in": [1, *values]}}) + 19
+    assert list(whole._filtered) == [parse_filter({"tenant": 1})]
