@@ -84,8 +84,7 @@ class HybridRetriever(Reader):
         """
         replacement = None
         if replace is not None:
-            unread = getattr(documents, "failed", {})  # as `read` tells them
-            replacement = Replacement(replace, self.unknown_keys, allow_deletes, unread)
+            replacement = Replacement(self, documents, replace, allow_deletes)
         result = self.backend.add(documents, replacement, wait, progress)
         self._check_automatic_choice(result)
         return result

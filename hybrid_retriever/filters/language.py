@@ -12,7 +12,7 @@ import numpy as np
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.values import Value, bounds, equals
-from hybrid_retriever.metadata.keys import ORIGIN_KEYS, OWN, folded
+from hybrid_retriever.metadata.keys import ORIGIN_KEYS, OWN, root_key
 
 RANGES = ("$gt", "$gte", "$lt", "$lte")
 OPERATORS = "$eq $ne $gt $gte $lt $lte $in $nin $exists $not; between filters, $and $or $not"
@@ -94,7 +94,7 @@ def denying_own_keys(filter: Filter, is_negated: bool = False) -> Filter:
         is_negated ^= filter.operator == "$not"
         members = (denying_own_keys(member, is_negated) for member in filter.members)
         return Group(filter.operator, tuple(members))
-    if is_negated and folded(filter.key) in ORIGIN_KEYS:
+    if is_negated and root_key(filter.key) in (*ORIGIN_KEYS, "sheet"):
         return Group("$or", (filter, filter._replace(key=OWN + filter.key)))
     return filter
 

@@ -21,10 +21,12 @@ log = logging.getLogger(__name__)
 
 
 class SourceReader(Iterator[Document]):
-    """`failed` fills as it goes: by file or folder, why it could not be read whole."""
+    """As it goes, it notes what a mirror of its documents must not take for a change."""
 
     def __init__(self, source: str | os.PathLike[str], options: ReadOptions) -> None:
-        self.failed: dict[str, str] = {}
+        self.failed: dict[str, str] = {}  # by file or folder, why it could not be read whole
+        self.empty: set[str] = set()  # files and folders that gave no documents
+        self.open_ends: list[Document] = []  # tables' last rows that may be cut off
         self._documents = self._read(source, options)
 
     def __next__(self) -> Document:
@@ -34,6 +36,7 @@ class SourceReader(Iterator[Document]):
         path = as_named(source)
         listing = list_files(locate(path), path.name, checked_options(options))
         self.failed |= listing.unreadable
+        self.empty.update(listing.empty, (file.name for file in listing.files))
         for name, remark in (listing.unreadable | listing.notes).items():
             log.warning("%s: %s", name, remark)
         if listing.skipped:
@@ -43,6 +46,9 @@ class SourceReader(Iterator[Document]):
             file.converter = converters.get(ending(file.path))
             for item in read_file(file):
                 if isinstance(item, Document):
+                    self.empty.discard(file.name)
+                    if item.id in file.open_end:
+                        self.open_ends.append(item)
                     yield item
                     continue
                 is_raised = file.is_source and not self.failed and not isinstance(item, Note)

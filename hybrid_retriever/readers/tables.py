@@ -8,7 +8,8 @@ from typing import Any
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.metadata.keys import folded
+from hybrid_retriever.metadata.cells import as_written
+from hybrid_retriever.metadata.keys import ORIGIN_KEYS, folded
 from hybrid_retriever.readers.cells import Meaning, read_cell
 from hybrid_retriever.readers.columns import Columns, text_names
 from hybrid_retriever.readers.delimited import CUT_OFF, Row
@@ -23,6 +24,17 @@ def read_table(file: File, format: str) -> Items:
     """CSV or TSV."""
     if header := find_header(file, partial(_wanted_among, file.options)):
         yield from _documents(file, header, header.rows(file))
+
+
+def is_shortened(old: Document | None, new: Document) -> bool:
+    """Whether a cut could have made `new` of `old`."""
+    if not old:
+        return False
+    keys = (old.metadata.keys() & new.metadata.keys()) - ORIGIN_KEYS
+    pairs = [(old.text, new.text), *((old.metadata[key], new.metadata[key]) for key in keys)]
+    cells = [(as_written(was).lower(), as_written(now).lower()) for was, now in pairs]
+    changed = [was.startswith(now) for was, now in cells if was != now]
+    return bool(changed) and all(changed)
 
 
 def read_sheet(file: File, rows: Sequence[Row]) -> Items:

@@ -20,7 +20,7 @@ from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.metadata.encoding import ORIGIN_IN_JSON, decode_metadata, encode_metadata
-from hybrid_retriever.metadata.keys import ORIGIN_KEYS, folded
+from hybrid_retriever.metadata.keys import ORIGIN_KEYS, folded, root_key
 from hybrid_retriever.models.base import signature_of
 from hybrid_retriever.origin import Origin, folders_of, web_address
 from hybrid_retriever.store import embedding_cache, schema
@@ -187,19 +187,19 @@ def _upgrade_files(connection: sqlite3.Connection, sources: dict[str, Any]) -> N
         around = {name: sources[name] for name in (*folders_of(file), file) if name in sources}
         records = filter(Record.is_intact, (Record._make(row[1:]) for row in found))
         columns: set[str] = set()
-        by_labels: dict[str, list[int]] = defaultdict(list)
-        unedited = schema.encode_labels(_labels_of_sources(around))
+        by_labels: dict[tuple[str, bool], list[int]] = defaultdict(list)
         for document in map(Record.document, records):
             columns |= _columns(document, file, around)
-            labels = unedited
+            labels = _labels_of_sources(document, around)
             if document.id in edited:
                 giver = f"{file}/" if file in sources else file  # which every source encloses
-                labels = _labels_of_edit(document, giver, edited[document.id])
-            by_labels[labels] += schema.fingerprints(document, file)
+                labels = _labels_of_keys(document, giver, with_values=edited[document.id])
+            hashes = by_labels[schema.encode_labels(labels), document.id not in edited]
+            hashes += schema.fingerprints(document, file)
         update = "UPDATE source_files SET columns = ? WHERE name = ?"
         connection.execute(update, [json.dumps(sorted(columns)), file])
-        for labels, hashes in by_labels.items():
-            row = [file, labels, labels == unedited, np.array(hashes, "<u8").tobytes()]
+        for (stored, is_current), hashes in by_labels.items():
+            row = [file, stored, is_current, np.array(hashes, "<u8").tobytes()]
             connection.execute("INSERT INTO source_fingerprints VALUES (?, ?, ?, ?)", row)
 
 
@@ -211,19 +211,24 @@ def _edited_ids(connection: sqlite3.Connection) -> dict[str, bool]:
     return dict(connection.execute(query))
 
 
-def _labels_of_sources(sources: dict[str, Any]) -> schema.Labels:
+def _labels_of_sources(document: Document, sources: dict[str, Any]) -> schema.Labels:
+    labels: schema.Labels = {}
+    for name, options in sources.items():
+        mapping, _, has_function = options["labels"]
+        if has_function:  # which of the keys it gave is not known
+            labels = _labels_of_keys(document, name, with_values=False) | labels
+        for key, value in decode_metadata(mapping)[0].items():
+            labels[key] = schema.Label(name, schema.value_hash(value))
+    return labels
+
+
+def _labels_of_keys(document: Document, giver: str, with_values: bool) -> schema.Labels:
+    """Any of them may restrict the document, so a sync must not drop it."""
     return {
-        key: schema.Label(name, schema.value_hash(value))
-        for name, options in sources.items()
-        for key, value in decode_metadata(options["labels"][0])[0].items()
+        key: schema.Label(giver, schema.value_hash(value) if with_values else None)
+        for key, value in document.metadata.items()
+        if root_key(key) not in (*ORIGIN_KEYS, "url", "sheet")
     }
-
-
-def _labels_of_edit(document: Document, giver: str, is_known: bool) -> str:
-    """The metadata that `add` gave may restrict the document, so a sync must not drop it."""
-    keys = document.metadata.keys() - ORIGIN_KEYS - {"url"}
-    values = {key: schema.value_hash(document.metadata[key]) if is_known else None for key in keys}
-    return schema.encode_labels({key: schema.Label(giver, values[key]) for key in keys})
 
 
 def _columns(document: Document, file: str, sources: dict[str, Any]) -> set[str]:

@@ -26,8 +26,8 @@ class MetadataLoss(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"a sync would drop its {', '.join(map(repr, self.keys)):.200}, as it seems "
-            f"to hold text of {self.former_file}; name this file or its folder in a sync, with "
+            f"a sync would drop its {', '.join(map(repr, self.keys)):.200}, if it is what was in "
+            f"{self.former_file}; sync this file by name (or its folder, if that is new), with "
             "that metadata to keep it, or with metadata={} (--metadata none) to forget it"
         )
 
@@ -96,13 +96,23 @@ class AccessCheck:
         return any(each.is_current and each is not gone for each in holders)
 
     def _recognised(self, changed: ChangedFile) -> MetadataLoss | None:
-        """The first of its documents that the index knows with more metadata."""
+        """Whether the index knows its documents with more metadata.
+
+        If those are a few records of a file that the index has, only they are refused.
+        """
+        losses, count = {}, 0
         for document in documents_in(changed.file):
+            count += 1
             for holders in map(self._holders, fingerprints(document, changed.name)):
                 current = [each for each in holders if each.is_current]
                 lost = self._losses(changed, current or holders, document.metadata)
                 if lost and len(lost) >= len(current):  # or else a file has it so already
-                    return lost[0]
+                    losses[document.id] = lost[0]
+        for id, loss in losses.items():
+            if not changed.before.columns or 2 * len(losses) >= count:
+                return loss
+            changed.refused_ids.add(id)
+            changed.refusal = changed.refusal or f"record {id!r:.80}: {loss}"
         return None
 
     def _losses(

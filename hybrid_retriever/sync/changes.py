@@ -2,15 +2,15 @@
 
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.metadata.cells import as_written
 from hybrid_retriever.readers.delimited import CUT_OFF
 from hybrid_retriever.readers.files import BadRecord, BinaryFile, File, Note
 from hybrid_retriever.readers.formats import documents_in, read_file
+from hybrid_retriever.readers.tables import is_shortened
 from hybrid_retriever.store.catalogue import Catalogue
 from hybrid_retriever.store.records import Record, to_record
 from hybrid_retriever.store.schema import Labels, fingerprints, whole_file_column
@@ -32,6 +32,8 @@ class ChangedFile:
     bytes_reported: int = 0
     hashes: "array[int]" = field(default_factory=lambda: array("Q"))  # its documents' fingerprints
     bad_ids: set[str] = field(default_factory=set)
+    refused_ids: set[str] = field(default_factory=set)  # they would lose metadata
+    refusal: str = ""
     notes: list[str] = field(default_factory=list)
     problems: int = 0
     first_problem: str = ""
@@ -61,8 +63,7 @@ class ChangedFile:
 
     def reset(self) -> "ChangedFile":
         """To be read a second time."""
-        same = self.file, self.source, self.labels, self.after(True), self.stamp
-        return ChangedFile(*same, bytes_reported=self.file.size)
+        return replace(self, before=self.after(True), notes=[], problems=0, first_problem="")
 
     def add_problem(self, problem: str) -> None:
         self.problems += 1
@@ -84,9 +85,13 @@ class ChangedFile:
                 continue
             if document.id in self.file.open_end:
                 self.open_end = document.id
-                if had and self._may_be_cut(record, stored, has_old_end):
-                    self._fail(f"{CUT_OFF} in its last row; if not, end that with a line end", None)
+                if self._may_be_cut(document, record.digest, stored, has_old_end):
+                    self.bad_ids.add(document.id)
+                    self._fail(f"{CUT_OFF}; if not, add a line end, or forget it and sync", None)
                     continue
+            if document.id in self.refused_ids:
+                self._fail(self.refusal, document.id)
+                continue
             self.hashes.extend(fingerprints(document, self.name))
             yield record
 
@@ -124,22 +129,18 @@ class ChangedFile:
             return "most of it is missing" if is_large_deletion(had - found, had) else ""
         return ""
 
-    def _may_be_cut(self, last: Record, stored: Catalogue, has_old_end: bool) -> bool:
+    def _may_be_cut(
+        self, last: Document, digest: bytes, stored: Catalogue, has_old_end: bool
+    ) -> bool:
         """Half a row is a row too. Some programs never end their last line, so its past decides."""
-        is_new = last.digest not in stored.digests([last.id, self.before.open_end or ""]).values()
-        if self.before.open_end is None:
+        old_end, old = self.before.open_end, stored.get(last.id)
+        if self.before.columns and old_end is None:
             self.doubt = CUT_OFF
-        if self.doubt or not is_new:
-            return is_new
-        old = stored.get(last.id)
-        is_shortened = old and all(map(str.startswith, _cells(old), _cells(last)))
-        return bool(is_shortened or (self.before.open_end and not has_old_end))
+        if digest in stored.digests([last.id, old_end or ""]).values():
+            return False
+        has_lost_its_end = self.doubt or (old_end and not has_old_end)
+        return bool(has_lost_its_end) or is_shortened(old.document() if old else None, last)
 
 
 def _has_records(columns: frozenset[str] | set[str]) -> bool:
     return any(not name.startswith(whole_file_column("")) for name in columns)
-
-
-def _cells(record: Record) -> list[str]:
-    values = [record.title, record.text, *record.document().metadata.values()]
-    return [as_written(each).lower() for each in values]

@@ -241,26 +241,35 @@ class Run:
 
     def _remove_missing(self, read: Sequence[ChangedFile]) -> None:
         """Remove what is gone from its file, or with it. A large deletion waits for a yes."""
-        whole = {each.name: each for each in read if each.is_whole}
+        yes = self._allow_deletes
+        whole = {each.name: each for each in read if each.is_whole or (yes and each.hashes)}
         missing = self._state.ids([*self.gone, *whole], except_run=self._number)
         for each in whole.values():
             missing[each.name] = [id for id in missing[each.name] if id not in each.bad_ids]
             if each.doubt or not (each.hashes or each.bad_ids):
                 self._empty[each.name] = each.doubt or "it is empty now"
+        self._arrived.update(_marks(each)[1] for each in self._namesakes())
         moved = {id for name, ids in missing.items() for id in self._moved(name, ids)}
         lost = {name: len(set(ids) - moved) for name, ids in missing.items()}
-        held = set() if self._allow_deletes else self._held(lost)
+        held = set() if yes else self._held(lost)
         deleted = moved.union(*(missing[name] for name in missing.keys() - held))
         done = (each for each in whole.values() if missing[each.name] and each.name not in held)
         stamps = {each.name: each.stamp for each in done if not (each.failure or each.doubt)}
         self._delete([*deleted], self.gone - held, stamps)
         self.gone = set()
 
+    def _namesakes(self) -> Iterator[Document]:
+        """Of files that are gone, and that an earlier sync may have read under their new name."""
+        names = {name.rpartition("/")[2] for name in self.gone if not self.is_in_empty(name)}
+        files = [name for name in self.known.keys() - self.gone if name.rpartition("/")[2] in names]
+        return filter(None, map(self._retriever.get, chain(*self._state.ids(files).values())))
+
     def _moved(self, file: str, ids: list[str]) -> Iterator[str]:
         """Those whose text has just arrived elsewhere; from an empty place, with their own name."""
         for old in filter(None, map(self._retriever.get, ids if self._arrived else ())):
-            if self._arrived[mark := _marks(old)[self.is_in_empty(file)]]:
-                self._arrived[mark] -= 1
+            marks = _marks(old)[self.is_in_empty(file) :]
+            if any(map(self._arrived.get, marks)):
+                self._arrived.subtract(filter(self._arrived.get, marks))
                 yield old.id
 
     def _held(self, lost: dict[str, int]) -> set[str]:
@@ -274,7 +283,9 @@ class Run:
         for name in filter(lost.get, lost):
             places = [name, *reversed(folders_of(name))]
             empty = [each for each in reversed(places) if each in self._empty]
-            judged = (each for each in places if each == name or each in self._sources)
+            is_deleted = name in self.gone and lost[name] == totals[name]  # and not renamed
+            judged = [each for each in places if each in self._sources]
+            judged = judged if is_deleted else [name, *judged]
             large = [each for each in judged if is_large_deletion(removed[each], totals[each])]
             for place in (empty + large)[:1]:
                 held.add(name)
@@ -283,11 +294,10 @@ class Run:
 
     def _kept(self, place: str, documents: int) -> str:
         what = "1 document is" if documents == 1 else f"{documents:,} documents are"
-        return (
-            f"{self._empty.get(place, 'most of it is missing')}, so its {what} kept; if that was "
-            f"meant, forget {self._sources.path_of(place)}, or sync with allow_deletes=True "
-            "(--allow-deletes)"
-        )
+        cause = self._empty.get(place, "most of it is missing")
+        forget = f"forget {self._sources.path_of(place)}, or " if place in self._empty else ""
+        confirm = "sync with allow_deletes=True (--allow-deletes)"
+        return f"{cause}, so its {what} kept; if that was meant, {forget}{confirm}"
 
     def _delete(self, ids: list[str], gone: Iterable[str], stamps: dict[str, str | None]) -> None:
         if ids:

@@ -57,6 +57,13 @@ class Sources(dict[str, SyncedSource]):
         named = (source for source in self.values() if source.path == path)
         return next(named, None) or self.get(self.owners.get(locate(path), ""))
 
+    def locate(self, path: Path) -> Path:
+        """Where `path` leads. A link that leads out of a source stays in it, for its metadata."""
+        for folder in () if self.around(locate(path)) else path.parents:
+            if outer := self.find(folder):
+                return outer.root / path.relative_to(folder)
+        return locate(path)
+
     def register(self, path: Path) -> str:
         """The name of the source at `path`, a new one if need be."""
         source = self.find(path) or self._new(path)
@@ -155,7 +162,7 @@ class Sources(dict[str, SyncedSource]):
         return name
 
     def _new(self, path: Path) -> SyncedSource:
-        root = locate(path)
+        root = self.locate(path)
         if name := self.name_inside(root):  # it takes over these files, under their names
             return SyncedSource(name, root, self.around(root)[0].options, root)
         return SyncedSource(self._free_name(path), root, {}, path)

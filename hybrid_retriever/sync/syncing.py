@@ -66,7 +66,11 @@ def sync(
         known = Sources(state.sources())
         # Outer ones first, and a folder before a link to it.
         ordered = sorted(paths or (), key=lambda path: (locate(path), path != locate(path), path))
-        names = set(known) if paths is None else set(map(known.register, ordered))
+        before = set(known)
+        names = before if paths is None else set(map(known.register, ordered))
+        if fresh := {name for name in names - before if not known.around(known[name].root)}:
+            # One that was forgotten starts anew. Until then, its metadata follows its texts.
+            state.drop_labels(lambda giver: not fresh.isdisjoint([giver, *folders_of(giver)]))
         for name in names:
             known[name] = known[name]._replace(options=merged_options(known[name].options, given))
         labelled = _all_to_label(known, metadata, base_url) if paths is None else names
@@ -99,7 +103,7 @@ def forget(retriever: HybridRetriever, sources: Paths) -> int:
         run, chosen, gone = Run(retriever, state, known, allow_deletes=True), [], set()
         for path in paths:
             source = known.find(path)
-            name = source.name if source else known.name_inside(locate(path))
+            name = source.name if source else known.name_inside(known.locate(path))
             files = {file for file in run.known if name in (file, *folders_of(file))}
             if not (name and (source or files)):
                 listed = ", ".join(map(str, known.owners)) or "none"
@@ -112,9 +116,7 @@ def forget(retriever: HybridRetriever, sources: Paths) -> int:
         by_source = known.group(run.known)
         run.remove_files(gone.union(*(by_source[source.name] for source in chosen)))
         rest = Sources(source for source in known.values() if source not in chosen)
-        if removed := {source.name for source in chosen if not rest.restricts_a_part(source)}:
-            state.remove_sources(removed)
-            state.drop_labels(lambda giver: not removed.isdisjoint([giver, *folders_of(giver)]))
+        state.remove_sources([each.name for each in chosen if not rest.restricts_a_part(each)])
     return run.result.removed
 
 

@@ -1,15 +1,17 @@
 """What `add(replace=...)` removes, and when it must remove nothing."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
-from hybrid_retriever.documents import Array
+from hybrid_retriever.documents import Array, Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.columns import ColumnCache
 from hybrid_retriever.filters.language import Filter, Test, parse_filter
+from hybrid_retriever.readers.reading import SourceReader
+from hybrid_retriever.readers.tables import is_shortened
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.snapshot import Snapshot
 
@@ -23,23 +25,28 @@ def is_large_deletion(removed: int, total: int) -> bool:
     return removed > SMALL_DELETION and 2 * removed > total
 
 
-class Replacement:
-    """Records the ids of one add. `unread` fills with the files that `read` could not read."""
+class Index(Protocol):
+    """What a replacement asks of its retriever."""
 
-    def __init__(
-        self,
-        replace: Any,
-        unknown_keys: Callable[[Any], list[str]],
-        allow_deletes: bool,
-        unread: Mapping[str, str],
-    ) -> None:
+    def unknown_keys(self, filter: Mapping[str, Any]) -> list[str]: ...
+
+    def count(self, filter: Mapping[str, Any]) -> int: ...
+
+    def get(self, id: str) -> Document | None: ...
+
+
+class Replacement:
+    """Records the ids of one add. If its `documents` are from `read`, they tell of their files."""
+
+    def __init__(self, index: Index, documents: object, replace: Any, allow_deletes: bool) -> None:
+        self._index = index
+        self._files = documents if isinstance(documents, SourceReader) else None
         self._allow_deletes = allow_deletes
-        self._unread = unread
         self.filter: Filter | None = None
         self.given: list[Array] = []  # ids as bytes, by the batch
         self._unknown_keys: list[str] = []  # to the index, and to the documents so far
         if isinstance(replace, Mapping) and replace:
-            self.filter, self._unknown_keys = parse_filter(replace), unknown_keys(replace)
+            self.filter, self._unknown_keys = parse_filter(replace), index.unknown_keys(replace)
         elif replace != "all":  # True reads as "overwrite", and {} may be a filter gone missing
             raise InputError(
                 f'replace must be a filter, as in {{"table": "faq"}}, or "all" to remove every '
@@ -54,6 +61,12 @@ class Replacement:
             yield records
         if not (self.given or self._allow_deletes):
             raise _unconfirmed("replace got no documents, as if their source had failed")
+        for last in self._files.open_ends if self._files else ():
+            if is_shortened(self._index.get(last.id), last):
+                raise InputError(
+                    f"record {last.id!r:.80} seems to be cut off at the end of its file; if it is "
+                    "whole, add a line end after it; nothing was removed"
+                )
         if self._unknown_keys:
             raise InputError(
                 f"no document has the metadata key {self._unknown_keys[0]!r} of replace; check "
@@ -69,8 +82,12 @@ class Replacement:
         """`total` counts the documents inside the filter before this add."""
         if self._allow_deletes or not removed:
             return
-        for file, cause in self._unread.items():
-            raise _unconfirmed(f"replace would remove documents, but {file} failed ({cause})")
+        if self._files:
+            for file, cause in self._files.failed.items():
+                raise _unconfirmed(f"replace would remove documents, but {file} failed ({cause})")
+            for name in self._files.empty:
+                if self._index.count({"$or": [{"source": name}, {"folder": name}]}):
+                    raise _unconfirmed(f"{name} is empty now")
         if is_large_deletion(removed, total):
             raise _unconfirmed(f"replace would remove {removed:,} of {total:,} documents")
 

@@ -329,3 +329,9 @@ def test_a_column_that_is_given_twice_is_a_list(saved):
     retriever = HybridRetriever(model=None)
     retriever.add([first, second])
     assert (retriever.count({"tag": "urgent"}), retriever.count({"size": {"$gt": 10}})) == (2, 1)
+
+
+def test_a_column_that_gave_way_to_the_origin_still_denies(saved):
+    retriever = HybridRetriever(model=None)
+    retriever.add(saved("a.jsonl", '{"text": "x", "source": {"name": "wire"}}'))
+    assert [retriever.count({"source.name": {"$ne": name}}) for name in ("wire", "web")] == [0, 1]

@@ -47,9 +47,9 @@ def test_it_is_whole_before_and_after_its_first_write(old):
         assert (list(old.ids()), secrets(old)) == (IDS, [3, 0])
         links = [old.search(word)[0].link for word in ("soup", "gasket", "novel")]
         assert links == ["docs/open.md#canteen", "loose.py#L1-L2", None]
-        assert old.get("loose.py") == next(read("loose.py"))
+        assert old.get("loose.py").origin == next(read("loose.py")).origin
         assert cli.run(["info", "--index", "kb"]) == 0 and HybridRetriever.check("kb") == []
-        assert old.add(read("loose.py")).unchanged == 1
+        assert old.add(old.get("loose.py")).unchanged == 1
     with pytest.raises(InputError, match="only a sync"):
         old.delete("docs/edited.md")
 

@@ -312,3 +312,43 @@ def test_the_command_gives_metadata_and_an_address(retriever, capsys):
         sync(plain, metadata=by_folder)
         assert index() == 1
         assert "a function gave the metadata" in capsys.readouterr().err
+
+
+def test_forgetting_a_moved_source_does_not_publish_it(retriever):
+    write({"pay/a.md": "secret a"})
+    sync(retriever, "pay", metadata=HR)
+    sync(retriever, "docs")
+    os.rename("pay", "docs/pay")
+    forget(retriever, "pay")
+    assert list(sync(retriever).failed) == ["docs/pay/a.md"]
+
+
+def test_a_link_that_is_named_gets_the_metadata_of_the_source_around_it(retriever):
+    write({"elsewhere/a.md": "secret a"})
+    os.symlink("../elsewhere", "docs/link")
+    sync(retriever, "docs", metadata=HR)
+    assert sync(retriever, "docs/link").added == 1
+    assert (visible(retriever), sync(retriever).notes) == (set(), {})
+    assert forget(retriever, "docs/link") == 1
+
+
+def test_a_renamed_restricted_folder_needs_one_answer(retriever):
+    write({f"docs/hr/{n}.md": f"secret {n}" for n in range(15)})
+    sync(retriever, "docs")
+    sync(retriever, "docs/hr", metadata=HR)
+    os.rename("docs/hr", "docs/people")
+    assert len(sync(retriever).failed) == 16
+    sync(retriever, "docs/people", metadata=HR)
+    assert (sync(retriever).failed, len(retriever), visible(retriever)) == ({}, 17, {"x open"})
+
+
+def test_one_restricted_record_holds_back_no_other(retriever):
+    def rows(*ids):
+        return lines(*({"id": id, "text": f"x {id}"} for id in ids))
+
+    write({"docs/hr/a.jsonl": rows("h1", "h2"), "docs/b.jsonl": rows("1", "2", "3")})
+    sync(retriever, "docs")
+    sync(retriever, "docs/hr", metadata=HR)
+    write({"docs/hr/a.jsonl": rows("h1"), "docs/b.jsonl": rows("1", "2", "4", "h2")})
+    assert "record 'h2': a sync would drop" in sync(retriever).failed["docs/b.jsonl"]
+    assert visible(retriever) == {"x open", "x 1", "x 2", "x 4"}

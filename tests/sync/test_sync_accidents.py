@@ -409,3 +409,29 @@ def test_records_can_be_numbered_on_purpose(retriever):
     write({"a.jsonl": line("1")})
     assert not sync(retriever, "a.jsonl", id_column=None).failed
     assert list(documents(retriever)) == ["a.jsonl#1"]
+
+
+def test_the_oldest_of_many_exports_can_be_deleted(retriever):
+    write({f"docs/{day}.jsonl": rows(20, 20 * day) for day in range(3)})
+    sync(retriever, "docs")
+    os.remove("docs/0.jsonl")
+    assert (sync(retriever).failed, len(retriever)) == ({}, 40)
+    os.remove("docs/1.jsonl")
+    write({"docs/3.jsonl": rows(2, 20)})  # its successor, cut at a line end
+    assert (list(sync(retriever).failed), len(retriever)) == (["docs/1.jsonl"], 40)
+
+
+def test_a_cut_row_is_not_taken_from_an_export_with_a_new_name(retriever):
+    write({"docs/1.csv": "id,text,tenant\na,x,t1\nb,x,t12\n"})
+    sync(retriever, "docs")
+    os.remove("docs/1.csv")
+    write({"docs/2.csv": "id,text,tenant\na,x,t1\nb,x,t1"})
+    assert "cut off" in sync(retriever).failed["docs/2.csv"]
+    assert list(retriever.ids({"tenant": "t1"})) == ["a"]
+
+
+def test_a_yes_lets_deletions_through_beside_a_bad_line(retriever):
+    write({"a.jsonl": line("a") + line("b")})
+    sync(retriever, "a.jsonl")
+    write({"a.jsonl": line("a") + "timed out\n"})
+    assert (sync(retriever).removed, sync(retriever, allow_deletes=True).removed) == (0, 1)

@@ -60,13 +60,14 @@ def texts_by_file(retriever):
 
 
 def assert_nothing_large_is_removed(before, after, story):
-    """A text that is still in the index has only moved."""
+    """A text that is still in the index has only moved. A whole file may be deleted."""
     kept = {text for _, text in after}
     files = {file for file, _ in before}
     for prefix in [*files, "docs/", "docs/hr/"]:
         had = [text for file, text in before.elements() if file.startswith(prefix)]
         lost = sum(text not in kept for text in had)
-        assert lost <= max(10, len(had) / 2), (prefix, story)
+        is_deleted = prefix in files and lost == len(had) and not os.path.lexists(prefix)
+        assert lost <= max(10, len(had) / 2) or is_deleted, (prefix, story)
 
 
 @pytest.mark.parametrize("has_ids", [True, False])

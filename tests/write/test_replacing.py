@@ -83,14 +83,24 @@ def test_a_large_deletion_waits_for_a_yes(had, given, waits):
     assert retriever.add([], replace={"table": "faq"}, allow_deletes=True).removed == given
 
 
-def test_a_mirror_of_a_folder_keeps_the_documents_of_a_broken_file(tmp_path):
-    tree(tmp_path, {"a.md": "One.", "b.md": "Two.", "c.json": '[{"text": "Three."}]'})
+@pytest.mark.parametrize(
+    ("content", "error"),
+    [
+        ('id,text,tenant\nc,"Thr', r"c\.csv failed"),
+        ("502 Bad gateway", "is empty now"),
+        ("id,text,tenant\nc,Three.,t1", "cut off"),
+    ],
+)
+def test_a_mirror_of_a_folder_keeps_the_documents_of_a_broken_file(tmp_path, content, error):
+    tree(tmp_path, {"a.md": "One.", "b.md": "", "c.csv": "id,text,tenant\nc,Three.,t12\n"})
     retriever = HybridRetriever(model=None)
     retriever.add(read(tmp_path))
-    tree(tmp_path, {"c.json": '[{"text": "Thr'})
-    with pytest.raises(InputError, match=r"c\.json failed"):
+    tree(tmp_path, {"c.csv": content})
+    with pytest.raises(InputError, match=error):
         retriever.add(read(tmp_path), replace="all")
-    assert len(retriever) == 3
+    assert retriever.get("c").metadata["tenant"] == "t12"
+    (tmp_path / "c.csv").unlink()
+    assert retriever.add(read(tmp_path), replace="all").removed == 1
 
 
 def test_all_is_the_whole_index_and_a_key_may_be_new():
