@@ -6,7 +6,7 @@ import signal
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
 import typer
 
@@ -38,6 +38,11 @@ class ServeFlags(TypedDict, total=False):
     ]
     sync_every: Annotated[float, Option("Keep the index's sources in sync.", "SECONDS")]
     allow_deletes: Annotated[bool, Option("Let each sync make large deletions.", default=False)]
+    path_prefix: Annotated[str, Option("That a proxy serves it under, such as /kb.", "PATH")]
+    log_requests: Annotated[
+        Literal["off", "on", "text"],
+        Option("A line of JSON for each request; 'text' adds its body.", default="off"),
+    ]
 
 
 def serve_command(
@@ -60,7 +65,7 @@ def serve_command(
     try:
         # uvicorn finishes the open requests, and then passes the signal on.
         with suppress(KeyboardInterrupt), open_retriever(index) as retriever:
-            serve(retriever, tokens=_read_tokens(tokens), **flags)
+            serve(retriever, tokens=tokens or os.environ.get(TOKENS_VARIABLE), **flags)
     finally:
         signal.signal(signal.SIGTERM, before)
 
@@ -132,12 +137,3 @@ def configure_command(
         retriever.configure(keyword_fallback=keyword_fallback)
     outcome = "fall back to keywords" if keyword_fallback else "fail"
     print(f"Searches {outcome} while a hosted model is down.")
-
-
-def _read_tokens(tokens: Path | None) -> str | None:
-    if tokens is None:
-        return os.environ.get(TOKENS_VARIABLE)
-    try:
-        return tokens.read_text("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{tokens} is not UTF-8; save the tokens in that encoding") from None

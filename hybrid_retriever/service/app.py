@@ -28,13 +28,15 @@ from hybrid_retriever.reader import Reader
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.service import schemas
 from hybrid_retriever.service.metrics import ServiceMetrics
-from hybrid_retriever.service.middleware import RequestChecks, error_response
+from hybrid_retriever.service.middleware import RequestChecks, RequestLog, error_response
+from hybrid_retriever.service.scheduler import Scheduler
 from hybrid_retriever.service.tokens import Callers
 from hybrid_retriever.timing import stage
 
 log = logging.getLogger(__name__)
 
 WAITING_THREADS = 32  # for queries that may wait on a network
+RELOAD_SECONDS = 1  # of the tokens file
 SEE_LOG = "see the service's log"
 ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": schemas.Refusal, "description": "The request is refused."},
@@ -48,6 +50,8 @@ def service_app(
     hosts: Collection[str] | None,
     reranker: Any,
     metrics: ServiceMetrics,
+    path_prefix: str = "",
+    log_requests: RequestLog = "off",
 ) -> ASGIApp:
     tools = ToolServer(lambda call: call.request_context.request.state.caller.reader, InputError)
     # Stateless, so that each call is checked by its own token. The middleware checks the host.
@@ -56,10 +60,12 @@ def service_app(
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads))
-        anyio.to_thread.current_default_thread_limiter().total_tokens = threads  # MCP's
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads + 1))
+        anyio.to_thread.current_default_thread_limiter().total_tokens = threads + 1  # MCP's
+        reloading = asyncio.create_task(_keep_reloading(callers))
         async with tools.session_manager.run():
             yield
+        reloading.cancel()
 
     app = FastAPI(
         title="hybrid-retriever",
@@ -69,6 +75,7 @@ def service_app(
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         redirect_slashes=False,
+        servers=[{"url": path_prefix}] if path_prefix else None,
         responses=ERROR_RESPONSES,
         generate_unique_id_function=lambda route: route.name,
     )
@@ -85,7 +92,15 @@ def service_app(
         schema["security"] = [{"token": []}]
         schema["paths"]["/health"]["get"]["security"] = []
     paths = {*schema["paths"], "/openapi.json", "/metrics", "/mcp"}
-    return RequestChecks(app, callers, hosts, metrics, paths)
+    scheduler = Scheduler(threads)
+    return RequestChecks(app, callers, hosts, metrics, paths, scheduler, path_prefix, log_requests)
+
+
+async def _keep_reloading(callers: Callers) -> None:
+    with ThreadPoolExecutor(1) as pool:  # a revocation must not wait behind searches
+        while True:
+            await asyncio.sleep(RELOAD_SECONDS)
+            await _run_in(pool, callers.reload)
 
 
 def _add_reading_route(app: FastAPI, name: str, reranker: Any) -> None:
@@ -93,6 +108,7 @@ def _add_reading_route(app: FastAPI, name: str, reranker: Any) -> None:
     takes_filter = "filter" in body_type.__annotations__
 
     def answer(reader: Reader, body: dict[str, Any]) -> Response:
+        body = {name: value for name, value in body.items() if value is not None}
         if body.get("rerank"):  # only ever true: a request must not make the service load a model
             if not reranker:
                 raise InputError("this service does not rerank; start it with --rerank")
@@ -125,6 +141,7 @@ def _add_other_routes(app: FastAPI, retriever: HybridRetriever, metrics: Service
         return _json({"deleted": await _run_in(writing, retriever.delete, **body)})
 
     @app.get("/health")
+    @app.api_route("/health", methods=["HEAD", "OPTIONS"], include_in_schema=False)
     async def health() -> schemas.Health:
         """Whether the index can be read. It needs no token, and so tells nothing more."""
         await _run_in(monitoring, len, retriever)

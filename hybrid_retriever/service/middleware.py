@@ -4,9 +4,12 @@ import asyncio
 import json
 import logging
 import re
+import secrets
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -14,15 +17,20 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hybrid_retriever.service.metrics import ServiceMetrics
+from hybrid_retriever.service.scheduler import Scheduler
 from hybrid_retriever.service.tokens import Caller, Callers
 from hybrid_retriever.timing import stage_seconds
 
 log = logging.getLogger(__name__)
+request_log = logging.getLogger("hybrid_retriever.requests")
 
-MOST_REQUESTS = 256  # running or queued
+RequestLog = Literal["off", "on", "text"]
+
 BODY_BYTES, ADD_BYTES = 1_000_000, 16_000_000
 BODY_SECONDS = 30  # so that a stalled client does not hold a slot
 ERROR_CHARACTERS = 1_000
+LOGGED_BYTES = 4_000  # of a body
+REQUEST_ID = re.compile(r"[!-~]{1,128}")
 PUBLIC = ("/health", "/openapi.json")  # they reveal nothing of the index
 WRITES = ("/add", "/delete")
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -41,62 +49,82 @@ class RequestChecks:
     hosts: Collection[str] | None  # that it answers to beside its own address, or None for any
     metrics: ServiceMetrics
     paths: Collection[str]
+    scheduler: Scheduler
+    path_prefix: str
+    log_requests: RequestLog
 
     def __post_init__(self) -> None:
         self._names = {*LOOPBACK, *map(str.lower, self.hosts or ())}
-        self._open = 0
-        self.metrics.open_requests.set_function(lambda: self._open)
+        self.metrics.open_requests.set_function(lambda: sum([*self.scheduler.open.values()]))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
+        # A proxy may or may not have removed the prefix.
+        scope["path"] = "/" + scope["path"].removeprefix(f"{self.path_prefix}/").strip("/")
         path = scope["path"] if scope["path"] in self.paths else "other"
+        headers, state = Headers(scope=scope), scope.setdefault("state", {})
+        given_id = headers.get("x-request-id", "")
+        id = given_id if REQUEST_ID.fullmatch(given_id) else secrets.token_hex(8)
         started, status = time.perf_counter(), 0
         stages: dict[str, float] = {}
         stage_seconds.set(stages)
 
         async def send_recorded(message: Message) -> None:
             nonlocal status
-            status = message.get("status", status)
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", id.encode())]
             await send(message)
 
         try:
-            await self._check_and_forward(scope, receive, send_recorded)
+            await self._check_and_forward(scope, headers, receive, send_recorded)
         except HTTPException as error:
             response = error_response(error.status_code, error.detail, error.headers)
             await response(scope, receive, send_recorded)
         except Exception as error:  # the app has answered it
             log.error("%s failed: %r", path, error, exc_info=True)
-        self.metrics.record(path, status, time.perf_counter() - started, stages)
+        seconds = time.perf_counter() - started
+        self.metrics.record(path, status, seconds, stages)
+        if self.log_requests != "off":
+            facts = {"id": id, "method": scope["method"], "path": path, "status": status}
+            _log_request(facts | {"ms": round(1000 * seconds, 1)}, state)
         return None
 
-    async def _check_and_forward(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, path = Headers(scope=scope), scope["path"]
-        self._check_site(headers, own_address=(scope.get("server") or LOOPBACK)[0])
-        if path not in PUBLIC:
-            scope.setdefault("state", {})["caller"] = self._caller(headers, path)
-        if path in PUBLIC or scope["method"] != "POST":  # it answers even under overload
+    async def _check_and_forward(
+        self, scope: Scope, headers: Headers, receive: Receive, send: Send
+    ) -> None:
+        path = scope["path"]
+        own_address = (scope.get("server") or LOOPBACK)[0]
+        self._check_site(headers, own_address, needs_host=path != "/health")
+        if path in PUBLIC:  # it answers even under overload
+            return await self.app(scope, receive, send)
+        caller = scope["state"]["caller"] = self._caller(headers, path)
+        if scope["method"] != "POST":
+            if path == "/mcp":  # a GET would open a stream that never ends, and says nothing
+                raise HTTPException(405, "Method Not Allowed", {"Allow": "POST"})
             return await self.app(scope, receive, send)
         # A page of another site can post a form or plain text, but no JSON without our consent.
         media_type = headers.get("content-type", "").partition(";")[0]
         if media_type.strip().lower() != "application/json":
             raise HTTPException(415, "send JSON, with Content-Type: application/json")
-        if self._open >= MOST_REQUESTS:
-            raise HTTPException(503, "too many requests are waiting", {"Retry-After": "1"})
-        self._open += 1
-        try:
-            most = ADD_BYTES if path == "/add" else BODY_BYTES
-            return await self.app(scope, await _buffer_body(receive, headers, most), send)
-        finally:
-            self._open -= 1
+        with self.scheduler.place(caller.name, is_only_caller=len(self.callers) < 2):
+            body = await _read_body(receive, headers, ADD_BYTES if path == "/add" else BODY_BYTES)
+            if self.log_requests == "text":
+                scope["state"]["body"] = body[:LOGGED_BYTES].decode(errors="replace")
+            if path in WRITES:  # they have threads of their own
+                return await self.app(scope, _replaying(body, receive), send)
+            async with self.scheduler.turn(caller.name, disconnect=receive):
+                return await self.app(scope, _replaying(body, receive), send)
 
-    def _check_site(self, headers: Headers, own_address: str) -> None:
+    def _check_site(self, headers: Headers, own_address: str, needs_host: bool) -> None:
         """Stop DNS rebinding and cross-site requests, and proxies in front of an open service."""
         if not self.callers.need_tokens and any(map(PROXY_HEADER.search, headers)):
             raise HTTPException(403, "behind a proxy this service needs tokens; see --tokens")
         host = _host_name(headers.get("host", ""))
         known = {host} if self.hosts is None else {own_address, *self._names}
-        if not host or host not in known:
+        # A load balancer's health check may name no host. A browser always names one.
+        if (needs_host or headers.get("host")) and (not host or host not in known):
             raise HTTPException(421, "this Host is not served; see --allow-host")
         if "origin" in headers and _host_name(headers["origin"]) not in known:
             raise HTTPException(403, "pages of other sites may not call this service")
@@ -119,13 +147,18 @@ def error_response(status: int, message: str, headers: Mapping[str, str] | None 
     return Response(body, status, headers, "application/json")
 
 
+def _log_request(facts: dict[str, Any], state: Mapping[str, Any]) -> None:
+    now = datetime.now(UTC).isoformat(timespec="milliseconds")
+    line = {"time": now, "caller": state["caller"].name if "caller" in state else None, **facts}
+    request_log.info("%s", json.dumps(line | ({"body": state["body"]} if "body" in state else {})))
+
+
 def _host_name(authority: str) -> str:
     match = AUTHORITY.fullmatch(authority.lower())
     return (match[1] or match[2]) if match else ""
 
 
-async def _buffer_body(receive: Receive, headers: Headers, most: int) -> Receive:
-    """Read the body within its limits. Returns a `receive` that replays it."""
+async def _read_body(receive: Receive, headers: Headers, most: int) -> bytes:
     body, declared = bytearray(), int(headers.get("content-length", 0))
     message: Message = {"more_body": True}
     try:
@@ -139,7 +172,11 @@ async def _buffer_body(receive: Receive, headers: Headers, most: int) -> Receive
         raise HTTPException(413, f"the body is over the limit of {most:,} bytes")
     if message["type"] == "http.disconnect":
         raise HTTPException(400, "the body was cut short")
-    unread = [{**message, "body": bytes(body)}]
+    return bytes(body)
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    unread = [{"type": "http.request", "body": body}]
 
     async def replay() -> Message:
         return unread.pop() if unread else await receive()

@@ -1,4 +1,4 @@
-"""What requests may hold, and what answers do. A field that is left out has Python's default."""
+"""What requests may hold, and what answers do. A field left out, or null, has its default."""
 
 import functools
 import operator
@@ -20,6 +20,10 @@ NOT_SERVED = ("rankings",)
 
 def _number_as_text(id: Any) -> Any:
     return str(id) if type(id) is int else id
+
+
+def _text_as_list(items: Any) -> Any:
+    return [items] if isinstance(items, str) else items
 
 
 IdText = Annotated[str, Field(min_length=1)]
@@ -82,7 +86,7 @@ def body_of(call: str) -> Any:
     for name, kind, option, default in parameters_of(getattr(Reader, call)):
         if name not in NOT_SERVED:
             kind = named.get(name) or _limited(kind, option)
-            fields[name] = kind if default is REQUIRED else NotRequired[kind]
+            fields[name] = kind if default is REQUIRED else NotRequired[kind | None]
     return exact(TypedDict(f"{call.title()}Body", fields))  # type: ignore[operator]
 
 
@@ -113,8 +117,11 @@ def _limited(kind: Any, option: Option) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Sequence, Mapping):
         item = _limited(arguments[-1], option)
-        container = list[item] if origin is Sequence else dict[str, item]  # type: ignore[valid-type]
-        return Annotated[container, Field(max_length=option.most_served or MOST_ITEMS)]
+        size = Field(max_length=option.most_served or MOST_ITEMS)
+        if origin is Mapping:
+            return Annotated[dict[str, item], size]  # type: ignore[valid-type]
+        items: Any = Annotated[list[item], size]  # type: ignore[valid-type]
+        return Annotated[items, BeforeValidator(_text_as_list, json_schema_input_type=items | Text)]
     if origin is UnionType:  # of a list's items
         return functools.reduce(operator.or_, (_limited(each, option) for each in arguments))
     if kind in (int, float):

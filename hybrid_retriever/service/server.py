@@ -6,10 +6,10 @@ import socket
 from collections.abc import Collection
 from contextlib import ExitStack
 from itertools import islice
-from typing import Any
+from pathlib import Path
+from typing import Any, get_args
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from hybrid_retriever import limits
 from hybrid_retriever.backend import LocalBackend
@@ -18,13 +18,16 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.service.app import service_app
 from hybrid_retriever.service.background_sync import BackgroundSync
+from hybrid_retriever.service.connections import LimitedConnection
 from hybrid_retriever.service.metrics import ServiceMetrics
+from hybrid_retriever.service.middleware import RequestLog
 from hybrid_retriever.service.tokens import Callers
 
 log = logging.getLogger(__name__)
 
 SHUTDOWN_SECONDS = 20  # for open requests to finish
-HEADER_BYTES = 65_536
+# Longer than a load balancer's, which would otherwise send a request as we close.
+KEEP_ALIVE_SECONDS = 620
 
 
 def serve(
@@ -32,14 +35,16 @@ def serve(
     *,
     host: str = "127.0.0.1",
     port: int = 8000,
-    tokens: str | None = None,
+    tokens: str | Path | None = None,
     allow_hosts: Collection[str] = (),
     writable: bool = False,
     rerank: Any = False,
     sync_every: float | None = None,
     allow_deletes: bool = False,
+    path_prefix: str = "",
+    log_requests: RequestLog = "off",
 ) -> None:
-    """Serve until SIGINT or SIGTERM. `tokens` is the text of a tokens file.
+    """Serve until SIGINT or SIGTERM. `tokens` is a file, which is watched, or its text.
 
     `rerank` is what `search` gets as that option, when a request asks for it.
     """
@@ -51,16 +56,19 @@ def serve(
     # With tokens a page gains nothing by a false name, and a container does not know its own.
     checks_host = is_local or bool(allow_hosts)
     hosts = [host, *limits.texts("allow_hosts", allow_hosts)] if checks_host else None
+    limits.refuse_unknown([log_requests], get_args(RequestLog), "log_requests")
+    prefix = f"/{path_prefix.strip('/')}".rstrip("/")
     metrics = ServiceMetrics()
     config = uvicorn.Config(
-        service_app(retriever, callers, hosts, rerank, metrics),
-        http=LimitedHeaders,
+        service_app(retriever, callers, hosts, rerank, metrics, prefix, log_requests),
+        http=LimitedConnection,
         ws="none",
         lifespan="on",
         log_config=None,
         access_log=False,
         proxy_headers=False,
         server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
     _warm_up(retriever, rerank)
@@ -75,26 +83,6 @@ def serve(
         name = f"[{host}]" if ":" in host else host
         log.info("Ready at http://%s:%d", name, listener.getsockname()[1])
         uvicorn.Server(config).run([listener])
-
-
-class LimitedHeaders(HttpToolsProtocol):
-    """httptools serves a tenth more than h11, but buffers headers and trailers of any size."""
-
-    _bytes_held = 0  # since the end of the headers, or the last part of the body
-
-    def data_received(self, data: bytes | memoryview) -> None:
-        self._bytes_held += len(data)
-        super().data_received(data)
-        if self._bytes_held > HEADER_BYTES:
-            self.transport.close()
-
-    def on_headers_complete(self) -> None:
-        self._bytes_held = 0
-        super().on_headers_complete()
-
-    def on_body(self, body: bytes) -> None:
-        self._bytes_held = 0
-        super().on_body(body)
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:

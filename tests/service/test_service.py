@@ -31,11 +31,11 @@ from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.plain import plain
 from hybrid_retriever.readers import read
 from hybrid_retriever.search import query_rewriting
-from hybrid_retriever.service import middleware, serve
+from hybrid_retriever.service import middleware, scheduler, serve
 from hybrid_retriever.service.app import service_app
 from hybrid_retriever.service.background_sync import BackgroundSync
+from hybrid_retriever.service.connections import LimitedConnection
 from hybrid_retriever.service.metrics import ServiceMetrics
-from hybrid_retriever.service.server import LimitedHeaders
 from hybrid_retriever.service.tokens import Callers
 from hybrid_retriever.sync import sync
 
@@ -95,16 +95,17 @@ class Running:
 
 
 @contextmanager
-def running(model=None, tokens=None, writable=False, hosts=(), rerank=False):
+def running(model=None, tokens=None, writable=False, hosts=(), rerank=False, **options):
     with HybridRetriever(model=model) as retriever, socket.create_server(("127.0.0.1", 0)) as port:
         retriever.add(NOTES)
         callers = Callers(retriever, tokens, writable)
-        app = service_app(retriever, callers, hosts, rerank, ServiceMetrics())
+        app = service_app(retriever, callers, hosts, rerank, ServiceMetrics(), **options)
         server = uvicorn.Server(
-            uvicorn.Config(app, http=LimitedHeaders, log_config=None, ws="none")
+            uvicorn.Config(app, http=LimitedConnection, log_config=None, ws="none")
         )
         thread = threading.Thread(target=server.run, args=[[port]])
         service = Running(port.getsockname()[1], retriever)
+        service.scheduler, service.connections = app.scheduler, server.server_state.connections
         thread.start()
         try:
             yield service
@@ -314,7 +315,8 @@ def test_a_document_that_get_gave_can_be_added_again(tmp_path):
         service.retriever.add(read(tmp_path / "a.md"))
         documents = [service.ok("/get", {"id": id}) for id in ("a.md", "a2")]
         assert documents[0]["origin"]["path"] == "a.md"
-        assert service.ok("/add", {"documents": documents})["unchanged"] == 2
+        assert service.ok("/add", {"documents": documents})["added"] == 0
+        assert [service.ok("/get", {"id": id}) for id in ("a.md", "a2")] == documents
 
 
 def test_a_whole_number_is_an_id(guarded):
@@ -366,7 +368,7 @@ async def test_mcp_keeps_each_token_in_its_scope(guarded, mode):
 
 
 def test_overload_is_refused_while_health_answers(monkeypatch):
-    monkeypatch.setattr(middleware, "MOST_REQUESTS", 12)
+    monkeypatch.setattr(scheduler, "MOST_REQUESTS", 12)
     model, arrived, go = Remote(), threading.Semaphore(0), threading.Event()
     with running(model) as service, ThreadPoolExecutor(12) as pool:
         service.ok("/search", RESET)
