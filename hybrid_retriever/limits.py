@@ -11,6 +11,7 @@ from hybrid_retriever.errors import InputError
 DOCUMENT_CHARACTERS = 100_000_000
 UNPACKED_BYTES = 50_000_000  # of a zipped document without its pictures, or a stream of a PDF
 LEGACY_OFFICE_BYTES = 200_000_000  # of a DOC, XLS, PPT or MSG file, which is read into memory
+PICTURE_PIXELS = 80_000_000  # of a picture for OCR; A3 at 600 dpi has 70 million
 TITLE_CHARACTERS = 10_000
 ID_BYTES = 1_024
 METADATA_CHARACTERS = 10_000_000

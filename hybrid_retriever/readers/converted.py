@@ -29,6 +29,7 @@ MODULES = {
     "odp": "opendocument",
     "odt": "opendocument",
     "pdf": "pdf",
+    "picture": "pdf",
     "ppt": "legacy_office",
     "pptx": "slides",
     "rtf": "rtf",
@@ -36,7 +37,7 @@ MODULES = {
     "vtt": "transcripts",
 }
 TEXTUAL = ("html", "ipynb", "srt", "vtt")  # their converters take text, and the others bytes
-NO_TITLE_HEADING = ("pdf", "srt", "vtt")  # their first heading is a guess, or a time
+NO_TITLE_HEADING = ("pdf", "picture", "srt", "vtt")  # their first heading is a guess, or a time
 # A line of a body may start with "From " too. The line that starts a message has one of:
 MESSAGE_START = re.compile(
     rb"(?:\xef\xbb\xbf)?From (?:"
@@ -50,7 +51,7 @@ ESCAPED_FROM = re.compile(rb">+From ")
 
 def read_converted(file: File, format: str) -> Items:
     content = file.text() if format in TEXTUAL else file.path.read_bytes()
-    return _items(file, format, _converter(format)(content))
+    return _items(file, format, _converter(format, file)(content))
 
 
 def read_with_converter(file: File, format: str) -> Items:
@@ -75,7 +76,7 @@ def read_mailbox(file: File, format: str) -> Items:
     for number, message in enumerate(_split_mailbox(file), 1):
         id = f"{file.name}#{number}"
         try:
-            for item in _items(file, format, _convert(message, "eml")):
+            for item in _items(file, format, _convert(message, "eml", file)):
                 if isinstance(item, Note):
                     item = Note(f"message {number}: {item.text}")
                 yield replace(item, id=id) if isinstance(item, Document) else item
@@ -111,31 +112,32 @@ def _items(file: File, format: str, converted: Converted) -> Items:
     yield from map(Note, dict.fromkeys(remarks))
 
 
-def _converter(format: str) -> Callable[..., Converted]:
+def _converter(format: str, file: File) -> Callable[..., Converted]:
     module = import_module(f"hybrid_retriever.readers.converters.{MODULES[format]}")
     converter: Callable[..., Converted] = getattr(module, f"from_{format}")
-    is_mail = format in ("eml", "msg")
-    return partial(converter, convert_attachment=_from_attachment) if is_mail else converter
+    if format in ("eml", "msg"):
+        return partial(converter, convert_attachment=partial(_from_attachment, file=file))
+    return partial(converter, recognise=file.recognise) if MODULES[format] == "pdf" else converter
 
 
-def _from_attachment(data: bytes) -> Converted:
+def _from_attachment(data: bytes, file: File) -> Converted:
     """By its content: mail programs label a CSV file as octet-stream, or as Excel's."""
     format = format_by_content(io.BytesIO(data))
     if format and format != "mbox":
-        return _convert(data, format)
+        return _convert(data, format, file)
     if not (encoding := encoding_of(data)) or "\0" in (text := data.decode(encoding, "replace")):
         raise InputError("its format is not one that is read")
     return Converted(escaped(text.replace("\r\n", "\n").strip()))
 
 
-def _convert(data: bytes, format: str) -> Converted:
+def _convert(data: bytes, format: str, file: File) -> Converted:
     """For one of many in a file: whatever a parser raises becomes an error of this one alone."""
     from hybrid_retriever.readers.converters.html import decode_text
 
     try:
         if format in ("xlsx", "xls", "ods"):
             return sheets.as_markdown(data, format)
-        return _converter(format)(decode_text(data) if format in TEXTUAL else data)
+        return _converter(format, file)(decode_text(data) if format in TEXTUAL else data)
     except (InputError, ImportError):
         raise
     except Exception:

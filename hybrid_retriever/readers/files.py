@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TextIO, TypeAlias, TypedDict, cast
 
 from hybrid_retriever import limits
-from hybrid_retriever.documents import Document
+from hybrid_retriever.documents import Array, Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.metadata.keys import OWN, root_key
 from hybrid_retriever.origin import Origin, folders_of, web_address, whole_url
@@ -36,6 +36,17 @@ class Decoding(NamedTuple):
     encoding: str
     guess: Note | None = None
     is_mostly_utf8: bool = False
+
+
+class Scan(NamedTuple):
+    """What OCR found on a page. Each box is a list, so that it can be stored as JSON."""
+
+    texts: list[tuple[str, list[float]]]
+    rules: list[list[float]]
+
+
+# It is given a function that draws a page, and returns None to leave the page for later.
+Recogniser: TypeAlias = Callable[[Callable[[], Array]], Scan | None]
 
 
 class BadRecord(InputError):
@@ -79,6 +90,7 @@ class File:
     sheet: str = ""  # of a workbook, while that one is read
     labels: dict[str, Any] = field(default_factory=dict)  # the metadata that its sync gives it
     url: str = ""  # likewise
+    recognise: Recogniser | None = None  # its sync's way to run OCR
     renamed: dict[str, str] = field(default_factory=dict)  # its own keys that had to give way
     columns: set[str] = field(default_factory=set)  # of the records that were read, folded
     open_end: set[str] = field(default_factory=set)  # a table's last id, if the row may go on

@@ -10,7 +10,7 @@ from pathlib import Path
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.origin import normal_path
 from hybrid_retriever.readers.files import File, ReadOptions
-from hybrid_retriever.readers.formats import ENDINGS, ending, has_converter
+from hybrid_retriever.readers.formats import WALKED_ENDINGS, ending, has_converter
 from hybrid_retriever.readers.ignoring import GitIgnores, Rules
 
 # Hidden files, what a system leaves on a blank disk, and the bins and snapshots of file servers.
@@ -151,7 +151,7 @@ class Walk:
             self.listing.notes[file.name] = (
                 "it may hold secrets, so it was left out; to read it, name it"
             )
-        elif entry.is_file() and (ending(file.path) in ENDINGS or has_converter(file)):
+        elif entry.is_file() and (ending(file.path) in WALKED_ENDINGS or has_converter(file)):
             file.status = _status(file.path)
             self.listing.files.append(file)
             return

@@ -34,7 +34,7 @@ class Format(NamedTuple):
     revision: int = 7  # raise it when the reader's output changes
 
 
-OFFICE, WEB, PDF = "firecrawl-anydoc", "html-to-markdown lxml", "pypdfium2"
+OFFICE, WEB, PDF = "firecrawl-anydoc", "html-to-markdown lxml", "pypdfium2 rapidocr"
 FORMATS = {
     "text": Format(read_text, " ".join([TEXT, *MARKUPS])),
     "markdown": Format(read_text, "md markdown mdx qmd rmd"),
@@ -42,6 +42,7 @@ FORMATS = {
     "code": Format(read_code, " ".join([CODE, *CODE_ENDINGS])),
     "html": Format(read_converted, "html htm xhtml", WEB),
     "pdf": Format(read_converted, "pdf", PDF),
+    "picture": Format(read_converted, "bmp jpeg jpg png tif tiff webp", PDF),
     "docx": Format(read_converted, "docx docm dotx", OFFICE),
     "doc": Format(read_converted, "doc", f"{OFFICE} msdoc2docx"),
     "odt": Format(read_converted, "odt", OFFICE),
@@ -66,6 +67,8 @@ FORMATS = {
 ENDINGS = {ending: name for name, format in FORMATS.items() for ending in format.endings.split()}
 # What such a file is unless its content says that it is Office's.
 SHARED_ENDINGS = {"doc": "text", "msg": "text", "xls": "csv"}
+# Most pictures in a folder hold no text, so only those that the user names are read.
+WALKED_ENDINGS = {ending for ending, name in ENDINGS.items() if name != "picture"}
 
 
 def ending(path: Path) -> str:

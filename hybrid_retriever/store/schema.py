@@ -28,6 +28,8 @@ TABLES = [
     "source_ids (id TEXT PRIMARY KEY, file TEXT NOT NULL, run INTEGER NOT NULL) WITHOUT ROWID",
     """source_fingerprints (file TEXT NOT NULL, labels TEXT NOT NULL, is_current INTEGER NOT NULL,
        hashes BLOB NOT NULL)""",
+    # What OCR found on each page of a file, by the digest of the page's pixels.
+    "source_scans (digest TEXT, file TEXT, scan TEXT NOT NULL, PRIMARY KEY (digest, file))",
 ]
 INDEXES = [
     "deletions_by_segment ON deletions (segment, generation)",

@@ -14,6 +14,7 @@ from hybrid_retriever.readers.tables import is_shortened
 from hybrid_retriever.store.catalogue import Catalogue
 from hybrid_retriever.store.records import Record, to_record
 from hybrid_retriever.store.schema import Labels, fingerprints, whole_file_column
+from hybrid_retriever.sync.scans import ScanReader
 from hybrid_retriever.sync.state import FileState
 from hybrid_retriever.write.replacement import is_large_deletion
 
@@ -29,6 +30,7 @@ class ChangedFile:
     labels: Labels
     before: FileState
     stamp: str | None
+    scans: ScanReader
     bytes_reported: int = 0
     hashes: "array[int]" = field(default_factory=lambda: array("Q"))  # its documents' fingerprints
     bad_ids: set[str] = field(default_factory=set)
@@ -59,7 +61,11 @@ class ChangedFile:
         columns = frozenset(self.file.columns)
         if not self.is_whole or (lacks_ids and (self.doubt or not self.hashes)):
             return FileState(None, self.before.columns or columns, self.before.open_end)
-        return FileState(None if lacks_ids or self.problems else self.stamp, columns, self.open_end)
+        return FileState(
+            None if lacks_ids or self.problems or self.scans.waiting else self.stamp,
+            columns,
+            self.open_end,
+        )
 
     def reset(self) -> "ChangedFile":
         """To be read a second time."""
@@ -77,6 +83,8 @@ class ChangedFile:
             self.doubt = self._doubt(first[0], had)
         has_old_end = False
         for document in () if self.doubt else chain(first, documents):
+            if had and self.scans.waiting:  # it keeps its old text until its scans are read
+                continue
             has_old_end |= document.id == self.before.open_end
             try:
                 record, _ = to_record(document)  # here, or one bad document refuses a batch

@@ -1,12 +1,14 @@
 """One sync: reads the changed files, adds their text in batches, and removes the rest."""
 
 import json
+import logging
 import random
 import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple, TypeAlias
 
@@ -23,9 +25,12 @@ from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.schema import Labels, encode_labels
 from hybrid_retriever.sync.access import AccessCheck
 from hybrid_retriever.sync.changes import ChangedFile
+from hybrid_retriever.sync.scans import ScanReader
 from hybrid_retriever.sync.sources import Sources, overlaid
 from hybrid_retriever.sync.state import Claim, FileState, SyncState
 from hybrid_retriever.write.replacement import is_large_deletion
+
+log = logging.getLogger(__name__)
 
 CLOCK_TICK = 2  # seconds, on the coarsest file system
 # An interruption loses one batch of text. Each analyses its words anew, and adds to the merges.
@@ -99,7 +104,8 @@ class Run:
             before = self.known.get(file.name, FileState())
             stamp = _stamp(file, labels, self._began)
             if stamp is None or stamp != before.stamp:
-                self._changed.append(ChangedFile(file, source, labels, before, stamp))
+                file.recognise = scans = ScanReader(self._state, file.name)
+                self._changed.append(ChangedFile(file, source, labels, before, stamp, scans))
         missing = set(known) - {file.name for file in listing.files}
         self.gone.update(name for name in missing if not _under(name, listing.unreadable))
 
@@ -110,15 +116,19 @@ class Run:
         self._counts, self._number = self._state.counts(), secrets.randbits(47) + 1
         self.bytes_in_all = sum(each.file.size for each in self._changed)
         suspects = access.suspects(self._changed)
+        for each in suspects:  # they are judged by all their text
+            each.scans.waits = False
         with self._retriever.loading(_sample(self._changed)):
             # The others first, since a suspect may be a copy of one of them.
             self._index(sorted(set(self._changed) - set(suspects), key=lambda each: each.name))
+            self._index_scans()
             losses = access.losses(suspects, self.known, self.gone) if suspects else {}
             self.result.failed |= {name: str(loss) for name, loss in losses.items()}
             self.gone -= {loss.former_file for loss in losses.values()}
             self._index([each for each in suspects if each.name not in losses])
         read = [each for each in self._changed if each.name not in losses]
         self.result.files_read = len(read)
+        self._state.prune_scans({each.name: each.scans.digests for each in read if each.is_whole})
         self._remove_missing(read)  # only now, so that a renamed file finds its vectors still there
         # A record may have moved here from a file that has just let go of it.
         if blocked := [each.reset() for each in read if each.is_blocked and self.result.removed]:
@@ -146,6 +156,35 @@ class Run:
             self._add(_until(time.monotonic() + BATCH_SECONDS, chain([first], documents)))
             self._finish()
         self._finish()
+
+    def _index_scans(self) -> None:
+        """Read once more the files with pages for OCR, the quickest first."""
+        waiting = [each for each in self._changed if each.scans.waiting]
+        total, done = sum(each.scans.waiting for each in waiting), 0
+
+        def report(each: ChangedFile, pages: int) -> None:
+            nonlocal done
+            share = min(each.file.size // pages, each.file.size - each.bytes_reported)
+            each.bytes_reported += share
+            self._bytes_unreported += share
+            self._report()
+            if (done := done + 1) % 10 == 0:
+                log.info("OCR has read %d of %d pages", done, total)
+
+        if waiting:
+            log.info("All other text can be searched, while OCR reads %d pages", total)
+        for first in sorted(waiting, key=lambda each: each.scans.waiting):
+            same = first.file, first.source, first.labels, first.before, first.stamp, first.scans
+            each = ChangedFile(*same, bytes_reported=first.bytes_reported)
+            self._changed[self._changed.index(first)] = each
+            each.scans.on_page = partial(report, each, each.scans.waiting)
+            each.scans.waits, each.scans.waiting = False, 0
+            self._state.unmark(each.name)
+            self.result.notes.pop(each.name, None)
+            updated = self.result.updated
+            self._index([each])
+            if each.name not in self._counts:  # it is new, and was only added in part
+                self.result.updated = updated
 
     def _add(self, documents: Iterator[Document | Record]) -> None:
         result = self._retriever.local.add_synced(documents, lambda count: self._report())
@@ -177,7 +216,7 @@ class Run:
             self._state.claim(ids, decide)
         for place, (changed, record, size) in enumerate(page):
             left = changed.file.size - changed.bytes_reported
-            share = min(size, left) if record else left
+            share = 0 if changed.scans.waiting else min(size, left) if record else left
             changed.bytes_reported += share
             self._bytes_unreported += share
             if record is None:
@@ -209,7 +248,8 @@ class Run:
         else:
             is_free = claim.file in self.gone and not self.is_in_empty(claim.file)
             holder = "" if is_free else claim.file
-        if self._counts and not is_own and (holder or not claim):
+        is_completed = changed.scans.digests and changed.name not in self._counts  # by OCR
+        if self._counts and (is_completed or (not is_own and (holder or not claim))):
             self._arrived.update(_marks(record))
         if holder:
             changed.is_blocked |= not is_own
@@ -325,7 +365,8 @@ def _sample(files: list[ChangedFile]) -> Iterator[Document]:
         return
     budget = SAMPLE_BYTES  # as these files are read twice
     for each in random.Random(0).sample(files, min(len(files), SAMPLE_FILES)):
-        yield from islice(documents_in(each.file), SAMPLE_RECORDS)
+        without_ocr = replace(each.file, recognise=lambda draw: None)
+        yield from islice(documents_in(without_ocr), SAMPLE_RECORDS)
         budget -= each.file.size
         if budget < 0:
             return

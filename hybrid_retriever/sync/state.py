@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid_retriever.documents import Array
+from hybrid_retriever.readers.files import Scan
 from hybrid_retriever.store.catalogue import AMONG, Catalogue
 from hybrid_retriever.store.schema import Labels, decode_labels, encode_labels
 from hybrid_retriever.sync.sources import SourceMetadata, SyncedSource
@@ -119,11 +120,35 @@ class SyncState:
         with self._transaction() as connection:
             connection.execute(f"DELETE FROM source_ids WHERE id {AMONG}", [json.dumps(ids)])
             connection.execute(f"DELETE FROM source_files WHERE name {AMONG}", files)
+            connection.execute(f"DELETE FROM source_scans WHERE file {AMONG}", files)
             retire = f"UPDATE source_fingerprints SET is_current = 0 WHERE file {AMONG}"
             connection.execute(retire, files)
             _drop_unlabelled_history(connection)
             stamp = "UPDATE source_files SET stamp = ?2 WHERE name = ?1"
             connection.executemany(stamp, stamps.items())
+
+    def unmark(self, file: str) -> None:
+        """Let this sync claim the file's ids once more."""
+        with self._transaction() as connection:
+            connection.execute("UPDATE source_ids SET run = 0 WHERE file = ?", [file])
+
+    def scan(self, digest: str) -> Scan | None:
+        rows = self._read("SELECT scan FROM source_scans WHERE digest = ? LIMIT 1", digest)
+        return Scan(*json.loads(rows[0][0])) if rows else None
+
+    def save_scan(self, digest: str, file: str, scan: Scan) -> None:
+        with self._transaction() as connection:
+            row = [digest, file, json.dumps(scan)]
+            connection.execute("INSERT OR IGNORE INTO source_scans VALUES (?, ?, ?)", row)
+
+    def prune_scans(self, in_use: dict[str, set[str]]) -> None:
+        """Remove the pages that these files no longer have."""
+        rows = self._read("SELECT digest, file FROM source_scans")
+        if stale := [(page, file) for page, file in rows if page not in in_use.get(file, {page})]:
+            with self._transaction() as connection:
+                connection.executemany(
+                    "DELETE FROM source_scans WHERE (digest, file) = (?, ?)", stale
+                )
 
     def givers(self) -> set[tuple[str, str]]:
         """Each key that a sync has given to a document, with the source that gave it."""

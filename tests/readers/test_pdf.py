@@ -1,12 +1,19 @@
 import pytest
 from sample_documents import indexed, line, lines, pdf, sample
 
+from hybrid_retriever.readers.converters import ocr
+
 SCAN = "q 600 0 0 800 0 0 cm/Scan Do Q "
 FERRY = (
     "The ferry leaves the north pier at seven and calls at both islands on the way to the old "
     "lighthouse.\n\nBicycles travel free on weekdays but need a ticket on Sundays and on all "
     "public holidays."
 )
+
+
+@pytest.fixture
+def no_ocr(monkeypatch):
+    monkeypatch.setattr(ocr, "is_installed", lambda: False)
 
 
 @pytest.fixture
@@ -97,6 +104,33 @@ def test_running_lines_leave_a_sentence_whole_and_are_kept_once(text_of):
     assert text_of(*pages) == f"{bodies[0]}\f{bodies[1]}\n\nRef TJ-5521\f{bodies[2]}\f"
 
 
+def test_a_footers_own_numbers_stay(text_of):
+    footer = "See p. 12 for 30 day refund terms"
+    text = text_of(*[lines(f"Order {number} is paid.") + line(footer, y=30) for number in "123"])
+    assert text.count(footer) == 1
+
+
+def test_a_running_heading_and_page_numbers_under_the_text_are_no_passages(text_of):
+    pages = [
+        line("Notes to the accounts", y=640, size=16)
+        + line(f"Note {number} is about the stock that was counted in May.", y=600)
+        + line(f"F-{number}", y=500 - 50 * number)
+        for number in range(1, 5)
+    ]
+    text = text_of(*pages)
+    assert (text.count("Notes to the accounts"), text.count("F-")) == (1, 0)
+    assert text.startswith("# Notes to the accounts")
+
+
+def test_headings_that_share_their_first_line_stay_whole(text_of):
+    body = "The figures for the year are in the table on this page."
+    pages = [
+        line("Acme Inc.", y=640, size=16) + line(name, y=622, size=16) + line(body, y=580)
+        for name in ("Income", "Cash flows")
+    ]
+    assert "# Acme Inc. Cash flows" in text_of(*pages).replace("\n", " ")
+
+
 def test_a_line_that_pages_share_in_their_body_stays(text_of):
     pages = [line(f"Invoice {number}") + line("Paid", y=500) for number in range(1001, 1005)]
     assert text_of(*pages) == "".join(f"Invoice {n}\n\nPaid\f" for n in range(1001, 1005))
@@ -114,14 +148,16 @@ def test_fields_with_no_appearance_and_comments_are_read(text_of):
     assert " ".join(text.split()) == "☒ Nuts ☐ Gluten Doctor: None [Comment: Ask again]"
 
 
+@pytest.mark.usefixtures("no_ocr")
 def test_scanned_pages_are_reported(text_of, caplog):
     text_of(lines("Text"), SCAN, "", SCAN + lines("Scanned by the library"))
     assert "these pages are pictures, and need OCR: 2, 4" in caplog.text
 
 
+@pytest.mark.usefixtures("no_ocr")
 def test_a_page_of_shapes_alone_is_reported(text_of, caplog):
     text_of(lines("Text"), "50 700 m 60 720 l 70 700 l f", "")
-    assert caplog.text.endswith("need OCR: 2\n")
+    assert "need OCR: 2;" in caplog.text
 
 
 def test_the_authors_on_a_title_page_head_nothing(text_of):

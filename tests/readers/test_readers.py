@@ -111,7 +111,7 @@ def test_a_template_stays_code(saved):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("scan.pdf", pdf(""), "no text; if it is a scan"),
+        ("scan.pdf", pdf(""), "no text"),
         ("locked.pdf", pdf(lines("x"), trailer="/Encrypt 5 0 R/ID[(a)(a)]"), "encrypted"),
         ("cut.pdf", pdf(lines("x"))[:40], "damaged"),
         ("cut.docx", b"PK\x03\x04", "damaged"),
@@ -122,7 +122,8 @@ def test_a_template_stays_code(saved):
         ("a.xml", '<?mso-application?><w:wordDocument a="b">', "Office's XML"),
         ("a.svg", "<!-- drawn --><svg>", "a picture"),
         ("a.zip", zipped({"a.txt": "text"}), "binary"),
-        ("photo.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
+        ("photo.bin", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
+        ("photo.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "damaged"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

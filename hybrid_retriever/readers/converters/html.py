@@ -1,6 +1,5 @@
 """Web pages. Navigation is removed, and what the library would misread is rewritten first."""
 
-import copy
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,11 +8,12 @@ from itertools import takewhile, zip_longest
 
 from html_to_markdown import ConversionOptions, PreprocessingOptions, convert
 from lxml import etree
-from lxml.html import HtmlElement, HTMLParser, document_fromstring, tostring
+from lxml.html import HtmlElement, HTMLParser, defs, document_fromstring, tostring
 
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers.converters import markdown
+from hybrid_retriever.readers.converters import grid, markdown
 from hybrid_retriever.readers.converters.formatting import FONTS, Formatting, apply_formatting
+from hybrid_retriever.readers.converters.grid import Cell
 from hybrid_retriever.readers.converters.markdown import Converted
 from hybrid_retriever.readers.converters.navigation import (
     HEADINGS,
@@ -39,7 +39,7 @@ FONT_FAMILY = re.compile(
 # To a browser, any heading's end tag ends a heading.
 HEADING_END = re.compile(r"(<h([1-6])\b(?:[^<]++|<(?!/?h[1-6]\b))*+)</h[1-6]\b", re.IGNORECASE)
 NOT_XML = re.compile(
-    r"[\0-\x08\x0b-\x1f\ufffe\uffff]|&#0*(?:[1-8]|1[124-9]|2\d|3[01]);|&#x0*(?:[1-8bcef]|1[\da-f]);",
+    r"[\0-\x08\x0b-\x1f\ufdd6\ufffe\uffff]|&#0*(?:[1-8]|1[124-9]|2\d|3[01]);|&#x0*(?:[1-8bcef]|1[\da-f]);",
     re.IGNORECASE,
 )
 AS_BROWSERS_READ = {"iso-8859-1": "cp1252"}  # which has the quotes and the euro sign
@@ -53,7 +53,10 @@ STYLED_AS = {
 }
 SECTION = re.compile(r"sect|chapter|entry|head|title")
 BODY_TEXT = ("p", "ul", "ol", "dl", "pre", "table")
-MOST_REPEATED = 100_000  # cells of a table; past it, they are left empty
+CELL_MARKS = {"code": "`", "s": "~~", "del": "~~", "strike": "~~"}
+CELL_BREAKS = {*defs.block_tags, "br", "details", "figcaption", "section", "summary"} - {"ins"}
+TABLE_PLACE = "\ufdd6"  # a noncharacter, which the library sees in the place of each table
+MOST_POSITIONS = 2_000_000  # in a table: its rows times its columns
 WIDEST_CELL = 1000  # columns, as in HTML's standard
 TOO_DEEP = "its tags are nested too deeply to read; close those that are left open"
 
@@ -83,10 +86,16 @@ def from_html(html: str, anchors: bool = True, css: str = "") -> Converted:
     for table in list(page.iter("table")):
         if _is_layout(table):
             _unwrap_layout_table(table)
-        else:
-            _separate_items(table)
-            _repeat_spanning_cells(table)
-            _join_header_rows(table)
+    tables = []
+    for table in page.xpath("//table[not(ancestor::table)]"):
+        _separate_items(table)
+        tables.append(_table_text(table))
+        captions = table.findall("caption")
+        table.clear(keep_tail=True)
+        table.extend([*captions, table.makeelement("p")])
+        table[-1].text = TABLE_PLACE
+        for each in (table, *captions):
+            each.tag = "div"
     for heading in list(page.iter(*HEADINGS)):
         if _is_box_heading(heading):
             heading.tag = "p"
@@ -99,7 +108,9 @@ def from_html(html: str, anchors: bool = True, css: str = "") -> Converted:
     result = convert(tostring(page, encoding="unicode"), OPTIONS)
     if any("depth" in warning.message for warning in result.warnings):
         raise InputError(TOO_DEEP)
-    return Converted(markdown.with_scripts(result.content or "").strip(), title)
+    texts = markdown.with_scripts(result.content or "").split(TABLE_PLACE)
+    parts = (part for pair in zip_longest(texts, tables, fillvalue="") for part in pair)
+    return Converted(markdown.paragraphs(*map(str.strip, parts)), title)
 
 
 def decode_text(data: bytes, charset: str | None = None) -> str:
@@ -238,51 +249,44 @@ def _separate_items(table: HtmlElement) -> None:
         etree.SubElement(last, "span").text = ";"
 
 
-def _repeat_spanning_cells(table: HtmlElement) -> None:
-    """A cell that spans rows is a fact of each, and they may end up in different passages."""
-    heights = [_number(cell, "rowspan", 1) for cell in _cells(table) if cell.get("rowspan")]
+def _table_text(table: HtmlElement) -> str:
     rows = _rows(table)
-    if not 0 < sum(min(height, len(rows)) for height in heights) <= MOST_REPEATED:
-        return
-    spanning: dict[int, tuple[HtmlElement, int]] = {}  # by column: the cell, and its last row
+    positions: list[dict[int, Cell]] = [{} for _ in rows]
+    room = MOST_POSITIONS  # spans may overlap; past this, they are ignored
     for number, row in enumerate(rows):
-        cells = iter(list(row.iterchildren("td", "th")))
         column = 0
-        while True:
-            above, last_row = spanning.get(column, (None, -1))
-            cell = copy.deepcopy(above) if last_row >= number else next(cells, None)
-            if cell is None:
-                break
-            if (height := _number(cell, "rowspan", 1)) > 1:
-                is_short = len(cell.text_content()) <= markdown.LONGEST_REPEATED
-                repeated = cell if is_short else cell.makeelement(cell.tag, cell.attrib)
-                spanning[column] = repeated, number + height - 1
-            cell.attrib.pop("rowspan", None)
-            row.append(cell)
-            column += max(_number(cell, "colspan", 1), 1)
+        for element in row.iterchildren("td", "th"):
+            while column in positions[number]:
+                column += 1
+            width = min(max(_number(element, "colspan", 1), 1), WIDEST_CELL)
+            height = min(_number(element, "rowspan", 1) or len(rows), len(rows) - number)
+            if (room := room - (width * height - 1)) < 0:
+                width = height = 1
+            covered = dict.fromkeys(range(column, column + width), Cell(_cell_text(element)))
+            for each in positions[number : number + height]:
+                each.update(covered)
+    if len(rows) * max((max(row, default=0) for row in positions), default=0) > MOST_POSITIONS:
+        raise InputError(f"a table in it has over {MOST_POSITIONS:,} cells; save that as CSV")
+    cells = [[row.get(at) or Cell() for at in range(max(row, default=-1) + 1)] for row in positions]
+    if {tuple(cell.tag for cell in row) for row in rows if len(row) > 1} == {("th", "td")}:
+        return grid.flatten(cells, header_rows=0).to_markdown()  # labels and their values
+    marked = len(list(takewhile(_is_header_row, rows)))
+    return grid.flatten(cells, marked if 0 < marked < len(rows) else None).to_markdown()
 
 
-def _join_header_rows(table: HtmlElement) -> None:
-    """Markdown's header is one row, so each column gets the names of all that are above it."""
-    rows = _rows(table)
-    headers = list(takewhile(lambda row: row.find("td") is None, rows))
-    if not 1 < len(headers) < len(rows):
-        return
-    columns = zip_longest(*map(_column_names, headers), fillvalue="")
-    names = [" ".join(dict.fromkeys(column)).strip() for column in columns]
-    for row in headers[1:]:
-        row.getparent().remove(row)
-    headers[0].clear()
-    for name in names:
-        etree.SubElement(headers[0], "th").text = name
+def _is_header_row(row: HtmlElement) -> bool:
+    """A row with nothing but cells that span rows opens a group of the body."""
+    has_data = any(cell.text_content().strip() for cell in row.iterchildren("td"))
+    has_names = any(_number(cell, "rowspan", 1) == 1 for cell in row.iterchildren("th"))
+    return row.getparent().tag == "thead" or (has_names and not has_data)
 
 
-def _column_names(row: HtmlElement) -> Iterator[str]:
-    for cell in row.iterchildren("th"):
-        for part in cell.iter("br", "p", "div"):
-            part.tail = f" {part.tail or ''}"
-        width = min(max(_number(cell, "colspan", 1), 1), WIDEST_CELL)
-        yield from [markdown.one_line(cell.text_content())] * width
+def _cell_text(cell: HtmlElement) -> str:
+    for part in reversed(list(cell.iterdescendants())):
+        mark = CELL_MARKS.get(part.tag, " " if part.tag in CELL_BREAKS else "")
+        if mark == " " or part.text_content().strip():
+            part.text, part.tail = mark + (part.text or ""), mark + (part.tail or "")
+    return markdown.one_line(markdown.with_scripts(cell.text_content()))
 
 
 def _unwrap_lines(page: HtmlElement) -> None:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-LONGEST_REPEATED = 200  # a cell that spans rows is repeated in each, up to this many characters
 TICKED, UNTICKED = "☒", "☐"
 # What the Symbol and Wingdings fonts show for these private codes.
 SYMBOLS = str.maketrans("\uf0b7\uf0a7\uf0a8\uf06f\uf0fe\uf0fd\uf078\uf0fc\uf0fb", "••☐☐☒☒☒✓✗")
@@ -19,7 +18,7 @@ ONE_TERM = re.compile(r"[-−+]?[\w.,]+\)?")
 LOOKS_LIKE_MARKUP = re.compile(r"^( {0,3})(#{1,6}(?:\s|$)|```|~~~|[=-]+ *$)", re.MULTILINE)
 PAGE_NUMBER = re.compile(
     r"\b(?:page|p\.|seite|página|pagina|sida|strona|стр\.)\s*(\d+)(?:\s*(?:/|\w{1,3})\s*\d+)?"
-    r"|^[-– ]*(\d{1,4})(?:\s*(?:/|of)\s*\d+)?[-– ]*$",
+    r"|^(?:[A-Z] ?-)?[-– ]*(\d{1,4})(?:\s*(?:/|of)\s*\d+)?[-– ]*$",
     re.IGNORECASE,
 )
 INLINE_DATA = re.compile(
@@ -64,17 +63,6 @@ def fenced(code: str, language: str = "") -> str:
     longest = max(map(len, re.findall(r"`+", code)), default=0)
     fence = "`" * max(3, longest + 1)
     return f"{fence}{language}\n{code.rstrip()}\n{fence}" if code.strip() else ""
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """The first row is the header. Empty rows and columns are left out."""
-    rows = [row for row in rows if any(map(str.strip, row))]
-    used = sorted({column for row in rows for column, cell in enumerate(row) if cell.strip()})
-    lines = []
-    for row in rows:
-        cells = (one_line(row[column]) if column < len(row) else "" for column in used)
-        lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
-    return "\n".join([lines[0], "|" + " --- |" * len(used), *lines[1:]]) if lines else ""
 
 
 def without_pictures(text: str) -> str:

@@ -4,12 +4,14 @@ import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Any
 
 import anydoc
 
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.readers.converters import markdown
+from hybrid_retriever.readers.converters import grid, markdown
+from hybrid_retriever.readers.converters.grid import Cell, Grid
 from hybrid_retriever.readers.converters.markdown import Converted
 from hybrid_retriever.readers.converters.packages import Package, tag_like
 
@@ -60,19 +62,16 @@ def convert(
     return Converted(markdown.paragraphs(text, *headers_and_footers(margins)), "", remarks)
 
 
-def rows(table: anydoc.Table) -> list[list[str]]:
-    """A cell that spans rows is repeated in each."""
-    texts: list[list[str]] = []
+def cells(table: anydoc.Table) -> Grid:
+    rows: Grid = []
     for slots in table.grid:
-        row: list[str] = []
+        rows.append([])
         for slot in slots:
-            if cell := slot.cell:
-                row.append(_cell(cell.blocks))
+            if slot.cell:
+                rows[-1].append(Cell(_cell(slot.cell.blocks)))
             else:
-                above = texts[slot.origin_row or 0][len(row)] if slot.origin_col == len(row) else ""
-                row.append(above if len(above) <= markdown.LONGEST_REPEATED else "")
-        texts.append(row)
-    return texts
+                rows[-1].append(rows[slot.origin_row or 0][slot.origin_col or 0])
+    return rows
 
 
 def inlines(content: Sequence[anydoc.Inline] | None) -> str:
@@ -132,17 +131,30 @@ def _list(items: anydoc.List) -> str:
 
 
 def _table(table: anydoc.Table) -> str:
-    cells = [slot.cell.blocks for row in table.grid for slot in row if slot.cell]
-    if table.kind == "layout" or len(table.grid[0] if cells else ()) == 1:  # a frame around text
-        return markdown.paragraphs(*map(_blocks, cells))
-    return markdown.table(rows(table))
+    contents = [slot.cell.blocks for row in table.grid for slot in row if slot.cell]
+    if table.kind == "layout" or len(table.grid[0] if contents else ()) == 1:  # a frame around text
+        return markdown.paragraphs(*map(_blocks, contents))
+    return grid.flatten([line for row in cells(table) for line in _split_lines(row)]).to_markdown()
+
+
+def _split_lines(row: list[Cell]) -> Grid:
+    """Some tables have one row, with a line in each cell for each label and its figures."""
+    columns = [cell.text.split("\n") for cell in row]
+    count = min((len(lines) for lines in columns if any(lines)), default=0)
+    if count < 3 or all(sum(map(grid.is_figure, lines)) < count - 1 for lines in columns):
+        return [row]
+    surplus = [line for lines in columns for line in lines[:-count]]  # such as a currency
+    if columns[0][:-count] or any(map(grid.is_figure, surplus)):  # they cannot be paired
+        return grid.from_texts([["; ".join(lines) for lines in columns]])
+    return grid.from_texts(list(zip_longest(*map(reversed, columns), fillvalue=""))[::-1])
 
 
 def _cell(blocks: list[Any]) -> str:
     texts = []
     for block in blocks:
         if block.kind == "table":
-            texts.append("; ".join(", ".join(filter(None, row)) for row in rows(block.table)))
+            rows = ([cell.text for cell in dict.fromkeys(row)] for row in cells(block.table))
+            texts.append("; ".join(", ".join(filter(None, row)) for row in rows))
         else:
             texts.append(inlines(block.content) or block.text or _block(block))
     return "\n".join(filter(None, texts))

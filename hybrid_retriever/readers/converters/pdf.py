@@ -1,33 +1,44 @@
-"""PDFs: their text layer, forms and comments. A form feed ends each page."""
+"""PDFs, with their forms, comments and scanned pages, and pictures. A form feed ends each page."""
 
 import ctypes
+import io
 import re
 import threading
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from functools import partial, reduce
+from itertools import groupby
 from string import punctuation
 from typing import Any, NamedTuple
 
+import numpy as np
 import pypdfium2
 import pypdfium2.raw as pdfium
 
 from hybrid_retriever import limits
-from hybrid_retriever.errors import InputError
+from hybrid_retriever.documents import Array
+from hybrid_retriever.errors import InputError, needs_extra
 from hybrid_retriever.forks import hold_during_forks
-from hybrid_retriever.readers.converters import markdown, pdf_layout, pdf_lines
+from hybrid_retriever.readers.converters import markdown, ocr, pdf_layout, pdf_lines
 from hybrid_retriever.readers.converters.markdown import Converted
 from hybrid_retriever.readers.converters.pdf_lines import SOFT_HYPHEN, UNKNOWN, Box, Line, PageText
+from hybrid_retriever.readers.converters.pdf_rules import page_rules
+from hybrid_retriever.readers.converters.pdf_tables import with_tables
+from hybrid_retriever.readers.files import Recogniser
 
 NO_TITLE = re.compile(r"untitled$|\(anonymous\)$|microsoft word - ", re.IGNORECASE)
 LOST_LIGATURE = re.compile(f"{UNKNOWN}[a-z]{{2}}|[a-z]{{2}}{UNKNOWN}|[a-z]{UNKNOWN}[a-z]")
 UNREADABLE = re.compile(f"[{UNKNOWN}\ue000-\uf8ff]")
-BROKEN_WORD = re.compile(rf"\b(\w+){SOFT_HYPHEN}(\w+)")
+BROKEN_WORD = re.compile(rf"\b(\w+){SOFT_HYPHEN} ?(\w+)")
 BROKEN_BY_PAGE = re.compile(rf"(?<=[a-z])[-{SOFT_HYPHEN}]\f([a-z]+\S*) ?")
 STREAM = re.compile(rb"stream(?<!endstream)\r?\n")
 NOT_DRAWING = re.compile(rb"/Image|/EmbeddedFile|/Params|/3D|/Length1")
 MAX_DEFLATE_RATIO = 1032  # no stream unpacks to more than so many times its size
 STAMP_CHARACTERS = 100  # a scanner or an archive may print this much text on a scan
+TOO_MANY_PIXELS = "a picture has over {:,} pixels"
+INSTALL_OCR = "pip install 'hybrid-retriever[ocr]'"
 CHECK_BOXES = pdfium.FPDF_FORMFIELD_CHECKBOX, pdfium.FPDF_FORMFIELD_RADIOBUTTON
 
 _pdfium_lock = threading.Lock()  # PDFium is not thread-safe
@@ -41,7 +52,7 @@ class Page(NamedTuple):
     is_scan: bool
 
 
-def from_pdf(data: bytes) -> Converted:
+def from_pdf(data: bytes, recognise: Recogniser | None = None) -> Converted:
     _refuse_huge_streams(data)
     pages, title = _read_pages(data)
     damaged = [number for number, page in enumerate(pages) if LOST_LIGATURE.search(page.text)]
@@ -50,18 +61,89 @@ def from_pdf(data: bytes) -> Converted:
 
         if repaired := repair_ligatures(data, damaged):
             pages, _ = _read_pages(repaired)
+    converted = _convert(pages, partial(_draw_page, data), recognise)
+    return converted._replace(title="" if NO_TITLE.match(title) else title)
+
+
+def from_picture(data: bytes, recognise: Recogniser | None = None) -> Converted:
+    """A TIFF file may have many pages."""
+    with needs_extra("ocr"):
+        from PIL import Image, ImageOps
+
+    try:
+        picture = Image.open(io.BytesIO(data), formats=["BMP", "JPEG", "PNG", "TIFF", "WEBP"])
+    except Image.DecompressionBombError:
+        raise InputError(TOO_MANY_PIXELS.format(limits.PICTURE_PIXELS)) from None
+    except OSError:
+        raise InputError("it is damaged, or is no picture") from None
+
+    def draw(number: int) -> Array:
+        picture.seek(number)
+        _check_pixels(*picture.size)
+        page = ImageOps.exif_transpose(picture).convert("RGBA")
+        page.thumbnail((ocr.SIDE_PIXELS, ocr.SIDE_PIXELS))
+        return np.array(
+            Image.alpha_composite(Image.new("RGBA", page.size, "white"), page).convert("L")
+        )
+
+    count = getattr(picture, "n_frames", 1) if picture.format == "TIFF" else 1
+    return _convert([Page([], Box(0, 0, 0, 0), "", is_scan=True)] * count, draw, recognise)
+
+
+def _convert(
+    pages: list[Page], draw: Callable[[int], Array], recognise: Recogniser | None
+) -> Converted:
+    """Pages that are pictures, or whose fonts do not map glyphs to characters, go through OCR."""
+    read, unread = [], defaultdict(list)
+    for at, page in enumerate(pages):
+        if not (page.is_scan or _is_garbled(page.text)):
+            continue
+        if not ocr.is_installed():
+            kind = "are pictures" if page.is_scan else "have fonts with no Unicode map"
+            unread[f"these pages {kind}, and need OCR: {{}}; {INSTALL_OCR}"].append(at + 1)
+            continue
+        try:
+            scan = recognise(partial(draw, at)) if recognise else ocr.recognise(draw(at))
+        except InputError as error:
+            unread[f"these pages are left out, as {error}: {{}}"].append(at + 1)
+            continue
+        if scan and scan.texts:
+            lines = ocr.lines_of(scan)
+            box = reduce(Box.union, (line.box for line in lines))
+            pages[at] = Page(lines, box, "\n".join(line.text for line in lines), is_scan=False)
+            read.append(at + 1)
+        if not (scan and scan.texts) or any(text == UNKNOWN for text, _ in scan.texts):
+            unread["OCR could not read some or all of these pages: {}"].append(at + 1)
+    remarks = [remark.format(_listed(numbers)) for remark, numbers in unread.items()]
     whole = "".join(page.text for page in pages)
-    if not whole:
-        raise InputError("it has no text; if it is a scan, run OCR on it first")
-    if _is_garbled(whole):
-        raise InputError("its fonts do not map their glyphs to characters; run OCR on it first")
-    scans = ", ".join(str(at) for at, page in enumerate(pages, 1) if page.is_scan)
-    garbled = ", ".join(str(at) for at, page in enumerate(pages, 1) if _is_garbled(page.text))
-    faults = {"are pictures": scans, "have fonts with no Unicode map": garbled}
-    remarks = [f"these pages {fault}, and need OCR: {at}" for fault, at in faults.items() if at]
+    if not whole or _is_garbled(whole):
+        raise InputError("; ".join(["it has no text", *remarks]))
+    if read:
+        remarks.append(f"these pages were read by OCR: {_listed(read)}")
     text = pdf_layout.to_markdown([page.lines for page in pages], [page.box for page in pages])
     text = _dehyphenate(text).translate(markdown.SYMBOLS)
-    return Converted(text, "" if NO_TITLE.match(title) else title, remarks)
+    return Converted(text, "", remarks, {"ocr_pages": read} if read else {})
+
+
+def _listed(numbers: list[int]) -> str:
+    """As in "2, 4-9"."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda x: x[1] - x[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
+def _draw_page(data: bytes, number: int) -> Array:
+    with _pdfium_lock, closing(pypdfium2.PdfDocument(data)) as pdf:
+        pdf.init_forms()
+        page = pdf[number]
+        for picture in page.get_objects([pdfium.FPDF_PAGEOBJ_IMAGE]):
+            _check_pixels(*picture.get_px_size())
+        drawn = page.render(ocr.SIDE_PIXELS / max(page.get_size()), grayscale=True)
+        return np.array(drawn.to_numpy())
+
+
+def _check_pixels(width: int, height: int) -> None:
+    if width * height > limits.PICTURE_PIXELS:
+        raise InputError(TOO_MANY_PIXELS.format(limits.PICTURE_PIXELS))
 
 
 def _refuse_huge_streams(data: bytes) -> None:
@@ -103,6 +185,7 @@ def _read_page(page: Any, form: Any) -> Page:
             pdf_lines.insert_field(lines, name, value, layer.upright(*corners))
         text = "\n".join(line.text for line in lines)
         is_scan = len(text) < STAMP_CHARACTERS and _is_picture(page, is_blank=not text)
+        lines = with_tables(lines, layer.words, lambda: page_rules(page, layer.upright))
         return Page(lines, layer.upright(*page.get_bbox()), text, is_scan)
 
 
@@ -161,6 +244,6 @@ def _dehyphenate(text: str) -> str:
 
     def join(match: re.Match[str]) -> str:
         joined = match[1] + match[2]
-        return joined if joined.lower() in spellings else match[0]
+        return joined if joined.lower() in spellings else f"{match[1]}-{match[2]}"
 
     return BROKEN_WORD.sub(join, text).replace(SOFT_HYPHEN, "-")

@@ -11,7 +11,7 @@ from functools import reduce
 from itertools import pairwise
 from typing import NamedTuple
 
-from hybrid_retriever.readers.converters import markdown
+from hybrid_retriever.readers.converters import grid, markdown
 from hybrid_retriever.readers.converters.pdf_lines import (
     NO_STYLE,
     RIGHT_TO_LEFT,
@@ -22,7 +22,7 @@ from hybrid_retriever.readers.converters.pdf_lines import (
 )
 
 HEADING_SIZE = 1.1  # the least ratio of a heading's size to the body's, unless it is bold
-LIST_MARK = re.compile(r"([^\w\s]|\(?\w{1,3}[.)]|\d+(\.\d+)+\.?|\[\w+\])(?= |$)")
+LIST_MARK = re.compile(r"([^\w\s]|\(?\w{1,3}(?:\.?\)|\.)|\d+(\.\d+)+\.?|\[\w+\])(?= |$)")
 SECTION_NUMBER = re.compile(r"(\d+|[A-Z])((?:\.\d+)*)\.? ")
 LEADER = re.compile(r" ?(?:\. ?){5,}")  # the dots in a table of contents
 CHAPTER_LABEL = re.compile(r"\w+ (\d+|[A-Z]|[IVX]+)")  # on a line above the chapter's title
@@ -32,6 +32,7 @@ NO_HEADING = re.compile(r"^[•−-]|[.,;]$|\. ?\. \w+$")  # an item, a sentence
 SENTENCE_ENDS = ".!?:"
 COVER_CHARACTERS = 200  # the most body text that a title page has
 UNNUMBERED = 9  # a depth below that of any numbered heading
+LABEL_CHARACTERS = 60  # more text between two tables introduces the second
 MARGIN_LINES = 3  # the most that a running header or footer has
 ROMAN = {markdown.numeral(number, "i"): number for number in range(1, 50)}
 CHAPTER_NUMBER = re.compile(r"^(chapter |appendix )?([\d.]+|[a-z])[.:]? ", re.IGNORECASE)
@@ -54,6 +55,8 @@ def to_markdown(pages: list[list[Line]], boxes: list[Box]) -> str:
     """A form feed ends each page."""
     body = _body_style(pages)
     running = _remove_running_lines(pages, boxes, body)
+    _remove_repeated_headings(pages, body)
+    _continue_tables(pages)
     laid_out = [_blocks(lines, body) for lines in pages]
     _restore_running_lines(running, laid_out)
     if len(laid_out) > 1:
@@ -74,9 +77,31 @@ def _body_style(pages: list[list[Line]]) -> Style:
     lengths: Counter[Style] = Counter()
     for lines in pages:
         for line in lines:
-            lengths[line.style] += len(line.text)
+            lengths[Style(line.style.size) if line.table else line.style] += len(line.text)
     del lengths[NO_STYLE]
     return max(lengths, key=lengths.__getitem__, default=Style(10))
+
+
+def _continue_tables(pages: list[list[Line]]) -> None:
+    """Gives a table that goes on after a page break or a gap the header of its first part."""
+    lines = [(page, line) for page, each in enumerate(pages) for line in each]
+    lines.sort(key=lambda each: (each[0], -each[1].box.top))
+    tables = [(at, page, line) for at, (page, line) in enumerate(lines) if line.table]
+    for (start, page, first), (end, next_page, second) in pairwise(tables):
+        assert first.table and second.table
+        header, (titles, own, rows) = first.table.header, second.table
+        is_aligned = abs(first.box.right - second.box.right) < first.box.width / 5
+        between = " ".join(line.text for _, line in lines[start + 1 : end])
+        if (
+            not (rows and len(rows[0]) == len(header) and is_aligned)
+            or len(between) > LABEL_CHARACTERS
+        ):
+            continue
+        # In a table of words, only the type tells a header from a row.
+        is_row = first.style > second.style and next_page > page and not between
+        if not own or (is_row and own != header):
+            second.table = grid.FlatTable(titles, header, [own, *rows] if own else rows)
+            second.style = first.style
 
 
 def _blocks(lines: list[Line], body: Style) -> list[Block]:
@@ -88,9 +113,10 @@ def _blocks(lines: list[Line], body: Style) -> list[Block]:
         if cells and _is_prose(cells):
             for column in columns:
                 prose += _lines_in_column(group, column)
-        elif cells and _is_table(cells):
-            table = Block(markdown.table(cells), reduce(Box.union, columns))
-            found += [*_paragraphs(prose, body, spacings), table]
+        elif group[0].table or (cells and _is_table(cells)):
+            table = group[0].table or grid.flatten(grid.from_texts(cells))
+            box = reduce(Box.union, (line.box for line in group))
+            found += [*_paragraphs(prose, body, spacings), Block(table.to_markdown(), box)]
             prose = []
         else:
             prose += group
@@ -116,7 +142,7 @@ def _aligned_groups(lines: list[Line]) -> Iterator[tuple[list[Line], list[Box]]]
             above, line = lines[end - 1].box, lines[end]
             boxes = [run.box for run in line.runs]
             bridges = any(sum(box.gap_to(each) < 0 for each in columns) > 1 for box in boxes)
-            if bridges or not 0 < above.top - line.box.top < 3 * above.height:
+            if bridges or line.table or not 0 < above.top - line.box.top < 3 * above.height:
                 break
             columns = _columns(columns + boxes)
             end += 1
@@ -168,10 +194,11 @@ def _continues_sentence(above: str, below: str) -> bool:
 
 def _is_table(rows: list[list[str]]) -> bool:
     full = [row for row in rows if sum(map(bool, row)) > 1]
-    is_list = len(rows[0]) == 2 and all(LIST_MARK.fullmatch(row[0]) for row in full)
+    is_list = all(sum(not LIST_MARK.fullmatch(cell) for cell in row if cell) < 2 for row in full)
     is_contents = any(LEADER.search(cell) for row in rows for cell in row)
     is_wrapped = any(SOFT_HYPHEN in cell for row in rows for cell in row)
-    is_grid = len(full) > 1 and len(rows) * len(rows[0]) >= 6
+    is_wrapped = is_wrapped or sum(not row[0] for row in rows[1:]) > len(rows) / 3
+    is_grid = len(full) > 1 and len(rows) * len(rows[0]) >= 6 and all(rows[0][1:])
     return is_grid and not (is_list or is_contents or is_wrapped)
 
 
@@ -183,8 +210,8 @@ def _paragraphs(lines: list[Line], body: Style, spacings: dict[float, int]) -> I
         else:
             groups.append([line])
     widths: dict[int, float] = {}  # of the widest line that starts at each place
-    for box in sorted((line.box for line in lines), key=lambda box: box.right - box.left):
-        widths[round(box.left)] = box.right - box.left
+    for box in sorted((line.box for line in lines), key=lambda box: box.width):
+        widths[round(box.left)] = box.width
     for group in groups:
         text = _unwrap(group, max(widths[round(line.box.left)] for line in group))
         box = reduce(Box.union, (line.box for line in group))
@@ -231,7 +258,7 @@ def _unwrap(lines: list[Line], widest: float) -> str:
     """Takes out the line breaks that only the page's width put in."""
     text = lines[0].text
     for above, line in pairwise(lines):
-        width, size = above.box.right - above.box.left, above.style.size
+        width, size = above.box.width, above.style.size
         next_word = (len(line.text.partition(" ")[0]) + 4) * size / 2
         is_full = width + next_word > widest and len(above.text) > 16
         is_ended = (
@@ -276,9 +303,12 @@ def _remove_running_lines(
         for page, lines in enumerate(pages)
         for line in _margin_lines(lines)
         if line.style.size < HEADING_SIZE * body.size or not any(map(str.isalpha, line.text))
+        if not line.table
     ]
     texts = Counter((_y_bucket(line), text) for _, line, text, _ in outer)
-    offsets = Counter((_y_bucket(line), number - page) for page, line, _, number in outer if number)
+    wholes = Counter(line.text for _, line, _, _ in outer)
+    # A page number may stand under the text, wherever that ends.
+    offsets = Counter(number - page for page, _, _, number in outer if number)
     enough = 2 if len(pages) < 6 else 3
     removed: list[list[str]] = [[] for _ in pages]
     for page, line, text, number in outer:
@@ -287,15 +317,29 @@ def _remove_running_lines(
         # Further in, a line that a few pages share is more likely their content.
         is_usual = to_edge < page_box.height / 5 and repeats > 0.4 * len(pages)
         is_repeated = repeats >= enough and (to_edge < page_box.height / 10 or is_usual)
-        is_numbered = number and offsets[_y_bucket(line), number - page] >= enough
+        is_numbered = number and offsets[number - page] >= enough
         if is_repeated or is_numbered:
             pages[page].remove(line)
-            removed[page].append(text)
+            removed[page].append(text if is_numbered or wholes[line.text] < enough else line.text)
     return removed
 
 
+def _remove_repeated_headings(pages: list[list[Line]], body: Style) -> None:
+    """A heading at the top of one page after another heads them all from the first."""
+    tops = [sorted(lines, key=lambda line: -line.box.top)[: MARGIN_LINES + 1] for lines in pages]
+    for lines, (before, top) in zip(pages[1:], pairwise(tops), strict=True):
+        repeated: list[Line] = []
+        for earlier, line in zip(before, top, strict=False):
+            if line.text == earlier.text and not line.table and _is_prominent(line.style, body):
+                repeated.append(line)
+                continue
+            if repeated and not _is_next_line(repeated[-1], line, 0, body):  # or it is a new one
+                lines[:] = [each for each in lines if each not in repeated]
+            break
+
+
 def _restore_running_lines(running: list[list[str]], pages: list[list[Block]]) -> None:
-    """Puts each running line back once: on its fullest page, between two sentences."""
+    """Puts each running line back once: on its fullest page, between two paragraphs."""
     lengths = [sum(len(block.text) for block in page) for page in pages]
     kept = {"", *(_comparison_key(block.text) for page in pages for block in page if block.rank)}
     for number in sorted(range(len(pages)), key=lambda number: -lengths[number]):
@@ -303,7 +347,8 @@ def _restore_running_lines(running: list[list[str]], pages: list[list[Block]]) -
         for text in running[number]:
             if _comparison_key(text) not in kept:
                 kept.add(_comparison_key(text))
-                ends = (at for at, block in enumerate(page, 1) if block.text.endswith("."))
+                pairs = enumerate(pairwise(page), 1)
+                ends = (at for at, (a, b) in pairs if a.text.endswith(".") and not b.rank)
                 page.insert(next(ends, len(page)), Block(markdown.escaped(text)))
 
 

@@ -4,6 +4,7 @@ import ctypes
 import math
 import re
 import unicodedata
+from ctypes import c_int, c_void_p
 from dataclasses import dataclass
 from itertools import groupby, pairwise, repeat
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import pypdfium2.raw as pdfium
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.readers.converters import markdown
+from hybrid_retriever.readers.converters.grid import FlatTable
 
 DESCENT = 0.2  # the share of the font size that is below the baseline
 UNKNOWN = "\ufffd"  # a glyph for which the font names no character
@@ -27,15 +29,16 @@ COMBINING = "\u0308\u0301\u0300\u0302\u0303\u0304\u0306\u0307\u030a\u030b\u030c\
 TEX_LIGATURES = {"\x1b": "ff", "\x1c": "fi", "\x1d": "fl", "\x1e": "ffi", "\x1f": "ffl"}
 TEX_LIGATURE = re.compile("[\x1b-\x1f](?:(?=[a-z])|(?<=[a-z].))")
 RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff]")
+LAM_ALEF = re.compile("\u0644[\u0622\u0623\u0625\u0627]")  # a ligature, in its right order
 
-# Calls with plain addresses are several times quicker than pypdfium2's typed ones.
-_get_object = ctypes.cast(
-    pdfium.FPDFText_GetTextObject, ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
-)
-_get_box = ctypes.cast(
-    pdfium.FPDFText_GetLooseCharBox,
-    ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p),
-)
+
+def by_address(function: Any, result: Any, *arguments: Any) -> Any:
+    """A PDFium call on plain addresses, which is several times quicker than on typed pointers."""
+    return ctypes.cast(function, ctypes.CFUNCTYPE(result, c_void_p, *arguments))
+
+
+_get_object = by_address(pdfium.FPDFText_GetTextObject, c_void_p, c_int)
+_get_box = by_address(pdfium.FPDFText_GetLooseCharBox, c_int, c_int, c_void_p)
 
 
 class Box(NamedTuple):
@@ -53,6 +56,14 @@ class Box(NamedTuple):
     @property
     def baseline(self) -> float:
         return self.bottom + DESCENT * self.height
+
+    @property
+    def width(self) -> float:
+        return self.right - self.left
+
+    @property
+    def middle(self) -> float:
+        return (self.left + self.right) / 2
 
     def gap_to(self, other: "Box") -> float:
         """The horizontal gap. It is negative where the boxes overlap."""
@@ -89,6 +100,7 @@ class Line:
     runs: list[TextRun]
     box: Box
     style: Style
+    table: FlatTable | None = None  # if the line stands for a whole table, in its first row's style
 
     def __post_init__(self) -> None:
         self.text = " ".join([run.text for run in self.runs])
@@ -109,7 +121,7 @@ class PageText:
 
     def __init__(self, text_page: Any) -> None:
         self._page = text_page.raw
-        self._address = ctypes.cast(self._page, ctypes.c_void_p).value
+        self._address = ctypes.cast(self._page, c_void_p).value
         self._text = _text(text_page)
         codes = np.frombuffer(self._text.encode("utf-32-le", "surrogatepass"), np.uint32)
         is_glyph = ~_is_any_of(SPACES, codes)
@@ -122,6 +134,8 @@ class PageText:
         left, top, right, bottom = corners.T
         self._boxes = np.array(self.upright(left, bottom, right, top))
         self._set_heights()
+        self._breaks = self._find_breaks()
+        self._glyphs: dict[TextRun, tuple[int, int]] = {}  # the first and last of each run
 
     def upright(self, left: Any, bottom: Any, right: Any, top: Any) -> Box:
         for _ in range(self._turns):
@@ -131,7 +145,7 @@ class PageText:
     def lines(self) -> list[Line]:
         if not self._offsets:
             return []
-        breaks = self._breaks()
+        breaks = self._breaks
         starts = np.append(0, np.flatnonzero(breaks.ends_line | breaks.ends_run) + 1)
         lows = np.minimum.reduceat(self._boxes[:2], starts, axis=1)
         highs = np.maximum.reduceat(self._boxes[2:], starts, axis=1)
@@ -140,14 +154,25 @@ class PageText:
         spans = pairwise([*starts.tolist(), len(self._offsets)])
         lines, runs, first = [], [], 0
         for (start, end), box, is_complex in zip(spans, boxes, are_complex, strict=True):
-            text = self._join_words(start, end, breaks) if is_complex else self._slice(start, end)
-            runs.append(TextRun(_clean(text), box))
+            words = self._words(start, end) if is_complex else [(self._slice(start, end), 0, 0)]
+            runs.append(TextRun(_clean(" ".join([text for text, _, _ in words])), box))
+            self._glyphs[runs[-1]] = start, end
             if end == len(self._offsets) or breaks.ends_line[end - 1]:
                 lines.append(self._line(runs, first, end))
                 runs, first = [], end
         return lines
 
-    def _breaks(self) -> Breaks:
+    def words(self, run: TextRun) -> list[TextRun]:
+        """The words of a run that `lines` gave. A form's value counts as one word."""
+        if run not in self._glyphs or " " not in run.text:
+            return [run]
+        words = []
+        for text, start, end in self._words(*self._glyphs[run]):
+            left, bottom, right, top = self._boxes[:, start:end].tolist()
+            words.append(TextRun(_clean(text), Box(min(left), min(bottom), max(right), max(top))))
+        return words
+
+    def _find_breaks(self) -> Breaks:
         left, bottom, right, top = self._boxes
         size, larger = _adjacent(np.minimum, top - bottom), _adjacent(np.maximum, top - bottom)
         is_level = _adjacent(np.minimum, top) - _adjacent(np.maximum, bottom) >= 0.4 * size
@@ -219,7 +244,8 @@ class PageText:
     def _slice(self, start: int, end: int) -> str:
         return self._text[self._offsets[start] : self._offsets[end - 1] + 1]
 
-    def _join_words(self, start: int, end: int, breaks: Breaks) -> str:
+    def _words(self, start: int, end: int) -> list[tuple[str, int, int]]:
+        breaks = self._breaks
         ends, lacking = breaks.ends_word[start : end - 1], breaks.lacks_space[start : end - 1]
         is_spaced_out = 3 * lacking.sum() > end - start
         cuts = start + 1 + np.flatnonzero(ends if is_spaced_out else ends | lacking)
@@ -227,8 +253,9 @@ class PageText:
         words = []
         for first, last in pairwise([start, *cuts.tolist(), end]):
             is_complex = any(complex_glyphs[first - start : last - start])
-            words.append(self._join_glyphs(first, last) if is_complex else self._slice(first, last))
-        return " ".join(words)
+            text = self._join_glyphs(first, last) if is_complex else self._slice(first, last)
+            words.append((text, first, last))
+        return words
 
     def _join_glyphs(self, start: int, end: int) -> str:
         boxes = self._boxes[:, start:end].T.tolist()
@@ -236,7 +263,8 @@ class PageText:
         for box, group in groupby(range(start, end), lambda glyph: boxes[glyph - start]):
             text = "".join([self._text[self._offsets[glyph]] for glyph in group])
             # PDFium reverses right-to-left text, and with it the letters of one ligature.
-            glyph = TextRun(text[::-1] if RIGHT_TO_LEFT.match(text) else text, Box(*box))
+            is_reversed = RIGHT_TO_LEFT.match(text) and not LAM_ALEF.fullmatch(text)
+            glyph = TextRun(text[::-1] if is_reversed else text, Box(*box))
             if glyphs and (letter := _accented(glyphs[-1], glyph) or _accented(glyph, glyphs[-1])):
                 glyphs[-1] = letter
             else:

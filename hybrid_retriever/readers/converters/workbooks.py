@@ -1,27 +1,41 @@
 """XLSX and ODS: each sheet's cells, as it shows them."""
 
+import html
 import re
-from collections.abc import Iterator
+import string
+from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise, product, tee
 from typing import NamedTuple, TypeAlias
 
 import anydoc
 
+from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.converters import markdown, office, opendocument
 from hybrid_retriever.readers.converters.formatting import Formatting, apply_formatting
+from hybrid_retriever.readers.converters.grid import Cell, Grid
 from hybrid_retriever.readers.converters.packages import Element, Package, attribute
 
 HIDDEN = re.compile(rb"""(<(?:\w+:)?(?:row|col)\s[^<>]*?\b)hidden=["'](?:1|true)["']""")
 CONTROL_CODE = re.compile(r"_x00[01][\dA-F]_(\s?)")
 UNCALCULATED = re.compile(rb"</(?:\w+:)?f>(?:<(?:\w+:)?v\s*/>|<v></v>)?</(?:\w+:)?c>")
 EMPTY_STRING = re.compile(rb't="str"[^<>]*><f[^<>]*>[^<>]*</f>')
+MARGIN = re.compile(rb"<(?:\w+:)?(?:odd|even|first)(?:Header|Footer)\b[^<>]*>([^<]+)")
+MARGIN_CODE = re.compile(r'&("[^"]*"|K[\w+-]{6}|\d+|.)')  # a font, a colour, a size or a field
+MARGIN_TEXTS = {"&": "&"} | dict.fromkeys("LCR", "\n") | dict.fromkeys("PN", office.PAGE_FIELD)
+# Excel's built-in formats for Chinese, Japanese, Korean and Thai dates, which anydoc lacks.
+ASIAN_DATES = dict.fromkeys(map(str, [*range(27, 37), *range(50, 59), *range(71, 75), 81]), "14")
+ASIAN_DATES |= {"32": "20", "33": "21", "75": "20", "76": "21", "77": "22"}  # these have times
+EMPTY_CELLS = re.compile(rb"<(?:\w+:)?(?:c|row)\b[^<>]*/>|<row\b[^<>]*>(?:<c\b[^<>]*/>)*+</row>")
+REFERENCE = re.compile(rb'(?:(?<= r=")|(?<= ref=")|(?<=\d:)(?=[A-Z]))([A-Z]{0,3})(\d{1,7})(?=[":])')
+LETTERS = string.ascii_uppercase.encode()
 
-Workbook: TypeAlias = tuple[dict[str, list[list[str]]], list[str]]  # cells by sheet, and remarks
+Workbook: TypeAlias = tuple[dict[str, Grid], list[str]]  # cells by sheet, and remarks
 
 
 class Sheet(NamedTuple):
     name: str
     is_visible: bool
-    comments: list[str]  # its comments and text boxes, which anydoc skips
+    comments: list[str]  # its comments, text boxes, page headers and footers, which anydoc skips
 
 
 def from_xlsx(data: bytes) -> Workbook:
@@ -31,6 +45,8 @@ def from_xlsx(data: bytes) -> Workbook:
     for part in package.related(main, "sharedStrings"):
         if re.search(rb"vertAlign|Symbol|Wingdings", package.read(part)):
             apply_formatting(package.tree(part), _run_formatting, ("{*}r", "{*}t"))
+    for part in package.related(main, "styles"):
+        _use_known_date_formats(package.tree(part))
     parts = package.links(main, "worksheet")
     sheets, remarks = [], []
     for sheet in package.tree(main).iter("{*}sheet"):
@@ -43,8 +59,13 @@ def from_xlsx(data: bytes) -> Workbook:
             remarks.append(f"formulas in {name!r} have no values yet; open and save it in Excel")
         package.write(part, HIDDEN.sub(rb"\1", cells))
         is_visible = sheet.get("state", "visible") == "visible"
-        sheets.append(Sheet(name, is_visible, list(_comments(package, part))))
-    return _read_cells(package.packed(), "xlsx", sheets, remarks)
+        sheets.append(Sheet(name, is_visible, [*_comments(package, part), *_margins(cells)]))
+    try:
+        return _read_cells(package.packed(), "xlsx", sheets, remarks)
+    except InputError:  # it may be large only because of a stray cell
+        for part in parts.values():
+            package.write(part, _without_gaps(package.read(part)))
+        return _read_cells(package.packed(), "xlsx", sheets, remarks)
 
 
 def from_xls(data: bytes) -> Workbook:
@@ -72,15 +93,45 @@ def from_ods(data: bytes) -> Workbook:
     return _read_cells(package.packed(), "ods", sheets, remarks)
 
 
+def _use_known_date_formats(styles: Element) -> None:
+    defined = {each.get("numFmtId") for each in styles.iter("{*}numFmt")}
+    for style in styles.iter("{*}xf"):
+        if (format := style.get("numFmtId")) in ASIAN_DATES and format not in defined:
+            style.set("numFmtId", ASIAN_DATES[format])
+
+
+def _without_gaps(sheet: bytes) -> bytes:
+    """Leaves one empty row or column of each gap, as anydoc fills a grid up to the last cell."""
+    sheet = EMPTY_CELLS.sub(b"", sheet)
+    columns, rows = zip(*REFERENCE.findall(sheet), (b"A", b"1"), strict=True)
+    letters = (bytes(each) for size in (1, 2, 3) for each in product(LETTERS, repeat=size))
+    numbers = (b"%d" % number for number in range(1, max(map(int, rows)) + 1))
+    moves = _moves(letters, set(columns)) | _moves(numbers, set(rows))
+    return REFERENCE.sub(lambda at: b"".join(moves.get(each, each) for each in at.groups()), sheet)
+
+
+def _moves(names: Iterable[bytes], used: set[bytes]) -> dict[bytes, bytes]:
+    old, new = tee(names)
+    kept = (name for before, name in pairwise(chain([b""], old)) if used & {before, name})
+    return dict(zip(kept, new, strict=False))
+
+
+def _margins(sheet: bytes) -> list[str]:
+    codes = b"\n".join(MARGIN.findall(sheet, sheet.rfind(b"sheetData>"))).decode()
+    lines = MARGIN_CODE.sub(lambda code: MARGIN_TEXTS.get(code[1], ""), html.unescape(codes))
+    return office.headers_and_footers(lines.splitlines())
+
+
 def _run_formatting(run: Element) -> Formatting:
     found = {"script": run.find("{*}rPr/{*}vertAlign"), "font": run.find("{*}rPr/{*}rFont")}
     return {name: each.get("val", "") for name, each in found.items() if each is not None}
 
 
 def _comments(package: Package, sheet: str) -> Iterator[str]:
-    for part in package.related(sheet, "drawing"):
-        for paragraph in package.tree(part).iter("{*}p"):
-            yield "".join(paragraph.itertext("{*}t", with_tail=False))
+    for drawing in package.related(sheet, "drawing"):
+        for part in (drawing, *package.related(drawing, "diagramData")):
+            for paragraph in package.tree(part).iter("{*}p"):
+                yield "".join(paragraph.itertext("{*}t", with_tail=False))
     for part in package.related(sheet, "comments"):
         for comment in package.tree(part).iter("{*}comment"):
             yield markdown.comment("".join(comment.itertext("{*}t", with_tail=False)))
@@ -101,13 +152,14 @@ def _read_cells(
         if block.kind == "heading":
             name = markdown.one_line(office.inlines(block.content))
         elif block.table:
-            grids[name or markdown.one_line(visible[0].name)] = office.rows(block.table)
+            grids[name or markdown.one_line(visible[0].name)] = office.cells(block.table)
     cells = {}
     for sheet in visible:
-        grid = grids.get(markdown.one_line(sheet.name), [])
-        rows = [*grid, [], *([text] for text in sheet.comments)]
-        if any(map(any, rows)):
-            cells[sheet.name] = [list(map(_cell_text, row)) for row in rows]
+        rows = grids.get(markdown.one_line(sheet.name), [])
+        rows += [[], *([Cell(text)] for text in sheet.comments)]
+        for cell in filter(lambda cell: cell.text, chain(*rows)):
+            cell.text = _cell_text(cell.text)
+            cells[sheet.name] = rows
     if hidden := [sheet.name for sheet in sheets if not sheet.is_visible]:
         remarks.append(f"hidden sheets are left out: {', '.join(map(repr, hidden))}")
     return cells, remarks
