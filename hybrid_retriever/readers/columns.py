@@ -33,7 +33,7 @@ class Columns(NamedTuple):
     id: str | None
     title: str | None
     prose: Sequence[str]
-    labelled: Sequence[str] = ()  # with no prose, these are the text, as `name: value`
+    labelled: Sequence[str] = ()  # metadata that is in the text too, as `name: value`
     subject: str | None = None
     searched: Sequence[str] = ()  # metadata, whose words find the record too
 
@@ -49,8 +49,10 @@ class Columns(NamedTuple):
             return cls(id, title, named)
         subjects = [name for each in SUBJECT_NAMES for name in names if folded(name) == each]
         subject = subjects[0] if subjects and not (title or "title_column" in options) else None
-        searched = [name for name in names if name not in (id, title, usual, subject, "metadata")]
-        return cls(id, title, [usual], (), subject, searched)
+        others = [name for name in names if name not in (id, title, usual, subject, "metadata")]
+        if folded(usual) == "description":  # one field among many, unlike a text or a body
+            return cls(id, title, [usual], others, subject)
+        return cls(id, title, [usual], (), subject, others)
 
     @classmethod
     def without_prose(cls, names: Collection[str], options: ReadOptions) -> "Columns":
@@ -60,7 +62,7 @@ class Columns(NamedTuple):
     @property
     def required(self) -> Sequence[str]:
         """A row with none of these is a total, units or a note."""
-        return self.prose or self.labelled
+        return [*self.prose, *self.labelled, *filter(None, [self.subject])]
 
     def has(self, name: str) -> bool:
         """Whether the column has a role, and so is not metadata."""

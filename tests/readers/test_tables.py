@@ -260,10 +260,12 @@ def test_a_doubtful_header_is_reported(saved, caplog, content, note):
     assert note in caplog.text
 
 
-def test_columns_beside_a_description_reach_no_prompt_unasked(saved):
-    content = "id,sku,description,cost\n,,,$\na,GX-200,Seals the pump.,4.5\n"
+def test_columns_beside_a_description_are_in_the_text_unless_the_text_is_named(saved):
+    content = "id,sku,description,cost\na,GX-200,Seals the pump.,4.5\nb,GX-300,,\n"
+    texts = ["Seals the pump.\n\nsku: GX-200\ncost: 4.5", "sku: GX-300"]
+    assert [each.text for each in saved("a.csv", content)] == texts
     row = ("a", "", "Seals the pump.", {"sku": "GX-200", "cost": 4.5})
-    assert fields(saved("a.csv", content)) == [row]
+    assert fields(saved("a.csv", content, text_columns="description")) == [row]
     assert saved("a.csv", content, text_columns=["sku", "description"])[0].text.startswith("GX")
 
 
