@@ -44,6 +44,12 @@ MinOnTopic = Annotated[
     float | None, Option("Print nothing for a question on another subject; try 0.5.", "P", most=1)
 ]
 Quote = Annotated[str | tuple[int, int] | None, Option("Explain the passage that has these words.")]
+Pattern = Annotated[str, Option("The exact text to find, within one line.")]
+IsRegex = Annotated[bool, Option("The pattern is a regular expression, in RE2's syntax.")]
+IgnoreCase = Annotated[bool, Option("Match capitals and small letters alike.")]
+LineCount = Annotated[int, Option("The most lines to give.", most_served=1000)]
+Link = Annotated[str, Option("A link, or an id with #L10-L20, #page=3 or #anchor.")]
+Prefix = Annotated[str, Option("Only ids that begin with this, such as docs/.")]
 FILTER_HELP = "On metadata: KEY=VALUE (or != < <= > >=), or a filter in JSON. Repeat it for 'and'."
 Where = Annotated[Mapping[str, Any] | None, Option(FILTER_HELP, "TEST", "--filter -f")]
 
@@ -73,6 +79,7 @@ class QueryOptions(TypedDict, total=False):
     diversity: Annotated[
         float, Option("Prefer passages unlike those above them.", "0..1", default=0, most=1)
     ]
+    highlight: Annotated[bool, Option("Give each hit its matches and snippet.", default=True)]
     max_per_document: Annotated[
         int | None, Option("The most passages of one document.", least=1, most_served=100)
     ]
@@ -94,6 +101,10 @@ READING_CALLS = {
     "context": ReadingCall("The best passages as numbered sources, ready for a prompt."),
     "explain": ReadingCall("Why a document ranks where it does in a search, or why it is missing."),
     "get": ReadingCall("A document as it was added. One outside the scope looks missing."),
+    "ids": ReadingCall("The ids of the documents, in order."),
+    "grep": ReadingCall("Every line that holds a pattern, in order of id."),
+    "outline": ReadingCall("A document's sections or definitions, with their links.", "sections"),
+    "excerpt": ReadingCall("The text at a link."),
 }
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hybrid_retriever.origin import Origin, link_to
+from hybrid_retriever.parallel import cached_property
 
 Array: TypeAlias = NDArray[Any]
 Vector: TypeAlias = Sequence[float] | Array
@@ -59,7 +60,7 @@ class LegRank(NamedTuple):
     score: float
 
 
-@dataclass(slots=True)
+@dataclass
 class Hit:
     """A passage that a search returned: `document.text[start:end] == text`."""
 
@@ -80,11 +81,31 @@ class Hit:
     origin: Origin | None = None  # the file that its document was read from
     corrections: dict[str, str] = field(default_factory=dict)  # of the query's typos
     fell_back: bool = False  # to keywords alone, as the hosted model was down
+    revision: str = ""  # a digest of the document's title, metadata and text
+    if TYPE_CHECKING:
+        highlighter: Any = field(init=False)
+    highlighter = None  # of its query; no field, so it is not compared, shown or pickled
 
     @property
     def link(self) -> str | None:
         """What opens the place, such as src/app.py#L12-L30, if it has an origin or a URL."""
         return link_to(self.origin, self.metadata, self.lines, self.page, self.anchor)
+
+    @cached_property
+    def matches(self) -> list[tuple[int, int]]:
+        """The (start, end) of each of the query's words, in the document's text."""
+        spans = self.highlighter.matches(self.text) if self.highlighter else []
+        return [(self.start + start, self.start + end) for start, end in spans]
+
+    @cached_property
+    def snippet(self) -> str:
+        """The sentence, rows or lines of `text` that answer the query best."""
+        is_code = bool(self.origin and self.origin.format == "code")
+        return self.highlighter.snippet(self.text, is_code) if self.highlighter else ""
+
+    def __getstate__(self) -> dict[str, Any]:
+        results = {"matches": self.matches, "snippet": self.snippet} if self.highlighter else {}
+        return {**vars(self), **results, "highlighter": None}
 
 
 @dataclass(slots=True, eq=False)

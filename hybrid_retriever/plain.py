@@ -11,7 +11,7 @@ from hybrid_retriever.metadata.cells import TypedCell, json_value
 from hybrid_retriever.metadata.keys import CHUNK, notes_of
 
 SCALARS = {str, int, float, bool, type(None)}  # most values; a call for each would slow a server
-PROPERTIES = ("link", "label")  # of a result, shown beside its fields
+PROPERTIES = ("link", "label", "matches", "snippet")  # of a result, shown beside its fields
 
 
 class Lines(NamedTuple):
@@ -47,8 +47,9 @@ def field_types(kind: Any) -> dict[str, Any]:
     """What a result shows outside Python: the fields of its class, with their types in JSON."""
     hints = get_type_hints(kind)
     for name in PROPERTIES:
-        if isinstance(member := getattr(kind, name, None), property):
-            hints[name] = get_type_hints(member.fget)["return"]
+        member = getattr(kind, name, None)
+        if getter := getattr(member, "fget", None) or getattr(member, "func", None):
+            hints[name] = get_type_hints(getter)["return"]
     if issubclass(kind, Hit):
         hints["lines"] = Lines | None
     if kind is Document:

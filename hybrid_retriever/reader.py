@@ -4,6 +4,7 @@ import dataclasses
 import heapq
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, TypeVar, Unpack
 
 from hybrid_retriever import calls, limits
@@ -18,9 +19,11 @@ from hybrid_retriever.filters.key_counts import MetadataKey
 from hybrid_retriever.filters.language import Filter, Scoped, keys_of, optional_filter, parse_filter
 from hybrid_retriever.options import RecipeOptions
 from hybrid_retriever.parallel import in_thread, map_threads
-from hybrid_retriever.search import pending, pipeline
+from hybrid_retriever.search import excerpts, pending, pipeline
 from hybrid_retriever.search.corpus import Corpus, View
+from hybrid_retriever.search.excerpts import Excerpt, Section
 from hybrid_retriever.search.explain import Explanation, explain
+from hybrid_retriever.search.grep import GrepResult, grep
 from hybrid_retriever.search.queries import build_queries, needs_model
 from hybrid_retriever.search.query_rewriting import Query, rewrite_query
 from hybrid_retriever.search.request import Request, SearchOptions
@@ -180,15 +183,42 @@ class Reader:
         # A write between those two reads may have moved it outside the filter.
         return document if document and matches(self._filter, document) else None
 
+    def grep(
+        self,
+        pattern: calls.Pattern,
+        filter: calls.Where = None,
+        regex: calls.IsRegex = False,
+        ignore_case: calls.IgnoreCase = False,
+        limit: calls.LineCount = 100,
+    ) -> GrepResult:
+        """The first `limit` lines that hold `pattern`, in order of id, and the `total` of them."""
+        return self._read(lambda corpus: grep(corpus, pattern, regex, ignore_case, limit), filter)
+
+    def outline(self, id: calls.Id) -> list[Section] | None:
+        """The document's sections, or its definitions if it is code. None if it is missing."""
+        document = self.get(id)
+        return list(excerpts.sections_of(document)) if document else None
+
+    def excerpt(self, link: calls.Link) -> Excerpt | None:
+        """The text at a link, or at an id with #L10-L20, #page=3 or #anchor. None if missing."""
+        link = limits.text("the link", link, limits.QUERY_CHARACTERS)
+        for id, fragment in excerpts.readings_of(link):
+            if document := self.get(id):
+                return excerpts.excerpt_of([document], fragment)
+        shards = self._read(lambda corpus: corpus.map_views(excerpts.documents_at, link))
+        return excerpts.shared_excerpt(list(chain(*shards)), link)
+
     def present(self, ids: Iterable[str]) -> set[str]:
         """Those of `ids` that the index holds."""
         wanted = list(map(check_id, ids))
         return {each.id.decode() for each in self._read(lambda corpus: corpus.passages_of(wanted))}
 
-    def ids(self, filter: calls.Where = None) -> Iterator[str]:
-        """The ids inside `filter`, in order. Writes after this call do not change them."""
+    def ids(self, filter: calls.Where = None, prefix: calls.Prefix = "") -> Iterator[str]:
+        """The ids inside `filter` and under `prefix`, in order. Later writes do not change them."""
+        first = check_id(prefix).encode()
+        bounds = [first, first + b"\xff"]  # a byte that UTF-8 never has
         runs = self._read(lambda corpus: corpus.ids(), filter)
-        return map(bytes.decode, heapq.merge(*runs))
+        return map(bytes.decode, heapq.merge(*(r[slice(*r.searchsorted(bounds))] for r in runs)))
 
     def count(self, filter: calls.Where = None) -> int:
         """How many documents are inside `filter`."""
@@ -201,6 +231,10 @@ class Reader:
     def metadata_keys(self, filter: calls.Where = None) -> list[MetadataKey]:
         """The keys that documents inside `filter` have, the commonest first."""
         return self._read(lambda corpus: corpus.key_counts().summary(), filter)
+
+    def metadata_strings(self, key: str) -> set[str]:
+        """The strings that documents have under `key`, however many."""
+        return set().union(*self._read(lambda corpus: corpus.map_views(View.strings_at, key)))
 
     def unknown_keys(self, filter: Mapping[str, Any]) -> list[str]:
         """The filter's keys that no document has. In an empty index, none counts as unknown."""

@@ -97,6 +97,7 @@ def _app(arguments: Sequence[str]) -> typer.Typer:
     )
     app.callback(help=_help(HELP))(lambda: None)
     names = MODULES | READING_CALLS
+    del names["ids"]  # which `list` prints
     for name in names.keys() & arguments[:1] or names:
         module = import_module(f"{__package__}.{MODULES.get(name, 'searching')}")
         own = getattr(module, f"{name}_command", None)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hybrid_retriever.calls import Id, Option, Where
+from hybrid_retriever.calls import Id, Option, Prefix, Where
 from hybrid_retriever.cli.options import Index, Json, open_retriever
 from hybrid_retriever.cli.output import counted, note, note_unknown_keys, print_json, show
 from hybrid_retriever.errors import InputError
@@ -21,6 +21,7 @@ EXAMPLES = 5  # ids or values that a line shows
 def list_command(
     index: Index,
     filter: Where = None,
+    prefix: Prefix = "",
     count: Annotated[bool, Option("Print only how many.")] = False,
     keys: Annotated[bool, Option("Print their metadata's keys, to filter on.")] = False,
     json: Json = False,
@@ -33,23 +34,25 @@ def list_command(
     """
     from hybrid_retriever.plain import plain
 
-    if count and keys:
-        raise InputError("give --count or --keys, not both")
+    if keys and (count or prefix):
+        raise InputError(f"give {'--count' if count else '--prefix'} or --keys, not both")
     with open_retriever(index) as retriever:
         note_unknown_keys(retriever, filter)
         if count:
-            print(retriever.count(filter))
+            print(
+                sum(1 for _ in retriever.ids(filter, prefix)) if prefix else retriever.count(filter)
+            )
         elif keys and json:
             print_json(retriever.metadata_keys(filter))
         elif keys:
             rows = map(_key_row, retriever.metadata_keys(filter))
             print(text_table(["key", "documents", "kinds", "values"], rows))
         elif json:
-            for id in retriever.ids(filter):
+            for id in retriever.ids(filter, prefix):
                 if fields := plain(retriever.get(id)):  # unless it was deleted since
                     print_json({name: fields[name] for name in ("id", "title", "metadata")})
         else:
-            for id in retriever.ids(filter):  # a line break would make one id look like two
+            for id in retriever.ids(filter, prefix):  # a line break would make one id look like two
                 print(printable(id).replace("\n", r"\n"))
 
 

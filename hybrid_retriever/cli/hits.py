@@ -6,89 +6,52 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Sequence
+from itertools import pairwise
 
 import typer
 
-from hybrid_retriever.context.sources import pages_of
+from hybrid_retriever.context.sources import pages_of, snippet_of
 from hybrid_retriever.documents import Hit
-from hybrid_retriever.sparse.query import parse_query
-from hybrid_retriever.text.analyzers import Analyzer
+from hybrid_retriever.search.highlighting import HEADINGS
+from hybrid_retriever.text.boundaries import Span
 from hybrid_retriever.text.chunking import caption
 from hybrid_retriever.text.display import printable
 from hybrid_retriever.text.outline import column_names, without_anchors
 
-EXCERPT_CHARACTERS = 280
-SLACK = 20  # characters, to reach the end of a word
 WIDEST = 100
 INDENT = "   "
-WORD = re.compile(r"\S+")
-CORE = re.compile(r"\w(?:.*\w)?")  # a word without the punctuation around it
+MARKED = re.compile("\x02([^\x03]*)\x03")
 WRAPPED = re.compile(r"^(.{60,})\n *(?=[^\s|>*+#-])", re.MULTILINE)
 RULE = re.compile(r"^[ \t]*([=\-~^*#`+])\1{2,}[ \t]*$", re.MULTILINE)  # as under a heading
 
 
-class HitPrinter:
-    def __init__(self, analyzer: Analyzer, query: str, whole: bool) -> None:
-        parsed = parse_query(analyzer, query)
-        self._terms = {term for term, n in zip(parsed.labels, parsed.counts, strict=True) if n}
-        self._analyzer = analyzer
-        self._whole = whole
-        self._width = min(shutil.get_terminal_size().columns, WIDEST) - len(INDENT)
-        self._has_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+def print_hits(hits: Sequence[Hit], whole: bool) -> None:
+    width = min(shutil.get_terminal_size().columns, WIDEST) - len(INDENT)
+    wrapper = textwrap.TextWrapper(max(width, 20), break_on_hyphens=False)
 
-    def print(self, hits: Sequence[Hit]) -> None:
-        for rank, hit in enumerate(hits, 1):
-            name, place = citation(hit)
-            legs = ", ".join(f"{leg} #{found.rank}" for leg, found in hit.legs.items())
-            source = typer.style(f"{rank}. {name}", fg="cyan", bold=True)
-            lines = [
-                source + typer.style(f"  {place}  ({legs})" if place else f"  ({legs})", dim=True)
-            ]
-            if not hit.id.endswith(heading := caption(hit.title, hit.headings)):
-                lines += [typer.style(line, bold=True) for line in self._wrap(_one_line(heading))]
-            lines += self._wrap(printable(column_names(hit.table_header)))
-            if self._whole:
-                lines += map(self._highlight, printable(hit.text).splitlines())
-            else:
-                lines += map(self._highlight, self._wrap(self._excerpt(hit)))
-            typer.echo(f"\n{INDENT}".join(lines) + "\n", color=self._has_colour)
-
-    def _excerpt(self, hit: Hit) -> str:
-        """The stretch with the most different terms of the query; among equals, the first."""
-        text = _reflow(hit)
-        above = re.escape(hit.headings[-1] if hit.headings else hit.title)
-        text = re.sub(rf"\A#* *{above}\n", "", text)  # the heading is shown already
-        found = [(m.start(), terms) for m in WORD.finditer(text) if (terms := self._found(m[0]))]
-
-        def variety(start: int) -> int:
-            shown = range(start, start + EXCERPT_CHARACTERS - SLACK)
-            return len({term for at, terms in found if at in shown for term in terms})
-
-        last = max(0, len(text) - EXCERPT_CHARACTERS)
-        starts = [min(last, max(0, at - EXCERPT_CHARACTERS // 5)) for at, _ in found[:200]]
-        start = max([0, *starts], key=variety)
-        start = text.rfind(" ", max(0, start - SLACK), start) + 1 or start
-        end = start + EXCERPT_CHARACTERS
-        end = len(text) if end + SLACK >= len(text) else max(end, text.find(" ", end, end + SLACK))
-        return "…" * (start > 0) + text[start:end].strip() + "…" * (end < len(text))
-
-    def _found(self, word: str) -> set[str]:
-        chunks = self._analyzer.chunks(word)
-        return {term for chunk in chunks for term, _ in self._analyzer.terms(chunk)} & self._terms
-
-    def _highlight(self, line: str) -> str:
-        def mark(word: re.Match[str]) -> str:
-            terms = self._found(word[0])
-            # Where no spaces part the words, the terms themselves are marked.
-            inner = [term for term in terms if len(term) <= 2 and not term.isascii()]
-            pattern = re.compile("|".join(map(re.escape, inner))) if inner else CORE
-            return pattern.sub(_marked, word[0]) if terms else word[0]
-
-        return WORD.sub(mark, line)
-
-    def _wrap(self, text: str) -> list[str]:
-        wrapper = textwrap.TextWrapper(max(self._width, 20), break_on_hyphens=False)
+    def wrap(text: str) -> list[str]:
         return [piece for line in text.split("\n") for piece in wrapper.wrap(line)]
+
+    for rank, hit in enumerate(hits, 1):
+        name, place = citation(hit)
+        legs = ", ".join(f"{leg} #{found.rank}" for leg, found in hit.legs.items())
+        source = typer.style(f"{rank}. {name}", fg="cyan", bold=True)
+        lines = [source + typer.style(f"  {place}  ({legs})" if place else f"  ({legs})", dim=True)]
+        if not hit.id.endswith(heading := caption(hit.title, hit.headings)):
+            lines += [typer.style(line, bold=True) for line in wrap(_one_line(heading))]
+        shown = snippet_of(hit) if hit.snippet and not whole else hit
+        lines += wrap(printable(column_names(shown.table_header)))
+        text = _marked(shown, hit.matches)
+        if whole:
+            lines += text.splitlines()
+        else:
+            before, after = hit.text[: shown.start - hit.start], hit.text[shown.end - hit.start :]
+            is_first = HEADINGS.fullmatch(before.rstrip() + "\n") or not before.strip()
+            lines += wrap("…" * (not is_first) + _reflow(hit, text) + "…" * bool(after.strip()))
+        styled = MARKED.sub(
+            lambda word: typer.style(word[1], fg="yellow", bold=True), f"\n{INDENT}".join(lines)
+        )
+        typer.echo(styled + "\n", color=sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
 
 
 def citation(hit: Hit) -> tuple[str, str]:
@@ -106,16 +69,19 @@ def citation(hit: Hit) -> tuple[str, str]:
     return _one_line(hit.id), place
 
 
-def _reflow(hit: Hit) -> str:
+def _marked(hit: Hit, matches: list[Span]) -> str:
+    """Its printable text, with control characters around the matches that lie in it."""
+    edges = (at - hit.start for span in matches if hit.start <= span[0] < hit.end for at in span)
+    pieces = (printable(hit.text[start:end]) for start, end in pairwise([0, *edges, None]))
+    return "".join(f"\x02{piece}\x03" if n % 2 else piece for n, piece in enumerate(pieces))
+
+
+def _reflow(hit: Hit, text: str) -> str:
     """Join the lines of wrapped prose, keep those of code and lists, and drop blank ones."""
-    text = printable(without_anchors(hit.text)).expandtabs(4)
+    text = without_anchors(text).expandtabs(4)
     if not (hit.origin and hit.origin.format == "code"):
         text = WRAPPED.sub(r"\1 ", RULE.sub("", text))
     return "\n".join(filter(None, map(str.rstrip, text.splitlines())))
-
-
-def _marked(match: re.Match[str]) -> str:
-    return typer.style(match[0], fg="yellow", bold=True)
 
 
 def _one_line(text: str) -> str:

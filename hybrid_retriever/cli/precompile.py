@@ -68,3 +68,4 @@ def _read(retriever: HybridRetriever, vector: Any) -> None:
         retriever.search(QUERIES[0], phrases=QUERIES[0], diversity=0.5, **options)
         retriever.context(QUERIES[0], neighbours=1, **options)
         retriever.explain(QUERIES[0], "1", **options)
+        retriever.grep(QUERIES[0], filter)

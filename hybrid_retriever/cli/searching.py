@@ -61,7 +61,7 @@ def search_command(
       hybrid-retriever search "how do I reset it?" docs/
       hybrid-retriever search - --index kb --json < questions.txt
     """
-    from hybrid_retriever.cli.hits import HitPrinter
+    from hybrid_retriever.cli.hits import print_hits
     from hybrid_retriever.context.sources import corrections_note
 
     options = _search_options(flags)
@@ -77,8 +77,7 @@ def search_command(
                 _note_corrections(corrections)
                 if corrections and not sys.stdout.isatty():  # its reader may not see the notes
                     print(printable(corrections_note(corrections)), end="\n\n", flush=True)
-                words = " ".join([text, *corrections.values()])
-                HitPrinter(retriever.analyzer, words, full).print(hits)
+                print_hits(hits, full)
                 if not hits:
                     note("No hits.")
 

@@ -8,7 +8,7 @@ import functools
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, chain, count
+from itertools import accumulate, count
 from operator import attrgetter
 from typing import cast
 
@@ -20,9 +20,10 @@ from hybrid_retriever.context.sources import Context, Source, corrections_note, 
 from hybrid_retriever.documents import Hit, Passage, unshare_metadata
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.highlighting import Highlighter
 from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.store.segment import Entry
-from hybrid_retriever.text.boundaries import LINE, SENTENCE, WORD, Span, sentence_over
+from hybrid_retriever.text.boundaries import Span, sentence_over
 from hybrid_retriever.text.outline import without_anchors
 from hybrid_retriever.text.tokens import cautious_tokens
 from hybrid_retriever.timing import stage
@@ -65,7 +66,7 @@ class Packer:
         self._neighbours = limits.whole_number("neighbours", neighbours, least=0)
         self._parent = parent
         self._entry = functools.cache(lambda id: cast(Entry, corpus.entry(id)))
-        self._excerpts = ExcerptFinder(corpus, query)
+        self._highlighter = Highlighter(corpus, [query])
 
     @stage("packing")
     def pack(self, hits: Sequence[Hit]) -> tuple[Context, bool]:
@@ -86,7 +87,7 @@ class Packer:
     def _fill(self, hits: Sequence[Hit], room: int) -> tuple[list[Source], int, bool]:
         """Take hits in order. One that does not fit is cut short, and is usually the last."""
         taken: defaultdict[str, list[Source]] = defaultdict(list)  # by document, in text order
-        seen, numbers = Deduplicator(self._excerpts.query_terms_in), count(1)
+        seen, numbers = Deduplicator(self._highlighter.query_terms_in), count(1)
         spent = duplicates = too_long = 0
         for rank, hit in enumerate(hits, 1):
             others = taken[hit.id]
@@ -160,7 +161,9 @@ class Packer:
         def fits(span: Span) -> bool:
             return self._added_tokens(others, source_of(hit, hit, hit.text, span)) <= room
 
-        span = self._excerpts.best(hit.text, fits, hit.number == 1 or room >= LEAST_FRAGMENT)
+        span = self._highlighter.best_span(
+            hit.text, fits, hit.number == 1 or room >= LEAST_FRAGMENT
+        )
         return [source_of(hit, hit, hit.text, span)] if span else []
 
     def _fits(self, others: list[Source], room: int, sources: list[Source]) -> bool:
@@ -215,47 +218,6 @@ class Packer:
             if 2 * self._count(full) <= self._room + self._overhead:
                 return full
         return _numbered(source.number)
-
-
-class ExcerptFinder:
-    """Cuts a text that is too long down to the part that answers a query best."""
-
-    def __init__(self, corpus: Corpus, query: Query) -> None:
-        self._analyzer = corpus.analyzer
-        weights = query.keywords.weights(corpus.settings.ranking, query.statistics)
-        self._weights = dict(zip(query.keywords.labels, weights.tolist(), strict=True))
-
-    def best(self, text: str, fits: Callable[[Span], bool], may_cut_sentence: bool) -> Span | None:
-        """The best sentence and as many around it as fit. Or else, if allowed, a part of it."""
-        within = (0, len(text))
-        for pattern in (SENTENCE, LINE, WORD) if may_cut_sentence else (SENTENCE,):
-            pieces = [match.span() for match in pattern.finditer(text, *within)]
-            if not pieces:
-                break
-            spans = self._widening_spans(text, pieces)
-            if fitting := bisect_left(spans, True, key=lambda span: not fits(span)):
-                return spans[fitting - 1]
-            within = spans[0]
-        return None
-
-    def _widening_spans(self, text: str, pieces: list[Span]) -> list[Span]:
-        """The best piece, then ever wider spans: two pieces onwards for each one backwards."""
-        terms = (sorted(self.query_terms_in(text[start:end])) for start, end in pieces)
-        scores = [sum(self._weights[term] for term in each) for each in terms]
-        first = last = scores.index(max(scores))
-        spans = [pieces[first]]
-        while len(spans) < len(pieces):
-            if first and (last + 1 == len(pieces) or len(spans) % 3 == 2):
-                first -= 1
-            else:
-                last += 1
-            spans.append((pieces[first][0], pieces[last][1]))
-        return spans
-
-    def query_terms_in(self, text: str) -> frozenset[str]:
-        """Stop words are left out."""
-        terms = chain(*map(self._analyzer.terms, self._analyzer.chunks(text)))
-        return frozenset(term for term, _ in terms if self._weights.get(term))
 
 
 def _can_merge(text: str, one: Passage | Source, other: Passage | Source) -> bool:

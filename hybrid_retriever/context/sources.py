@@ -15,7 +15,7 @@ LONGEST_NAME = 200
 DERIVED_ID = regex.compile(r"[0-9a-f]{32}")  # a hash costs many tokens, and means nothing
 
 
-@dataclass(slots=True)
+@dataclass
 class Source(Hit):
     """One stretch of a document in a context: `document.text[start:end] == text`.
 
@@ -58,9 +58,16 @@ def source_of(hit: Hit, place: Hit | Passage, text: str, span: Span | None = Non
     source = Source(**{name: getattr(hit, name) for name in hit.__dataclass_fields__})
     source.text, source.start, source.end = shown, place.start + start, place.start + end
     source.headings, source.anchor, source.table_header = place.headings, place.anchor, table_header
+    source.highlighter = hit.highlighter
     source.page = place.page and place.page + skipped.count("\f")
     source.lines = place.lines and lines_of(shown, place.lines[0] + skipped.count("\n"))
     return source
+
+
+def snippet_of(hit: Hit) -> Source:
+    """Its snippet, with the place and the table's header that belong to that."""
+    start = hit.text.find(hit.snippet)
+    return source_of(hit, hit, hit.text, (start, start + len(hit.snippet)))
 
 
 def pages_of(hit: Hit) -> str:

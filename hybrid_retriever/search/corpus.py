@@ -14,6 +14,7 @@ from hybrid_retriever.documents import Array, Hit, RankedList
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.key_counts import KeyCounts
 from hybrid_retriever.filters.language import Filter
+from hybrid_retriever.filters.values import values_at
 from hybrid_retriever.metadata.encoding import decode_metadata
 from hybrid_retriever.origin import Origin
 from hybrid_retriever.settings import Settings
@@ -122,12 +123,12 @@ class View:
         self.snapshot = snapshot
         self.settings = snapshot.settings
         self.analyzer = snapshot.analyzer
-        self._parts = [part.within(filter) if filter else part for part in snapshot.parts]
+        self.parts = [part.within(filter) if filter else part for part in snapshot.parts]
         self._masks = self._with_phrases(phrases)
-        self.documents = sum(part.documents for part in self._parts)
-        self.passages = sum(part.passages for part in self._parts)
-        self.foreign = sum(part.foreign for part in self._parts)
-        self.pending = sum(part.pending for part in self._parts)
+        self.documents = sum(part.documents for part in self.parts)
+        self.passages = sum(part.passages for part in self.parts)
+        self.foreign = sum(part.foreign for part in self.parts)
+        self.pending = sum(part.pending for part in self.parts)
 
     def map_views(self, function: Callable[..., R], *arguments: Any) -> list[R]:
         """`function(view, *arguments)` for each shard. It must be defined at a module's top."""
@@ -135,15 +136,24 @@ class View:
 
     def ids(self) -> list[Array]:
         """Those inside the filter, as sorted runs of bytes."""
-        return [part.segment.ids[part.live] for part in self._parts]
+        return [part.segment.ids[part.live] for part in self.parts]
 
     def key_counts(self) -> KeyCounts:
-        return KeyCounts.of_all(part.key_counts for part in self._parts)
+        return KeyCounts.of_all(part.key_counts for part in self.parts)
+
+    def strings_at(self, key: str) -> set[str]:
+        """A metadata key's values that are text. This reads every document's metadata."""
+        metadata = (
+            p.segment.metadata(n) for p in self.parts for n in np.flatnonzero(p.live).tolist()
+        )
+        return {
+            each for fields in metadata for each in values_at(fields, key) if isinstance(each, str)
+        }
 
     def lacking(self, keys: Sequence[str]) -> set[str]:
         """Those of the metadata `keys` that no document inside the filter has."""
         missing = set(keys)
-        for part in self._parts:
+        for part in self.parts:
             if missing:
                 missing -= part.keys_among(list(missing))
         return missing
@@ -151,14 +161,14 @@ class View:
     def statistics(self, terms: Array) -> Statistics:
         """Over the passages inside the filter, with or without the required phrases."""
         frequencies = np.zeros(len(terms))
-        for part in self._parts:
+        for part in self.parts:
             part.keywords.count(part.keywords.look_up(terms), frequencies)
-        return Statistics(sum_totals([part.keywords.totals for part in self._parts]), frequencies)
+        return Statistics(sum_totals([part.keywords.totals for part in self.parts]), frequencies)
 
     def words(self, patterns: Sequence[WordPattern]) -> list[Counter[str]]:
         """For each pattern, the words inside the filter, and how many passages hold them."""
         found: list[Counter[str]] = [Counter() for _ in patterns]
-        for part in self._parts:
+        for part in self.parts:
             for counts, pattern in zip(found, patterns, strict=True):
                 counts += part.keywords.words(part.segment.vocabulary, pattern)  # drops zeros
         return found
@@ -166,7 +176,7 @@ class View:
     def sparse(
         self, query: KeywordQuery, statistics: Statistics, formula: Formula, cutoff: Cutoff
     ) -> list[Candidate]:
-        parts = [part.keywords for part in self._parts]
+        parts = [part.keywords for part in self.parts]
         numbers = [part.look_up(query.terms) for part in parts]
         weights, totals = query.weights(formula, statistics), statistics.totals
 
@@ -182,7 +192,7 @@ class View:
         owners, all_rows, result = np.array(parts), np.array(rows), np.empty(len(rows))
         for number in set(parts):
             here = owners == number
-            result[here] = self._parts[number].keywords.proximity(query, weights, all_rows[here])
+            result[here] = self.parts[number].keywords.proximity(query, weights, all_rows[here])
         return result.tolist()
 
     def dense(self, vector: Array, cutoff: Cutoff) -> list[Candidate]:
@@ -191,7 +201,7 @@ class View:
     def passages_of(self, ids: Sequence[str]) -> list[Candidate]:
         """All that the view allows of these documents, in order of (id, start)."""
         found = [np.empty(0, np.int64)]
-        for number, (part, mask) in enumerate(zip(self._parts, self._masks, strict=True)):
+        for number, (part, mask) in enumerate(zip(self.parts, self._masks, strict=True)):
             rows = part.segment.rows(part.find(ids).tolist())
             found.append(number * PART + (rows if mask is None else rows[mask[rows]]))
         addresses = np.concatenate(found)
@@ -202,7 +212,7 @@ class View:
         hits = []
         heads: dict[bytes, tuple[str, dict[str, Any], Origin | None]] = {}
         for _, id, _, part, row in candidates:
-            segment = self._parts[part].segment
+            segment = self.parts[part].segment
             if id not in heads:
                 title, stored = segment.head(row)
                 heads[id] = title, *decode_metadata(stored)
@@ -210,6 +220,7 @@ class View:
             (start, end, headings, page, lines, anchor, header, *_), text = segment.read(row)
             hit = Hit(id.decode(), text, start, end, title, {**metadata}, headings, page, 0, {})
             hit.lines, hit.anchor, hit.table_header, hit.origin = lines, anchor, header, origin
+            hit.revision = segment.revision(row)
             hits.append(hit)
         return hits
 
@@ -217,22 +228,22 @@ class View:
         """A row for each; zeros for a passage without a vector."""
         vectors = np.zeros((len(candidates), self.settings.space.dimension or 0), np.float32)
         for vector, candidate in zip(vectors, candidates, strict=True):
-            if (segment := self._parts[candidate.part].segment).has_vector[candidate.row]:
+            if (segment := self.parts[candidate.part].segment).has_vector[candidate.row]:
                 vector[:] = segment.vector(candidate.row)
         return vectors
 
     def are_foreign(self, candidates: Sequence[Candidate]) -> list[bool]:
-        return [bool(self._parts[each.part].segment.foreign[each.row]) for each in candidates]
+        return [bool(self.parts[each.part].segment.foreign[each.row]) for each in candidates]
 
     def are_pending(self, candidates: Sequence[Candidate]) -> list[bool]:
-        return [bool(self._parts[each.part].segment.is_pending[each.row]) for each in candidates]
+        return [bool(self.parts[each.part].segment.is_pending[each.row]) for each in candidates]
 
     def shapes(self, terms: Array, candidate: Candidate) -> Array:
-        return self._parts[candidate.part].keywords.shapes(terms, candidate.row)
+        return self.parts[candidate.part].keywords.shapes(terms, candidate.row)
 
     def entry(self, id: str) -> Entry | None:
         """A whole document with its passages."""
-        for part in self._parts:
+        for part in self.parts:
             for document in part.find([id]):
                 return part.segment.entry(document)
         return None
@@ -242,7 +253,7 @@ class View:
         if not all(phrase.sequence for phrase in parsed):
             raise InputError("a required phrase must hold at least one word")
         masks = []
-        for part in self._parts:
+        for part in self.parts:
             mask = part.keywords.allowed
             for phrase in parsed:
                 has_phrase = part.keywords.with_phrase(phrase)
@@ -252,7 +263,7 @@ class View:
 
     def _nearest(self, vector: Array, allowed: Masks, k: int) -> RankedList:
         scanners, masks, first_ids = [], [], []
-        for number, (part, mask) in enumerate(zip(self._parts, allowed, strict=True)):
+        for number, (part, mask) in enumerate(zip(self.parts, allowed, strict=True)):
             for scanner, held in part.segment.scanners():
                 scanners.append(scanner)
                 masks.append(mask if held is None else held if mask is None else mask & held)
@@ -280,11 +291,11 @@ class View:
         """`masks` less the `taken` passages, and less each document that has `most` of those."""
         narrower = [
             np.ones(part.keywords.size, np.bool_) if mask is None else mask.copy()
-            for part, mask in zip(self._parts, masks, strict=True)
+            for part, mask in zip(self.parts, masks, strict=True)
         ]
         times = Counter(each.id for each in taken)
         for _, id, _, part, row in taken:
-            rows = self._parts[part].segment.rows_around(row) if times[id] >= most else row
+            rows = self.parts[part].segment.rows_around(row) if times[id] >= most else row
             narrower[part][rows] = False
         return list(narrower)
 
@@ -294,7 +305,7 @@ class View:
         candidates: list[Candidate] = []
         for number in present:
             here = numbers == number if len(present) > 1 else slice(None)
-            segment, rows = self._parts[number].segment, all_rows[here]
+            segment, rows = self.parts[number].segment, all_rows[here]
             fields = zip(
                 (-found.scores[here]).tolist(),
                 segment.ids[segment.owners[rows]].tolist(),

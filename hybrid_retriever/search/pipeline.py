@@ -11,6 +11,7 @@ from hybrid_retriever.fusion import fuse
 from hybrid_retriever.parallel import run_in_background
 from hybrid_retriever.search import legs, pending
 from hybrid_retriever.search.corpus import Candidate, Corpus, per_document
+from hybrid_retriever.search.highlighting import Highlighter
 from hybrid_retriever.search.legs import WHOLE, Key, Leg
 from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import DEFINITION, LEGS, RERANK, Request
@@ -106,8 +107,9 @@ def select_hits(
         keys = [keys[at] for at in diversify(vectors, request.diversity, request.k)]
     keys = keys[: request.k]
     hits = corpus.read([passages[key] for key in keys])
+    highlighter = Highlighter(corpus, phrasings) if request.highlight else None
     for hit, key in zip(hits, keys, strict=True):
-        hit.score, hit.legs = fused.scores[key], fused.ranks(key)
+        hit.score, hit.legs, hit.highlighter = fused.scores[key], fused.ranks(key), highlighter
         hit.corrections, hit.fell_back = dict(corrections), query.fell_back
     return hits
 

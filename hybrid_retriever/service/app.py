@@ -6,11 +6,13 @@ from collections.abc import AsyncIterator, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
+from importlib.resources import files
 from typing import Any
 
 import anyio.to_thread
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
@@ -38,6 +40,12 @@ log = logging.getLogger(__name__)
 WAITING_THREADS = 32  # for queries that may wait on a network
 RELOAD_SECONDS = 1  # of the tokens file
 SEE_LOG = "see the service's log"
+PAGE = files(__package__).joinpath("page.html").read_bytes()
+# The browser lets the page reach only this service, and make no markup from a string.
+PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
+    "connect-src 'self'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+)
 ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": schemas.Refusal, "description": "The request is refused."},
     "5XX": {"model": schemas.Refusal, "description": "Overload, or a fault of the model or disk."},
@@ -91,7 +99,7 @@ def service_app(
         schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         schema["security"] = [{"token": []}]
         schema["paths"]["/health"]["get"]["security"] = []
-    paths = {*schema["paths"], "/openapi.json", "/metrics", "/mcp"}
+    paths = {*schema["paths"], "/", "/openapi.json", "/metrics", "/mcp"}
     scheduler = Scheduler(threads)
     return RequestChecks(app, callers, hosts, metrics, paths, scheduler, path_prefix, log_requests)
 
@@ -139,6 +147,10 @@ def _add_other_routes(app: FastAPI, retriever: HybridRetriever, metrics: Service
     async def delete(body: schemas.DeleteBody) -> Response:
         """Remove documents by id, or by filter."""
         return _json({"deleted": await _run_in(writing, retriever.delete, **body)})
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return HTMLResponse(PAGE, headers={"Content-Security-Policy": PAGE_POLICY})
 
     @app.get("/health")
     @app.api_route("/health", methods=["HEAD", "OPTIONS"], include_in_schema=False)

@@ -8,11 +8,12 @@ import copy
 import functools
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from hybrid_retriever.dense.scan import Scanner, Vectors
 from hybrid_retriever.documents import Array, Passage
@@ -27,7 +28,9 @@ from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import keyword_fields
 from hybrid_retriever.text.outline import with_locations
 
-LAYOUT = 6  # of the derived arrays; raise it when they change, and they are rebuilt
+R = TypeVar("R")
+
+LAYOUT = 7  # of the derived arrays; raise it when they change, and they are rebuilt
 NO_FINGERPRINT = b""
 NO_VECTORS = np.empty((0, 0), np.float32)
 PARSED_AT_ONCE = 64  # documents' metadata: few enough to be freed before a garbage collection
@@ -81,6 +84,7 @@ def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Arra
         **_strings("titles", (entry.title for entry in entries)),
         **_strings("metadata", (entry.metadata + "," for entry in entries)),
         **_strings("texts", (entry.text for entry in entries)),
+        "revisions": np.fromiter(map(_revision, entries), np.uint64),
         **_strings("places", (json.dumps(p[2:]) if any(p[2:]) else "" for p, _ in rows)),
         "spans": np.array([span for entry in entries for span in _spans(entry)], np.uint32),
         "foreign": np.array([each.foreign for each in embedded]),
@@ -105,6 +109,13 @@ class Segment:
         self._is_cached = np.zeros_like(self.has_vector)
         self.characters = len(arrays.unverified["texts"]) + len(arrays.unverified["metadata"])
         self.columns = ColumnCache(arrays)
+        self._derived: dict[object, object] = {}
+
+    def cached(self, derive: Callable[["Segment"], R]) -> R:
+        """What `derive` makes of this segment's documents, kept as long as the segment."""
+        if derive not in self._derived:
+            self._derived[derive] = derive(self)
+        return cast(R, self._derived[derive])
 
     def keywords(self) -> LivePostings:
         postings = Postings._make(map(self._keyword_array, Postings._fields))
@@ -207,6 +218,22 @@ class Segment:
         document = self.owners[row]
         return self._string("titles", document), self._string("metadata", document)[:-1]
 
+    def revision(self, row: int) -> str:
+        return f"{self.arrays['revisions'].item(self.owners[row]):016x}"
+
+    @property
+    def text_starts(self) -> Array:
+        """Of each document in the UTF-8 of all their texts, and then the end."""
+        return self.arrays["texts_at"]
+
+    def text_between(self, start: int, end: int) -> Array:
+        return self.arrays.between("texts", start, end)
+
+    def fields(self, document: int) -> tuple[str, str, str, str]:
+        """Its id, title, stored metadata and text."""
+        title, metadata, text = (self._string(n, document) for n in ("titles", "metadata", "texts"))
+        return self.ids[document].decode(), title, metadata[:-1], text
+
     def metadata(self, document: int) -> Any:
         return decode_metadata(self._string("metadata", document)[:-1])[0]
 
@@ -228,8 +255,7 @@ class Segment:
             passages.append(self._passage(row, *self.spans[row, :2].tolist()))
             vector = self.vector(row) if self.has_vector[row] else None
             embedded.append(Embedded(vector, arrays["fingerprints"][row], self.foreign[row]))
-        title, metadata, text = (self._string(n, document) for n in ("titles", "metadata", "texts"))
-        return Entry(self.ids[document].decode(), title, metadata[:-1], text, passages, embedded)
+        return Entry(*self.fields(document), passages, embedded)
 
     def _keyword_array(self, name: str) -> Array:
         """The keyword leg verifies the large ones itself, where it reads them."""
@@ -280,6 +306,10 @@ def _passages_with_fields(entry: Entry) -> Iterator[tuple[Passage, tuple[str, st
         title, body = keyword_fields(entry.title, entry.text, passage)
         yield passage, (f"{title} {name}", body + columns)
         columns = ""  # the first passage stands for the record
+
+
+def _revision(entry: Entry) -> int:
+    return xxh3_64_intdigest(f"{entry.title}\0{entry.metadata}\0{entry.text}".encode())
 
 
 def _strings(name: str, strings: Iterable[str]) -> dict[str, Array]:

@@ -21,7 +21,7 @@ WIDEST_ERROR = 20_000  # tokens that fit no rule; a query takes quadratic time o
 LONGEST_NAME = 200
 DEFINING = {"function", "type", "value"}
 KINDS = {*DEFINING, "declaration", "scope"}
-CLOSING = re.compile(r"(?:#\s*(?:if|el|endif).*+|\W)*+")  # only brackets and conditionals
+CLOSING = re.compile(r"(?:#\s*(?:if|el|endif).*+|\W|end\b)*+")  # brackets and conditionals
 
 # What counts as a definition in each language, as tree-sitter queries. A @function, a @type and a
 # @declaration of a function get passages of their own, and a @scope only groups them. A @value
@@ -48,6 +48,15 @@ C = """
 CPP = """
 (class_specifier name: (_) @name body: (_)) @type
 (template_parameter_list) @lead
+"""
+C_SHARP = """
+[(method_declaration name: (_) @name) (constructor_declaration name: (_) @name)
+ (local_function_statement name: (_) @name)] @function
+[(class_declaration name: (_) @name) (interface_declaration name: (_) @name)
+ (struct_declaration name: (_) @name) (enum_declaration name: (_) @name)
+ (record_declaration name: (_) @name)] @type
+[(property_declaration name: (_) @name) (delegate_declaration name: (_) @name)] @value
+[(comment) (documentation_comment)] @lead
 """
 GO = """
 (function_declaration name: (_) @name) @function
@@ -94,11 +103,31 @@ TYPESCRIPT = """
 (type_alias_declaration name: (_) @name) @type
 (function_signature name: (_) @name) @declaration
 """
+KOTLIN = """
+(function_declaration name: (_) @name) @function
+[(class_declaration name: (_) @name) (object_declaration name: (_) @name)] @type
+(type_alias type: (_) @name) @value
+(source_file (property_declaration (variable_declaration . (identifier) @name)) @value)
+[(line_comment) (block_comment)] @lead
+"""
+PHP = """
+[(function_definition name: (_) @name) (method_declaration name: (_) @name)] @function
+[(class_declaration name: (_) @name) (interface_declaration name: (_) @name)
+ (trait_declaration name: (_) @name) (enum_declaration name: (_) @name)] @type
+(const_declaration (const_element . (name) @name)) @value
+(comment) @lead
+"""
 PYTHON = """
 (function_definition name: (_) @name) @function
 (class_definition name: (_) @name) @type
 (module (expression_statement (assignment left: (identifier) @name) @value))
 [(comment) (decorator)] @lead
+"""
+RUBY = """
+[(method name: (_) @name) (singleton_method name: (_) @name)] @function
+[(class name: (_) @name) (module name: (_) @name)] @type
+(assignment left: (constant) @name) @value
+(comment) @lead
 """
 RUST = """
 (function_item name: (_) @name) @function
@@ -118,10 +147,14 @@ RUST = """
 GRAMMARS = {
     "c": ("c", "language", C),
     "cc cpp cu cxx h hh hpp": ("cpp", "language", C + CPP),  # this also reads C's headers
+    "cs": ("c_sharp", "language", C_SHARP),
     "go": ("go", "language", GO),
     "java": ("java", "language", JAVA),
     "cjs js jsx mjs": ("javascript", "language", JAVASCRIPT),
+    "kt kts": ("kotlin", "language", KOTLIN),
+    "php": ("php", "language_php", PHP),
     "py pyi": ("python", "language", PYTHON),
+    "rb": ("ruby", "language", RUBY),
     "rs": ("rust", "language", RUST),
     "tsx": ("typescript", "language_tsx", JAVASCRIPT + TYPESCRIPT),
     "cts mts ts": ("typescript", "language_typescript", JAVASCRIPT + TYPESCRIPT),
@@ -221,7 +254,7 @@ def definition_mark(name: str) -> str:
 
 def definition_marks(passage: Passage) -> list[str]:
     """A method is listed with its class, and without."""
-    names = {name.rpartition("::")[2].lstrip("#") for name in passage.defines}
+    names = {name.rpartition("::")[2].strip("#?!") for name in passage.defines}
     if passage.headings and passage.headings[-1] in passage.defines:
         names |= {passage.headings[-1], ".".join(passage.headings[-2:])}
     return sorted(set(map(definition_mark, names)))

@@ -195,7 +195,7 @@ def with_locations(text: str, passages: Sequence[Passage], format: str) -> Seque
     if format in VERBATIM_FORMATS:
         passages = list(_with_lines(text, passages))
     if format == "markdown":
-        return list(_with_anchors(text, passages, _with_slugs(find_headings(text, "markdown"))))
+        return list(_with_anchors(text, passages, with_slugs(find_headings(text, "markdown"))))
     if format not in VERBATIM_FORMATS and " {#" in text:
         return list(_with_anchors(text, passages, find_headings(text, "markdown")))
     return passages
@@ -225,7 +225,7 @@ def _with_anchors(
         yield passage._replace(anchor=next(anchors, ""))
 
 
-def _with_slugs(headings: Iterable[Heading]) -> Iterator[Heading]:
+def with_slugs(headings: Iterable[Heading]) -> Iterator[Heading]:
     repeats: dict[str, int] = {}
     for heading in headings:
         shown = html.unescape(UNSHOWN.sub(lambda match: match["kept"] or "", heading.name))

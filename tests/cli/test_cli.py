@@ -120,6 +120,20 @@ def test_a_hit_shows_its_source_its_ranks_and_the_terms(run, monkeypatch):
     assert "that the peer dropped \x1b[33m\x1b[1mconnections\x1b[0m." in coloured
 
 
+def test_grep_outline_excerpt_and_a_prefix(run):
+    line = FILES["net.md"].splitlines()[4]
+    assert run("grep", "conn_reset", "--ignore-case", "-i", "kb") == f"docs/net.md#L5: {line}\n"
+    cut = run("grep", "wool .", "--regex", "--limit", "1", "-i", "kb")
+    assert cut == "mat#L1: A wool mat\n(1 of 2 lines; raise the limit)\n"
+    assert json.loads(run("grep", "wool", "-f", "year<2020", "-i", "kb", "--json"))["total"] == 1
+    sections = run("outline", "docs/net.md", "-i", "kb").splitlines()
+    assert sections == ["docs/net.md#network  Network", "docs/net.md#resets  Network > Resets"]
+    assert run("excerpt", "docs/net.md#resets", "-i", "kb") == f"## Resets\n\n{line}\n"
+    assert "no document" in run("excerpt", "docs/none.md#L1", "-i", "kb", status=1)
+    assert run("list", "--prefix", "docs/p", "-i", "kb") == "docs/pets.txt\n"
+    assert run("list", "--prefix", "docs/", "--count", "-i", "kb") == "2\n"
+
+
 def test_a_heading_is_shown_once_and_no_word_goes_with_it(run, tmp_path):
     (tmp_path / "a.md").write_text("# Guide\n\n## Install\n\n" + "Install the pump.\n\n" * 200)
     shown = run("search", "pump", "a.md", "--model", "none")

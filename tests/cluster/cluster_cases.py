@@ -214,6 +214,19 @@ def test_a_scope_and_the_listing_calls_answer_as_on_one_index(three, single):
     assert [ours.get(f"d{n}") for n in range(12)] == [theirs.get(f"d{n}") for n in range(12)]
 
 
+def test_exact_tools_and_citations_answer_as_on_one_index(three, single):
+    def answers(reader):
+        hits = [(hit.matches, hit.snippet, hit.revision) for hit in reader.search("w3 w9")]
+        greps = [reader.grep("W1 w", None, False, True, 7), reader.grep(r"d\d$", regex=True)]
+        opened = [(reader.excerpt(f"d{n}#L1"), reader.outline(f"d{n}")) for n in range(6)]
+        return hits, greps, opened, [*reader.ids(prefix="d1")], reader.metadata_strings("tenant")
+
+    assert answers(three) == answers(single) and three.grep("w1 w").total > 7
+    ours, theirs = (each.scoped({"tenant": "a"}) for each in (three, single))
+    assert answers(ours) == answers(theirs) != answers(single)
+    assert three.excerpt("https://example.org/missing") is None
+
+
 def test_a_mirror_removes_on_all_shards_and_only_once_all_is_stored(watched):
     cluster, encoder = watched
     rows = [line | {"metadata": {"table": "t"}} for line in lines(40)]

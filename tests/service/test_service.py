@@ -147,12 +147,17 @@ def eventually(condition):
         ("explain", {**RESET, "id": "a1", "passage": "the router"}),
         ("explain", {**RESET, "id": "missing"}),
         ("get", {"id": "a1"}),
+        ("ids", {"prefix": "a"}),
+        ("grep", {"pattern": "^re.et", "regex": True, "ignore_case": True, "limit": 2}),
+        ("excerpt", {"link": "a1#L1"}),
+        ("outline", {"id": "a1"}),
     ],
 )
 def test_answers_are_the_librarys_and_fit_the_schema(local, call, body):
     expected = plain(getattr(local.retriever, call)(**body))
     reply = local.ok(f"/{call}", body)
-    assert reply == ({"hits": expected} if call == "search" else expected)
+    key = {"search": "hits", "ids": "ids", "outline": "sections"}.get(call)
+    assert reply == ({key: expected} if key else expected)
     schema = local.ok("/openapi.json")
     declared = schema["paths"][f"/{call}"]["post"]["responses"]["200"]["content"]
     jsonschema.validate(reply, schema | declared["application/json"]["schema"])
@@ -265,6 +270,10 @@ def test_a_token_sees_an_index_of_its_own_documents(guarded):
             ("/context", RESET),
             ("/explain", {**RESET, "id": "b1"}),
             ("/get", {"id": "b1"}),
+            ("/ids", {"prefix": "b"}),
+            ("/grep", {"pattern": "Reset", "filter": widening}),
+            ("/outline", {"id": "b1"}),
+            ("/excerpt", {"link": "b1#L9"}),
         ]:
             assert guarded.send(path, body, ACME) == alone.send(path, body)
     assert guarded.ok("/search", {**RESET, "filter": widening}, ACME)["unknown_keys"] == ["merger"]

@@ -27,6 +27,14 @@ CODE = {
     "fn draw(s: Shape) {\n    s.area();\n}\n",
     "a.java": "class Shape {\n  /** Größe */\n  @Override\n  int area() {\n    return 1;\n  }\n\n"
     "  void draw() {\n    area();\n  }\n}\n",
+    "a.cs": "class Shape {\n  /// Größe\n  [Pure]\n  int area() {\n    return 1;\n  }\n\n"
+    "  void draw() => area();\n}\n",
+    "a.kt": "class Shape {\n  /** Größe */\n  @Pure\n  fun area(): Int {\n    return 1\n  }\n}\n\n"
+    "fun draw(s: Shape) = s.area()\n",
+    "a.rb": "class Shape\n  # Größe\n  def area\n    return 1\n  end\nend\n\n"
+    "def self.draw(s)\n  s.area\nend\n",
+    "a.php": "<?php\nclass Shape {\n  /** Größe */\n  #[Pure]\n  function area() {\n    return 1;\n"
+    "  }\n}\nfunction draw($s) {\n  $s->area();\n}\n",
     "a.cpp": "class Shape {\n  // Größe\n  int area() {\n    return 1;\n  }\n};\n"
     "void draw(Shape s) {\n  s.area();\n}\n",
     "a.c": "int area(void);\n\n/* Größe */\nstatic int *\narea(void)\n{\n  return 1;\n}\n\n"
@@ -52,6 +60,12 @@ def test_code_is_cut_at_definitions(name):
     assert area.headings == (("area",) if name == "a.c" else ("Shape", "area"))
     assert "return 1" in text and "draw" not in text
     assert found[-1][0].headings[-1] == "draw"
+
+
+@pytest.mark.parametrize("name", CODE)
+def test_a_method_is_found_before_its_callers_in_each_language(name):
+    retriever = index(Document(CODE[name], name, markup=False), "area area area")
+    assert "return 1" in retriever.search("area")[0].text
 
 
 @settings(max_examples=150)
