@@ -6,7 +6,7 @@ command imports this module for its help, so it imports nothing heavy.
 """
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from types import UnionType
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict, Union, get_args, get_origin
@@ -33,6 +33,7 @@ class Option:
 Mode = Literal["hybrid", "sparse", "dense"]
 Unit = Literal["passage", "document"]
 Texts = Sequence[str] | str
+History = Sequence[str | Mapping[str, Any]] | Iterable[Any] | None  # or a framework's messages
 
 Query = Annotated[str, Option("Plain text, or - to read standard input.")]
 Id = Annotated[str, Option("A document's, as hits and `list` show it.")]
@@ -64,6 +65,10 @@ class QueryOptions(TypedDict, total=False):
     mode: Annotated[Mode, Option("Both legs, keywords alone, or vectors alone.", default="hybrid")]
     unit: Annotated[Unit, Option("With 'document', each appears once.", default="passage")]
     typos: Annotated[bool | None, Option("Correct misspelled words. Off in sparse mode.")]
+    history: Annotated[
+        History,
+        Option("A turn before this one, oldest first.", "TURN", default=(), most_served=1000),
+    ]
     phrasings: Annotated[
         Texts, Option("Also search for this other wording.", flags="--phrasing", default=())
     ]

@@ -24,6 +24,7 @@ from hybrid_retriever.search.corpus import Corpus, View
 from hybrid_retriever.search.excerpts import Excerpt, Section
 from hybrid_retriever.search.explain import Explanation, explain
 from hybrid_retriever.search.grep import GrepResult, grep
+from hybrid_retriever.search.history import read_history
 from hybrid_retriever.search.queries import build_queries, needs_model
 from hybrid_retriever.search.query_rewriting import Query, rewrite_query
 from hybrid_retriever.search.request import Request, SearchOptions
@@ -71,17 +72,22 @@ class Reader:
         k: int = 10,
         *,
         embeddings: Array | Sequence[Vector] | None = None,
+        histories: Sequence[calls.History] | None = None,
         **options: Unpack[SearchOptions],
     ) -> list[list[Hit]]:
-        """`search` for each query, on all cores and on one snapshot."""
+        """`search` for each query, on all cores and on one snapshot. `histories` has one for each."""
         texts = limits.texts("queries", queries)
-        if embeddings is not None and len(embeddings) != len(texts):
-            raise InputError(f"got {len(embeddings)} embeddings for {len(texts)} queries")
+        for name, each in (("embeddings", embeddings), ("histories", histories)):
+            if each is not None and len(each) != len(texts):
+                raise InputError(f"got {len(each)} {name} for {len(texts)} queries")
+        earlier = [read_history(each) for each in histories or [()] * len(texts)]
         given = [None] * len(texts) if embeddings is None else list(embeddings)
 
         def search_all(corpus: Corpus, request: Request) -> list[list[Hit]]:
             if request.phrasings:
                 raise InputError("phrasings belong to one query; use search")
+            if request.history:
+                raise InputError("a history belongs to one query; give histories=, one for each")
             embedder = self._backend.embedder_for(corpus.settings.recipe)
             # A compiled model gains nothing from a batch. Left to each thread, its work overlaps
             # the others' ranking, which holds the GIL.
@@ -92,7 +98,12 @@ class Reader:
 
             def search(number: int) -> list[Hit]:
                 one = slice(number, number + 1)
-                own = batch[one] or build_queries(corpus, request, embedder, texts[one], given[one])
+                if turns := earlier[number]:
+                    chat = dataclasses.replace(request, history=turns)
+                    vector = [each.vector for each in batch[one]] or given[one]
+                    own = build_queries(corpus, chat, embedder, texts[one], vector)
+                elif not (own := batch[one]):
+                    own = build_queries(corpus, request, embedder, texts[one], given[one])
                 return self._hits(corpus, own, request)
 
             if request.rerank:  # which uses all cores by itself

@@ -48,7 +48,7 @@ def features(query: Query, request: Request, match: float, cosine: float) -> lis
         1,
         cosine,
         share,
-        math.log(max(1, int(np.count_nonzero(keywords.counts)))),
+        math.log(max(1, keywords.length)),
         math.log(query.statistics.totals.passages),  # a larger index has more chance matches
     ]
 

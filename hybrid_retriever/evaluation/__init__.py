@@ -6,6 +6,7 @@ from hybrid_retriever.evaluation.label_files import read_beir as read_beir
 from hybrid_retriever.evaluation.label_files import read_labels as read_labels
 from hybrid_retriever.evaluation.label_files import read_qrels as read_qrels
 from hybrid_retriever.evaluation.label_files import read_queries as read_queries
+from hybrid_retriever.evaluation.labels import FollowUp as FollowUp
 from hybrid_retriever.evaluation.metrics import Quote as Quote
 from hybrid_retriever.evaluation.model_comparison import ModelComparison as ModelComparison
 from hybrid_retriever.evaluation.model_comparison import compare_models as compare_models

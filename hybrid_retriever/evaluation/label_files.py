@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.evaluation.labels import FollowUp
 from hybrid_retriever.evaluation.metrics import Quote
 from hybrid_retriever.readers.delimited import DELIMITERS, split_rows
 from hybrid_retriever.readers.files import File
@@ -26,8 +27,9 @@ DOCUMENT = """documentid docid corpusid docno pid relevantid relevantdocumentid 
 expectedid articleid document doc relevantdocument relevantdoc expecteddocument article"""
 GRADE = """grade relevance score relevancescore relevancegrade rel rating label judgement judgment
 relevant isrelevant"""
+HISTORY = "history chathistory"
 CORPUS_ROLES = {"id": "id docid", "text": "text contents", "title": "title", "metadata": "metadata"}
-QUERY_ROLES = {"id": f"id {QUERY_ID}", "text": QUESTION}
+QUERY_ROLES = {"id": f"id {QUERY_ID}", "text": QUESTION, "history": HISTORY, "metadata": "metadata"}
 QRELS_ROLES = {"query": f"{QUERY_ID} query topic", "document": DOCUMENT, "grade": GRADE}
 LABEL_ROLES = {
     "query": QUESTION,
@@ -37,6 +39,7 @@ LABEL_ROLES = {
     "start": "start answerstart",
     "end": "end answerend",
     "origin": "origin",
+    "history": HISTORY,
 }
 MODEL_LABELLED = "model-labelled"  # an origin
 WHOLE_NUMBER = re.compile(r"([-+]?\d{1,9})([.,]0+)?")
@@ -103,7 +106,7 @@ def read_queries(path: PathLike) -> dict[str, str]:
             found = _json_rows(file, QUERY_ROLES)
         else:
             found = _table_rows(file, QUERY_ROLES, 2) or _topic_rows(file)
-        if not (queries := {id: row["text"] for id, row in _rows_with_ids(found)}):
+        if not (queries := {id: _query(row["text"], row) for id, row in _rows_with_ids(found)}):
             raise InputError("it has no queries")
         return queries
 
@@ -118,11 +121,15 @@ def read_qrels(path: PathLike) -> Grades:
 def read_labels(path: PathLike) -> Labels:
     """A table with a row for each question and relevant document, and perhaps grade and answer."""
     with _opened(path) as file:
-        rows = _table_rows(file, LABEL_ROLES, 2) or _headerless_rows(file)
-        qrels = _qrels(
-            (line, {k: unescape_cell(cell) for k, cell in row.items()}) for line, row in rows
-        )
-    return Labels({question: question for question in qrels}, qrels)
+        queries, labels = {}, []
+        for line, row in _table_rows(file, LABEL_ROLES, 2) or _headerless_rows(file):
+            row = {role: unescape_cell(cell) for role, cell in row.items()}
+            text = " ".join(row["query"].split())
+            # The same words may follow two histories, so those are part of the id.
+            id = text and " > ".join([*row.get("history", "").splitlines(), text])
+            queries[id := " ".join(id.split())] = _query(text, row)
+            labels.append((line, row | {"query": id}))
+        return Labels(queries, _qrels(iter(labels)))
 
 
 def write_trec(
@@ -144,6 +151,14 @@ def write_trec(
         lines = (" ".join(map(_escape_spaces, row)) + "\n" for row in table)
         (folder / name).write_text("".join(lines), encoding="utf-8", newline="\n")
     return [folder / name for name in files]
+
+
+def _query(text: str, row: Mapping[str, Any]) -> str:
+    """With its history, if the row or its metadata has one. A cell has a turn on each line."""
+    metadata = row.get("metadata")
+    history = row.get("history") or (isinstance(metadata, dict) and metadata.get("history"))
+    turns = history.splitlines() if isinstance(history, str) else history
+    return FollowUp(text, turns) if turns else text
 
 
 def _escape_spaces(value: object) -> str:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from hybrid_retriever import limits
+from hybrid_retriever.calls import History
 from hybrid_retriever.documents import Array, Hit, Vector
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation.metrics import (
@@ -19,6 +20,7 @@ from hybrid_retriever.evaluation.metrics import (
     quotes_of,
 )
 from hybrid_retriever.reader import Reader, checked
+from hybrid_retriever.search.history import Turn, read_history
 from hybrid_retriever.search.pending import REMEDIES
 from hybrid_retriever.store.records import check_id
 
@@ -33,6 +35,17 @@ HITS_AT_ONCE = 50_000  # hits carry their text, and only their places are kept
 SPELLING_OPTIONS = {"filter", "typos"}  # they decide how a query is corrected, and so embedded
 
 
+class FollowUp(str):
+    """A query's text, with the `history` that is searched with it."""
+
+    history: Sequence[Turn]
+
+    def __new__(cls, text: str, history: History = ()) -> Self:
+        self = super().__new__(cls, limits.text("a query", text, limits.QUERY_CHARACTERS))
+        self.history = read_history(history)
+        return self
+
+
 class LabelledQueries:
     """The queries that have labels, in the order given, embedded once."""
 
@@ -42,6 +55,7 @@ class LabelledQueries:
         self._rows = [row for row, id in enumerate(texts) if labels.get(id)]
         self.queries = {id: text for id, text in texts.items() if labels.get(id)}
         self._texts = list(self.queries.values())
+        self._histories = [getattr(text, "history", ()) for text in self._texts]
         self.labels = {id: labels[id] for id in self.queries}
         self.qrels = {
             query: {id: _grade_of(label) for id, label in each.items()}
@@ -109,7 +123,10 @@ class LabelledQueries:
             batch = chosen[first : first + size]
             texts = [self._texts[row] for row in batch]
             vectors = self.vectors and [self.vectors[row] for row in batch]
-            found = self.retriever.search_many(texts, k, embeddings=vectors, unit=unit, **options)
+            histories = [self._histories[row] for row in batch]
+            found = self.retriever.search_many(
+                texts, k, embeddings=vectors, histories=histories, unit=unit, **options
+            )
             for hits in found:
                 rankings.append(_spans(hits) if unit == "passage" else [hit.id for hit in hits])
         return rankings
@@ -123,7 +140,8 @@ class LabelledQueries:
         sources: Rankings = [[] for _ in self._texts]
         for row in np.flatnonzero(self.is_answered):
             vector = self.vectors[row] if self.vectors else None
-            context = self.retriever.context(self._texts[row], embedding=vector, **options)
+            text, history = self._texts[row], self._histories[row]
+            context = self.retriever.context(text, embedding=vector, history=history, **options)
             sources[row] = _spans(context.sources)
         return self.score("answer_recall", sources)
 
@@ -140,7 +158,7 @@ def _by_id(queries: Any, qrels: Any) -> tuple[dict[str, str], dict[str, dict[str
                 "use read_labels, read_beir, read_queries or read_qrels"
             )
     if not isinstance(queries, Mapping):
-        texts = limits.texts("queries", queries)
+        texts = [_checked_query("each of queries", text) for text in queries]
         ids = texts if isinstance(qrels, Mapping) else range(1, len(texts) + 1)
         if len(queries := dict(zip(ids, texts, strict=True))) < len(texts):
             raise InputError("a query is listed twice; list it once, with all its labels")
@@ -149,12 +167,13 @@ def _by_id(queries: Any, qrels: Any) -> tuple[dict[str, str], dict[str, dict[str
             raise InputError(f"got labels for {len(qrels)} queries, but {len(queries)} queries")
         qrels = dict(zip(queries, qrels, strict=True))
     return (
-        {
-            str(id): limits.text(f"query {id!r}", text, limits.QUERY_CHARACTERS)
-            for id, text in queries.items()
-        },
+        {str(id): _checked_query(f"query {id!r}", text) for id, text in queries.items()},
         {str(id): _checked_labels(id, relevant) for id, relevant in qrels.items()},
     )
+
+
+def _checked_query(name: str, text: Any) -> str:
+    return text if isinstance(text, FollowUp) else limits.text(name, text, limits.QUERY_CHARACTERS)
 
 
 def _checked_labels(query: Any, relevant: Any) -> dict[str, Any]:

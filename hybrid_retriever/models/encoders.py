@@ -3,9 +3,12 @@
 import logging
 import os
 import time
+from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Protocol, TypeAlias, runtime_checkable
+
+from xxhash import xxh3_128_digest
 
 from hybrid_retriever import limits
 from hybrid_retriever.dense.vectors import unit_vector
@@ -37,6 +40,7 @@ SHORT_NAMES = {
     "multilingual": "ibm-granite/granite-embedding-97m-multilingual-r2",
 }
 BACKOFF_SECONDS = 10.0  # after a server fails, searches that may fall back skip it for so long
+RECENT_BYTES = 16 << 20  # of queries' vectors that are kept
 COMPARED_VECTORS = 3  # of those that were made elsewhere
 LEAST_COSINE = 0.95  # to ours; quantising, or another runtime, changes a vector far less
 
@@ -144,6 +148,24 @@ def load_encoder(source: ModelLike, **overrides: Any) -> BaseEncoder:
     return TransformerEncoder(source, **overrides)
 
 
+class RecentVectors:
+    """The vectors of the latest queries, which come back as the history of a chat's next ones."""
+
+    def __init__(self) -> None:
+        self._vectors: OrderedDict[bytes, Array] = OrderedDict()  # by digest: a text may be long
+        self._lock = ThreadLock()
+
+    def get(self, text: str) -> Array | None:
+        return self._vectors.get(xxh3_128_digest(text.encode()))
+
+    def put(self, text: str, vector: Array) -> None:
+        with self._lock():
+            self._vectors[key := xxh3_128_digest(text.encode())] = vector.copy()
+            self._vectors.move_to_end(key)
+            while len(self._vectors) > RECENT_BYTES // max(vector.nbytes, 1024):
+                self._vectors.popitem(last=False)
+
+
 class Embedder:
     """An index's model. It loads on first use, and is checked against the stored `Space`."""
 
@@ -155,6 +177,7 @@ class Embedder:
         self._loading = ThreadLock()
         self._accepted: Space | None = None
         self._is_down_until = 0.0
+        self.recent = RecentVectors()
 
     @property
     def encoder(self) -> BaseEncoder:

@@ -7,6 +7,7 @@ from hybrid_retriever.documents import Vector
 from hybrid_retriever.models.encoders import Embedder
 from hybrid_retriever.search import pipeline
 from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.history import History, turns_before
 from hybrid_retriever.search.query_rewriting import Query, rewrite_query
 from hybrid_retriever.search.request import Request
 
@@ -21,17 +22,23 @@ def build_queries(
 ) -> list[Query]:
     """`given` has the user's vector for each text, or None. A blank text gets no vector.
 
-    With `overlap_legs`, the keyword leg starts in another thread while the texts are embedded.
+    The request's history goes before the first text, and is added to each. With `overlap_legs`, the
+    keyword leg starts in another thread while the texts are embedded.
     """
-    space = corpus.settings.space
-    queries = [rewrite_query(corpus, text, bool(request.typos)) for text in texts]
+    space, typos = corpus.settings.space, bool(request.typos)
+    queries = [rewrite_query(corpus, text, typos) for text in texts]
     vectors = [
         None if each is None else unit_vector("the query's embedding", each, space.dimension)
         for each in given
     ]
-    missing = [i for i, text in enumerate(texts) if vectors[i] is None and text.strip()]
+    turns = turns_before(texts[0], request.history) if request.history and corpus.passages else ()
+    for role, text in turns:  # the user's are corrected as when they were questions
+        queries.append(rewrite_query(corpus, text, typos and role == "user"))
+        vectors.append(embedder.recent.get(queries[-1].text))
+    embeddable = queries if corpus.settings.recipe.model else queries[: len(texts)]
+    missing = [i for i, each in enumerate(embeddable) if vectors[i] is None and each.text.strip()]
     if missing and needs_model(corpus, request):
-        if overlap_legs:
+        if overlap_legs and not turns:
             queries = [pipeline.start_sparse_leg(corpus, each, request) for each in queries]
         wanted = [queries[i].text for i in missing]
         if request.may_fall_back:
@@ -39,13 +46,16 @@ def build_queries(
         else:
             made = embedder.embed(wanted, space, queries=True)
         if made is None:
-            return [query._replace(fell_back=True) for query in queries]
-        for i, vector in zip(missing, made, strict=True):
+            queries = [query._replace(fell_back=True) for query in queries]
+        for i, vector in zip(missing, () if made is None else made, strict=False):
             vectors[i] = vector
-    return [
-        query._replace(vector=vector if space.dimension or corpus.pending else None)
-        for query, vector in zip(queries, vectors, strict=True)
-    ]
+            embedder.recent.put(queries[i].text, vector)
+    if (space.dimension or corpus.pending) and not any(query.fell_back for query in queries):
+        queries = [each._replace(vector=v) for each, v in zip(queries, vectors, strict=True)]
+    if not turns:
+        return queries
+    history = History(corpus, request.ranking, turns, queries[len(texts) :])
+    return [history.added_to(query, request.runs) for query in queries[: len(texts)]]
 
 
 def needs_model(corpus: Corpus, request: Request) -> bool:

@@ -8,6 +8,7 @@ from hybrid_retriever import limits
 from hybrid_retriever.calls import Parameter, QueryOptions, parameters_of
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.models.encoders import Embedder
+from hybrid_retriever.search.history import read_history
 from hybrid_retriever.settings import Ranking, RankingOptions
 from hybrid_retriever.store.records import check_id
 
@@ -81,6 +82,8 @@ def _checked(parameter: Parameter, value: Any) -> Any:
         return limits.number(name, value, option.least, option.most)
     if kind == Sequence[str]:
         return limits.texts(name, value)
+    if name == "history":
+        return read_history(value)
     if name == "boost":
         if not isinstance(value, Mapping):
             raise InputError('boost must map metadata keys to weights, as in {"published": 0.3}')

@@ -49,7 +49,7 @@ def features(query: Query, formula: Formula, sparse: Found, dense: Found) -> lis
     # Where most of the query is in no passage, as across languages, a match is an accident.
     known = 1 - (1 - _ratio(held.sum(), term_weights.sum())) ** 2
     # A long query asks for several things and needs both legs, so its weights stay nearer 1.
-    scale = 1 / math.sqrt(max(1, int(np.count_nonzero(keywords.counts))))
+    scale = 1 / math.sqrt(max(1, keywords.length))
     return [
         scale,
         scale * known * (1 - _ratio(last_match, best_match)),

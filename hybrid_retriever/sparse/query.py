@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Mapping
 from itertools import chain, compress, starmap
 from typing import NamedTuple
 
@@ -61,6 +62,20 @@ class KeywordQuery:
         wider = KeywordQuery(self._chunks + added)
         wider._expands = self._expands | {wider._numbers[term]: own for term in new}
         return wider
+
+    def with_history(self, counts: Mapping[str, float]) -> "KeywordQuery":
+        """A query that also has these terms of earlier turns. They take no part in phrases."""
+        labels, terms = list(counts), list(map(term_hash, counts))
+        weighted = list(zip(terms, counts.values(), strict=True))
+        wider = KeywordQuery([*self._chunks, _Chunk(labels, terms, weighted, [], [], [], False, False)])
+        wider._expands = self._expands
+        wider.length = self.length + sum(counts.values())
+        return wider
+
+    @cached_property
+    def length(self) -> float:
+        """How many terms count. Each of an earlier turn counts for its weight."""
+        return int(np.count_nonzero(self.counts))
 
     def weights(self, formula: Formula, statistics: Statistics) -> Array:
         idf = formula.idf_values(statistics)
