@@ -120,7 +120,7 @@ class History:
         self._vector = _unit(np.sum(vectors, axis=0)) if vectors else None
         one_passage = Statistics(queries[0].statistics.totals, np.ones(1))
         self._rarest = float(formula.idf_values(one_passage)[0])
-        best = self._best_match(KeywordQuery([]).with_history(terms))
+        best = self._best_match(KeywordQuery([]).with_terms(terms))
         scale = KEYWORD_CAP * self._rarest / best if best else 0
         self._terms = {term: scale * count for term, count in terms.items() if best}
 
@@ -134,7 +134,8 @@ class History:
             evidence.append(VECTOR_GAP - self._vector_gap(query.vector, self._vector))
         if not evidence or not (continuity := float(np.clip(np.add(evidence, 1), 0, 1).mean())):
             return query
-        keywords = query.keywords.with_history({t: continuity * w for t, w in self._terms.items()})
+        terms = {term: continuity * count for term, count in self._terms.items()}
+        keywords = query.keywords.with_terms(terms)
         vector = query.vector
         if vector is not None and self._vector is not None:
             vector = _unit(vector + continuity * VECTOR_CAP * self._vector)
@@ -148,7 +149,7 @@ class History:
     def _keyword_gap(self, question: KeywordQuery) -> float:
         """How far the best passage for both falls short of the best for each, in rarest words."""
         alone = 0.0 if question.has_only_stop_words else self._best_match(question)
-        together = self._best_match(question.with_history(self._terms))
+        together = self._best_match(question.with_terms(self._terms))
         return KEYWORD_CAP - (together - alone) / self._rarest
 
     def _vector_gap(self, question: Array, history: Array) -> float:

@@ -2,22 +2,24 @@
 
 import functools
 from collections.abc import Callable, Container
-from itertools import compress
+from itertools import compress, islice
 from typing import NamedTuple
 
+import numpy as np
 import regex
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.parallel import ThreadLock
 from hybrid_retriever.search.corpus import Candidate, Corpus
 from hybrid_retriever.sparse.formula import Statistics
-from hybrid_retriever.sparse.postings import WordPattern
-from hybrid_retriever.sparse.query import KeywordQuery, parse_query
+from hybrid_retriever.sparse.postings import WordPattern, term_hash
+from hybrid_retriever.sparse.query import PART_WEIGHT, KeywordQuery, parse_query
 from hybrid_retriever.text.analyzers import LONGEST_WORD, NAME, NAME_SEPARATORS, fold
+from hybrid_retriever.text.dates import date_terms, possible_date_terms
 from hybrid_retriever.text.language_detection import NAMES
 from hybrid_retriever.timing import stage
 
-MOST_WORDS = 32  # of a query that are looked up
+MOST_WORDS, MOST_DAYS = 32, 200  # of a query that are looked up
 SHORTEST_TYPO = 4  # letters; in a shorter word, one edit leaves too little
 SHORTEST_WITH_WRONG_START = 6
 SHORTEST_WITH_TWO_EDITS = 8
@@ -70,11 +72,22 @@ def rewrite_query(corpus: Corpus, text: str, typos: bool) -> Query:
     for word, others in added.items():
         expansion = parse_query(corpus.analyzer, " ".join(others))
         keywords = keywords.expanded(_stem(corpus, word), expansion)
+    keywords = _with_dates(corpus, text, keywords)
     if keywords is not typed:
         statistics = corpus.statistics(keywords.terms)
     # With no dictionary, "bread" may have become "break". That costs the keyword leg nothing, as
     # it had no match, but the model would have understood the word as typed.
     return Query(corrected if language in DICTIONARIES else text, keywords, statistics, corrections)
+
+
+def _with_dates(corpus: Corpus, text: str, keywords: KeywordQuery) -> KeywordQuery:
+    """Adds the term of each date, if the index has it. To a model, one day is like another."""
+    full = list(islice(date_terms(text), MOST_WORDS))
+    if not (terms := full or list(islice(possible_date_terms(text), MOST_DAYS))):
+        return keywords
+    is_held = corpus.statistics(np.fromiter(map(term_hash, terms), np.uint64)).frequencies
+    held = dict.fromkeys(compress(terms, is_held), 1.0 if full else PART_WEIGHT)
+    return keywords.with_terms(held, are_codes=bool(full) or len(held) == 1) if held else keywords
 
 
 def _rare_words(corpus: Corpus, text: str, query: KeywordQuery, passages: Array) -> dict[str, int]:

@@ -12,7 +12,7 @@ from hybrid_retriever.documents import Array
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.postings import term_hash
-from hybrid_retriever.text.analyzers import COUNTED, POSITIONAL, VARIANT, Analyzer
+from hybrid_retriever.text.analyzers import COUNTED, POSITIONAL, VARIANT, WORD, Analyzer
 
 PART_WEIGHT = 0.5  # of an identifier's part, a variant or an added word, beside the word itself
 CODE_BONUS = 2.0  # shared by the passages that hold a code: a rare one says which is meant
@@ -63,18 +63,18 @@ class KeywordQuery:
         wider._expands = self._expands | {wider._numbers[term]: own for term in new}
         return wider
 
-    def with_history(self, counts: Mapping[str, float]) -> "KeywordQuery":
-        """A query that also has these terms of earlier turns. They take no part in phrases."""
+    def with_terms(self, counts: Mapping[str, float], are_codes: bool = False) -> "KeywordQuery":
+        """A query that also has these terms. They take no part in its phrases."""
         labels, terms = list(counts), list(map(term_hash, counts))
         weighted = list(zip(terms, counts.values(), strict=True))
-        wider = KeywordQuery([*self._chunks, _Chunk(labels, terms, weighted, [], [], [], False, False)])
-        wider._expands = self._expands
-        wider.length = self.length + sum(counts.values())
+        added = _Chunk(labels, terms, weighted, [], [], terms if are_codes else [], False, False)
+        wider = KeywordQuery([*self._chunks, added])
+        wider._expands, wider.length = self._expands, self.length + sum(counts.values())
         return wider
 
     @cached_property
     def length(self) -> float:
-        """How many terms count. Each of an earlier turn counts for its weight."""
+        """How many terms count. Each from `with_terms` counts for its weight."""
         return int(np.count_nonzero(self.counts))
 
     def weights(self, formula: Formula, statistics: Statistics) -> Array:
@@ -144,8 +144,9 @@ def _read(analyzer: Analyzer, chunk: str, starts_sentence: bool) -> _Chunk:
 
 
 def _is_code(label: str, role: int) -> bool:
-    """What the analyzer took apart, and is neither a word nor a quantity: E1042, or ERR_RESET."""
-    if role != COUNTED or QUANTITY.fullmatch(label):
+    """An identifier that is neither a word nor a quantity: E1042, ERR_RESET, or version 1.0.1."""
+    is_identifier = role == COUNTED or (role == WORD and label.count(".") > 1)
+    if not is_identifier or QUANTITY.fullmatch(label):
         return False
     return "_" in label or any(map(str.isdigit, label))
 

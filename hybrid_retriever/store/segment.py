@@ -26,6 +26,7 @@ from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
 from hybrid_retriever.store.files import Arrays
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import keyword_fields
+from hybrid_retriever.text.dates import with_date_terms
 from hybrid_retriever.text.outline import with_locations
 
 R = TypeVar("R")
@@ -304,7 +305,7 @@ def _passages_with_fields(entry: Entry) -> Iterator[tuple[Passage, tuple[str, st
         columns = "".join(f"\n{as_written(metadata.get(key))}" for key in origin.columns)
     for passage in with_locations(entry.text, entry.passages, format):
         title, body = keyword_fields(entry.title, entry.text, passage)
-        yield passage, (f"{title} {name}", body + columns)
+        yield passage, (with_date_terms(f"{title} {name}"), with_date_terms(body + columns))
         columns = ""  # the first passage stands for the record
 
 
