@@ -52,6 +52,7 @@ LineCount = Annotated[int, Option("The most lines to give.", most_served=1000)]
 Link = Annotated[str, Option("A link, or an id with #L10-L20, #page=3 or #anchor.")]
 Prefix = Annotated[str, Option("Only ids that begin with this, such as docs/.")]
 FILTER_HELP = "On metadata: KEY=VALUE (or != < <= > >=), or a filter in JSON. Repeat it for 'and'."
+HISTORY_HELP = "A chat's earlier turns, oldest first: the user's words, or messages in JSON."
 Where = Annotated[Mapping[str, Any] | None, Option(FILTER_HELP, "TEST", "--filter -f")]
 
 
@@ -67,7 +68,7 @@ class QueryOptions(TypedDict, total=False):
     typos: Annotated[bool | None, Option("Correct misspelled words. Off in sparse mode.")]
     history: Annotated[
         History,
-        Option("A turn before this one, oldest first.", "TURN", default=(), most_served=1000),
+        Option(HISTORY_HELP, "TURN", default=(), most_served=1000),
     ]
     phrasings: Annotated[
         Texts, Option("Also search for this other wording.", flags="--phrasing", default=())

@@ -140,7 +140,7 @@ class Reader:
             while True:
                 request = dataclasses.replace(request, k=min(wanted, limits.HITS))
                 fused = self._backend.rank(corpus, phrasings, request)
-                on_topic = topic.on_topic(corpus, phrasings[0], request, fused)
+                on_topic = topic.on_topic(corpus, phrasings, request, fused)
                 is_stray = on_topic is not None and on_topic < (min_on_topic or 0)
                 hits = [] if is_stray else pipeline.select_hits(corpus, phrasings, request, fused)
                 context, is_full = packer.pack(hits)

@@ -126,6 +126,8 @@ def _parse(parameter: Parameter, typed: Any) -> Any:
         return parse_filters(typed)
     if parameter.name == "metadata":
         return _parse_metadata(typed)
+    if parameter.name == "history":
+        return [turn for each in typed for turn in _parse_turns(each)]
     if parameter.name == "language":
         return typed.lower()
     if get_origin(parameter.kind) is Mapping:
@@ -160,6 +162,17 @@ def _parse_metadata(items: Sequence[str]) -> Any:
             raise InputError(f"--metadata takes KEY=VALUE or one JSON object, not {item!r:.80}")
         values[key].append(read_value(value))
     return {key: each if len(each) > 1 else each[0] for key, each in values.items()}
+
+
+def _parse_turns(typed: str) -> list[Any]:
+    """The user's words, or in JSON a message or a list of them."""
+    if not re.match(r'\s*(\{\s*"|\[\s*[]{"])', typed):
+        return [typed]
+    try:
+        turns = json.loads(typed)
+    except ValueError as error:
+        raise InputError(f"--history {typed:.60} is not valid JSON: {error}") from None
+    return turns if isinstance(turns, list) else [turns]
 
 
 def _parse_test(test: str) -> Any:

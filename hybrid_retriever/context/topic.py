@@ -1,13 +1,15 @@
 """Whether an index covers a question's subject, from the best hit of each leg."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.models.encoders import SHORT_NAMES
-from hybrid_retriever.search.corpus import Corpus
+from hybrid_retriever.search.corpus import Candidate, Corpus
+from hybrid_retriever.search.legs import dense_leg, sparse_leg
 from hybrid_retriever.search.pipeline import Fused
 from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import LEGS, Request
@@ -23,18 +25,36 @@ COEFFICIENTS = {
 }
 
 
-def on_topic(corpus: Corpus, query: Query, request: Request, fused: Fused) -> float | None:
-    """From 0 to 1, or None where the coefficients do not hold."""
+def on_topic(
+    corpus: Corpus, phrasings: Sequence[Query], request: Request, fused: Fused
+) -> float | None:
+    """From 0 to 1, by the phrasing that fits best. None where the coefficients do not hold."""
     coefficients = _coefficients(corpus.settings.recipe)
     if not (coefficients and all(map(request.runs, LEGS))):
         return None
     if not fused.order:
         return 0.0
-    found = {leg.name: list(leg.candidates.values()) for leg in fused.legs if leg.name in LEGS}
+    found = {leg.name: list(leg.candidates.values()) for leg in fused.legs}
     if corpus.pending or not found.get("dense") or readable_share(corpus, found["dense"]) < 0.5:
         return None
-    match, cosine = (found[leg][0].score if found[leg] else 0.0 for leg in LEGS)
-    odds = np.dot(coefficients, features(query, request, match, cosine))
+
+    def log_odds(query: Query, lists: Sequence[list[Candidate]]) -> float:
+        match, cosine = (each[0].score if each else 0.0 for each in lists)
+        return float(np.dot(coefficients, features(query, request, match, cosine)))
+
+    odds = -math.inf
+    for number, query in enumerate(phrasings, 1):
+        suffix = f":{number}" if number > 1 else ""
+        own = log_odds(query, [found.get(leg + suffix, []) for leg in LEGS])
+        if (alone := query.alone) and alone.vector is not None:
+            # The history lifts a follow-up over the threshold, but must not carry a stray question.
+            lists = (
+                sparse_leg(corpus, alone, request, 1),
+                dense_leg(corpus, alone.vector, request, 1),
+            )
+            without = log_odds(alone, lists)
+            own = max(without, (own + without) / 2)
+        odds = max(odds, own)
     return (1 + math.tanh(odds / 2)) / 2  # the logistic function, in a form that cannot overflow
 
 

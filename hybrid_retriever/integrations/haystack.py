@@ -22,6 +22,7 @@ os.environ.setdefault("HAYSTACK_TELEMETRY_ENABLED", "False")
 with needs_extra("haystack"):
     from haystack import Document, component, default_to_dict
     from haystack.core.errors import SerializationError
+    from haystack.dataclasses import ChatMessage
     from haystack.document_stores.errors import DuplicateDocumentError
     from haystack.document_stores.types import DuplicatePolicy, FilterPolicy, apply_filter_policy
     from haystack.errors import FilterError
@@ -58,22 +59,32 @@ class HaystackRetriever:
 
     @component.output_types(documents=list[Document])
     def run(
-        self, query: str, filters: dict[str, Any] | None = None, top_k: int | None = None
+        self,
+        query: str,
+        filters: dict[str, Any] | None = None,
+        top_k: int | None = None,
+        history: list[ChatMessage] | None = None,
     ) -> dict[str, list[Document]]:
         given = [self.filters, filters]
         if isinstance(self.filter_policy, FilterPolicy):
             _translated(filters)  # the policy takes a malformed filter for none
             given = [apply_filter_policy(self.filter_policy, self.filters, filters)]
         filter = combined(self.search_kwargs.get("filter"), *map(_translated, given))
-        options = self.search_kwargs | {"filter": filter}
+        options = (
+            self.search_kwargs | {"filter": filter} | ({"history": history} if history else {})
+        )
         hits = chunks.find(self.retriever, query, self.top_k if top_k is None else top_k, **options)
         return {"documents": list(map(_document, hits))}
 
     @component.output_types(documents=list[Document])
     async def run_async(
-        self, query: str, filters: dict[str, Any] | None = None, top_k: int | None = None
+        self,
+        query: str,
+        filters: dict[str, Any] | None = None,
+        top_k: int | None = None,
+        history: list[ChatMessage] | None = None,
     ) -> dict[str, list[Document]]:
-        return await in_thread(self.run, query, filters, top_k)
+        return await in_thread(self.run, query, filters, top_k, history)
 
     def to_dict(self) -> dict[str, Any]:
         path, ranking = _path_and_ranking(self.retriever)

@@ -16,6 +16,7 @@ from hybrid_retriever.store.records import check_id
 with needs_extra("llama-index"):
     from llama_index.core.base.base_retriever import BaseRetriever
     from llama_index.core.constants import DATA_KEY, DEFAULT_SIMILARITY_TOP_K, TYPE_KEY
+    from llama_index.core.memory import BaseMemory
     from llama_index.core.schema import (
         BaseNode,
         MetadataMode,
@@ -32,7 +33,10 @@ LIST_OPERATORS = ("contains", "any", "all")
 
 
 class LlamaIndexRetriever(BaseRetriever):
-    """`search_kwargs` go to `search`, and other options to LlamaIndex's `BaseRetriever`."""
+    """`search_kwargs` go to `search`, and other options to LlamaIndex's `BaseRetriever`.
+
+    With a chat engine's `memory`, each search has that chat's history.
+    """
 
     def __init__(
         self,
@@ -40,6 +44,8 @@ class LlamaIndexRetriever(BaseRetriever):
         similarity_top_k: int = DEFAULT_SIMILARITY_TOP_K,
         filters: MetadataFilters | None = None,
         search_kwargs: Mapping[str, Any] | None = None,
+        *,
+        memory: BaseMemory | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -47,6 +53,7 @@ class LlamaIndexRetriever(BaseRetriever):
         self.similarity_top_k = similarity_top_k
         self.filters = filters
         self.search_kwargs = dict(search_kwargs or {})
+        self.memory = memory
         _translated(filters)  # refuses a bad one now, and not at the first query
 
     @classmethod
@@ -84,6 +91,8 @@ class LlamaIndexRetriever(BaseRetriever):
             options["phrasings"] = (
                 limits.texts("phrasings", options.get("phrasings", ())) + rewrites
             )
+        if self.memory is not None:
+            options["history"] = self.memory.get_all()
         self._refuse_substrings(query, options)
         options["filter"] = translation.combined(options.get("filter"), _translated(self.filters))
         hits = chunks.find(self.retriever, query, self.similarity_top_k, **options)

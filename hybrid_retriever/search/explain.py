@@ -52,6 +52,7 @@ class Explanation:
     proximity: float = 0.0
     lists: list[ListShare] = field(default_factory=list)
     corrections: dict[str, str] = field(default_factory=dict)  # of the query's typos
+    continuity: float = 0.0  # the share of its full weight that the history was given
     pending: int = 0  # passages inside the filter that are not embedded yet
     is_pending: bool = False  # some of this document's are
     fell_back: bool = False  # to keywords alone, as the hosted model was down
@@ -66,6 +67,8 @@ class Explanation:
             blocks.append(f"{self.pending:,} passages are not embedded yet{among}.")
         if self.fell_back:
             blocks.append("The hosted model is down, so the search was by keywords alone.")
+        if self.continuity:
+            blocks.append(f"The chat's history counts at {self.continuity:.0%} of its full weight.")
         if self.corrections:
             blocks.append(text_table(["typed", "searched_for"], self.corrections.items()))
         if self.lists:
@@ -107,7 +110,7 @@ def explain(
 
     result = Explanation(id, "", passage=corpus.read([passage])[0], terms=terms)
     result.corrections = pipeline.corrections_used(phrasings, request)
-    result.fell_back = phrasings[0].fell_back
+    result.fell_back, result.continuity = phrasings[0].fell_back, phrasings[0].continuity
     result.pending, result.is_pending = corpus.pending, is_pending
     bm25 = sum(term.contribution for term in terms)
     if key in sparse and sparse[key].score > bm25 * (1 + 1e-5):  # beyond float32 rounding
@@ -176,7 +179,8 @@ def _best_match(
         weights * formula.saturation(shapes, totals),
     )
     rows = zip(query.labels, *(column.tolist() for column in columns), strict=True)
-    return passage, list(map(TermScore._make, rows))
+    own = len((phrasing.alone or phrasing).keywords.terms)  # of the history's, only matches
+    return passage, [TermScore(*row) for at, row in enumerate(rows) if at < own or row[-1]]
 
 
 def _list_share(

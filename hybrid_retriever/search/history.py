@@ -144,6 +144,7 @@ class History:
             statistics=self._corpus.statistics(keywords.terms),
             vector=vector,
             continuity=continuity,
+            alone=query,
         )
 
     def _keyword_gap(self, question: KeywordQuery) -> float:

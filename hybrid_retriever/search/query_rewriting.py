@@ -47,6 +47,7 @@ class Query(NamedTuple):
     corrections: dict[str, str]
     vector: Array | None = None
     continuity: float = 0.0  # from 0 to 1: how much of the chat's history it holds
+    alone: "Query | None" = None  # if it holds some: the query without it
     fell_back: bool = False  # it has no vector, as the hosted model is down
     # The keyword leg, if it has been started: its depth, and a call that waits for its results.
     running_sparse: tuple[int, Callable[[], list[Candidate]]] | None = None

@@ -12,7 +12,7 @@ from hybrid_retriever.documents import Array
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.postings import term_hash
-from hybrid_retriever.text.analyzers import COUNTED, POSITIONAL, VARIANT, WORD, Analyzer
+from hybrid_retriever.text.analyzers import COUNTED, POSITIONAL, VARIANT, Analyzer
 
 PART_WEIGHT = 0.5  # of an identifier's part, a variant or an added word, beside the word itself
 CODE_BONUS = 2.0  # shared by the passages that hold a code: a rare one says which is meant
@@ -145,7 +145,7 @@ def _read(analyzer: Analyzer, chunk: str, starts_sentence: bool) -> _Chunk:
 
 def _is_code(label: str, role: int) -> bool:
     """An identifier that is neither a word nor a quantity: E1042, ERR_RESET, or version 1.0.1."""
-    is_identifier = role == COUNTED or (role == WORD and label.count(".") > 1)
+    is_identifier = role == COUNTED or (role & POSITIONAL and label.count(".") > 1)
     if not is_identifier or QUANTITY.fullmatch(label):
         return False
     return "_" in label or any(map(str.isdigit, label))
