@@ -29,7 +29,7 @@ IN_FIGURES = rf"(?:{DAY}\.{MONTH}\.|{LATE_DAY}[-/]{MONTH}[-/]|{MONTH}[-/]{LATE_D
 # It starts at the year, which is quick to scan for, and looks ahead or behind from there.
 DATE = regex.compile(
     rf"{YEAR}(?<![0-9]{{5}})(?:[-/._年]{MONTH}[-/._月]{DAY}(?![0-9])|(?![0-9])"
-    rf"(?<=(?<![^\W_])(?:{IN_FIGURES}|{IN_WORDS}(?:,?\s|,|\sde\s|-))....))"
+    rf"(?<=(?<![0-9]|[0-9]\.)(?:{IN_FIGURES}|{IN_WORDS}(?:,?\s|,|\sde\s|-))....))"
 )
 PARTIAL_DATE = regex.compile(rf"\b(?:{IN_WORDS}|{NAME},? (?:of |de )?{YEAR})\b")
 

@@ -43,6 +43,7 @@ SEARCHES = [
     {"filter": {"tenant": "nobody"}},
     {"phrases": "w0 w1", "weights": {"sparse": 3}, "k1": 2, "depth": 20},
     {"phrasings": ["w9 w2"], "boost": {"day": 0.5}, "rankings": {"clicks": ["d9", "d4", "x"]}},
+    {"history": ["w3 w9", {"role": "assistant", "content": "w2 w11 w40"}]},
     {"diversity": 0.5, "max_per_document": 1, "min_similarity": 0.1},
 ]
 

@@ -56,6 +56,14 @@ def test_it_tells_another_subject_from_this_one(name):
     assert above == set(COVERED)
 
 
+def test_a_follow_up_is_on_topic_and_a_stray_question_in_the_same_chat_is_not(bikes):
+    follow_up, earlier = "how often?", ["should I lubricate the bicycle's chain?"]
+    assert bikes.context(follow_up).on_topic < 0.5
+    assert bikes.context(follow_up, history=earlier).on_topic > 0.5
+    assert bikes.context(follow_up, phrasings=earlier).on_topic > 0.5
+    assert not any(bikes.context(each, history=earlier, min_on_topic=0.5).text for each in STRAY)
+
+
 def test_below_the_floor_a_context_is_empty(bikes):
     stray = bikes.context(STRAY[0], min_on_topic=0.5)
     assert (stray.text, stray.sources) == ("", [])
