@@ -75,7 +75,7 @@ class Reader:
         histories: Sequence[calls.History] | None = None,
         **options: Unpack[SearchOptions],
     ) -> list[list[Hit]]:
-        """`search` for each query, on all cores and on one snapshot. `histories` has one for each."""
+        """`search` for each query, with its own history, on all cores and on one snapshot."""
         texts = limits.texts("queries", queries)
         for name, each in (("embeddings", embeddings), ("histories", histories)):
             if each is not None and len(each) != len(texts):

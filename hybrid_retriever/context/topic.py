@@ -9,6 +9,7 @@ from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.models.encoders import SHORT_NAMES
 from hybrid_retriever.search.corpus import Candidate, Corpus
+from hybrid_retriever.search.history import MOST_HISTORY_SHARE
 from hybrid_retriever.search.legs import dense_leg, sparse_leg
 from hybrid_retriever.search.pipeline import Fused
 from hybrid_retriever.search.query_rewriting import Query
@@ -46,14 +47,13 @@ def on_topic(
     for number, query in enumerate(phrasings, 1):
         suffix = f":{number}" if number > 1 else ""
         own = log_odds(query, [found.get(leg + suffix, []) for leg in LEGS])
-        if (alone := query.alone) and alone.vector is not None:
-            # The history lifts a follow-up over the threshold, but must not carry a stray question.
+        if query.history and (alone := query.history.alone).vector is not None:
             lists = (
                 sparse_leg(corpus, alone, request, 1),
                 dense_leg(corpus, alone.vector, request, 1),
             )
             without = log_odds(alone, lists)
-            own = max(without, (own + without) / 2)
+            own = without + MOST_HISTORY_SHARE * max(own - without, 0)
         odds = max(odds, own)
     return (1 + math.tanh(odds / 2)) / 2  # the logistic function, in a form that cannot overflow
 

@@ -110,7 +110,8 @@ def explain(
 
     result = Explanation(id, "", passage=corpus.read([passage])[0], terms=terms)
     result.corrections = pipeline.corrections_used(phrasings, request)
-    result.fell_back, result.continuity = phrasings[0].fell_back, phrasings[0].continuity
+    result.fell_back = phrasings[0].fell_back
+    result.continuity = phrasings[0].history.continuity if phrasings[0].history else 0.0
     result.pending, result.is_pending = corpus.pending, is_pending
     bm25 = sum(term.contribution for term in terms)
     if key in sparse and sparse[key].score > bm25 * (1 + 1e-5):  # beyond float32 rounding
@@ -179,7 +180,8 @@ def _best_match(
         weights * formula.saturation(shapes, totals),
     )
     rows = zip(query.labels, *(column.tolist() for column in columns), strict=True)
-    own = len((phrasing.alone or phrasing).keywords.terms)  # of the history's, only matches
+    # Of a history's many terms, only those that match are listed.
+    own = len((phrasing.history.alone.keywords if phrasing.history else query).terms)
     return passage, [TermScore(*row) for at, row in enumerate(rows) if at < own or row[-1]]
 
 

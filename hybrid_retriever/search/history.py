@@ -15,12 +15,13 @@ from hybrid_retriever import limits
 from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.search.corpus import Corpus, Cutoff
-from hybrid_retriever.search.query_rewriting import Query
+from hybrid_retriever.search.query_rewriting import AddedHistory, Query
 from hybrid_retriever.sparse.formula import Formula, Statistics
 from hybrid_retriever.sparse.query import KeywordQuery
 from hybrid_retriever.timing import stage
 
 MOST_TURNS, TURN_CHARACTERS = 4, 1000  # that are read
+RERANKED_CHARACTERS = 150  # of a turn, which leaves a reranker room for the passage
 DECAY = 0.5**0.5  # for each turn further back
 ASSISTANT_WEIGHT = 0.5  # beside the user's
 # The most that the history weighs: in BM25, as so many words that one passage alone holds; and as
@@ -28,6 +29,9 @@ ASSISTANT_WEIGHT = 0.5  # beside the user's
 KEYWORD_CAP, VECTOR_CAP = 2.0, 0.7
 # Each leg measures a gap between question and history. Past this, continuity falls to 0 within 1.
 KEYWORD_GAP, VECTOR_GAP = 0.5, 0.75
+# Of a score that a floor may test. The history lifts a follow-up over the floor, but the passages
+# that suit the history must not carry a stray question over it.
+MOST_HISTORY_SHARE = 0.5
 
 USERS, ASSISTANTS = ("user", "human"), ("assistant", "ai", "model", "chatbot", "aimessagechunk")
 SKIPPED_ROLES = ("system", "developer", "tool", "function")
@@ -106,7 +110,8 @@ class History:
     def __init__(
         self, corpus: Corpus, formula: Formula, turns: Sequence[Turn], queries: Sequence[Query]
     ) -> None:
-        self._corpus, self._formula, self._turns = corpus, formula, turns
+        self._corpus, self._formula = corpus, formula
+        self._transcript = " ".join(turn.content[:RERANKED_CHARACTERS] for turn in turns[::-1])
         terms: Counter[str] = Counter()
         vectors = []
         for age, (turn, query) in enumerate(zip(turns[::-1], queries[::-1], strict=True)):
@@ -143,8 +148,7 @@ class History:
             keywords=keywords,
             statistics=self._corpus.statistics(keywords.terms),
             vector=vector,
-            continuity=continuity,
-            alone=query,
+            history=AddedHistory(continuity, query, f"{query.text} {self._transcript}"),
         )
 
     def _keyword_gap(self, question: KeywordQuery) -> float:
@@ -162,6 +166,14 @@ class History:
         statistics = self._corpus.statistics(keywords.terms)
         found = self._corpus.sparse(keywords, statistics, self._formula, Cutoff(1))
         return found[0].score if found else 0.0
+
+
+def vector_for_floor(query: Query) -> Any:
+    """Its product with a passage's vector is the mean of the cosines with and without history."""
+    if not query.history:
+        return query.vector
+    shares = [MOST_HISTORY_SHARE, 1 - MOST_HISTORY_SHARE]
+    return np.dot(shares, np.array([query.vector, query.history.alone.vector]))
 
 
 def _unit(vector: Array) -> Array:

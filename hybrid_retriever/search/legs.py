@@ -2,13 +2,16 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.filters.values import magnitudes, values_at
 from hybrid_retriever.search.corpus import Candidate, Corpus, Cutoff, per_document
+from hybrid_retriever.search.history import MOST_HISTORY_SHARE
 from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import DEFINITION, LEGS, RERANK, Request
 from hybrid_retriever.sparse.query import parse_query
@@ -115,12 +118,27 @@ def boost_legs(corpus: Corpus, request: Request, found: dict[Key, Candidate]) ->
 
 @stage("rerank")
 def rerank_leg(
-    corpus: Corpus, text: str, request: Request, found: dict[Key, Candidate], weight: float
+    corpus: Corpus,
+    phrasings: Sequence[Query],
+    request: Request,
+    found: dict[Key, Candidate],
+    weight: float,
 ) -> Leg:
-    """The best of what the legs found, in the order of a model that reads each beside the query."""
+    """The best of what the legs found, in the order of a model that reads each beside the query.
+
+    A passage gets the score of the phrasing that it fits best.
+    """
     from hybrid_retriever.models.rerank import rerank
 
-    scores = rerank(request.rerank, text, corpus.read(list(found.values()))) if found else []
+    def scores_for(query: Query) -> Array:
+        alone = np.array(rerank(request.rerank, query.text, hits))
+        if not query.history:
+            return alone
+        together = np.array(rerank(request.rerank, query.history.transcript, hits))
+        return alone + min(query.history.continuity, MOST_HISTORY_SHARE) * (together - alone)
+
+    hits = corpus.read(list(found.values()))
+    scores = np.max(list(map(scores_for, phrasings)), axis=0).tolist() if found else []
     scored = [each.with_score(score) for each, score in zip(found.values(), scores, strict=True)]
     scored.sort(key=lambda each: each.negated_score)  # ties keep the fused order
     return Leg.of(RERANK, request.ranking.weights.get(RERANK, weight), scored, request)

@@ -12,6 +12,7 @@ from hybrid_retriever.parallel import run_in_background
 from hybrid_retriever.search import legs, pending
 from hybrid_retriever.search.corpus import Candidate, Corpus, per_document
 from hybrid_retriever.search.highlighting import Highlighter
+from hybrid_retriever.search.history import vector_for_floor
 from hybrid_retriever.search.legs import WHOLE, Key, Leg
 from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import DEFINITION, LEGS, RERANK, Request
@@ -84,7 +85,7 @@ def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
     if request.rerank:
         shortlist = _shortlist(corpus, phrasings[0], request, fused)
         weight = RERANK_WEIGHT if len(lists) > 1 else LONE_LEG_RERANK_WEIGHT
-        reranked = legs.rerank_leg(corpus, phrasings[0].text, request, shortlist, weight)
+        reranked = legs.rerank_leg(corpus, phrasings, request, shortlist, weight)
         fused = _fuse([*fused.legs, reranked], request)
     return fused
 
@@ -177,7 +178,7 @@ def _shortlist(
     passages: Sequence[Candidate] = list(keys)
     if request.min_similarity is not None and query.vector is not None and passages:
         vectors = pending.vectors_of(corpus, request, passages, _shortlist_size(request))
-        near = np.vecdot(vectors, query.vector) >= request.min_similarity
+        near = np.vecdot(vectors, vector_for_floor(query)) >= request.min_similarity
         passages = list(compress(passages, near))
     passages = per_document(passages, request.max_per_document)[: _shortlist_size(request)]
     return {keys[passage]: passage for passage in passages}

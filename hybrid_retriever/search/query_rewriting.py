@@ -46,11 +46,16 @@ class Query(NamedTuple):
     statistics: Statistics
     corrections: dict[str, str]
     vector: Array | None = None
-    continuity: float = 0.0  # from 0 to 1: how much of the chat's history it holds
-    alone: "Query | None" = None  # if it holds some: the query without it
+    history: "AddedHistory | None" = None  # if `keywords` and `vector` hold a chat's earlier turns
     fell_back: bool = False  # it has no vector, as the hosted model is down
     # The keyword leg, if it has been started: its depth, and a call that waits for its results.
     running_sparse: tuple[int, Callable[[], list[Candidate]]] | None = None
+
+
+class AddedHistory(NamedTuple):
+    continuity: float  # from 0 to 1: the share of its full weight that the history was given
+    alone: Query  # as it was without the history
+    transcript: str  # for a reranker: the question, then the start of each turn, latest first
 
 
 @stage("wording")
