@@ -9,7 +9,6 @@ from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.models.encoders import SHORT_NAMES
 from hybrid_retriever.search.corpus import Candidate, Corpus
-from hybrid_retriever.search.history import MOST_HISTORY_SHARE
 from hybrid_retriever.search.legs import dense_leg, sparse_leg
 from hybrid_retriever.search.pipeline import Fused
 from hybrid_retriever.search.query_rewriting import Query
@@ -53,7 +52,9 @@ def on_topic(
                 dense_leg(corpus, alone.vector, request, 1),
             )
             without = log_odds(alone, lists)
-            own = without + MOST_HISTORY_SHARE * max(own - without, 0)
+            # The more words the question has of its own, the less its history may speak for it.
+            words = 1 if alone.keywords.has_only_stop_words else alone.keywords.length
+            own = without + max(own - without, 0) / (1 + words)
         odds = max(odds, own)
     return (1 + math.tanh(odds / 2)) / 2  # the logistic function, in a form that cannot overflow
 

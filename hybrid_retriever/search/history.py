@@ -22,7 +22,7 @@ from hybrid_retriever.timing import stage
 
 MOST_TURNS, TURN_CHARACTERS = 4, 1000  # that are read
 RERANKED_CHARACTERS = 150  # of a turn, which leaves a reranker room for the passage
-DECAY = 0.5**0.5  # for each turn further back
+DECAY = 0.6  # for each turn further back
 ASSISTANT_WEIGHT = 0.5  # beside the user's
 # The most that the history weighs: in BM25, as so many words that one passage alone holds; and as
 # a vector, beside the question's.

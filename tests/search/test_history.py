@@ -17,7 +17,7 @@ from hybrid_retriever.search.history import MOST_TURNS, TURN_CHARACTERS, read_hi
 PAGES = {
     "card": "A credit card has a spending limit. To raise the limit, send us your latest payslip.",
     "loan": "A car loan has a fixed monthly payment. To raise the payment, call the loans desk.",
-    "pension": "A pension takes a monthly contribution. To raise it, ask your employer.",
+    "pension": "A pension takes a monthly contribution. To raise the sum, ask your employer.",
     "cheque": "A cheque clears in three working days, and a foreign cheque in ten.",
     "branch": "Branches open from nine to five, and close on public holidays.",
     "fraud": "Report a stolen wallet at once, on the fraud hotline.",
