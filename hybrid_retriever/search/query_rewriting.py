@@ -14,8 +14,8 @@ from hybrid_retriever.search.corpus import Candidate, Corpus
 from hybrid_retriever.sparse.formula import Statistics
 from hybrid_retriever.sparse.postings import WordPattern, term_hash
 from hybrid_retriever.sparse.query import PART_WEIGHT, KeywordQuery, parse_query
-from hybrid_retriever.text.analyzers import LONGEST_WORD, NAME, NAME_SEPARATORS, fold
-from hybrid_retriever.text.dates import date_terms, possible_date_terms
+from hybrid_retriever.text.analyzers import DIGIT, LONGEST_WORD, NAME, NAME_SEPARATORS, fold
+from hybrid_retriever.text.dates import date_terms, terms_without_day, terms_without_year
 from hybrid_retriever.text.language_detection import NAMES
 from hybrid_retriever.timing import stage
 
@@ -87,13 +87,15 @@ def rewrite_query(corpus: Corpus, text: str, typos: bool) -> Query:
 
 
 def _with_dates(corpus: Corpus, text: str, keywords: KeywordQuery) -> KeywordQuery:
-    """Adds the term of each date, if the index has it. To a model, one day is like another."""
-    full = list(islice(date_terms(text), MOST_WORDS))
-    if not (terms := full or list(islice(possible_date_terms(text), MOST_DAYS))):
+    """Adds the dates' terms that the index has. A day is a code: to a model, all are alike."""
+    if not DIGIT.search(text):
+        return keywords
+    days = [*islice(date_terms(text), MOST_DAYS)] or [*islice(terms_without_year(text), MOST_DAYS)]
+    if not (terms := days or [*islice(terms_without_day(text), MOST_DAYS)]):
         return keywords
     is_held = corpus.statistics(np.fromiter(map(term_hash, terms), np.uint64)).frequencies
-    held = dict.fromkeys(compress(terms, is_held), 1.0 if full else PART_WEIGHT)
-    return keywords.with_terms(held, are_codes=bool(full) or len(held) == 1) if held else keywords
+    held = dict.fromkeys(compress(terms, is_held), 1.0 if days else PART_WEIGHT)
+    return keywords.with_terms(held, are_codes=bool(days)) if held else keywords
 
 
 def _rare_words(corpus: Corpus, text: str, query: KeywordQuery, passages: Array) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Gives each date one keyword term, such as 20250409, however a passage or a query writes it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import regex
 
@@ -31,7 +32,8 @@ DATE = regex.compile(
     rf"{YEAR}(?<![0-9]{{5}})(?:[-/._年]{MONTH}[-/._月]{DAY}(?![0-9])|(?![0-9])"
     rf"(?<=(?<![0-9]|[0-9]\.)(?:{IN_FIGURES}|{IN_WORDS}(?:,?\s|,|\sde\s|-))....))"
 )
-PARTIAL_DATE = regex.compile(rf"\b(?:{IN_WORDS}|{NAME},? (?:of |de )?{YEAR})\b")
+WITHOUT_YEAR = regex.compile(rf"\b{IN_WORDS}\b")
+WITHOUT_DAY = regex.compile(rf"\b{NAME},? (?:of |de )?{YEAR}\b")
 
 
 def with_date_terms(text: str) -> str:
@@ -42,14 +44,21 @@ def with_date_terms(text: str) -> str:
 def date_terms(text: str) -> Iterator[str]:
     """One for each full date."""
     for date in DATE.finditer(text):
-        if month := date["month"] or MONTHS.get(date["name"].lower()):
-            yield f"{date['year']}{int(month):02}{int(date['day']):02}"
+        yield from _terms(date, [date["year"]], [date["day"]])
 
 
-def possible_date_terms(text: str) -> Iterator[str]:
-    """Those of every day that "May 3rd" or "May 2025" may mean."""
-    for date in PARTIAL_DATE.finditer(text, overlapped=True):
-        if month := MONTHS.get(date["name"].lower()):
-            for year in [date["year"]] if date["year"] else YEARS:
-                for day in [int(date["day"])] if date["day"] else range(1, 32):
-                    yield f"{year}{month:02}{day:02}"
+def terms_without_year(text: str) -> Iterator[str]:
+    """Those of every day that "May 3rd" may mean."""
+    for date in WITHOUT_YEAR.finditer(text, overlapped=True):
+        yield from _terms(date, YEARS, [date["day"]])
+
+
+def terms_without_day(text: str) -> Iterator[str]:
+    """Those of every day in "May 2025"."""
+    for date in WITHOUT_DAY.finditer(text):
+        yield from _terms(date, [date["year"]], range(1, 32))
+
+
+def _terms(date: regex.Match, years: Sequence[Any], days: Sequence[Any]) -> list[str]:
+    month = MONTHS.get(date["name"].lower()) if date["name"] else int(date["month"])
+    return [f"{year}{month:02}{int(day):02}" for year in years for day in days] if month else []

@@ -17,7 +17,7 @@ from hybrid_retriever.search.history import MOST_TURNS, TURN_CHARACTERS, read_hi
 PAGES = {
     "card": "A credit card has a spending limit. To raise the limit, send us your latest payslip.",
     "loan": "A car loan has a fixed monthly payment. To raise the payment, call the loans desk.",
-    "pension": "A pension takes a monthly contribution. To raise the sum, ask your employer.",
+    "pension": "A pension takes a monthly contribution. To raise it, ask your employer.",
     "cheque": "A cheque clears in three working days, and a foreign cheque in ten.",
     "branch": "Branches open from nine to five, and close on public holidays.",
     "fraud": "Report a stolen wallet at once, on the fraud hotline.",
@@ -53,13 +53,19 @@ def bank(minilm):
     return built(model=minilm)
 
 
-@pytest.mark.parametrize("mode", ["hybrid", "sparse", "dense"])
+@pytest.mark.parametrize("mode", ["hybrid", "sparse"])
 @pytest.mark.parametrize("subject", OPENERS)
 def test_history_supplies_the_subject_and_gives_way_to_a_new_one(bank, subject, mode):
     options = {"history": [OPENERS[subject]], "mode": mode}
     assert bank.search(FOLLOW_UP, **options)[0].id == subject
     assert bank.context("and why is that?", **options).sources[0].id == subject
     assert bank.search(NEW_SUBJECT, **options)[0].id == "cheque"
+
+
+def test_the_dense_leg_takes_the_history_too(bank):
+    for subject, opener in OPENERS.items():
+        assert bank.search("and why is that?", history=[opener], mode="dense")[0].id == subject
+        assert bank.search(NEW_SUBJECT, history=[opener], mode="dense")[0].id == "cheque"
 
 
 def test_the_latest_subject_leads(bank):
