@@ -92,6 +92,7 @@ def scores(folder: Path, model: str, held_out: bool, **options: Any) -> dict[str
         "those, alone": ndcg(alone(rewritten)),
         "those, with history": ndcg(rewritten),
         "their rewrites": ndcg(alone([each._replace(text=each.standalone) for each in rewritten])),
+        "their rewrites, with history": ndcg([e._replace(text=e.standalone) for e in rewritten]),
         "standalone questions": str(len(standalone)),
         "those, with no history": ndcg(alone(standalone)),
         "those, after another chat": ndcg(changed),

@@ -13,7 +13,7 @@ for library in ("matplotlib", "psutil", "threadpoolctl"):
     pytest.importorskip(library)
 
 from benchmarks import __main__ as speed  # noqa: E402
-from benchmarks import features, quality, report  # noqa: E402
+from benchmarks import conversations, features, quality, report  # noqa: E402
 from benchmarks.collection import PEERS, Collection, derive  # noqa: E402
 from benchmarks.peers import TunedGlue  # noqa: E402
 from benchmarks.results import OURS, Results, Row, comparison  # noqa: E402
@@ -90,6 +90,20 @@ def test_tuned_glue_scans_at_our_recall():
 def test_the_weights_are_fitted_and_scored(folder, capsys):
     weights.main([f"{folder}={MINILM}"])
     assert f"| mean | {NDCG} | {NDCG} | {NDCG} | {NDCG} | {NDCG} |" in capsys.readouterr().out
+
+
+def test_conversations_are_scored_with_and_without_history(folder, capsys):
+    openers = [*DOCUMENTS.items()] * 2
+    rows = [
+        {"_id": f"q{n}", "text": "why?", "metadata": {"history": [{"role": "user", "content": t}]}}
+        for n, (_, t) in enumerate(openers)
+    ]
+    (folder / "queries.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    labels = "".join(f"q{n}\t{id}\t1\n" for n, (id, _) in enumerate(openers))
+    (folder / "qrels" / "test.tsv").write_text(labels)
+    conversations.main([str(folder), "--model", MINILM])
+    out = capsys.readouterr().out
+    assert "| the last turn alone | 0.6" in out and "| with history | 1.000 | 1.000 |" in out
 
 
 def test_quality_tables(folder, tmp_path, capsys):

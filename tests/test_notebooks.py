@@ -16,6 +16,7 @@ CLAIMS = {
         r"E-4021\n  E-4021 .*'sparse': 1",
         r"A: .*30 days.*\n   \[1\] .*help/returns\.md",
         r"A: .*firmware.*\n   \[1\] Error E-4021",
+        r"alone: +(?!help/warranty).*\nwith history: +help/warranty\.md\nnew subject: +help/setup",
         r"added=0, updated=1(?s:.*)A: .*60 days",
     ),
     "2-why-this-ranking.ipynb": (

@@ -9,6 +9,7 @@ from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.models.encoders import SHORT_NAMES
 from hybrid_retriever.search.corpus import Candidate, Corpus
+from hybrid_retriever.search.history import MOST_HISTORY_SHARE
 from hybrid_retriever.search.legs import dense_leg, sparse_leg
 from hybrid_retriever.search.pipeline import Fused
 from hybrid_retriever.search.query_rewriting import Query
@@ -52,9 +53,10 @@ def on_topic(
                 dense_leg(corpus, alone.vector, request, 1),
             )
             without = log_odds(alone, lists)
-            # The more words the question has of its own, the less its history may speak for it.
-            words = 1 if alone.keywords.has_only_stop_words else alone.keywords.length
-            own = without + max(own - without, 0) / (1 + words)
+            # Words that no passage holds point to another subject, whatever came before.
+            unknown = np.count_nonzero(alone.keywords.counts[alone.statistics.frequencies == 0])
+            unknown = 1 if alone.keywords.has_only_stop_words else max(1, unknown)
+            own = without + max(own - without, 0) * MOST_HISTORY_SHARE ** int(unknown)
         odds = max(odds, own)
     return (1 + math.tanh(odds / 2)) / 2  # the logistic function, in a form that cannot overflow
 

@@ -52,7 +52,7 @@ class Explanation:
     proximity: float = 0.0
     lists: list[ListShare] = field(default_factory=list)
     corrections: dict[str, str] = field(default_factory=dict)  # of the query's typos
-    continuity: float = 0.0  # the share of its full weight that the history was given
+    history_weight: float = 0.0  # 0 for a new subject, and up to 2 for a vague follow-up
     pending: int = 0  # passages inside the filter that are not embedded yet
     is_pending: bool = False  # some of this document's are
     fell_back: bool = False  # to keywords alone, as the hosted model was down
@@ -67,8 +67,8 @@ class Explanation:
             blocks.append(f"{self.pending:,} passages are not embedded yet{among}.")
         if self.fell_back:
             blocks.append("The hosted model is down, so the search was by keywords alone.")
-        if self.continuity:
-            blocks.append(f"The chat's history counts at {self.continuity:.0%} of its full weight.")
+        if self.history_weight:
+            blocks.append(f"The chat's history has a weight of {self.history_weight:.2f}.")
         if self.corrections:
             blocks.append(text_table(["typed", "searched_for"], self.corrections.items()))
         if self.lists:
@@ -111,7 +111,7 @@ def explain(
     result = Explanation(id, "", passage=corpus.read([passage])[0], terms=terms)
     result.corrections = pipeline.corrections_used(phrasings, request)
     result.fell_back = phrasings[0].fell_back
-    result.continuity = phrasings[0].history.continuity if phrasings[0].history else 0.0
+    result.history_weight = phrasings[0].history.weight if phrasings[0].history else 0.0
     result.pending, result.is_pending = corpus.pending, is_pending
     bm25 = sum(term.contribution for term in terms)
     if key in sparse and sparse[key].score > bm25 * (1 + 1e-5):  # beyond float32 rounding

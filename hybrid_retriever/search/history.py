@@ -1,7 +1,7 @@
 """Adds a chat's earlier turns to its latest question, as far as the question continues them.
 
-The history becomes further terms in the keyword query, and a part of the query's vector. Its weight
-is capped, so a specific question outweighs it, and "how do I raise it?" does not.
+The history becomes further terms in the keyword query, and a part of the query's vector. It weighs
+more the vaguer the question is, and nothing once the subject has changed.
 """
 
 from collections import Counter
@@ -24,9 +24,10 @@ MOST_TURNS, TURN_CHARACTERS = 4, 1000  # that are read
 RERANKED_CHARACTERS = 150  # of a turn, which leaves a reranker room for the passage
 DECAY = 0.6  # for each turn further back
 ASSISTANT_WEIGHT = 0.5  # beside the user's
-# The most that the history weighs: in BM25, as so many words that one passage alone holds; and as
-# a vector, beside the question's.
-KEYWORD_CAP, VECTOR_CAP = 2.0, 0.7
+# What the history adds at a weight of 1: to its best passage's BM25, so many times what the rarest
+# word would; and to the question's vector, this much of its own.
+KEYWORD_BONUS, VECTOR_BONUS = 2.0, 0.6
+USUAL_FLATNESS = 0.8  # the distance of a question's nearest passage, over that of its tenth
 # Each leg measures a gap between question and history. Past this, continuity falls to 0 within 1.
 KEYWORD_GAP, VECTOR_GAP = 0.5, 0.75
 # Of a score that a floor may test. The history lifts a follow-up over the floor, but the passages
@@ -126,41 +127,44 @@ class History:
         one_passage = Statistics(queries[0].statistics.totals, np.ones(1))
         self._rarest = float(formula.idf_values(one_passage)[0])
         best = self._best_match(KeywordQuery([]).with_terms(terms))
-        scale = KEYWORD_CAP * self._rarest / best if best else 0
+        scale = KEYWORD_BONUS * self._rarest / best if best else 0
         self._terms = {term: scale * count for term, count in terms.items() if best}
 
     @stage("wording")
     def added_to(self, query: Query, runs: Callable[[str], bool]) -> Query:
-        """`query` with the history, at a weight that falls as the subject changes."""
-        evidence = []
+        """`query` with the history. Each leg that runs has a say in its weight."""
+        excesses, vagueness, vector = [], 1.0, query.vector
         if runs("sparse") and self._terms:
-            evidence.append(KEYWORD_GAP - self._keyword_gap(query.keywords))
-        if runs("dense") and query.vector is not None and self._vector is not None:
-            evidence.append(VECTOR_GAP - self._vector_gap(query.vector, self._vector))
-        if not evidence or not (continuity := float(np.clip(np.add(evidence, 1), 0, 1).mean())):
+            excesses.append(self._keyword_gap(query.keywords) - KEYWORD_GAP)
+        if runs("dense") and vector is not None and self._vector is not None:
+            nearest, tenth = self._distances(vector)
+            excesses.append((1 - float(vector @ self._vector)) / nearest - VECTOR_GAP)
+            vagueness = (nearest / tenth / USUAL_FLATNESS) ** 3
+        if not excesses or not (continuity := 1 - float(np.clip(excesses, 0, 1).mean())):
             return query
-        terms = {term: continuity * count for term, count in self._terms.items()}
-        keywords = query.keywords.with_terms(terms)
-        vector = query.vector
+        weight = continuity * vagueness
+        keywords = query.keywords.with_terms({t: weight * n for t, n in self._terms.items()})
         if vector is not None and self._vector is not None:
-            vector = _unit(vector + continuity * VECTOR_CAP * self._vector)
+            vector = _unit(vector + weight * VECTOR_BONUS * self._vector)
         return query._replace(
             keywords=keywords,
             statistics=self._corpus.statistics(keywords.terms),
             vector=vector,
-            history=AddedHistory(continuity, query, f"{query.text} {self._transcript}"),
+            history=AddedHistory(continuity, weight, query, f"{query.text} {self._transcript}"),
         )
 
     def _keyword_gap(self, question: KeywordQuery) -> float:
         """How far the best passage for both falls short of the best for each, in rarest words."""
         alone = 0.0 if question.has_only_stop_words else self._best_match(question)
         together = self._best_match(question.with_terms(self._terms))
-        return KEYWORD_CAP - (together - alone) / self._rarest
+        return KEYWORD_BONUS - (together - alone) / self._rarest
 
-    def _vector_gap(self, question: Array, history: Array) -> float:
-        """The question's distance from the history, over its distance from the nearest passage."""
-        nearest = max((each.score for each in self._corpus.dense(question, Cutoff(1))), default=0)
-        return (1 - float(question @ history)) / max(1 - nearest, 1e-6)
+    def _distances(self, vector: Array) -> tuple[float, float]:
+        """To the nearest passage, and to the tenth. In a small index, that would be unrelated."""
+        depth = min(10, max(2, self._corpus.passages // 10))
+        found = self._corpus.dense(vector, Cutoff(depth))[:depth]
+        distances = [max(1 - each.score, 1e-6) for each in found] or [1.0]
+        return distances[0], distances[-1]
 
     def _best_match(self, keywords: KeywordQuery) -> float:
         statistics = self._corpus.statistics(keywords.terms)

@@ -53,7 +53,8 @@ class Query(NamedTuple):
 
 
 class AddedHistory(NamedTuple):
-    continuity: float  # from 0 to 1: the share of its full weight that the history was given
+    continuity: float  # from 0, for a new subject, to 1
+    weight: float  # that, times how vague the question is
     alone: Query  # as it was without the history
     transcript: str  # for a reranker: the question, then the start of each turn, latest first
 

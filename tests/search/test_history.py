@@ -173,12 +173,12 @@ def test_a_scope_answers_as_an_index_of_its_own(bank, minilm):
 
 def test_explain_shows_what_the_history_added(bank):
     why = bank.explain(FOLLOW_UP, "loan", history=CHAT)
-    assert why.rank == 1 and why.continuity > 0.5 and "history counts at" in str(why)
+    assert why.rank == 1 and why.history_weight > 0.5 and "history has a weight" in str(why)
     sparse = next(each.score for each in why.lists if each.name == "sparse")
     assert sum(each.contribution for each in why.terms) + why.proximity == pytest.approx(sparse)
     assert "loan" in [each.term for each in why.terms]
     assert "loan" not in [each.term for each in bank.explain(FOLLOW_UP, "card", history=CHAT).terms]
-    assert bank.explain(NEW_SUBJECT, "cheque", history=CHAT).continuity < 0.1
+    assert bank.explain(NEW_SUBJECT, "cheque", history=CHAT).history_weight < 0.1
 
 
 def test_search_many_takes_a_history_for_each_query(bank):
