@@ -72,15 +72,15 @@ class Reader:
         k: int = 10,
         *,
         embeddings: Array | Sequence[Vector] | None = None,
-        histories: Sequence[calls.History] | None = None,
+        histories: Iterable[calls.History] | None = None,
         **options: Unpack[SearchOptions],
     ) -> list[list[Hit]]:
         """`search` for each query, with its own history, on all cores and on one snapshot."""
         texts = limits.texts("queries", queries)
-        for name, each in (("embeddings", embeddings), ("histories", histories)):
+        earlier = list(map(read_history, [()] * len(texts) if histories is None else histories))
+        for name, each in (("embeddings", embeddings), ("histories", earlier)):
             if each is not None and len(each) != len(texts):
                 raise InputError(f"got {len(each)} {name} for {len(texts)} queries")
-        earlier = [read_history(each) for each in histories or [()] * len(texts)]
         given = [None] * len(texts) if embeddings is None else list(embeddings)
 
         def search_all(corpus: Corpus, request: Request) -> list[list[Hit]]:
@@ -99,7 +99,7 @@ class Reader:
             def search(number: int) -> list[Hit]:
                 one = slice(number, number + 1)
                 if turns := earlier[number]:
-                    chat = dataclasses.replace(request, history=turns)
+                    chat = dataclasses.replace(request, history=turns)  # type: ignore[call-arg]
                     vector = [each.vector for each in batch[one]] or given[one]
                     own = build_queries(corpus, chat, embedder, texts[one], vector)
                 elif not (own := batch[one]):

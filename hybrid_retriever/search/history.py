@@ -34,7 +34,8 @@ KEYWORD_GAP, VECTOR_GAP = 0.5, 0.75
 # that suit the history must not carry a stray question over it.
 MOST_HISTORY_SHARE = 0.5
 
-USERS, ASSISTANTS = ("user", "human"), ("assistant", "ai", "model", "chatbot", "aimessagechunk")
+USERS = ("user", "human")
+ASSISTANTS = ("assistant", "ai", "model", "agent", "bot", "chatbot", "aimessagechunk")
 SKIPPED_ROLES = ("system", "developer", "tool", "function")
 FORMS = 'a string, which is the user\'s, or a message, as in {"role": "user", "content": "..."}'
 

@@ -131,11 +131,11 @@ def rerank_leg(
     from hybrid_retriever.models.rerank import rerank
 
     def scores_for(query: Query) -> Array:
-        alone = np.array(rerank(request.rerank, query.text, hits))
-        if not query.history:
-            return alone
-        together = np.array(rerank(request.rerank, query.history.transcript, hits))
-        return alone + min(query.history.continuity, MOST_HISTORY_SHARE) * (together - alone)
+        scores = np.array(rerank(request.rerank, query.text, hits))
+        if query.history:
+            together = rerank(request.rerank, query.history.transcript, hits)
+            scores += min(query.history.continuity, MOST_HISTORY_SHARE) * (together - scores)
+        return scores
 
     hits = corpus.read(list(found.values()))
     scores = np.max(list(map(scores_for, phrasings)), axis=0).tolist() if found else []
