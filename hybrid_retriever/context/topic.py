@@ -56,7 +56,7 @@ def on_topic(
             # Words that no passage holds point to another subject, whatever came before.
             unknown = sum(alone.keywords.counts[alone.statistics.frequencies == 0] > 0)
             unknown = 1 if alone.keywords.has_only_stop_words else max(1, unknown)
-            own = without + max(own - without, 0) * MOST_HISTORY_SHARE ** unknown
+            own = without + max(own - without, 0) * MOST_HISTORY_SHARE**unknown
         odds = max(odds, own)
     return (1 + math.tanh(odds / 2)) / 2  # the logistic function, in a form that cannot overflow
 
