@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from hybrid_retriever.documents import AddResult, Array, Document
-from hybrid_retriever.errors import StorageError
+from hybrid_retriever.errors import PassagesRefused, StorageError
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.models.encoders import Embedder
 from hybrid_retriever.options import (
@@ -163,12 +163,14 @@ class LocalBackend(Backend):
             changes.put_settings(change(snapshot.settings))
 
     def catch_up(self, progress: Progress | None) -> int:
-        total = 0
-        for count in embedding.catch_up(self.store, self.embedder_for):
+        total, refused = 0, dict[str, str]()
+        for count in embedding.catch_up(self.store, self.embedder_for, None, refused):
             total += count
             if progress:
                 progress(count)
         segments.finish_deferred(self.store)
+        if refused:
+            raise PassagesRefused(refused)
         return total
 
     def reindex(self, options: Mapping[str, Any], progress: Progress | None) -> None:

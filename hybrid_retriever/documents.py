@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -135,15 +136,17 @@ class AddResult(_AddCounts):
     """
 
     removed = 0
+    refused: Mapping[str, str] = MappingProxyType({})  # by id, why a hosted model refuses a passage
 
-    def with_removed(self, count: int) -> "AddResult":
+    def with_details(self, removed: int = 0, refused: Mapping[str, str] = refused) -> "AddResult":
         result = AddResult(*self)
-        result.removed = count
+        result.removed, result.refused = removed, dict(refused)
         return result
 
     def __repr__(self) -> str:
         removed = f", removed={self.removed}" if self.removed else ""
-        return f"{super().__repr__()[:-1]}{removed})"
+        refused = f", refused={list(self.refused)}" if self.refused else ""
+        return f"{super().__repr__()[:-1]}{removed}{refused})"
 
 
 def unshare_metadata(hits: Iterable[Hit]) -> None:

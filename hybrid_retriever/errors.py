@@ -36,6 +36,20 @@ class EndpointDown(ModelError):
     """A hosted model that cannot be reached, is overloaded or is too slow. It may come back."""
 
 
+class PassagesRefused(ModelError):
+    """A hosted model refused some passages, and embedded the rest. `documents` maps id to cause."""
+
+    def __init__(self, documents: dict[str, str]) -> None:
+        super().__init__(documents)
+        self.documents = documents
+
+    def __str__(self) -> str:
+        named = ", ".join(f"{id!r:.200}" for id in sorted(self.documents)[:10])
+        more = f" and {len(self.documents) - 10:,} more" if len(self.documents) > 10 else ""
+        cause = self.documents[min(self.documents)]
+        return f"the model refuses text of {named}{more}, which only keywords will find: {cause}"
+
+
 class StorageError(HybridRetrieverError):
     """An index that is missing, damaged, too new, read-only, or busy for too long."""
 

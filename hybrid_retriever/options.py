@@ -12,7 +12,7 @@ from hybrid_retriever.models.encoders import Embedder, ModelLike, model_mismatch
 from hybrid_retriever.search.request import Request
 from hybrid_retriever.settings import (
     CUSTOM,
-    PROMPTS,
+    MODEL_OPTIONS,
     Choice,
     Ranking,
     RankingOptions,
@@ -30,6 +30,8 @@ class RecipeOptions(TypedDict, total=False):
     model: ModelLike | None
     query_prompt: str | None
     document_prompt: str | None
+    request_fields: Mapping[str, Any] | None
+    query_fields: Mapping[str, Any] | None
     language: str | None
     analyzer: AnalyzerLike
     passage_tokens: int | None
@@ -83,7 +85,7 @@ def recipe_with(base: Recipe, options: Mapping[str, Any]) -> Recipe:
 
 
 def changes_vectors(options: Mapping[str, Any]) -> bool:
-    return not options.keys().isdisjoint(("model", *PROMPTS))
+    return not options.keys().isdisjoint(("model", *MODEL_OPTIONS))
 
 
 def storable(ranking: Ranking) -> Ranking:

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
@@ -103,6 +103,20 @@ def map_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
             lambda first, end: [function(item) for item in items[first:end]], edges, edges[1:]
         )
         return [result for results in runs for result in results]
+
+
+def call_with_timeout(task: Callable[[], R], seconds: float) -> R:
+    """After `TimeoutError` the task goes on, in a thread that does not delay the program's end."""
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(task())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    return future.result(seconds)
 
 
 def run_in_background(task: Callable[[], R]) -> Callable[[], R]:

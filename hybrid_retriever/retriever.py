@@ -117,7 +117,8 @@ class HybridRetriever(Reader):
         """Embed the passages that are pending, and return how many there were.
 
         It commits every few seconds, and then calls `progress` with the number that were finished.
-        Searches and writes go on meanwhile.
+        Searches and writes go on meanwhile. If a hosted model refuses some passages, the others
+        are embedded, and `PassagesRefused` then names their documents, once.
         """
         return self.backend.catch_up(progress)
 

@@ -1,6 +1,7 @@
 """What an index remembers: how it was built, and how it ranks."""
 
 import dataclasses
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict
@@ -12,7 +13,9 @@ from hybrid_retriever.sparse.formula import Formula
 DEFAULT_MODEL = "ibm-granite/granite-embedding-small-english-r2"
 CUSTOM = "custom"  # stands for an analyzer that is a function, and so cannot be stored
 PROMPTS = ("query_prompt", "document_prompt")
-MODEL_OVERRIDES = (*PROMPTS, "truncate_dim", "window")  # fields of `Recipe`
+REQUEST_FIELDS = ("request_fields", "query_fields")
+MODEL_OPTIONS = (*PROMPTS, *REQUEST_FIELDS)  # they belong to one model, and change its vectors
+MODEL_OVERRIDES = (*MODEL_OPTIONS, "truncate_dim", "window")  # fields of `Recipe`
 LONGEST_PROMPT = 2000  # characters
 
 
@@ -73,6 +76,9 @@ class Recipe:
     document_prompt: str | None = None
     truncate_dim: int | None = None
     window: int | None = None
+    # What a hosted model's requests hold beside the text: all of them, and those for queries.
+    request_fields: dict[str, Any] | None = field(default=None, hash=False)
+    query_fields: dict[str, Any] | None = field(default=None, hash=False)
 
     @property
     def overrides(self) -> dict[str, Any]:
@@ -84,10 +90,25 @@ class Recipe:
             object.__setattr__(self, name, limits.text(name, getattr(self, name), LONGEST_PROMPT))
             if self.custom_model or not self.model:
                 raise InputError(f"{name} needs a sentence-transformers or hosted model")
+        for name in self.overrides.keys() & REQUEST_FIELDS:
+            object.__setattr__(self, name, _checked_fields(name, getattr(self, name)))
+            if getattr(self, name) and (self.custom_model or not self.model):
+                raise InputError(f"{name} needs a hosted model")
         if self.passage_tokens is not None:
             size = limits.whole_number("passage_tokens", self.passage_tokens, least=8)
             object.__setattr__(self, "passage_tokens", size)
         object.__setattr__(self, "overlap", limits.whole_number("overlap", self.overlap, least=0))
+
+
+def _checked_fields(name: str, fields: Any) -> dict[str, Any] | None:
+    """A copy, as JSON will give it back."""
+    try:
+        copy: dict[str, Any] = json.loads(json.dumps({**fields}, allow_nan=False))
+    except (TypeError, ValueError):
+        raise InputError(f'{name} must map names to JSON, as in {{"dimensions": 256}}') from None
+    if taken := copy.keys() & {"model", "input"}:
+        raise InputError(f"{name} cannot set {min(taken)!r}, which each request has already")
+    return copy or None
 
 
 class Signature(TypedDict):

@@ -25,9 +25,11 @@ class EmbeddingsServer(ThreadingHTTPServer):
         self.fault = lambda inputs: None
         self.has_base64 = True
         self.noise = 0.0
+        self.edit = lambda request, reply: None  # likewise, and may change a good reply
         self.requests = []  # the inputs of each
         self.billed = []  # texts that were answered
         self.keys = set()
+        self.last_headers, self.last_path = {}, ""
         self._random = np.random.default_rng(0)
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -52,7 +54,6 @@ class EmbeddingsServer(ThreadingHTTPServer):
             return error(400, "too many tokens")
         if fault := self.fault(inputs):
             return fault
-        self.billed += [text for text in inputs if not text.endswith(PROBE)]
         vectors = np.array(self.model.encode_queries(inputs))
         vectors *= 1 + self.noise * self._random.standard_normal(vectors.shape)
         as_base64 = self.has_base64 and request.get("encoding_format") == "base64"
@@ -65,14 +66,19 @@ class EmbeddingsServer(ThreadingHTTPServer):
             for index, row in enumerate(vectors.astype("<f4"))
         ]
         self._random.shuffle(data)
-        return 200, {}, {"object": "list", "data": data, "model": request["model"]}
+        reply = {"object": "list", "data": data, "model": request["model"]}
+        if fault := self.edit(request, reply):
+            return fault
+        self.billed += [text for text in inputs if not text.endswith(PROBE)]
+        return 200, {}, reply
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.keys.add(self.headers["Authorization"])
-        is_known = self.path == "/v1/embeddings"
+        self.server.last_headers, self.server.last_path = self.headers, self.path
+        is_known = self.path.partition("?")[0] == "/v1/embeddings"
         status, headers, body = self.server.answer(request) if is_known else error(404, "no route")
         content = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)

@@ -14,7 +14,7 @@ import typer
 from hybrid_retriever.calls import Option
 from hybrid_retriever.cli.options import Index, Json, RecipeFlags, open_retriever, with_none
 from hybrid_retriever.cli.output import counted, note, print_json, progress
-from hybrid_retriever.errors import InputError
+from hybrid_retriever.errors import InputError, PassagesRefused
 
 if TYPE_CHECKING:
     from hybrid_retriever.retriever import HybridRetriever
@@ -87,7 +87,7 @@ def index_command(
     options = read_options(reading) | {"metadata": metadata, "base_url": base_url}
     with open_for_sources(index, sources, recipe) as retriever:
         result = sync_files(retriever, sources, allow_deletes=allow_deletes, **options)
-        embedded = embed_pending(retriever)
+        embedded = embed_pending(retriever, result)
         documents = len(retriever)
     if json:
         print_json(dataclasses.asdict(result) | {"documents": documents, "embedded": embedded})
@@ -135,19 +135,21 @@ def open_for_sources(
         return open_retriever(index, **recipe)
     from hybrid_retriever.models.encoders import preloaded_model
     from hybrid_retriever.readers.folders import INDEX_MARK, as_named
-    from hybrid_retriever.settings import PROMPTS
+    from hybrid_retriever.settings import MODEL_OPTIONS
 
     for source in sources:
         if os.path.exists(as_named(source) / INDEX_MARK):
             raise InputError(f"{source} is an index, not a source; give it as --index {source}")
     options = with_none(recipe)
     if options.get("model") and not (index and any(index.glob("*"))):
-        prompts = {name: options.get(name) for name in PROMPTS}
-        options["model"] = preloaded_model(options["model"], **prompts)
+        own = {name: options.get(name) for name in MODEL_OPTIONS}
+        options["model"] = preloaded_model(options["model"], **own)
     return open_retriever(index, create=True, **options)
 
 
-def embed_pending(retriever: "HybridRetriever", is_searchable: bool = True) -> int:
+def embed_pending(
+    retriever: "HybridRetriever", result: "SyncResult", is_searchable: bool = True
+) -> int:
     """Catch up with a progress bar or, where there is no terminal, with a line now and then."""
     total = retriever.pending()
     if total and is_searchable:
@@ -168,7 +170,11 @@ def embed_pending(retriever: "HybridRetriever", is_searchable: bool = True) -> i
                 note(f"Embedded {done:,} of {total:,}; about {counted(minutes, 'minute')} left.")
                 next_line = seconds + ESTIMATE_EVERY
 
-        return retriever.catch_up(progress=report)
+        try:
+            retriever.catch_up(progress=report)
+        except PassagesRefused as refusal:  # the log has named them
+            result.add_refused(retriever, refusal)
+    return done
 
 
 def sync_files(

@@ -18,7 +18,7 @@ def info_command(index: Index, json: Json = False) -> None:
     Example:
       hybrid-retriever info --index kb
     """
-    from hybrid_retriever.settings import PROMPTS
+    from hybrid_retriever.settings import MODEL_OPTIONS
     from hybrid_retriever.sync.state import SyncState
 
     with open_retriever(index) as retriever:
@@ -31,9 +31,9 @@ def info_command(index: Index, json: Json = False) -> None:
     facts["passage_tokens"] = facts["passage_tokens"] or "automatic"
     facts["weights"] = facts["weights"] if has_weights else "automatic"
     facts["passages_in_other_languages"] = facts.pop("unreadable_passages")
-    for name in PROMPTS:  # quoted, since a space at the end counts
-        if (prompt := facts.pop(name)) is not None:
-            facts[name] = repr(prompt)
+    for name in MODEL_OPTIONS:  # quoted, since a space at the end of a prompt counts
+        if (value := facts.pop(name)) is not None:
+            facts[name] = repr(value)
     for name in facts.pop("chosen"):
         facts[name] = f"{_as_text(facts[name])} (chosen by the first documents)"
     for name in facts.pop("undecided"):

@@ -52,6 +52,14 @@ class RecipeFlags(ModelFlags, total=False):
     document_prompt: Annotated[
         str, Option("Put before each passage, in place of the model's prompt.")
     ]
+    request_fields: Annotated[
+        Mapping[str, Any],
+        Option("Sent to a hosted model, as in dimensions=256.", "KEY=VALUE", "--request-field"),
+    ]
+    query_fields: Annotated[
+        Mapping[str, Any],
+        Option("Likewise, for queries only, as in input_type=query.", "KEY=VALUE", "--query-field"),
+    ]
     passage_tokens: Annotated[int, Option("The most tokens in a passage.")]
     overlap: Annotated[int, Option("Tokens that consecutive passages share.")]
 
@@ -124,8 +132,8 @@ def _flags(parameter: Parameter) -> list[str]:
 def _parse(parameter: Parameter, typed: Any) -> Any:
     if parameter.name == "filter":
         return parse_filters(typed)
-    if parameter.name == "metadata":
-        return _parse_metadata(typed)
+    if parameter.name in ("metadata", "request_fields", "query_fields"):
+        return _parse_mapping(typed, _flags(parameter)[0])
     if parameter.name == "history":
         return [turn for each in typed for turn in _parse_turns(each)]
     if parameter.name == "language":
@@ -147,19 +155,19 @@ def _parse_pair(parameter: Parameter, pair: str) -> tuple[str, Any]:
         raise InputError(f"cannot read {flag} {pair}; write it like {form}") from None
 
 
-def _parse_metadata(items: Sequence[str]) -> Any:
+def _parse_mapping(items: Sequence[str], flag: str) -> Any:
     """A value is read as a table's cell is, so 12 equals both the number and the text."""
     from hybrid_retriever.readers.cells import read_value
 
     if items == ["none"]:
         return {}
     if len(items) == 1 and items[0].lstrip().startswith("{"):
-        return _parse_json(items[0], "--metadata")
+        return _parse_json(items[0], flag)
     values = defaultdict(list)
     for item in items:
         key, _, value = map(str.strip, item.partition("="))
         if not (key and value) or key.startswith("{"):  # as when a shell's variable is not set
-            raise InputError(f"--metadata takes KEY=VALUE or one JSON object, not {item!r:.80}")
+            raise InputError(f"{flag} takes KEY=VALUE or one JSON object, not {item!r:.80}")
         values[key].append(read_value(value))
     return {key: each if len(each) > 1 else each[0] for key, each in values.items()}
 

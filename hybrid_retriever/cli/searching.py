@@ -195,7 +195,7 @@ def _open_or_index(
             synced = indexing.sync_files(retriever, sources, **indexing.read_options(columns))
             if synced.failed and not len(retriever):
                 raise typer.Exit(1)
-            indexing.embed_pending(retriever, is_searchable=False)
+            indexing.embed_pending(retriever, synced, is_searchable=False)
         elif not is_sparse:  # numba can start while the model loads, which frees the GIL
             threading.Thread(target=_load_kernels, args=[retriever], daemon=True).start()
         note_unknown_keys(retriever, options.get("filter"), options.get("boost"))

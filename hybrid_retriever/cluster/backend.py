@@ -142,7 +142,7 @@ class ShardedBackend(Backend):
             result = ingest.add(links, model, self.selector, documents, progress, wait, replacement)
             removed = ingest.remove_others(links, replacement, total)
             earlier.unlink()
-        return result.with_removed(removed)
+        return result.with_details(removed, result.refused)
 
     def delete(self, ids: Sequence[str], filter: Filter | None) -> int:
         shards = len(self.links)

@@ -12,7 +12,7 @@ from hybrid_retriever.cluster.layout import by_shard
 from hybrid_retriever.cluster.link import Call, Link, ShardUnavailable, results
 from hybrid_retriever.cluster.shard import Shard
 from hybrid_retriever.documents import AddResult, Array
-from hybrid_retriever.errors import StorageError
+from hybrid_retriever.errors import PassagesRefused, StorageError
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.store.records import Record, batches, checked_records
 from hybrid_retriever.write import writing
@@ -32,7 +32,7 @@ def add(
     wait: bool,
     replacement: Replacement | None = None,
 ) -> AddResult:
-    total = AddResult()
+    total, refused = AddResult(), dict[str, str]()
     rows = items.iter_rows() if hasattr(items, "iter_rows") else items  # a Ray Dataset
 
     def rounds() -> Iterator[list[Call[Any]]]:
@@ -51,6 +51,7 @@ def add(
     def count(result: AddResult) -> None:
         nonlocal total
         total = AddResult(*map(sum, zip(total, result, strict=True)))
+        refused.update(result.refused)
         if progress:
             progress(sum(result))
 
@@ -64,21 +65,24 @@ def add(
             "rest: what is stored is not embedded again."
         )
         raise
-    return total
+    return total.with_details(refused=refused)
 
 
 def catch_up(links: Sequence[Link], model: Any, progress: writing.Progress | None) -> int:
     """A step is one write on its shard, so that other writes get their turn in between."""
-    total = 0
+    total, refused = 0, dict[str, str]()
     waiting = deque((link, link.write(Shard.catch_up_step, model, FIRST_STEP)) for link in links)
     while waiting:
         link, call = waiting.popleft()
-        count, size = call.result()
+        count, size, named = call.result()
+        refused |= named
         if size:
             waiting.append((link, link.write(Shard.catch_up_step, model, size)))
         total += count
         if progress and count:
             progress(count)
+    if refused:
+        raise PassagesRefused(refused)
     return total
 
 

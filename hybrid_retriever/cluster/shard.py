@@ -172,14 +172,15 @@ class Shard:
         """Finds the ids anew: since the count, a write may have moved one out of the filter."""
         return self._backend.delete(not_given(self._published, filter, given)[0], None)
 
-    def catch_up_step(self, model: Any, size: int) -> tuple[int, int]:
-        """One step of catching up: how many passages it finished, and the next size, or else 0."""
-        store, pending = self._store, self._store.snapshot().pending
-        size = embedding.catch_up_step(store, partial(self._embedder_from, model), None, size)
+    def catch_up_step(self, model: Any, size: int) -> tuple[int, int, dict[str, str]]:
+        """How many passages a step finished, the next size or else 0, and the refused documents."""
+        store, pending, refused = self._store, self._store.snapshot().pending, dict[str, str]()
+        embedder_for = partial(self._embedder_from, model)
+        size = embedding.catch_up_step(store, embedder_for, None, refused, size)
         if left := store.snapshot().pending:
-            return pending - left, size
+            return pending - left, size, refused
         segments.finish_deferred(store)
-        return pending, 0
+        return pending, 0, refused
 
     def export(self, ids: Sequence[str]) -> list[tuple[Record | None, Entry]]:
         """Run it as a write, so that records and entries are of one state."""

@@ -20,6 +20,7 @@ from hybrid_retriever.evaluation.sampling import sample_documents
 from hybrid_retriever.models.encoders import SHORT_NAMES, ModelLike, recipe_fields
 from hybrid_retriever.reader import Reader, within
 from hybrid_retriever.retriever import HybridRetriever
+from hybrid_retriever.settings import MODEL_OPTIONS
 
 SAMPLE_CHARACTERS = 3_000_000  # a few minutes for a small model on two cores
 CONTEXT_TOKENS = 500  # small, as in a large context every model finds nearly all
@@ -163,7 +164,7 @@ def _options_by_name(retriever: Reader, models: Any) -> dict[str, dict[str, Any]
     if not isinstance(models, list | tuple):
         raise InputError('models must be a list, such as ["fast", "english"]')
     own = retriever.options()
-    shared = {name: value for name, value in own.items() if not name.endswith("_prompt")}
+    shared = {name: value for name, value in own.items() if name not in MODEL_OPTIONS}
     by_name = {_name(own["model"]): own}
     for model in models:
         by_name.setdefault(_name(model), shared | {"model": model})

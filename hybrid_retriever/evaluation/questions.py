@@ -22,7 +22,7 @@ from hybrid_retriever.evaluation.label_files import (
 )
 from hybrid_retriever.evaluation.report import Report, Table
 from hybrid_retriever.evaluation.sampling import SampledPassage, sample_passages
-from hybrid_retriever.models import hosted
+from hybrid_retriever.models import endpoint
 from hybrid_retriever.reader import Reader, within
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.display import CONTROL
@@ -191,16 +191,16 @@ def language_model(llm: LanguageModel | str) -> LanguageModel:
     """The user's function, or one that calls the model "openai:NAME"."""
     if callable(llm):
         return llm
-    if not isinstance(llm, str) or not llm.startswith(hosted.PREFIX) or llm == hosted.PREFIX:
+    if not isinstance(llm, str) or not llm.startswith(endpoint.PREFIX) or llm == endpoint.PREFIX:
         raise InputError.with_cure(
             f"{llm!r:.60} names no language model; ",
             'pass a function from a prompt to text, or "openai:NAME"',
-            f"write openai:NAME, for a model of the server at {hosted.ADDRESS}",
+            f"write openai:NAME, for a model of the server at {endpoint.ADDRESS}",
         )
-    client, name = hosted.connect(SECONDS, RETRIES), llm.removeprefix(hosted.PREFIX)
+    client, name = endpoint.connect(SECONDS, RETRIES), llm.removeprefix(endpoint.PREFIX)
 
     def ask(prompt: str) -> str:
-        with hosted.translated_errors(llm):
+        with endpoint.translated_errors(llm):
             reply = client.chat.completions.create(
                 model=name, messages=[{"role": "user", "content": prompt}]
             )

@@ -21,9 +21,15 @@ FLOAT32_NOISE = 1e-4
 FLOAT16_NOISE = 2e-3
 INT8_NOISE = 0.02
 
+
+class TextRefused(ModelError):
+    """A text that a hosted model's server does not take, though it takes others."""
+
+
+Outcome = Array | TextRefused
 ModelKind = Literal["compiled", "torch", "hosted", "custom"]
 Verify = Callable[..., object]  # raises unless the model, or a given signature, is the index's
-Keep = Callable[[int, Array], object]  # given the first row of a finished request, and its vectors
+Keep = Callable[[int, list[Outcome]], object]  # given a finished group of texts, and its first row
 
 
 class BaseEncoder(ABC):

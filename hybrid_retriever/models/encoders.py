@@ -20,13 +20,15 @@ from hybrid_retriever.models.base import (
     WINDOW,
     BaseEncoder,
     Keep,
+    TextRefused,
     Verify,
     difference,
     signature_of,
 )
-from hybrid_retriever.models.hosted import PREFIX, HostedEncoder
-from hybrid_retriever.parallel import ThreadLock
-from hybrid_retriever.settings import DEFAULT_MODEL, Recipe, Signature, Space
+from hybrid_retriever.models.endpoint import PREFIX
+from hybrid_retriever.models.hosted import HostedEncoder
+from hybrid_retriever.parallel import ThreadLock, call_with_timeout
+from hybrid_retriever.settings import DEFAULT_MODEL, REQUEST_FIELDS, Recipe, Signature, Space
 from hybrid_retriever.text.chunking import Chunker
 from hybrid_retriever.text.language_detection import sample_evenly, stop_words
 from hybrid_retriever.text.tokens import cautious_tokens, estimate_tokens
@@ -39,6 +41,7 @@ SHORT_NAMES = {
     "english": DEFAULT_MODEL,
     "multilingual": "ibm-granite/granite-embedding-97m-multilingual-r2",
 }
+FALLBACK_SECONDS = 10.0  # a search that may fall back waits so long for a hosted model
 BACKOFF_SECONDS = 10.0  # after a server fails, searches that may fall back skip it for so long
 RECENT_BYTES = 16 << 20  # of queries' vectors that are kept
 COMPARED_VECTORS = 3  # of those that were made elsewhere
@@ -143,6 +146,8 @@ def load_encoder(source: ModelLike, **overrides: Any) -> BaseEncoder:
         return CustomEncoder(source)
     if isinstance(source, str) and source.startswith(PREFIX):
         return HostedEncoder(source, **overrides)
+    if fields := overrides.keys() & REQUEST_FIELDS:
+        raise InputError(f"{min(fields)} needs a hosted model")
     from hybrid_retriever.models.transformer import TransformerEncoder  # imports ONNX Runtime
 
     return TransformerEncoder(source, **overrides)
@@ -235,11 +240,14 @@ class Embedder:
         """None while a hosted model is down. After a failure it is not asked again for a while."""
         if time.monotonic() < self._is_down_until:
             return None
+        embed = partial(self.embed, texts, space, queries=queries)
         try:
-            return self.embed(texts, space, queries=queries)
-        except EndpointDown as error:
-            self._is_down_until = time.monotonic() + BACKOFF_SECONDS
-            log.warning("Searching by keywords alone: %s", error)
+            # A slow request goes on, as a server may give up loading its model if we hang up.
+            return call_with_timeout(embed, FALLBACK_SECONDS) if self.is_hosted else embed()
+        except (EndpointDown, TimeoutError, TextRefused) as error:
+            if not isinstance(error, TextRefused):
+                self._is_down_until = time.monotonic() + BACKOFF_SECONDS
+            log.warning("Searching by keywords alone: %s", str(error) or "the model is slow")
             return None
 
     def space(self, dimension: int | None) -> Space:
@@ -272,9 +280,9 @@ class Embedder:
             raise ModelError(f"{name!r} gives {found} dimensions; the index has {stored}")
 
 
-def preloaded_model(name: str, **prompts: Any) -> ModelLike:
+def preloaded_model(name: str, **overrides: Any) -> ModelLike:
     """What to pass as `model`, once it has loaded or its server has answered."""
-    embedder = Embedder(Recipe(**recipe_fields(name), **prompts))
+    embedder = Embedder(Recipe(**recipe_fields(name), **overrides))
     embedder.space(None)
     return embedder.encoder
 

@@ -1,48 +1,55 @@
-"""Models behind the OpenAI-compatible server that the environment names.
+"""Embeds through an OpenAI-compatible server, and finds out why a request is refused.
 
-A server may put another model behind a name at any moment. So each request for vectors also holds
-the probe by which an index recognises its model, and a reply counts only if that vector is right.
+A server may put another model behind a name at any moment. So each group of texts ends with the
+probe by which an index recognises its model, and its vectors count only if that one is right.
+
+Servers give the same statuses for a bad key, an outage, too many inputs, too long a text and a
+text that they dislike. Control requests, which hold only harmless text, tell those apart.
 """
 
-import ipaddress
-import os
-import socket
+import logging
+import secrets
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any
-from urllib.parse import urlsplit
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.errors import EndpointDown, InputError, ModelError, needs_extra
+from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.models.base import (
     PROBE,
     ROLES,
     WINDOW,
     BaseEncoder,
     Keep,
+    Outcome,
+    TextRefused,
     Verify,
     signature_of,
 )
+from hybrid_retriever.models.endpoint import PREFIX, Endpoint, Refusal
 from hybrid_retriever.settings import Signature
 from hybrid_retriever.text.tokens import cautious_tokens
 
-PREFIX = "openai:"  # of a hosted model's name
-ADDRESS, KEY = "OPENAI_BASE_URL", "OPENAI_API_KEY"
-NO_KEY = "no-key"  # the client insists on one, and a server such as Ollama ignores it
-CONNECT_SECONDS = 5
-RETRIED_STATUSES = (408, 409, 429)  # and those from 500
+log = logging.getLogger(__name__)
 
 SPECIAL_TOKENS = 2
 REQUEST_TEXTS = 31  # 32 with the probe. OpenAI takes 2,048, and other servers far fewer.
 REQUESTS_AT_ONCE = 8
-# Seconds for one try, and retries. A server on a CPU may work through all eight requests in turn.
-SEARCH_LIMITS, WRITE_LIMITS = (10.0, 1), (300.0, 6)
+SMALLEST_WINDOW = 64  # tokens; a text this short is not refused for its length
+TRIES_ALONE = 3  # for a text that gets status 500, which may be chance
 BLANK = "."  # the API refuses an empty input
+
+
+class Call(NamedTuple):
+    """What the requests for one call of `embed` share."""
+
+    prompt: str
+    fields: dict[str, Any]
+    is_search: bool
 
 
 class HostedEncoder(BaseEncoder):
@@ -51,9 +58,14 @@ class HostedEncoder(BaseEncoder):
     def __init__(self, name: str, **overrides: Any) -> None:
         self.name, self.source, self.overrides = name, name, overrides
         self._prompts: dict[str, str] = {r: overrides.get(f"{r}_prompt", "") for r in ROLES}
-        self._clients: dict[tuple[int, bool], Any] = {}
         if 2 * max(map(_most_tokens, self._prompts.values())) > WINDOW:
             raise InputError(f"a prompt takes over half of the {WINDOW} tokens; shorten it")
+        fields = {"model": name.removeprefix(PREFIX), **overrides.get("request_fields", {})}
+        self._fields = {"document": fields, "query": fields | overrides.get("query_fields", {})}
+        self._endpoint = Endpoint(name)
+        # The server's limits, as far as its refusals have shown them.
+        self._most_inputs, self._window = REQUEST_TEXTS + 1, WINDOW
+        self._most_accepted = 0
 
     @property
     def max_tokens(self) -> int:
@@ -62,49 +74,143 @@ class HostedEncoder(BaseEncoder):
     @property
     def signature(self) -> Signature:
         """Of the model that the server has now."""
-        vectors = self._request([self._prompts[role] + PROBE for role in ROLES], is_search=False)
+        calls = {role: Call(self._prompts[role], self._fields[role], False) for role in ROLES}
+        vectors = {
+            role: _probe_vector(self._embed([call.prompt + PROBE], call)[0])
+            for role, call in calls.items()
+        }
         prompts = {f"{role}_prompt": prompt for role, prompt in self._prompts.items()}
-        return signature_of(dict(zip(ROLES, vectors, strict=True)), **prompts)
+        return signature_of(vectors, **prompts)
 
     def embed(self, texts: Sequence[str], role: str, verify: Verify, keep: Keep | None) -> Array:
-        prompt, probe = self._prompts[role], self._prompts["document"] + PROBE
+        """A refused text raises `TextRefused`, but only after `keep` has had all the others."""
+        prompt, firsts = self._prompts[role], range(0, len(texts), REQUEST_TEXTS)
         inputs = [_truncated(prompt + text.removeprefix(prompt)) for text in texts]
-        firsts = range(0, len(inputs), REQUEST_TEXTS)
-        is_search = keep is None and len(firsts) == 1
+        call = Call(prompt, self._fields[role], is_search=keep is None and len(firsts) == 1)
+        # The oldest indexes know only the probe's vector as a document.
+        probe_role = role if "query_fields" in self.overrides else "document"
 
-        def fetch(first: int) -> Array:
-            vectors = self._request([*inputs[first : first + REQUEST_TEXTS], probe], is_search)
-            verify(signature_of({"document": vectors[-1]}))
+        def fetch(first: int) -> list[Outcome]:
+            group = [*inputs[first : first + REQUEST_TEXTS], self._prompts[probe_role] + PROBE]
+            *outcomes, probe = self._embed(group, call)
+            verify(signature_of({probe_role: _probe_vector(probe)}))
             if keep:
-                keep(first, vectors[:-1])
-            return vectors[:-1]
+                keep(first, outcomes)
+            return outcomes
 
-        return fetch(0) if len(firsts) == 1 else np.vstack(_concurrently(fetch, firsts))
+        if len(firsts) > 1 and not self._most_accepted:  # a wrong setting then fails only once
+            self._check_server(call)
+        groups = [fetch(0)] if len(firsts) == 1 else _concurrently(fetch, firsts)
+        return np.array([_vector(outcome) for group in groups for outcome in group])
 
-    def _request(self, inputs: list[str], is_search: bool) -> Array:
-        client, model = self._client(is_search), self.name.removeprefix(PREFIX)
-        with translated_errors(self.name):
-            reply = client.embeddings.create(model=model, input=inputs)
-            by_index = {each.index: each.embedding for each in reply.data}
-        if len(reply.data) != len(inputs) or by_index.keys() != set(range(len(inputs))):
-            raise ModelError(f"{self.name!r} did not give one numbered vector for each text")
-        return self._normalised([by_index[index] for index in range(len(inputs))], len(inputs))
+    def _embed(self, texts: list[str], call: Call) -> list[Outcome]:
+        """Splits the request, and long texts, until the server takes them or one is at fault."""
+        parts = [
+            _halves(text, call.prompt) if _exceeds(text, call.prompt, self._window) else [text]
+            for text in texts
+        ]
+        if any(len(each) > 1 for each in parts):
+            outcomes = iter(self._embed([*chain(*parts)], call))
+            return [_mean([*islice(outcomes, len(each))]) for each in parts]
+        if len(texts) == 1:
+            return [self._embed_alone(texts[0], call)]
+        if len(texts) <= self._most_inputs:
+            try:
+                return list(self._request(texts, call))
+            except Refusal:
+                self._check_server(call)
+            if len(texts) > self._most_accepted and self._refuses(_controls(len(texts)), call):
+                self._most_inputs = min(self._most_inputs, len(texts) - 1)
+        middle = len(texts) // 2
+        return self._embed(texts[:middle], call) + self._embed(texts[middle:], call)
 
-    def _client(self, is_search: bool) -> Any:
-        key = os.getpid(), is_search  # a forked child must not share its parent's connections
-        if key not in self._clients:
-            limits = SEARCH_LIMITS if is_search else WRITE_LIMITS
-            self._clients.setdefault(key, connect(*limits, is_search=is_search))
-        return self._clients[key]
+    def _embed_alone(self, text: str, call: Call) -> Outcome:
+        for _ in range(TRIES_ALONE):
+            try:
+                return _mean(list(self._request([text], call)))
+            except Refusal as refusal:
+                reason = str(refusal)
+                self._check_server(call)
+                if not refusal.may_be_chance:
+                    break
+        if not _exceeds(text, call.prompt, SMALLEST_WINDOW):
+            return TextRefused(reason)
+        halves, outcomes = _halves(text, call.prompt), []
+        for half in halves:
+            outcomes += self._embed([half], call)
+            if isinstance(outcomes[-1], TextRefused):
+                return outcomes[-1]
+        # If the same words are refused in another order too, the cause is their number.
+        if not call.is_search and self._refuses([" ".join(reversed(halves))], call):
+            if self._window == WINDOW:
+                log.info("%s has a small window, so long passages are sent in parts", self.name)
+            window = max(SMALLEST_WINDOW, cautious_tokens(text.removeprefix(call.prompt)) * 3 // 4)
+            self._window = min(self._window, window)
+        return _mean(outcomes)
+
+    def _check_server(self, call: Call) -> None:
+        """Raises if the server refuses any text at all, as for a wrong key or in an outage."""
+        self._request(_controls(1), call, is_control=True)
+
+    def _refuses(self, texts: list[str], call: Call) -> bool:
+        try:
+            self._request(texts, call)
+        except Refusal:
+            self._check_server(call)
+            return True
+        return False
+
+    def _request(self, texts: list[str], call: Call, is_control: bool = False) -> Array:
+        vectors = self._endpoint.vectors(texts, call.fields, call.is_search, is_control)
+        self._most_accepted = max(self._most_accepted, len(texts))
+        return vectors
 
 
-def _concurrently(fetch: Callable[[int], Array], firsts: Sequence[int]) -> list[Array]:
+def _controls(count: int) -> list[str]:
+    """New each time, so that no gateway answers them from its cache."""
+    return [f"{secrets.randbelow(10**9)} {PROBE}" for _ in range(count)]
+
+
+def _probe_vector(outcome: Outcome) -> Array:
+    if isinstance(outcome, TextRefused):  # which is no fault of the texts beside it
+        raise ModelError(str(outcome))
+    return outcome
+
+
+def _vector(outcome: Outcome) -> Array:
+    if isinstance(outcome, TextRefused):
+        raise outcome
+    return outcome
+
+
+def _mean(parts: list[Outcome]) -> Outcome:
+    """What stands for a text, given the outcomes of its parts."""
+    if refusals := [each for each in parts if isinstance(each, TextRefused)]:
+        return refusals[0]
+    total: Array = np.sum(parts, axis=0)
+    return parts[0] if len(parts) == 1 else total / np.linalg.norm(total)
+
+
+def _exceeds(text: str, prompt: str, window: int) -> bool:
+    """All texts fit `WINDOW`, so that needs no count."""
+    return window < WINDOW and cautious_tokens(text.removeprefix(prompt)) > window
+
+
+def _halves(text: str, prompt: str) -> list[str]:
+    """Each with the prompt. They part at a space, if one is near the middle."""
+    text = text.removeprefix(prompt)
+    space = text.rfind(" ", len(text) // 3 + 1, len(text) // 2 + 1)
+    middle = space if space > 0 else len(text) // 2
+    return [prompt + (half.strip() or BLANK) for half in (text[:middle], text[middle:])]
+
+
+def _concurrently(fetch: Callable[[int], list[Outcome]], firsts: range) -> list[list[Outcome]]:
     """After a failure no request begins, and those that are under way finish."""
     has_failed = threading.Event()
 
-    def unless_failed(first: int) -> Array:
+    def unless_failed(first: int) -> list[Outcome]:
         if has_failed.is_set():
-            return np.empty(0)
+            return []
         try:
             return fetch(first)
         except BaseException:
@@ -127,100 +233,3 @@ def _most_tokens(text: str) -> int:
     """A short text is counted in bytes, which spares a search the loading of a tokenizer."""
     size = len(text.encode())
     return size if 2 * size <= WINDOW else cautious_tokens(text)
-
-
-def connect(timeout: float, retries: int, *, is_search: bool = False) -> Any:
-    """An OpenAI client. For a search, it gives up on a server that asks it to wait over a second.
-
-    There is no default address: a key that was set for another program, and an index that names
-    a hosted model, must not be enough to send text to a paid host.
-    """
-    with needs_extra("openai"):
-        import ssl
-
-        import openai
-
-    if not _host():
-        raise ModelError(
-            f"a hosted model needs its server's address in {ADDRESS}, such as "
-            f"https://api.openai.com/v1 (with {KEY}), or http://localhost:11434/v1 for Ollama"
-        )
-    if not (_key().isascii() and _key().isprintable()):  # the HTTP library's error would quote it
-        raise ModelError(f"{KEY} holds a character that no key has; set it again")
-    address = os.environ[ADDRESS].strip()
-    options: dict[str, Any] = {
-        "event_hooks": {"response": [_refuse_long_wait] if is_search else []}
-    }
-    if _is_loopback(urlsplit(address).hostname or ""):
-        # Text for this machine must not go to HTTP_PROXY. SSL_CERT_FILE still counts.
-        options |= {"trust_env": False, "verify": ssl.create_default_context()}
-    connections = openai.DefaultHttpxClient(**options)
-    client = openai.OpenAI(
-        base_url=address,
-        api_key=_key(),
-        timeout=openai.Timeout(timeout, connect=min(timeout, CONNECT_SECONDS)),
-        max_retries=retries,
-        http_client=connections,
-    )
-    weakref.finalize(client, connections.close)
-    return client
-
-
-@contextmanager
-def translated_errors(model: str) -> Iterator[None]:
-    """Around a client's call. The client's own error is left out, as it may quote the key."""
-    import openai
-
-    who = f"the server of {model!r} at {_host()}"
-    try:
-        yield
-    except openai.APITimeoutError:
-        raise EndpointDown(f"{who} did not answer in time") from None
-    except openai.APIConnectionError:
-        raise EndpointDown(f"{who} cannot be reached; start it, or check {ADDRESS}") from None
-    except openai.APIStatusError as error:
-        status = error.status_code
-        kind = EndpointDown if status in RETRIED_STATUSES or status >= 500 else ModelError
-        reason = f"check {KEY}" if status in (401, 403) else _reason(error.body)
-        raise kind(f"{who} answered with status {status}: {reason}") from None
-    except (openai.OpenAIError, ValueError, TypeError, AttributeError):  # as the client parses
-        raise ModelError(f"{who} did not answer as OpenAI's API does; check {ADDRESS}") from None
-
-
-def _key() -> str:
-    return os.environ.get(KEY, "").strip() or NO_KEY
-
-
-def _host() -> str:
-    """Without the rest of the address, which may hold a secret. Empty if it is no web address."""
-    try:
-        address = urlsplit(os.environ.get(ADDRESS, "").strip())
-        port = f":{address.port}" if address.port else ""
-    except ValueError:
-        return ""
-    is_web = address.scheme in ("http", "https")
-    return address.hostname + port if is_web and address.hostname else ""
-
-
-def _is_loopback(host: str) -> bool:
-    """In any spelling, such as 127.1 or ::ffff:127.0.0.1. No name server is asked."""
-    try:
-        number = socket.getaddrinfo(host, None, flags=socket.AI_NUMERICHOST)[0][4][0]
-    except (OSError, UnicodeError):
-        name = host.rstrip(".").removesuffix(".localdomain")
-        return name.endswith(".localhost") or name in ("localhost", socket.gethostname().lower())
-    address = ipaddress.ip_address(number)
-    address = getattr(address, "ipv4_mapped", None) or address
-    return address.is_loopback or address.is_unspecified
-
-
-def _reason(body: object) -> str:
-    said = body.get("message", body) if isinstance(body, dict) else body
-    words = str(said or "no reason given").replace(_key(), "[key]").split()
-    return repr(" ".join(words)[:300])
-
-
-def _refuse_long_wait(response: Any) -> None:
-    """The client would wait for up to two minutes, unless this header forbids it."""
-    if response.headers.get("retry-after", "0") not in ("0", "1"):
-        response.headers["x-should-retry"] = "false"

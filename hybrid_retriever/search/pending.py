@@ -1,12 +1,14 @@
 """Searching while some passages still wait for their vectors."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import compress, count
 
 import numpy as np
 
 from hybrid_retriever.documents import Array, Passage
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.models.base import TextRefused
 from hybrid_retriever.search.corpus import Candidate, Corpus
 from hybrid_retriever.search.legs import Leg
 from hybrid_retriever.search.request import Request
@@ -65,7 +67,9 @@ def vectors_of(corpus: Corpus, request: Request, passages: Sequence[Candidate], 
         for hit in corpus.read([passages[row] for row in rows])
     ]
     embed = request.embedder.embed_unless_down if request.may_fall_back else request.embedder.embed
-    made = embed(texts, corpus.settings.space, queries=False)
+    made = None
+    with suppress(TextRefused):
+        made = embed(texts, corpus.settings.space, queries=False)
     if made is None:  # they stay zeros, which are like no other passage
         return vectors
     if not vectors.size:  # the index has no vector yet, and so no dimension

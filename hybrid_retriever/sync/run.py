@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 from xxhash import xxh3_128_hexdigest
 
 from hybrid_retriever.documents import Document
-from hybrid_retriever.errors import InputError
+from hybrid_retriever.errors import InputError, PassagesRefused
 from hybrid_retriever.origin import folders_of
 from hybrid_retriever.readers.files import MODIFIED, File
 from hybrid_retriever.readers.folders import Listing
@@ -53,6 +53,16 @@ class SyncResult:
     skipped: list[str] = field(default_factory=list)  # every file or folder that was left out
     failed: dict[str, str] = field(default_factory=dict)  # by file or folder, the cause
     notes: dict[str, list[str]] = field(default_factory=dict)  # by file, what is no failure
+
+    def add_refused(self, retriever: HybridRetriever, refusal: PassagesRefused) -> None:
+        """Under its file's name, or under the id of a document that has no file."""
+        files: dict[str, dict[str, str]] = {}
+        for id, cause in refusal.documents.items():
+            origin = getattr(retriever.get(id), "origin", None)
+            files.setdefault(origin.path if origin else id, {})[id] = cause
+        for name, documents in files.items():
+            causes = self.failed.get(name), str(PassagesRefused(documents))
+            self.failed[name] = "; ".join(filter(None, causes))
 
 
 class Step(NamedTuple):

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias, Unpack
 
-from hybrid_retriever.errors import InputError
+from hybrid_retriever.errors import InputError, PassagesRefused
 from hybrid_retriever.origin import folders_of
 from hybrid_retriever.parallel import ThreadLock
 from hybrid_retriever.readers.files import (
@@ -87,7 +87,10 @@ def sync(
         if deleted:
             state.remove_sources(deleted - known.group(state.files()).keys())
     if wait:
-        _embed(retriever, report, run.bytes_in_all if embeds else 0)
+        try:
+            _embed(retriever, report, run.bytes_in_all if embeds else 0)
+        except PassagesRefused as refusal:
+            run.result.add_refused(retriever, refusal)
     return run.result
 
 

@@ -1,6 +1,7 @@
 """Gives passages their vectors, during a write or in `catch_up`. No text is embedded twice."""
 
 import dataclasses
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
@@ -11,8 +12,8 @@ import numpy as np
 
 from hybrid_retriever.dense.vectors import unit_vector
 from hybrid_retriever.documents import Array, Passage
-from hybrid_retriever.errors import InputError, StorageError
-from hybrid_retriever.models.base import PROBE
+from hybrid_retriever.errors import InputError, PassagesRefused, StorageError
+from hybrid_retriever.models.base import PROBE, Outcome, TextRefused
 from hybrid_retriever.models.encoders import Embedder
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.settings import Recipe, Settings, Space
@@ -24,7 +25,9 @@ from hybrid_retriever.store.snapshot import Part, Snapshot
 from hybrid_retriever.store.store import Store
 from hybrid_retriever.text.chunking import Chunker
 from hybrid_retriever.text.language_detection import is_foreign
-from hybrid_retriever.write.segments import store_completed
+from hybrid_retriever.write.segments import SegmentWriter, store_completed
+
+log = logging.getLogger(__name__)
 
 EmbedderFor: TypeAlias = Callable[[Recipe], Embedder]
 
@@ -55,18 +58,25 @@ class EntryBuilder:
         self._cached_keys: list[bytes] = []
         self._has_left_pending = False
         self.has_run_model = False
+        self.refusals: dict[bytes, str] = {}  # by fingerprint, the cause
+        self.refused: dict[str, str] = {}  # likewise, by the id of a document
 
     def entries(self, records: Sequence[Record]) -> list[Entry]:
         texts: dict[bytes, str] = {}
         entries = [self._split(record, texts) for record in records]
         made = self.embed(texts)
-        return [
-            entry._replace(embedded=[made.get(each.fingerprint, each) for each in entry.embedded])
-            for entry in entries
-        ]
+        return [self.completed(entry, made) for entry in entries]
+
+    def completed(self, entry: Entry, made: Mapping[bytes, Embedded]) -> Entry:
+        """A refused passage loses its fingerprint, so that it is not pending for ever."""
+        embedded = [made.get(each.fingerprint, each) for each in entry.embedded]
+        for row, each in enumerate(embedded if self.refusals else ()):
+            if each.vector is None and each.fingerprint in self.refusals:
+                self.refused[entry.id], embedded[row] = self.refusals[each.fingerprint], Embedded()
+        return entry._replace(embedded=embedded)
 
     def embed(self, texts: Mapping[bytes, str]) -> dict[bytes, Embedded]:
-        """By fingerprint. Those that are left pending are missing."""
+        """By fingerprint. Those that are left pending, or are refused, are missing."""
         vectors: dict[bytes, Array] = {}
         for part in self._parts if texts else ():
             with suppress(StorageError):  # the model can make damaged vectors again
@@ -98,6 +108,11 @@ class EntryBuilder:
         if stored.probe or found == stored or not found.dimension:
             return settings
         return dataclasses.replace(settings, space=found)
+
+    def warn_of_refused(self) -> None:
+        """After the commit that stores them."""
+        if self.refused:
+            log.warning("%s", PassagesRefused(self.refused))
 
     def clear_cache(self, changes: Changes) -> None:
         """In the commit that stores this write's vectors."""
@@ -135,25 +150,28 @@ class EntryBuilder:
             self._space = embedder.space(self._space.dimension)
         self.has_run_model = True
         self._cached_keys += texts
-        name, probe = (
-            repr((embedder.recipe.model, embedder.recipe.document_prompt or "")),
-            self._space.probe,
-        )
+        recipe, probe = embedder.recipe, self._space.probe
+        name = f"{(recipe.model, recipe.document_prompt or '')}{recipe.request_fields or ''}"
         with self._database.transaction("IMMEDIATE") as connection:
             owner = self._cache_owner or embedding_cache.register_model(
                 connection, name, probe or ()
             )
             self._cache_owner, cached = owner, embedding_cache.find(connection, owner, texts)
         vectors: dict[bytes, Any] = {each.fingerprint: each.vector for each in cached}
-        keys = [key for key in texts if key not in vectors]
+        keys = [key for key in texts if key not in vectors and key not in self.refusals]
 
-        def keep(first: int, made: Array) -> None:
+        def keep(first: int, outcomes: list[Outcome]) -> None:
             with self._database.transaction("IMMEDIATE") as connection:
-                embedding_cache.put(connection, owner, map(Embedded, made, keys[first:]))
+                for key, outcome in zip(keys[first:], outcomes, strict=False):
+                    if isinstance(outcome, TextRefused):
+                        self.refusals[key] = str(outcome)
+                    else:
+                        vectors[key] = outcome
+                        embedding_cache.put(connection, owner, [Embedded(outcome, key)])
 
         if keys:
-            made = embedder.embed([texts[k] for k in keys], self._space, queries=False, keep=keep)
-            vectors.update(zip(keys, made, strict=True))
+            with suppress(TextRefused):
+                embedder.embed([texts[key] for key in keys], self._space, queries=False, keep=keep)
         return vectors
 
     def _own_vector(self, record: Record) -> Array:
@@ -183,9 +201,11 @@ def is_same_model(before: Settings, now: Settings) -> bool:
 
 
 def catch_up(
-    store: Store, embedder_for: EmbedderFor, ids: Sequence[str] | None = None
+    store: Store, embedder_for: EmbedderFor, ids: Sequence[str] | None, refused: dict[str, str]
 ) -> Iterator[int]:
     """Embed all that is pending, or that of `ids`. Yields how many passages each step finished.
+
+    Documents with a passage that a hosted model refuses are added to `refused`.
 
     Processes take turns, so that nothing is embedded twice, and they count each other's work. With
     `ids`, an add is waiting, which must not queue behind the whole index.
@@ -200,12 +220,16 @@ def catch_up(
         turn = nullcontext(True) if ids else store.folder.try_lock("embedding.lock", STEP_SECONDS)
         with turn as is_mine:
             if is_mine:
-                size = catch_up_step(store, embedder_for, ids, size)
+                size = catch_up_step(store, embedder_for, ids, refused, size)
         yield max(0, left - pending())
 
 
 def catch_up_step(
-    store: Store, embedder_for: EmbedderFor, ids: Sequence[str] | None, size: int
+    store: Store,
+    embedder_for: EmbedderFor,
+    ids: Sequence[str] | None,
+    refused: dict[str, str],
+    size: int,
 ) -> int:
     """Embed about `size` characters, outside the write lock. Returns the size of the next step."""
     before = store.snapshot_for_write()
@@ -232,6 +256,10 @@ def catch_up_step(
     with store.writing() as now:
         if is_same_model(before.settings, now.settings):
             _commit_vectors(store, now, builder, list(made.values()))
+            if builder.refusals:
+                _commit_refusals(store, builder)
+                refused |= builder.refused
+            store_completed(store)
     # Vectors that were reused took no time, and tell nothing of the encoder's speed.
     growth = FASTEST_GROWTH if builder.has_run_model else 1
     return int(min(speed * STEP_SECONDS, growth * size, LARGEST_STEP))
@@ -241,7 +269,8 @@ def _commit_vectors(
     store: Store, now: Snapshot, builder: EntryBuilder, made: list[Embedded]
 ) -> None:
     """Passages are found again by their fingerprints, as other writers may have moved them."""
-    settings, keys = builder.with_space(now.settings), np.array([each.fingerprint for each in made])
+    settings = builder.with_space(now.settings)
+    keys = np.array([each.fingerprint for each in made], "S")
     with store.committing() as changes:
         builder.clear_cache(changes)
         for part in filter(attrgetter("pending"), now.parts):
@@ -249,7 +278,22 @@ def _commit_vectors(
             embedding_cache.put(changes.connection, part.file.name, needed, changes.generation)
         if settings is not now.settings:
             changes.put_settings(settings)
-    store_completed(store)
+
+
+def _commit_refusals(store: Store, builder: EntryBuilder) -> None:
+    """Move documents with a refused passage to a new segment, in which that is not pending."""
+    now, keys, moved = store.snapshot(), np.array([*builder.refusals]), {}
+    with SegmentWriter(store.path, now.analyzer) as writer:
+        for part in now.parts:
+            owners = np.unique(part.segment.owners[part.segment.find_pending(keys)[1]])
+            if len(documents := owners[part.live[owners]]):
+                moved[part.file.name] = documents
+                entries = map(part.segment.entry, documents.tolist())
+                writer.add_entries(builder.completed(entry, {}) for entry in entries)
+        with store.committing(writer.flush()) as changes:
+            for name, documents in moved.items():
+                changes.mask(name, documents)
+    builder.warn_of_refused()
 
 
 def _pending_rows(part: Part, ids: Sequence[str] | None) -> Array:

@@ -64,7 +64,7 @@ def add(
     planned, stream = selector.select(before.settings, items, stream)
     embedder = embedder_for(planned.recipe)
     builder = EntryBuilder(store, embedder, planned.space, before.parts, wait)
-    total = 0
+    total, refused = 0, dict[str, str]()
     with SegmentWriter(store.path, store.analyzer_for(planned.recipe)) as writer:
         written, skipped = (RecordSpool(writer.temporary_file(), store.path) for _ in range(2))
 
@@ -82,7 +82,7 @@ def add(
         for records in stream:
             skipped.append(unchanged := write_changed(records))
             if wait and unchanged:  # they may be stored, and yet be pending
-                sum(catch_up(store, embedder_for, [record.id for record in unchanged]))
+                sum(catch_up(store, embedder_for, [record.id for record in unchanged], refused))
             total += len(records)
             if progress:
                 progress(len(records))
@@ -95,7 +95,7 @@ def add(
                     write_changed(records)  # another writer may have changed them since
                 gone = replacement.to_remove(now) if replacement else []
                 if not (written.count or gone):
-                    return AddResult(unchanged=total)
+                    return AddResult(unchanged=total).with_details(refused=refused)
                 settings, updated = builder.with_space(settings, has_pending=now.pending > 0), 0
                 with store.committing(writer.flush()) as changes:
                     _remove(store, now, changes, gone, by_sync)
@@ -107,7 +107,8 @@ def add(
                     builder.clear_cache(changes)
                 merge_due(store, writer.passages + len(gone))
                 result = AddResult(written.count - updated, updated, total - written.count)
-                return result.with_removed(len(gone))
+                builder.warn_of_refused()
+                return result.with_details(len(gone), refused | builder.refused)
         warn_overruled()
         documents = map(Record.document, chain.from_iterable(chain(written, skipped)))
         return add(store, embedder_for, selector, documents, None, wait, replacement, by_sync)
@@ -157,6 +158,7 @@ def rebuild(
                 changes.drop_segment(name)
             changes.put_settings(settings)
             builder.clear_cache(changes)
+    builder.warn_of_refused()
 
 
 def _remove(

@@ -22,7 +22,7 @@ from hybrid_retriever.cli.app import run
 from hybrid_retriever.errors import EndpointDown, InputError, MissingExtra, ModelError
 from hybrid_retriever.evaluation import compare_models, write_questions
 from hybrid_retriever.integrations.mcp import mcp_server
-from hybrid_retriever.models import encoders, hosted
+from hybrid_retriever.models import encoders, endpoint, hosted
 from hybrid_retriever.models.base import PROBE
 from hybrid_retriever.sync import sync
 
@@ -57,8 +57,8 @@ def assert_equals_local(retriever, texts, encoder=None):
         assert found == pytest.approx(expected, abs=1e-5)
 
 
-def refuse(server, text):
-    server.fault = lambda inputs: text in inputs and error(400, "no")
+def fail_at(server, text):
+    server.fault = lambda inputs: text in inputs and error(402, "no credit")
 
 
 def kept(folder):
@@ -160,7 +160,7 @@ def test_another_machine_is_reached_through_the_proxy(proxy, monkeypatch):
 def test_every_spelling_of_this_machine_is_known():
     own = "localhost. ollama.localhost localhost.localdomain 0.0.0.0 :: ::ffff:127.0.0.1 127.8.9.1"
     others = "localhost.example.com 127.0.0.1.example.com notlocalhost 192.0.2.1 2001:db8::1 a..b"
-    assert list(filter(hosted._is_loopback, f"{own} {others}".split())) == own.split()
+    assert list(filter(endpoint._is_loopback, f"{own} {others}".split())) == own.split()
 
 
 def test_without_the_extra_every_call_that_embeds_says_so(tmp_path, monkeypatch):
@@ -218,9 +218,9 @@ def test_blank_and_long_texts_stay_within_the_limits(server):
 
 
 def test_an_ingest_outlasts_rate_limits_errors_and_a_time_out(server, monkeypatch):
-    monkeypatch.setattr(hosted, "WRITE_LIMITS", (1.0, 6))
+    monkeypatch.setattr(endpoint, "WRITE_LIMITS", (1.0, 6, 120))
     faults, is_over = (
-        [error(429, headers={"Retry-After": "1"}), error(500), None],
+        [error(429, headers={"Retry-After": "1"}), error(502), None],
         threading.Event(),
     )
 
@@ -252,7 +252,7 @@ def test_an_ingest_outlasts_rate_limits_errors_and_a_time_out(server, monkeypatc
 )
 def test_a_reply_that_makes_no_sense_is_refused(server, body):
     retriever = built()
-    server.fail_next((200, {}, body))
+    server.fault = lambda inputs: (200, {}, body)
     with pytest.raises(ModelError, match=MODEL):
         retriever.search("item3")
 
@@ -267,8 +267,8 @@ def test_a_failed_write_pays_for_no_text_twice(server, call, tmp_path):
         "reindex": lambda: retriever.reindex(model=MODEL),
         "catch_up": lambda: retriever.catch_up(),
     }.get(call, lambda: retriever.add(TEXTS))
-    refuse(server, TEXTS[300])
-    with pytest.raises(ModelError, match="status 400"):
+    fail_at(server, TEXTS[300])
+    with pytest.raises(ModelError, match="status 402"):
         write()
     assert 0 < len(server.billed) < len(TEXTS)
     assert len(retriever) == (0 if "add" in call else len(TEXTS))
@@ -288,7 +288,7 @@ def test_requests_that_finish_after_another_has_failed_are_kept(server, tmp_path
             together.wait()
             if TEXTS[0] in inputs:
                 threading.Timer(0.2, has_failed.set).start()
-                return error(400)
+                return error(402)
             has_failed.wait(20)
         return None
 
@@ -406,13 +406,13 @@ def test_own_vectors_of_another_size_are_refused_before_any_text_is_sent(server)
 
 
 def test_a_search_tries_twice_and_waits_for_no_long_rate_limit(server, monkeypatch):
-    monkeypatch.setattr(hosted, "SEARCH_LIMITS", (0.5, 1))
+    monkeypatch.setattr(endpoint, "SEARCH_LIMITS", (0.5, 1, 1))
     retriever, is_over = built(), threading.Event()
     server.fail_next(error(500))
     assert retriever.search("item3")
     for fault, message, tries in [
         (lambda inputs: error(429, headers={"Retry-After": "100"}), "status 429", 1),
-        (lambda inputs: is_over.wait(20) and error(504), "did not answer in time", 2),
+        (lambda inputs: is_over.wait(20) and error(504), "did not answer in time", 1),
     ]:
         server.fault, server.requests = fault, []
         with pytest.raises(EndpointDown, match=message):
