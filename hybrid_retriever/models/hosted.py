@@ -41,6 +41,7 @@ REQUEST_TEXTS = 31  # 32 with the probe. OpenAI takes 2,048, and other servers f
 REQUESTS_AT_ONCE = 8
 SMALLEST_WINDOW = 64  # tokens; a text this short is not refused for its length
 TRIES_ALONE = 3  # for a text that gets status 500, which may be chance
+ONE_TOKEN = "the "  # in any vocabulary
 BLANK = "."  # the API refuses an empty input
 
 
@@ -135,17 +136,16 @@ class HostedEncoder(BaseEncoder):
                     break
         if not _exceeds(text, call.prompt, SMALLEST_WINDOW):
             return TextRefused(reason)
-        halves, outcomes = _halves(text, call.prompt), []
-        for half in halves:
+        outcomes: list[Outcome] = []
+        for half in _halves(text, call.prompt):
             outcomes += self._embed([half], call)
             if isinstance(outcomes[-1], TextRefused):
                 return outcomes[-1]
-        # If the same words are refused in another order too, the cause is their number.
-        if not call.is_search and self._refuses([" ".join(reversed(halves))], call):
+        tokens = cautious_tokens(text.removeprefix(call.prompt))
+        if tokens <= self._window and self._refuses([ONE_TOKEN * tokens], call):
             if self._window == WINDOW:
                 log.info("%s has a small window, so long passages are sent in parts", self.name)
-            window = max(SMALLEST_WINDOW, cautious_tokens(text.removeprefix(call.prompt)) * 3 // 4)
-            self._window = min(self._window, window)
+            self._window = min(self._window, max(SMALLEST_WINDOW, tokens * 3 // 4))
         return _mean(outcomes)
 
     def _check_server(self, call: Call) -> None:
