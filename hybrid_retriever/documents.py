@@ -33,8 +33,13 @@ class Document:
     origin: Origin | None = None
 
     @property
+    def own_id(self) -> str:
+        """Without its source's `id_prefix`."""
+        return self.origin.own_id(self.id) if self.origin else self.id
+
+    @property
     def is_whole_file(self) -> bool:
-        return bool(self.origin and self.origin.path == self.id)
+        return bool(self.origin and self.origin.path == self.own_id)
 
 
 DocumentLike: TypeAlias = Document | Mapping[str, Any] | str

@@ -21,6 +21,11 @@ class Origin(NamedTuple):
     sheet: str = ""  # of a workbook
     ignores_case: bool = False  # whether its file system does
     columns: tuple[str, ...] = ()  # keys of a record's metadata that the keyword leg reads too
+    id_prefix: str = ""  # what its source puts before each id
+
+    def own_id(self, id: str) -> str:
+        """A document's id, as the file gives it."""
+        return id.removeprefix(self.id_prefix)
 
     @classmethod
     def from_json(cls, fields: Sequence[Any] | Mapping[str, Any]) -> Self:

@@ -39,6 +39,7 @@ class ColumnFlags(TypedDict, total=False):
 
 
 class ReadFlags(ColumnFlags, total=False):
+    id_prefix: Annotated[str, Option("Put before each id of the source, or 'none'.")]
     keep_as_text: Annotated[
         Sequence[str], Option("A table's column of codes, never made numbers or dates.", "NAME")
     ]

@@ -64,6 +64,7 @@ Converter: TypeAlias = Callable[[Path], str]  # a user's own reader, which gives
 
 class ReadOptions(TypedDict, total=False):
     id_column: str | None  # None numbers the records instead
+    id_prefix: str | None  # put before each id
     title_column: str | None
     text_columns: str | Sequence[str]
     keep_as_text: str | Sequence[str]  # a table's columns that get no type

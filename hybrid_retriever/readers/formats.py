@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -110,6 +111,14 @@ def documents_in(file: File) -> Iterator[Document]:
 
 def read_file(file: File) -> Items:
     """Never raises for a bad file: the error is the last item."""
+    prefix = file.options.get("id_prefix")
+    for item in _read_without_prefix(file):
+        if prefix and isinstance(item, Document) and item.origin:
+            item = replace(item, id=prefix + item.id, origin=item.origin._replace(id_prefix=prefix))
+        yield item
+
+
+def _read_without_prefix(file: File) -> Items:
     try:
         if has_converter(file):
             yield from read_with_converter(file, ENDINGS.get(ending(file.path), ending(file.path)))

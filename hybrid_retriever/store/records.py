@@ -164,7 +164,7 @@ def _checked_origin(origin: Any) -> Origin | None:
         return None
     with suppress(TypeError):
         checked = Origin.from_json(origin)
-        if all(type(each) is str for each in (*checked[:4], *checked.columns)):
+        if all(type(each) is str for each in (*checked[:4], *checked.columns, checked.id_prefix)):
             return checked
     raise InputError("origin must be as a reader set it; put other values in metadata")
 

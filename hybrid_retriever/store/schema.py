@@ -71,10 +71,12 @@ def value_hash(value: Any) -> int:
 def fingerprints(document: Document, file: str) -> list[int]:
     """The hashes by which a synced document is recognised in another file.
 
-    A record with an id of its own goes by that alone, as different records often have equal texts.
+    A record with an id of its own never goes by its text alone, as different records often have
+    equal texts. Under another `id_prefix`, it is the same record only if the text is too.
     """
-    has_own_id = document.id != file and not document.id.startswith(f"{file}#")
-    marks = [document.id] if has_own_id else [document.id, document.text]
+    id, text = document.own_id, document.text
+    has_own_id = id != file and not id.startswith(f"{file}#")
+    marks = [document.id, f"{id}\0{text}"] if has_own_id else [id, text]
     return [xxh3_64_intdigest(mark.encode(), seed) for seed, mark in enumerate(marks)]
 
 

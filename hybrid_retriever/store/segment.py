@@ -296,12 +296,13 @@ def _passages_with_fields(entry: Entry) -> Iterator[tuple[Passage, tuple[str, st
     Both are derived here, so a segment that is rebuilt gains them too.
     """
     metadata, origin = decode_metadata(entry.metadata if ORIGIN_IN_JSON in entry.metadata else "{}")
-    format = origin.format if origin and origin.path == entry.id else ""  # of a whole file
+    id = origin.own_id(entry.id) if origin else entry.id
+    format = origin.format if origin and origin.path == id else ""  # of a whole file
     name = columns = ""
     if format:  # a file goes by its path too, and a record by its id and its other columns
-        name = entry.id.removesuffix(entry.title)
+        name = id.removesuffix(entry.title)
     elif origin:
-        name = "" if entry.id.isdigit() or entry.id.startswith(origin.path) else entry.id
+        name = "" if id.isdigit() or id.startswith(origin.path) else id
         columns = "".join(f"\n{as_written(metadata.get(key))}" for key in origin.columns)
     for passage in with_locations(entry.text, entry.passages, format):
         title, body = keyword_fields(entry.title, entry.text, passage)

@@ -33,7 +33,7 @@ class ChangedFile:
     scans: ScanReader
     bytes_reported: int = 0
     hashes: "array[int]" = field(default_factory=lambda: array("Q"))  # its documents' fingerprints
-    bad_ids: set[str] = field(default_factory=set)
+    bad_ids: set[str] = field(default_factory=set)  # without the prefix, as is `open_end`
     refused_ids: set[str] = field(default_factory=set)  # they would lose metadata
     refusal: str = ""
     notes: list[str] = field(default_factory=list)
@@ -85,20 +85,20 @@ class ChangedFile:
         for document in () if self.doubt else chain(first, documents):
             if had and self.scans.waiting:  # it keeps its old text until its scans are read
                 continue
-            has_old_end |= document.id == self.before.open_end
+            has_old_end |= document.own_id == self.before.open_end
             try:
                 record, _ = to_record(document)  # here, or one bad document refuses a batch
             except InputError as error:
-                self._fail(f"id {document.id!r:.80}: {error}", document.id)
+                self._fail(f"id {document.id!r:.80}: {error}", document.own_id)
                 continue
-            if document.id in self.file.open_end:
-                self.open_end = document.id
+            if document.own_id in self.file.open_end:
+                self.open_end = document.own_id
                 if self._may_be_cut(document, record.digest, stored, has_old_end):
-                    self.bad_ids.add(document.id)
+                    self.bad_ids.add(document.own_id)
                     self._fail(f"{CUT_OFF}; if not, add a line end, or forget it and sync", None)
                     continue
             if document.id in self.refused_ids:
-                self._fail(self.refusal, document.id)
+                self._fail(self.refusal, document.own_id)
                 continue
             self.hashes.extend(fingerprints(document, self.name))
             yield record
@@ -132,7 +132,7 @@ class ChangedFile:
         if old and old.isdisjoint(new) and (_has_records(old) or not _has_records(new)):
             return "it holds something else now, such as an error message"
         has_grown = self.file.size >= int((self.before.stamp or "0").split()[0]) > 0
-        if self._is_numbered(first.id) and not has_grown:  # its records would overwrite others
+        if self._is_numbered(first.own_id) and not has_grown:  # its records would overwrite others
             found = sum(1 for _ in islice(documents_in(self.file), had // 2 + 1))
             return "most of it is missing" if is_large_deletion(had - found, had) else ""
         return ""
@@ -144,7 +144,8 @@ class ChangedFile:
         old_end, old = self.before.open_end, stored.get(last.id)
         if self.before.columns and old_end is None:
             self.doubt = CUT_OFF
-        if digest in stored.digests([last.id, old_end or ""]).values():
+        prefix = self.file.options.get("id_prefix") or ""
+        if digest in stored.digests([last.id, prefix + (old_end or "")]).values():
             return False
         has_lost_its_end = self.doubt or (old_end and not has_old_end)
         return bool(has_lost_its_end) or is_shortened(old.document() if old else None, last)

@@ -263,9 +263,10 @@ class Run:
             self._arrived.update(_marks(record))
         if holder:
             changed.is_blocked |= not is_own
+            changed.bad_ids.add(record.document().own_id)  # it may be there under a former prefix
             changed.add_problem(
                 f"the id {record.id!r:.80} is taken by {holder}, which was kept; make the ids "
-                "unique, or number the records with --id-column none"
+                "unique, use an --id-prefix, or number the records with --id-column none"
             )
         return not holder
 
@@ -295,7 +296,10 @@ class Run:
         whole = {each.name: each for each in read if each.is_whole or (yes and each.hashes)}
         missing = self._state.ids([*self.gone, *whole], except_run=self._number)
         for each in whole.values():
-            missing[each.name] = [id for id in missing[each.name] if id not in each.bad_ids]
+            if each.bad_ids:
+                stored = map(self._retriever.get, missing[each.name])
+                kept = {old.id for old in stored if old and old.own_id in each.bad_ids}
+                missing[each.name] = [id for id in missing[each.name] if id not in kept]
             if each.doubt or not (each.hashes or each.bad_ids):
                 self._empty[each.name] = each.doubt or "it is empty now"
         self._arrived.update(_marks(each)[1] for each in self._namesakes())

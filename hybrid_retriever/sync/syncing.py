@@ -53,6 +53,7 @@ def sync(
 
     Each document gets `metadata`: a mapping, which the source remembers, or a function of the
     file's path, which each later sync needs again. `base_url` is where the source is on the web.
+    `id_prefix` goes before each of its ids, so that two sources can both have a record 1.
 
     All text is committed first, and can be searched while it is embedded. `wait=False` leaves that
     to `catch_up`. `progress` is called with the bytes newly indexed and the bytes in all.
@@ -68,6 +69,9 @@ def sync(
         ordered = sorted(paths or (), key=lambda path: (locate(path), path != locate(path), path))
         before = set(known)
         names = before if paths is None else set(map(known.register, ordered))
+        prefixes = {source.options.get("id_prefix") or "" for source in known.values()}
+        if paths is None and "id_prefix" in given and len(prefixes) > 1:
+            raise InputError("the sources differ in their id_prefix; name those to give it to")
         if fresh := {name for name in names - before if not known.around(known[name].root)}:
             # One that was forgotten starts anew. Until then, its metadata follows its texts.
             state.drop_labels(lambda giver: not fresh.isdisjoint([giver, *folders_of(giver)]))
