@@ -4,6 +4,7 @@ Where a file or a weight is missing, the libraries go on with mean pooling, anot
 vocabulary or random weights. The hub's cache often holds only part of a model.
 """
 
+import copy
 import json
 import logging
 import os
@@ -22,14 +23,14 @@ TOKENIZER_FILE = "tokenizer_config.json"
 PROMPTS_FILE = "config_sentence_transformers.json"
 
 
-def load(library_class: str, name: str, device: str | None = None) -> Any:
+def load(library_class: str, name: str, device: str = "cpu") -> Any:
     """The model of a folder or the hub. One that is whole on disk causes no traffic."""
     import sentence_transformers
 
     def read(local: bool) -> Any:
         with quietly():
             model_class = getattr(sentence_transformers, library_class)
-            model = model_class(name, device=device, local_files_only=local)
+            model = model_class(name, device="cpu", local_files_only=local)
         _check_vocabulary(model)
         return model
 
@@ -44,7 +45,39 @@ def load(library_class: str, name: str, device: str | None = None) -> Any:
             f"cannot load the model {name!r}: {cause} "
             "(give a sentence-transformers name or folder; a first use needs the network)"
         ) from error
+    try:
+        model.to(device)
+    except Exception as error:  # such as too little memory
+        _warn_of_gpu(device, error)
+        model.to("cpu")
     return model.float() if model.device.type == "cpu" else model
+
+
+def usable_device() -> str:
+    """A GPU that torch can compute on, or "cpu". Beside FAISS, torch may crash on Apple's."""
+    import torch
+    from sentence_transformers.util import get_device_name
+
+    if (device := str(get_device_name())) in ("cpu", "mps"):
+        return "cpu"
+    try:
+        ones = torch.ones(2, 2, device=device)
+        (ones @ ones).sum().item()
+    except Exception as error:  # an old driver, or a build of torch without code for this GPU
+        _warn_of_gpu(device, error)
+        return "cpu"
+    return device
+
+
+def _warn_of_gpu(device: str, error: Exception) -> None:
+    cause = str(error).strip().partition("\n")[0]
+    log.warning("The GPU %s cannot be used (%s), so the model runs on the CPU", device, cause)
+
+
+def float32_copy(model: Any) -> Any:
+    """It shares those weights that are float32 already."""
+    shared = {id(each): each for each in model.parameters() if str(each.dtype) == "torch.float32"}
+    return copy.deepcopy(model, shared).float()
 
 
 def name_of(model: Any) -> str:

@@ -1,6 +1,5 @@
 """Runs a model by its fastest path, compiling it on first use and caching the result."""
 
-import copy
 import functools
 import hashlib
 import json
@@ -25,7 +24,14 @@ from hybrid_retriever.errors import ModelError
 from hybrid_retriever.forks import limit_inherited_torch
 from hybrid_retriever.models.base import WINDOW, ModelKind
 from hybrid_retriever.models.child_process import call_in_child, can_start_child
-from hybrid_retriever.models.loading import check_weights, load, name_of, quietly
+from hybrid_retriever.models.loading import (
+    check_weights,
+    float32_copy,
+    load,
+    name_of,
+    quietly,
+    usable_device,
+)
 from hybrid_retriever.models.session import Input, Runner, is_out_of_resources
 from hybrid_retriever.parallel import ThreadLock
 
@@ -107,6 +113,14 @@ class LocalModel(ABC):
         with self._original_lock():
             return self._run_original(self._original, texts, **options)
 
+    def _truncation(self, model: Any) -> dict[str, Any]:
+        """Options with which the original reads no more than a compiled model would."""
+        text = {"max_length": self.facts["window"]}
+        is_longer = (model.max_seq_length or 0) > self.facts["window"]
+        return (
+            {"processing_kwargs": {"text": text}} if is_longer and model.transformers_model else {}
+        )
+
     @abstractmethod
     def _add_facts(self, model: Any) -> None:
         """Add to `facts` what this kind of model needs, or refuse a model of another kind."""
@@ -173,7 +187,7 @@ class LocalModel(ABC):
         with FileLock(folder.with_suffix(".lock")):
             if self._open(folder):  # another process got there first
                 return
-            if isinstance(self.source, str) and _has_gpu():
+            if isinstance(self.source, str) and usable_device() != "cpu":
                 return
             model = self._load_original("cpu")
             self._read_facts(model)
@@ -187,7 +201,7 @@ class LocalModel(ABC):
 
     def _write_graph(self, model: Any, folder: Path) -> str | None:
         """Returns the graph's precision, or None if this model can have no graph."""
-        exact, tokenizer = copy.deepcopy(model).float().eval(), self._truncating_tokenizer()
+        exact, tokenizer = float32_copy(model).eval(), self._truncating_tokenizer()
         try:
             from hybrid_retriever.models.compiler.pipeline import compile_model
 
@@ -203,7 +217,7 @@ class LocalModel(ABC):
         if not isinstance(self.source, str):
             return self.source
         log.info("Loading %s", self.name)
-        model = load(self.library_class, self.name, device)
+        model = load(self.library_class, self.name, device or usable_device())
         if "window" in self.overrides:
             model.max_seq_length = self.overrides["window"]
         return model
@@ -241,13 +255,6 @@ def _is_compilable(model: Any) -> bool:
     if model.device.type != "cpu" or model.transformers_model is None:
         return False
     return bool(sum(weights.numel() for weights in model.parameters()) <= MOST_PARAMETERS)
-
-
-def _has_gpu() -> bool:
-    """Apple's does not count: torch beside FAISS is known to crash there."""
-    from sentence_transformers.util import get_device_name
-
-    return get_device_name() not in ("cpu", "mps")
 
 
 def _tokenizer_json(model: Any) -> str:

@@ -58,7 +58,12 @@ class CrossEncoderReranker(LocalModel):
             )
 
     def _run_original(self, model: Any, texts: Sequence[Any], **options: Any) -> Array:
-        logits = model.predict(list(texts), activation_fn=lambda x: x, show_progress_bar=False)
+        logits = model.predict(
+            list(texts),
+            activation_fn=lambda x: x,
+            show_progress_bar=False,
+            **self._truncation(model),
+        )
         return np.asarray(logits, np.float32)
 
     def _samples(self, model: Any) -> Samples:

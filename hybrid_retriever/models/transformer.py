@@ -143,8 +143,8 @@ class TransformerEncoder(LocalModel, BaseEncoder):
         prompt = self.facts["prompts"][options["role"]]
         encode = model.encode_query if options["role"] == "query" else model.encode_document
         bare = [text.removeprefix(prompt) for text in texts]
-        size = self.facts["truncate_dim"]
-        vectors = encode(bare, prompt=prompt, truncate_dim=size, show_progress_bar=False)
+        limits = {"truncate_dim": self.facts["truncate_dim"], **self._truncation(model)}
+        vectors = encode(bare, prompt=prompt, show_progress_bar=False, **limits)
         return np.asarray(vectors, np.float32)
 
     def _samples(self, model: Any) -> Samples:

@@ -353,8 +353,8 @@ def raising(error):
     ("step", "error"),
     [
         ("export", MemoryError()),
-        ("quantize", RuntimeError("DefaultCPUAllocator: can't allocate memory")),
-        ("open_session", OSError(28, "No space left on device")),
+        ("simplify", RuntimeError("DefaultCPUAllocator: can't allocate memory")),
+        ("Runner", OSError(28, "No space left on device")),
     ],
 )
 def test_a_shortage_while_compiling_is_said_and_not_kept(tiny, step, error, monkeypatch, caplog):
@@ -380,6 +380,50 @@ def test_another_error_is_kept_once_it_repeats(tiny, monkeypatch, caplog):
 def test_a_mac_gets_the_compiled_path(tiny, monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert TransformerEncoder(tiny).kind == "compiled"
+
+
+def test_an_uncompiled_model_stays_off_apples_gpu(tiny, monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(local, "MOST_PARAMETERS", 1000)
+    assert TransformerEncoder(tiny).runtime == "sentence-transformers on cpu"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a GPU that fails")
+@pytest.mark.parametrize(("fails", "kind"), [("at once", "compiled"), ("with the model", "torch")])
+def test_a_gpu_that_cannot_be_used_gives_way_to_the_cpu(tiny, fails, kind, monkeypatch, caplog):
+    if fails == "at once":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    else:
+        monkeypatch.setattr(local, "usable_device", lambda: "cuda:0")
+    encoder = TransformerEncoder(tiny)
+    assert (encoder.kind, len(encoder.encode_queries(TEXTS))) == (kind, len(TEXTS))
+    assert caplog.text.count("cannot be used") == 1
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_an_uncompiled_model_reads_as_much_as_a_compiled_one(tiny, is_loaded, monkeypatch):
+    monkeypatch.setattr(local, "WINDOW", 16)
+    text = ["the river town grew around a bridge " + "and sold wool in the north " * 9]
+    [expected] = TransformerEncoder(tiny).encode_queries(text)
+    monkeypatch.setattr(local, "MOST_PARAMETERS", 1000)
+    monkeypatch.setattr(local, "COMPILER_VERSION", 0)
+    encoder = TransformerEncoder(model := loaded(tiny) if is_loaded else tiny)
+    found, longer = encoder.encode_queries([text[0], text[0] + "zebra " * 40])
+    assert encoder.kind == "torch" and not (is_loaded and model.max_seq_length == 16)
+    np.testing.assert_allclose(found, longer, atol=1e-5)
+    assert found @ expected / np.linalg.norm(found) / np.linalg.norm(expected) > 0.999
+
+
+def test_compiling_leaves_a_loaded_model_as_it_was(tiny):
+    for model in (loaded(tiny), loaded(tiny).half()):
+        before = copy.deepcopy(model.state_dict())
+        assert TransformerEncoder(model).kind == "compiled"
+        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_model_that_8_bits_spoil_is_compiled_as_float32(tiny, monkeypatch):
+    monkeypatch.setitem(compiler.TOLERANCE, "int8", -1)
+    assert TransformerEncoder(tiny).runtime == "ONNX Runtime, float32"
 
 
 def test_a_model_too_large_to_compile_is_not_copied(tiny, monkeypatch):

@@ -61,7 +61,8 @@ def rewritten(folder, kind, pooling):
 )
 def test_only_rows_that_are_read_are_computed_and_no_result_changes(tmp_path, kind, pooling, rows):
     model, graph = rewritten(tmp_path, kind, pooling)
-    session = open_session(graph.serialise())
+    graph.save(file := tmp_path / "model.onnx")
+    session = open_session(str(file))
     for length in range(1, MOST_TOKENS + 1):
         ids = torch.from_numpy(tokens(length)["tokens"][:1])
         with torch.no_grad():
@@ -76,7 +77,8 @@ def test_only_rows_that_are_read_are_computed_and_no_result_changes(tmp_path, ki
 
     quantize(graph)
     assert not graph.nodes("Linear", "MatMul")
-    [rough] = open_session(graph.serialise()).run(None, tokens(MOST_TOKENS))
+    graph.save(file)
+    [rough] = open_session(str(file)).run(None, tokens(MOST_TOKENS))
     assert np.linalg.norm(rough - found) < 0.1 * np.linalg.norm(found)
 
 

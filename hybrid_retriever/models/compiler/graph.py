@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,10 +42,10 @@ class Node:
 class Graph:
     """Tensors are known by name. Nodes that the output does not depend on are ignored."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, weights: dict[str, Array]) -> None:
         self.input = model.graph.input[0]
         self.output: str = model.graph.output[0].name
-        self.constants = {t.name: numpy_helper.to_array(t) for t in model.graph.initializer}
+        self.constants = weights
         self.producers: dict[str, Node] = {}
         self._numbers = itertools.count()
         for each in model.graph.node:
@@ -53,6 +54,9 @@ class Graph:
                 self.constants[each.output[0]] = numpy_helper.to_array(attributes["value"])
             elif each.op_type == "Identity" and each.input[0] in self.constants:
                 self.constants[each.output[0]] = self.constants[each.input[0]]
+            elif each.op_type == "Transpose" and each.input[0] in self.constants:
+                values = self.constants[each.input[0]]
+                self.constants[each.output[0]] = values.transpose(attributes.get("perm"))
             else:
                 operator = f"{each.domain}:{each.op_type}".lstrip(":")
                 node = Node(operator, list(each.input), list(each.output), attributes)
@@ -112,13 +116,26 @@ class Graph:
         if not names:
             return {}
         # Matrices are fed like inputs, which spares copying them into a file and out again.
-        matrices = {name: each for name, each in self._used_constants().items() if each.ndim == 2}
+        matrices = self._matrices()
         session = open_session(self._serialise(names, fed=matrices))
         runs = [session.run(names, sample | matrices) for sample in samples]
         return {name: [run[at] for run in runs] for at, name in enumerate(names)}
 
-    def serialise(self) -> bytes:
-        return self._serialise([self.output], fed={})
+    def save(self, file: Path) -> None:
+        """Write it as ONNX Runtime optimises it.
+
+        That copies each weight several times. So tables of embeddings, which are most of a model
+        and need no optimising, pass through it as inputs, and are then added to the file.
+        """
+        looked_up = {node.inputs[0] for node in self.nodes("Gather")}
+        tables = {name: each for name, each in self._matrices().items() if name in looked_up}
+        open_session(self._serialise([self.output], fed=tables), save_to=str(file))
+        model = onnx.load(file)
+        del model.graph.input[1:]
+        with file.open("wb") as stream:
+            stream.write(model.SerializeToString())
+            for name, values in tables.items():
+                stream.writelines(_as_initializer(name, values))
 
     def _serialise(self, outputs: Sequence[str], fed: Feed) -> bytes:
         opsets = [helper.make_opsetid(*each) for each in OPSETS.items()]
@@ -126,7 +143,7 @@ class Graph:
         model.graph.input.append(self.input)
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
         model.graph.node.extend(each for node in self.nodes() for each in _as_onnx(node))
-        for name, values in self._used_constants().items():
+        for name, values in self.constants.items():
             if name in fed:
                 kind = helper.np_dtype_to_tensor_dtype(values.dtype)
                 model.graph.input.append(helper.make_tensor_value_info(name, kind, values.shape))
@@ -134,9 +151,28 @@ class Graph:
                 model.graph.initializer.append(numpy_helper.from_array(values, name))
         return bytes(model.SerializeToString())
 
-    def _used_constants(self) -> dict[str, Array]:
+    def _matrices(self) -> dict[str, Array]:
+        """It first frees the constants that nothing reads any more."""
         readers = self.readers()
-        return {name: values for name, values in self.constants.items() if name in readers}
+        self.constants = {name: each for name, each in self.constants.items() if name in readers}
+        return {name: each for name, each in self.constants.items() if each.ndim == 2}
+
+
+def _as_initializer(name: str, values: Array) -> list[Any]:
+    """A model that holds only this, with no copy made. Protobuf merges messages that are joined."""
+    kind = helper.np_dtype_to_tensor_dtype(values.dtype)
+    head = onnx.TensorProto(name=name, dims=values.shape, data_type=kind).SerializeToString()
+    data = np.ravel(values).view(np.uint8)
+    tensor = [head, *_field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, [data])]
+    graph = _field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, tensor)
+    return _field(onnx.ModelProto.GRAPH_FIELD_NUMBER, graph)
+
+
+def _field(number: int, content: list[Any]) -> list[Any]:
+    """In protobuf's encoding: a tag, the length in groups of 7 bits, and the content."""
+    size = sum(map(len, content))
+    *lower, highest = (size >> shift & 127 for shift in range(0, size.bit_length() or 1, 7))
+    return [bytes([number << 3 | 2, *(group | 128 for group in lower), highest]), *content]
 
 
 def _as_onnx(node: Node) -> list[Any]:

@@ -1,10 +1,10 @@
 """Compiles a loaded model to the fastest graph that still gives the model's own results."""
 
-import copy
 import io
 import logging
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,18 @@ from transformers import AttentionInterface
 from hybrid_retriever.documents import Array
 from hybrid_retriever.models.compiler import quantization, rewriting, sliding_window
 from hybrid_retriever.models.compiler.graph import Feed, Graph
-from hybrid_retriever.models.session import Input, Runner, feed, is_out_of_resources, open_session
+from hybrid_retriever.models.loading import float32_copy
+from hybrid_retriever.models.session import Input, Runner, feed, is_out_of_resources
 
 log = logging.getLogger(__name__)
 
-TOLERANCE = {"float32": 1e-4, "int8": 0.015}
+TOLERANCE = {"int8": 0.015, "float32": 1e-4}  # the quickest first
 OWN_DOMAIN = "hybrid_retriever"  # for ONNX's Attention, which is newer than the tracer
 FUSED_ATTENTION = "hybrid_retriever_fused"
+
+
+class _Inexact(Exception):
+    """A graph that differs from its model even before it is quantised."""
 
 
 def compile_model(
@@ -36,23 +41,25 @@ def compile_model(
 ) -> str | None:
     """Write a graph to `file` and return its precision, or None if no graph is accurate enough."""
 
-    def is_accurate(graph: bytes, precision: str) -> bool:
-        open_session(graph, save_to=str(file))
-        return error(Runner(str(file), tokenizer)(checks)) <= TOLERANCE[precision]
+    samples, feeds = ([feed(tokenizer, text) for text in texts] for texts in (calibration, checks))
 
-    samples = [feed(tokenizer, text) for text in calibration]
-
-    def attempt(fuse_attention: bool) -> str | None:
+    def is_saved_accurately(precision: str, fuse_attention: bool) -> bool:
         graph = export(model, output, samples[1]["tokens"], fuse_attention)
         simplify(graph, samples, tokenizer.truncation["max_length"])
-        exact = graph.serialise()
-        if not is_accurate(exact, "float32"):
-            return None
-        quantization.quantize(graph)
-        if is_accurate(graph.serialise(), "int8"):
-            return "int8"
-        open_session(exact, save_to=str(file))
-        return "float32"
+        exact = np.concatenate(graph.observe([graph.output], feeds)[graph.output])
+        if not error(exact) <= TOLERANCE["float32"]:
+            raise _Inexact
+        if precision == "int8":
+            quantization.quantize(graph)
+        graph.save(file)
+        del graph
+        return error(Runner(str(file), tokenizer)(checks)) <= TOLERANCE[precision]
+
+    def attempt(fuse_attention: bool) -> str | None:
+        """float32 is seldom needed, so it is traced anew, and not kept in memory meanwhile."""
+        with suppress(_Inexact):
+            return next((p for p in TOLERANCE if is_saved_accurately(p, fuse_attention)), None)
+        return None
 
     try:
         if precision := attempt(fuse_attention=True):
@@ -80,23 +87,27 @@ def simplify(graph: Graph, samples: Sequence[Feed], most_tokens: int) -> None:
 
 def export(model: Any, output: str, tokens: Any, fuse_attention: bool) -> Graph:
     """Trace from one unpadded text to the model's `output` feature, with its pooling and heads."""
-    model = copy.deepcopy(model).float()
+    model = float32_copy(model)
     if fuse_attention:
         AttentionInterface.register(FUSED_ATTENTION, _attention)
         model[0].auto_model.set_attn_implementation(FUSED_ATTENTION)
-    file = io.BytesIO()
+    traced, file = _OneText(model, output).eval(), io.BytesIO()
     with warnings.catch_warnings(action="ignore"):  # about tracing; the result is checked instead
         # Tracing takes 3 s where torch.export takes 14.
         torch.onnx.export(
-            _OneText(model, output).eval(),
+            traced,
             (torch.from_numpy(tokens),),
             file,
             input_names=["tokens"],
             dynamic_axes={"tokens": {1: "length"}},
             opset_version=20,
             dynamo=False,
+            # Either would copy the weights. The graph reads them where torch has them.
+            export_params=False,
+            do_constant_folding=False,
         )
-    graph = Graph(onnx.load_from_string(file.getvalue()))
+    weights = {name: values.numpy() for name, values in traced.state_dict().items()}
+    graph = Graph(onnx.load_from_string(file.getvalue()), weights)
     for node in graph.nodes(f"{OWN_DOMAIN}:Attention"):
         node.operator = "Attention"
     return graph

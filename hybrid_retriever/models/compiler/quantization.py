@@ -81,4 +81,5 @@ def _fold_into_producer(
 
 def _scale_constant(graph: Graph, node: Node, position: int, factors: Array) -> None:
     """Of one node: another may share the constant."""
-    node.inputs[position] = graph.constant(graph.constants[node.inputs[position]] * factors)
+    values = graph.constants[node.inputs[position]]
+    node.inputs[position] = graph.constant(np.multiply(values, factors, order="C"))
