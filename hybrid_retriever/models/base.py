@@ -1,7 +1,7 @@
 """What every kind of encoder provides, and the signature by which an index recognises its model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -70,7 +70,7 @@ class BaseEncoder(ABC):
         return vectors
 
 
-def signature_of(vectors: dict[str, Vector], **settings: Any) -> Signature:
+def signature_of(vectors: Mapping[str, Vector], **settings: Any) -> Signature:
     """From the vectors for `PROBE`, by role, of a model that may have been quantised."""
     rounded = {role: np.asarray(each, float).round(5).tolist() for role, each in vectors.items()}
     return Signature(vectors=rounded, noise=INT8_NOISE, settings=settings)

@@ -35,7 +35,7 @@ PATIENT_RETRIES = 14  # their pauses outlast a minute, for a quota or a model th
 LOADING = re.compile(r"\bloading\b", re.IGNORECASE)
 
 
-class Refusal(ModelError):
+class RequestRefused(ModelError):
     """A request that the server did not take, perhaps for what it holds."""
 
     def __init__(self, message: str, may_be_chance: bool = False) -> None:
@@ -61,7 +61,7 @@ class Endpoint:
             body = {"encoding_format": encoding, **fields, "input": texts}
             try:
                 rows = self._rows(body, is_search, refusals)
-            except Refusal as refusal:
+            except RequestRefused as refusal:
                 if refusal.may_be_chance or encoding == encodings[-1]:
                     raise
             else:
@@ -70,7 +70,7 @@ class Endpoint:
         try:
             return unit_vectors(f"a vector from {self._model!r}", rows, None)
         except InputError as error:  # such as NaN for one text
-            raise Refusal(str(error)) from None
+            raise RequestRefused(str(error)) from None
 
     def _rows(self, body: dict[str, Any], is_search: bool, refusals: Container[int]) -> list[Any]:
         if (process := os.getpid()) not in self._clients:  # a fork must not share connections
@@ -197,7 +197,7 @@ def translated_errors(model: str, refusals: Container[int] = ()) -> Iterator[Non
         reason += f"; check {KEY}" if status == 403 else ""
         message = f"{who} answered with status {status}: {reason}"
         if status in refusals:
-            raise Refusal(message, may_be_chance=status == 500) from None
+            raise RequestRefused(message, may_be_chance=status == 500) from None
         raise (EndpointDown if status in RETRIED_STATUSES else ModelError)(message) from None
     except (openai.OpenAIError, ValueError, TypeError, AttributeError, KeyError):  # in parsing
         raise ModelError(f"{who} did not answer as OpenAI's API does; check {ADDRESS}") from None

@@ -30,7 +30,7 @@ from hybrid_retriever.models.base import (
     Verify,
     signature_of,
 )
-from hybrid_retriever.models.endpoint import PREFIX, Endpoint, Refusal
+from hybrid_retriever.models.endpoint import PREFIX, Endpoint, RequestRefused
 from hybrid_retriever.settings import Signature
 from hybrid_retriever.text.tokens import cautious_tokens
 
@@ -45,7 +45,7 @@ ONE_TOKEN = "the "  # in any vocabulary
 BLANK = "."  # the API refuses an empty input
 
 
-class Call(NamedTuple):
+class EmbedCall(NamedTuple):
     """What the requests for one call of `embed` share."""
 
     prompt: str
@@ -75,7 +75,7 @@ class HostedEncoder(BaseEncoder):
     @property
     def signature(self) -> Signature:
         """Of the model that the server has now."""
-        calls = {role: Call(self._prompts[role], self._fields[role], False) for role in ROLES}
+        calls = {role: EmbedCall(self._prompts[role], self._fields[role], False) for role in ROLES}
         vectors = {
             role: _probe_vector(self._embed([call.prompt + PROBE], call)[0])
             for role, call in calls.items()
@@ -87,7 +87,7 @@ class HostedEncoder(BaseEncoder):
         """A refused text raises `TextRefused`, but only after `keep` has had all the others."""
         prompt, firsts = self._prompts[role], range(0, len(texts), REQUEST_TEXTS)
         inputs = [_truncated(prompt + text.removeprefix(prompt)) for text in texts]
-        call = Call(prompt, self._fields[role], is_search=keep is None and len(firsts) == 1)
+        call = EmbedCall(prompt, self._fields[role], is_search=keep is None and len(firsts) == 1)
         # The oldest indexes know only the probe's vector as a document.
         probe_role = role if "query_fields" in self.overrides else "document"
 
@@ -104,7 +104,7 @@ class HostedEncoder(BaseEncoder):
         groups = [fetch(0)] if len(firsts) == 1 else _concurrently(fetch, firsts)
         return np.array([_vector(outcome) for group in groups for outcome in group])
 
-    def _embed(self, texts: list[str], call: Call) -> list[Outcome]:
+    def _embed(self, texts: list[str], call: EmbedCall) -> list[Outcome]:
         """Splits the request, and long texts, until the server takes them or one is at fault."""
         parts = [
             _halves(text, call.prompt) if _exceeds(text, call.prompt, self._window) else [text]
@@ -118,18 +118,18 @@ class HostedEncoder(BaseEncoder):
         if len(texts) <= self._most_inputs:
             try:
                 return list(self._request(texts, call))
-            except Refusal:
+            except RequestRefused:
                 self._check_server(call)
             if len(texts) > self._most_accepted and self._refuses(_controls(len(texts)), call):
                 self._most_inputs = min(self._most_inputs, len(texts) - 1)
         middle = len(texts) // 2
         return self._embed(texts[:middle], call) + self._embed(texts[middle:], call)
 
-    def _embed_alone(self, text: str, call: Call) -> Outcome:
+    def _embed_alone(self, text: str, call: EmbedCall) -> Outcome:
         for _ in range(TRIES_ALONE):
             try:
-                return _mean(list(self._request([text], call)))
-            except Refusal as refusal:
+                return np.asarray(self._request([text], call)[0])
+            except RequestRefused as refusal:
                 reason = str(refusal)
                 self._check_server(call)
                 if not refusal.may_be_chance:
@@ -148,19 +148,19 @@ class HostedEncoder(BaseEncoder):
             self._window = min(self._window, max(SMALLEST_WINDOW, tokens * 3 // 4))
         return _mean(outcomes)
 
-    def _check_server(self, call: Call) -> None:
+    def _check_server(self, call: EmbedCall) -> None:
         """Raises if the server refuses any text at all, as for a wrong key or in an outage."""
         self._request(_controls(1), call, is_control=True)
 
-    def _refuses(self, texts: list[str], call: Call) -> bool:
+    def _refuses(self, texts: list[str], call: EmbedCall) -> bool:
         try:
             self._request(texts, call)
-        except Refusal:
+        except RequestRefused:
             self._check_server(call)
             return True
         return False
 
-    def _request(self, texts: list[str], call: Call, is_control: bool = False) -> Array:
+    def _request(self, texts: list[str], call: EmbedCall, is_control: bool = False) -> Array:
         vectors = self._endpoint.vectors(texts, call.fields, call.is_search, is_control)
         self._most_accepted = max(self._most_accepted, len(texts))
         return vectors
@@ -185,10 +185,11 @@ def _vector(outcome: Outcome) -> Array:
 
 def _mean(parts: list[Outcome]) -> Outcome:
     """What stands for a text, given the outcomes of its parts."""
-    if refusals := [each for each in parts if isinstance(each, TextRefused)]:
-        return refusals[0]
-    total: Array = np.sum(parts, axis=0)
-    return parts[0] if len(parts) == 1 else total / np.linalg.norm(total)
+    refusals = [each for each in parts if isinstance(each, TextRefused)]
+    if refusals or len(parts) == 1:
+        return (refusals or parts)[0]
+    total: Array = np.array(parts).sum(axis=0)
+    return total / np.linalg.norm(total)
 
 
 def _exceeds(text: str, prompt: str, window: int) -> bool:

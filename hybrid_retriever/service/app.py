@@ -20,7 +20,6 @@ from starlette.types import ASGIApp
 
 from hybrid_retriever.backend import LocalBackend
 from hybrid_retriever.calls import READING_CALLS
-from hybrid_retriever.documents import AddResult
 from hybrid_retriever.errors import InputError, ModelError, StorageError
 from hybrid_retriever.integrations.mcp import ToolServer
 from hybrid_retriever.integrations.serving import remarks_on
@@ -138,10 +137,11 @@ def _add_other_routes(app: FastAPI, retriever: HybridRetriever, metrics: Service
     monitoring = ThreadPoolExecutor(2)  # its calls must not queue behind searches
     writing = ThreadPoolExecutor(4)  # nor searches behind writes that wait for a lock
 
-    @app.post("/add", response_model=schemas.shape_of(AddResult))
+    @app.post("/add", response_model=schemas.Added)
     async def add(body: schemas.AddBody) -> Response:
         """Upsert by id: all or nothing, and durable once it is answered."""
-        return _json(await _run_in(writing, retriever.add, body["documents"]))
+        result = await _run_in(writing, retriever.add, body["documents"])
+        return _json(result, refused=result.refused) if result.refused else _json(result)
 
     @app.post("/delete", response_model=schemas.Deleted)
     async def delete(body: schemas.DeleteBody) -> Response:

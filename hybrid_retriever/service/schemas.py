@@ -67,6 +67,15 @@ class Health(Reply):
     status: str
 
 
+class Added(Reply):
+    added: int
+    updated: int
+    unchanged: int
+    refused: dict[str, str] = Field(
+        default_factory=dict, description="By id, why the hosted model refused a passage, if any."
+    )
+
+
 class Deleted(Reply):
     deleted: int
 

@@ -19,6 +19,7 @@ import local_ray
 import pytest
 import ray
 from conftest import MINILM, WordEncoder
+from embeddings_server import EmbeddingsServer
 from filelock import FileLock
 from sample_languages import ENGLISH, GERMAN
 from sample_languages import notes as varied
@@ -28,7 +29,7 @@ from hybrid_retriever.cluster import ClusterRetriever
 from hybrid_retriever.cluster.layout import shard_of
 from hybrid_retriever.cluster.link import Call
 from hybrid_retriever.context import topic
-from hybrid_retriever.errors import InputError, ModelError, StorageError
+from hybrid_retriever.errors import InputError, ModelError, PassagesRefused, StorageError
 from hybrid_retriever.evaluation import Quote, compare_models
 from hybrid_retriever.evaluation.sampling import sample_documents
 
@@ -603,3 +604,23 @@ def test_text_comes_first_and_the_shards_catch_up(tmp_path):
         single.catch_up()
         assert cluster.info()["pending"] == 0
         assert_ranks_alike(cluster, single)
+
+
+def set_address(shard, address):
+    os.environ["OPENAI_BASE_URL"] = address
+
+
+def test_passages_that_a_hosted_model_refuses_are_named(tmp_path):
+    server = EmbeddingsServer()
+    server.fault = lambda inputs: "zeppelin" in str(inputs) and (400, {}, {})
+    odd = [{"id": f"z{number}", "text": f"zeppelin {number}"} for number in range(8)]
+    options = {"model": "openai:words", "request_fields": {"user": "me"}}
+    with ClusterRetriever(tmp_path, 2, **options) as cluster:
+        for link in cluster.backend.links:
+            link.write(set_address, server.url).result()
+        assert sorted(cluster.add([*odd[:4], "oak desk"]).refused) == ["z0", "z1", "z2", "z3"]
+        cluster.add([*odd[4:], "elm chair"], wait=False)
+        with pytest.raises(PassagesRefused, match="'z4', 'z5', 'z6', 'z7'"):
+            cluster.catch_up()
+        assert (len(cluster), cluster.pending()) == (10, 0)
+    server.stop()

@@ -27,6 +27,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.cli import run
+from hybrid_retriever.documents import AddResult
 from hybrid_retriever.errors import InputError, ModelError
 from hybrid_retriever.plain import plain
 from hybrid_retriever.readers import read
@@ -278,6 +279,13 @@ def test_a_token_sees_an_index_of_its_own_documents(guarded):
             assert guarded.send(path, body, ACME) == alone.send(path, body)
     assert guarded.ok("/search", {**RESET, "filter": widening}, ACME)["unknown_keys"] == ["merger"]
     assert "unknown_keys" not in guarded.ok("/search", {**RESET, "filter": widening}, BOLT)
+
+
+def test_add_names_what_a_hosted_model_refuses(guarded, monkeypatch):
+    result = AddResult(1).with_details(refused={"c1": "status 400"})
+    monkeypatch.setattr(guarded.retriever, "add", lambda documents: result)
+    reply = guarded.ok("/add", {"documents": [{"id": "c1", "text": "Kiln"}]}, WRITER)
+    assert reply == {"added": 1, "updated": 0, "unchanged": 0, "refused": {"c1": "status 400"}}
 
 
 def test_only_a_writer_writes(guarded):
