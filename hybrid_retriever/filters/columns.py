@@ -117,7 +117,7 @@ class SortedValues(NamedTuple):
     codes: Array
     documents: Array  # of each code; empty if each document has exactly one
 
-    def passes(self, operator: str, operands: list[Any]) -> Array:
+    def passes(self, operator: str, operands: Sequence[Any]) -> Array:
         """A mask over the codes."""
         spans = [self._span(operator, comparable(operand)) for operand in operands]
         if len(spans) == 1:
@@ -151,10 +151,9 @@ class Column:
         if test.operator == "$exists":
             return exists.copy()
         mask = np.zeros(len(exists), np.bool_)
-        for kind in {kind for kind, _ in test.values}:
+        for kind, operands in test.values:
             if array_name(self._key, "codes", kind) in self._arrays:
                 stored = self._sorted(kind)
-                operands = [value for its_kind, value in test.values if its_kind == kind]
                 passes = stored.passes(test.operator, operands)
                 if len(stored.documents):
                     mask[stored.documents.compress(passes)] = True

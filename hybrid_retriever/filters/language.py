@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from datetime import date
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
@@ -11,7 +12,7 @@ import numpy as np
 
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.filters.values import Value, bounds, equals
+from hybrid_retriever.filters.values import Kind, Value, bounds, equals
 from hybrid_retriever.metadata.keys import ORIGIN_KEYS, OWN, root_key
 
 RANGES = ("$gt", "$gte", "$lt", "$lte")
@@ -21,7 +22,7 @@ OPERATORS = "$eq $ne $gt $gte $lt $lte $in $nin $exists $not; between filters, $
 class Test(NamedTuple):
     key: str
     operator: str  # $in, $exists, or one of RANGES
-    values: tuple[Value, ...]  # of which one must be met
+    values: tuple[tuple[Kind, tuple[Any, ...]], ...]  # by kind; one of them must be met
 
 
 class Group(NamedTuple):
@@ -76,7 +77,7 @@ def keys_of(filter: Filter) -> set[str]:
 def bytes_of(filter: Filter) -> int:
     """Roughly the memory that it takes."""
     tests = tests_in(filter)
-    values = chain.from_iterable(chain.from_iterable(test.values for test in tests))
+    values = (each for test in tests for _, operands in test.values for each in operands)
     return sum(map(sys.getsizeof, chain(values, *tests)))
 
 
@@ -112,14 +113,14 @@ def _parse_condition(key: str, condition: Any, depth: int) -> Filter:
 def _parse_test(key: str, operator: Any, operand: Any, depth: int) -> Filter:
     test: Filter
     if operator in ("$eq", "$ne"):
-        test = Test(key, "$in", tuple(equals(key, _operand(key, operand))))
+        test = Test(key, "$in", _by_kind(equals(key, _operand(key, operand))))
     elif operator in ("$in", "$nin"):
         if not isinstance(operand, list | tuple | set | frozenset | np.ndarray):
             raise InputError(f"{operator} on {key!r} needs a list")
         values = (value for each in operand for value in equals(key, _operand(key, each)))
-        test = Test(key, "$in", tuple(values))
+        test = Test(key, "$in", _by_kind(values))
     elif operator in RANGES:
-        test = Test(key, operator, tuple(bounds(_operand(key, operand))))
+        test = Test(key, operator, _by_kind(bounds(_operand(key, operand))))
         if not test.values:
             raise InputError(f"{operator} on {key!r} needs a number, a string or a date")
     elif operator == "$exists":
@@ -137,6 +138,14 @@ def _parse_test(key: str, operator: Any, operand: Any, depth: int) -> Filter:
         )
     negated = operator in ("$ne", "$nin", "$not") or (operator == "$exists" and not operand)
     return Group("$not", (test,)) if negated else test
+
+
+def _by_kind(values: Iterable[Value]) -> tuple[tuple[Kind, tuple[Any, ...]], ...]:
+    """A pair for each value would make a long $in slow to hash, and to collect as garbage."""
+    grouped = defaultdict(list)
+    for kind, value in values:
+        grouped[kind].append(value)
+    return tuple((kind, tuple(each)) for kind, each in grouped.items())
 
 
 def _operand(key: str, operand: Any) -> Any:

@@ -192,11 +192,13 @@ class ToolServer(MCPServer):
 
     async def call_tool(self, name: str, arguments: dict[str, Any], context: Any = None) -> Any:
         """The SDK would ignore a misspelt `filter`, and hide why a call failed."""
-        for tool in await self.list_tools():
-            known = tool.input_schema["properties"]
-            if tool.name == name and (unknown := arguments.keys() - known.keys()):
+        for tool in (each for each in await self.list_tools() if each.name == name):
+            known, required = tool.input_schema["properties"], tool.input_schema.get("required", ())
+            if unknown := arguments.keys() - known.keys():
                 cure = f"use {', '.join(known)}" if known else "it takes none"
                 raise ToolError(f"unknown argument {min(unknown)!r:.60}; {cure}")
+            # Models and clients fill in the arguments that they do not mean to give.
+            arguments = {k: v for k, v in arguments.items() if k in required or v not in (None, "")}
         try:
             result: Any = await super().call_tool(name, arguments, context)
         except UnexpectedToolError as error:
@@ -374,7 +376,7 @@ def _remarks(reader: Reader, filter: Mapping[str, Any] | None) -> dict[str, Any]
     tests = tests_in(parse_filter(filter)) if filter else []
     equal = (test for test in tests if test.operator == "$in" and test.key not in unknown)
     strings = (
-        (test.key, value) for test in equal for kind, value in test.values if kind == Kind.STRING
+        (test.key, value) for test in equal for value in dict(test.values).get(Kind.STRING, ())
     )
     for key, value in islice(strings, MOST_CHECKED):
         if not reader.count({key: value}):

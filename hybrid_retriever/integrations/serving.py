@@ -49,8 +49,11 @@ def remarks_on(reader: Reader, filter: Mapping[str, Any] | None) -> dict[str, An
 
     Call it before the search: a later count would leave out passages that the search missed.
     """
-    if filter and len(tests_in(parse_filter(filter))) > MOST_TESTS:
+    tests = tests_in(parse_filter(filter)) if filter else []
+    if len(tests) > MOST_TESTS:
         raise InputError(f"a filter may have {MOST_TESTS} tests; put alternatives into one $in")
-    unknown_keys = filter and reader.unknown_keys(filter)
-    remarks = {"unknown_keys": unknown_keys, "pending": reader.pending(filter)}
+    # A long filter is slow to parse, so it is passed on only where that is needed.
+    unknown_keys = tests and reader.unknown_keys(dict.fromkeys(test.key for test in tests))
+    pending = reader.pending() and reader.pending(filter)
+    remarks = {"unknown_keys": unknown_keys, "pending": pending}
     return {name: each for name, each in remarks.items() if each}

@@ -97,8 +97,8 @@ class Part:
             for mask in segment.columns.masks(filters, segment.all_metadata):
                 yield mask & self.live
             return
-        documents = np.flatnonzero(self.live)
-        for own in self._columns.masks(filters, lambda: map(segment.bare_metadata, documents)):
+        documents, read = np.flatnonzero(self.live), segment.bare_metadata
+        for own in self._columns.masks(filters, lambda: map(read, documents.tolist())):
             mask = np.zeros_like(self.live)
             mask[documents] = own
             yield mask

@@ -102,6 +102,24 @@ def test_a_lone_string_and_null_mean_what_they_do_in_python(service):
     assert service.send("/search", {"query": None}, READER)[0] == 422
 
 
+@pytest.mark.parametrize("unset", [None, ""])
+def test_an_empty_argument_of_a_tool_has_its_default(service, unset):
+    def call(name, **arguments):
+        message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
+        message["params"] = {"name": name, "arguments": arguments}
+        return service.ok("/mcp/", message, ACME, accept="application/json, text/event-stream")
+
+    needed = {"query": "reset", "pattern": "Reset", "id": "a1"}
+    listing = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
+    tools = service.ok("/mcp", listing, ACME, accept="application/json, text/event-stream")
+    for tool in tools["result"]["tools"]:
+        name, names = tool["name"], tool["inputSchema"]["properties"]
+        expected = call(name, **{each: needed[each] for each in names if each in needed})
+        assert not expected["result"]["isError"]
+        assert call(name, **{each: needed.get(each, unset) for each in names}) == expected
+    assert call("search", query=None)["result"]["isError"]
+
+
 def test_only_so_many_pipelined_requests_are_taken(service):
     with connect(service, HEALTH * 100) as client:
         assert read_to_end(client).count(b"200 OK") == connections.MOST_PIPELINED + 1
