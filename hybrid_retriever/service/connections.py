@@ -24,7 +24,7 @@ class LimitedConnection(HttpToolsProtocol):
     _is_pipeline_full = False
     _caller = ""  # of the last request, if it had a valid token
 
-    def connection_made(self, transport: Any) -> None:  # type: ignore[override]
+    def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self.app, self._last_active = self._answer, self.loop.time()
         self._close_if_stalled(None)

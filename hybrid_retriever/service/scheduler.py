@@ -5,6 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.types import Receive
@@ -48,7 +49,7 @@ class Scheduler:
         self._start_waiting()
         try:
             if not ready.done():
-                left = asyncio.ensure_future(disconnect())
+                left: asyncio.Future[Any] = asyncio.ensure_future(disconnect())
                 await asyncio.wait([ready, left], return_when=asyncio.FIRST_COMPLETED)
                 if not left.cancel():
                     raise HTTPException(499, "the client has left")
@@ -65,7 +66,8 @@ class Scheduler:
 
     def _start_waiting(self) -> None:
         while callers := list(filter(self._may_start, self._queues)):
-            caller = min(callers, key=self._running.__getitem__)
+            # Those with none running take turns. After them comes whoever asks for least.
+            caller = min(callers, key=lambda each: self._running[each] and self.open[each])
             queue = self._queues.pop(caller)
             queue.popleft().set_result(None)
             self._running[caller] += 1

@@ -91,7 +91,8 @@ class Remarks(Reply):
 
 def body_of(call: str) -> Any:
     """The body of a reading call, from the signature of its method."""
-    fields, named = {}, {"query": QueryText, "id": Id, "filter": CallFilter}
+    fields = {}
+    named: dict[str, Any] = {"query": QueryText, "id": Id, "filter": CallFilter}
     for name, kind, option, default in parameters_of(getattr(Reader, call)):
         if name not in NOT_SERVED:
             kind = named.get(name) or _limited(kind, option)
