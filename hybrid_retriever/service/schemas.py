@@ -22,6 +22,10 @@ def _number_as_text(id: Any) -> Any:
     return str(id) if type(id) is int else id
 
 
+def _whole(number: Any) -> Any:
+    return int(number) if type(number) is float and number.is_integer() else number  # as in JSON
+
+
 def _text_as_list(items: Any) -> Any:
     return [items] if isinstance(items, str) else items
 
@@ -134,6 +138,8 @@ def _limited(kind: Any, option: Option) -> Any:
         return Annotated[items, BeforeValidator(_text_as_list, json_schema_input_type=items | Text)]
     if origin is UnionType:  # of a list's items
         return functools.reduce(operator.or_, (_limited(each, option) for each in arguments))
-    if kind in (int, float):
+    if kind is int:
+        return Annotated[int, bounds(option), BeforeValidator(_whole)]
+    if kind is float:
         return Annotated[kind, bounds(option)]
     return Text if kind is str else kind

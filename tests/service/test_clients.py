@@ -99,6 +99,8 @@ def test_a_lone_string_and_null_mean_what_they_do_in_python(service):
     reply = service.ok("/search", {**RESET, **nulls, "phrases": "the router"}, READER)
     assert [hit["id"] for hit in reply["hits"]] == ["a1"]
     assert service.send("/search", {**RESET, "phrases": "x" * 10_001}, READER)[0] == 422
+    assert len(service.ok("/search", {**RESET, "k": 2.0}, READER)["hits"]) == 2
+    assert service.send("/search", {**RESET, "k": 2.5}, READER)[0] == 422
     assert service.send("/search", {"query": None}, READER)[0] == 422
 
 
