@@ -188,8 +188,8 @@ def _mean(parts: list[Outcome]) -> Outcome:
     refusals = [each for each in parts if isinstance(each, TextRefused)]
     if refusals or len(parts) == 1:
         return (refusals or parts)[0]
-    total: Array = np.array(parts).sum(axis=0)
-    return total / np.linalg.norm(total)
+    total = np.array(parts).sum(axis=0)
+    return np.asarray(total / np.linalg.norm(total))
 
 
 def _exceeds(text: str, prompt: str, window: int) -> bool:
