@@ -37,7 +37,7 @@ from hybrid_retriever.parallel import ThreadLock
 
 log = logging.getLogger(__name__)
 
-COMPILER_VERSION = 4  # raise it when a change gives other graphs
+COMPILER_VERSION = 5  # raise it when a change gives other graphs
 MOST_PARAMETERS = 380_000_000  # float and integer weights together must fit ONNX's 2 GB
 # These calibrate a compiled model, and the next check it against the original.
 CALIBRATION_TEXTS = [
