@@ -11,6 +11,7 @@ from hybrid_retriever.metadata.cells import TypedCell, json_value
 from hybrid_retriever.metadata.keys import CHUNK, notes_of
 
 SCALARS = {str, int, float, bool, type(None)}  # most values; a call for each would slow a server
+SEQUENCES = (list, tuple, Iterator)
 PROPERTIES = ("link", "label", "matches", "snippet")  # of a result, shown beside its fields
 
 
@@ -28,8 +29,10 @@ def plain(value: Any) -> Any:
         return value
     if isinstance(value, dict):
         return {key: item if type(item) in SCALARS else plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | Iterator):
-        return plain(value._asdict()) if hasattr(value, "_asdict") else list(map(plain, value))
+    if isinstance(value, SEQUENCES):
+        if names := getattr(value, "_fields", None):
+            return plain(dict(zip(names, value, strict=True)))
+        return [item if type(item) in SCALARS else plain(item) for item in value]
     if dataclasses.is_dataclass(value):
         return plain(public_fields(value))
     if isinstance(value, date):

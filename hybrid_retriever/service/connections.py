@@ -1,5 +1,6 @@
 """Bounds what a client can make the service hold: connections, headers and unread answers."""
 
+import asyncio
 import os
 from collections import Counter
 from collections.abc import Mapping
@@ -27,6 +28,7 @@ class LimitedConnection(HttpToolsProtocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self.app, self._last_active = self._answer, self.loop.time()
+        self._wake = asyncio.Event()
         self._close_if_stalled(None)
         if len(self.connections) > MOST_CONNECTIONS:
             others: list[Any] = [each for each in self.connections if each is not self]
@@ -34,6 +36,7 @@ class LimitedConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        self._wake.set()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes | memoryview) -> None:
@@ -88,6 +91,8 @@ class LimitedConnection(HttpToolsProtocol):
             self._last_active = self.loop.time()
             await send(message)
 
+        # For the scheduler. ASGI's own news of a disconnect would cost a task for each request.
+        self._wake = scope["state"]["wake"] = asyncio.Event()
         await self.config.loaded_app(scope, receive, send_counted)
         if self.unread_bytes():
             everyone: set[Any] = self.connections

@@ -1,7 +1,7 @@
 """What the service counts. No label holds a token, a query or anything of a document."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -16,9 +16,11 @@ class ServiceMetrics:
         gauge = partial(Gauge, namespace=NAMESPACE, registry=registry)
         counter = partial(Counter, namespace=NAMESPACE, registry=registry)
         histogram = partial(Histogram, namespace=NAMESPACE, registry=registry, buckets=BUCKETS)
-        self._requests = counter("requests", "Requests answered.", ["path", "status"])
-        self._seconds = histogram("request_seconds", "From arrival to answer.", ["path"])
-        self._stages = histogram("stage_seconds", "A request's time in each stage.", ["stage"])
+        requests = counter("requests", "Requests answered.", ["path", "status"])
+        seconds = histogram("request_seconds", "From arrival to answer.", ["path"])
+        stages = histogram("stage_seconds", "A request's time in each stage.", ["stage"])
+        self._requests = cache(requests.labels)  # which is slow to do eight times a request
+        self._seconds, self._stages = cache(seconds.labels), cache(stages.labels)
         self.open_requests = gauge("open_requests", "Requests that are running or queued.")
         self.documents = gauge("documents", "Documents in the index.")
         self.pending = gauge("pending_passages", "Passages that wait for their vectors.")
@@ -26,7 +28,7 @@ class ServiceMetrics:
         self.sync_failures = gauge("sync_failures", "Failures of the last sync and embedding.")
 
     def record(self, path: str, status: int, seconds: float, stages: Mapping[str, float]) -> None:
-        self._requests.labels(path, status).inc()
-        self._seconds.labels(path).observe(seconds)
+        self._requests(path, status).inc()
+        self._seconds(path).observe(seconds)
         for stage, spent in stages.items():
-            self._stages.labels(stage).observe(spent)
+            self._stages(stage).observe(spent)

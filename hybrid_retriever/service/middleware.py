@@ -55,7 +55,7 @@ class RequestChecks:
 
     def __post_init__(self) -> None:
         self._names = {*LOOPBACK, *map(str.lower, self.hosts or ())}
-        self.metrics.open_requests.set_function(lambda: sum([*self.scheduler.open.values()]))
+        self.metrics.open_requests.set_function(lambda: self.scheduler.open)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -114,7 +114,7 @@ class RequestChecks:
                 scope["state"]["body"] = body[:LOGGED_BYTES].decode(errors="replace")
             if path in WRITES:  # they have threads of their own
                 return await self.app(scope, _replaying(body, receive), send)
-            async with self.scheduler.turn(caller.name, disconnect=receive):
+            async with self.scheduler.turn(caller.name, scope["state"]["wake"]):
                 return await self.app(scope, _replaying(body, receive), send)
 
     def _check_site(self, headers: Headers, own_address: str, needs_host: bool) -> None:

@@ -1,8 +1,10 @@
 """Starts the service. The port opens only after the options are checked and the model is loaded."""
 
+import gc
 import ipaddress
 import logging
 import socket
+import sys
 from collections.abc import Collection
 from contextlib import ExitStack
 from itertools import islice
@@ -28,6 +30,8 @@ log = logging.getLogger(__name__)
 SHUTDOWN_SECONDS = 20  # for open requests to finish
 # Longer than a load balancer's, which would otherwise send a request as we close.
 KEEP_ALIVE_SECONDS = 620
+# A search releases the GIL dozens of times. Beside a busy thread it waits this long each time.
+SWITCH_SECONDS = 0.0001
 
 
 def serve(
@@ -82,6 +86,11 @@ def serve(
             stack.enter_context(BackgroundSync(retriever, seconds, metrics, allow_deletes))
         name = f"[{host}]" if ":" in host else host
         log.info("Ready at http://%s:%d", name, listener.getsockname()[1])
+        gc.freeze()  # or each full collection stops all threads to scan the libraries' objects
+        stack.callback(gc.unfreeze)
+        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        if callers.need_tokens:
+            sys.setswitchinterval(SWITCH_SECONDS)
         uvicorn.Server(config).run([listener])
 
 

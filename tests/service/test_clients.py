@@ -181,12 +181,12 @@ def test_a_token_holds_half_the_queue_and_its_abandoned_requests_never_run(monke
         model.hook = lambda: (begun.append(1), go.wait(60))
         asked = (request("/search", {"query": f"q{number}"}, ACME) for number in range(6))
         clients = [stack.enter_context(connect(service, each)) for each in asked]
-        eventually(lambda: sum([*service.scheduler.open.values()]) == 6 and len(begun) == 2)
+        eventually(lambda: service.scheduler.open == 6 and len(begun) == 2)
         assert service.send("/search", RESET, ACME)[0] == 503
         assert service.ok("/search", {**RESET, "mode": "sparse"}, BOLT)["hits"]
         for client in clients:
             client.close()
-        eventually(lambda: sum([*service.scheduler.open.values()]) == 2)
+        eventually(lambda: service.scheduler.open == 2)
         go.set()
         eventually(lambda: not service.scheduler.open)
         assert len(begun) == 2
@@ -201,7 +201,7 @@ async def test_callers_take_turns_and_a_costly_one_gets_fewer_threads(
 
     async def call(caller):
         with turns.place(caller, is_only_caller=False):
-            async with turns.turn(caller, asyncio.Event().wait):
+            async with turns.turn(caller, asyncio.Event()):
                 begun.append(caller)
                 await go.wait()
 
