@@ -15,7 +15,7 @@ from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.text.display import text_table
 
 PASSAGES_IN_FILE = 10
-ROUNDS = 9
+ROUNDS = 15  # the best of these is reported
 CASES = [  # the pattern, and its flags in ripgrep
     ("prednisone", ["-F"]),
     ("insulin", ["-F"]),
@@ -51,7 +51,7 @@ def measure(texts: Sequence[str], folder: Path) -> Iterator[list[object]]:
             timed = in_turns({"ours": partial(ours, *case), **theirs}, range(ROUNDS), warm_up=[0])
             [total] = {total for each in timed.values() for total in each.results}  # all agree
             name = " ".join([*case[1], case[0]])
-            yield [len(texts), name, total, *(each.median_ms for each in timed.values())]
+            yield [len(texts), name, total, *(1000 * min(t.seconds) for t in timed.values())]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

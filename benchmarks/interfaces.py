@@ -73,6 +73,7 @@ def python(space: Workspace) -> Iterator[Jobs]:
         "list all": lambda _: list(retriever.ids()),
         "get": lambda n: retriever.get(answers[n]),
         "metadata keys": lambda _: retriever.metadata_keys(),
+        "grep": lambda n: retriever.grep(max(questions[n].split(), key=len)),
         "search": lambda n: retriever.search(questions[n], K),
         "search with typos": lambda n: retriever.search(questions[n].replace("e", "ee"), K),
         "search in a scope": lambda n: retriever.scoped(SCOPE).search(questions[n], K),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ for library in ("matplotlib", "psutil", "threadpoolctl"):
     pytest.importorskip(library)
 
 from benchmarks import __main__ as speed  # noqa: E402
-from benchmarks import conversations, features, quality, report  # noqa: E402
+from benchmarks import conversations, features, grep, quality, report  # noqa: E402
 from benchmarks.collection import PEERS, Collection, derive  # noqa: E402
 from benchmarks.peers import TunedGlue  # noqa: E402
 from benchmarks.results import OURS, Results, Row, comparison  # noqa: E402
@@ -176,3 +177,10 @@ def test_features_do_their_work(folder, capsys):
     printed = capsys.readouterr().out
     assert "with 12 documents" in printed
     assert all(f"| {name} | " in printed for name in ("delete one", "context", "tune"))
+
+
+@pytest.mark.skipif(not shutil.which("rg"), reason="needs ripgrep")
+def test_grep_and_ripgrep_count_the_same_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(grep, "ROUNDS", 1)
+    rows = list(grep.measure(["Insulin, the hormone.\nNo insulin.", "IL-6 levels"] * 6, tmp_path))
+    assert [row[2] for row in rows[1:]] == [0, 6, 12, 6, 6]

@@ -214,13 +214,13 @@ class ToolServer(MCPServer):
         self,
         call: Context,
         query: QueryText,
-        k: Annotated[int, Field(ge=1, le=MOST_HITS, description="How many passages.")] = 5,
+        k: Annotated[int, Field(ge=1, le=MOST_HITS, description="How many passages.")] = 3,
         filter: CallFilter = None,
         mode: Annotated[Mode, Field(description="sparse: keywords; dense: meaning.")] = "hybrid",
     ) -> Hits:
         """Find passages by meaning and keywords, for a question or a concept whose exact words you
         do not know. A name in source code, alone, finds its definition. Each hit has a link and
-        its best sentence: `get` the link for the rest.
+        its best sentence: `get` the link for the rest. If no hit fits, raise `k` or reword.
         """
         reader = self._reader_for(call)
         remarks = _remarks(reader, filter)

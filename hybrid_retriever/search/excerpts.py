@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, starmap
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from hybrid_retriever import limits
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.metadata.encoding import decode_metadata
-from hybrid_retriever.origin import link_to
+from hybrid_retriever.origin import Origin, link_to
 from hybrid_retriever.search.corpus import View
 from hybrid_retriever.store.segment import Segment
 from hybrid_retriever.text import definitions, outline
@@ -51,14 +51,14 @@ class Excerpt:
 
 
 def link_in(document: Document, lines: Span, page: int | None, anchor: str = "") -> str:
-    """As a hit's link. Where that would not lead to the place, it is the id with the lines."""
+    """As a hit's link. Where that would not lead to just this place, it has the id and lines."""
     is_verbatim = _format_of(document) in outline.VERBATIM_FORMATS
-    link = None
-    if document.is_whole_file and (is_verbatim or page or anchor):
-        link = link_to(
-            document.origin, document.metadata, lines if is_verbatim else None, page, anchor
+    if document.origin and document.is_whole_file and (is_verbatim or page or anchor):
+        origin = document.origin._replace(path=document.id)  # with its prefix
+        return (
+            link_to(origin, document.metadata, lines if is_verbatim else None, page, anchor) or ""
         )
-    return link or quote(document.id) + "#" + "-".join(f"L{n}" for n in dict.fromkeys(lines))
+    return link_to(Origin(document.id, ""), {}, lines, None, "") or ""
 
 
 def sections_of(document: Document) -> Iterator[Section]:
@@ -184,6 +184,6 @@ def _format_of(document: Document) -> str:
 
 def _whole_link(document: Document) -> str:
     """The link of its hits, less their own place."""
-    if _format_of(document) in outline.VERBATIM_FORMATS:
-        return link_in(document, (1, 1), None).rpartition("#")[0]
-    return link_to(document.origin, document.metadata, None, None, "") or ""
+    lines = (1, 1) if _format_of(document) in outline.VERBATIM_FORMATS else None
+    link = link_to(document.origin, document.metadata, lines, None, "") or ""
+    return link.removesuffix("#L1") if lines else link

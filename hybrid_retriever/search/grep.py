@@ -33,7 +33,7 @@ BLOCK, HASH_BITS = 1 << 13, 13
 LONGEST_RUN = 32  # blocks that are read at once
 STRIDE = 64  # places that are tested together, in a loop that the compiler vectorises
 # RE2's own classes are ASCII, and here a text is one line.
-CLASSES = {r"\w": r"\pL\pM\pN_", r"\d": r"\p{Nd}"}
+CLASSES = {r"\w": r"_\pL\pM\pN", r"\d": r"\p{Nd}"}
 ESCAPES = {r"\W": r"[^\pL\pM\pN_]", r"\D": r"\P{Nd}", r"\A": "^", r"\z": "$", r"\Z": "$"}
 ESCAPES |= {name: f"[{members}]" for name, members in CLASSES.items()}
 ESCAPE = regex.compile(r"\\Q.*?(?:\\E|$)|\\.")
@@ -65,11 +65,9 @@ class GrepResult:
 
     def __str__(self) -> str:
         lines = [f"{each.link}: {each.text}" for each in self.matches]
-        if not lines or len(lines) < self.total:
-            lines.append(
-                f"({len(lines):,} of {self.total:,} lines{'; raise the limit' * bool(self.total)})"
-            )
-        return "\n".join(lines)
+        if len(lines) < self.total:
+            lines.append(f"({len(lines):,} of {self.total:,} lines; raise the limit)")
+        return "\n".join(lines) or "(no line matches)"
 
 
 def grep(corpus: Corpus, pattern: str, is_regex: bool, ignore_case: bool, limit: int) -> GrepResult:
@@ -140,13 +138,13 @@ def _ranges_with(literal: bytes, part: Part) -> list[list[int]]:
     [wanted], _ = _gram_index(np.frombuffer(literal, np.uint8), part.segment.text_starts)
     used = np.flatnonzero(wanted)
     blocks = np.flatnonzero((grams[:, used] & wanted[used] == wanted[used]).all(axis=1))
-    if not part.live.all():
+    if not part.live.all():  # a span is (first byte, end byte, first document, end document)
         live_before = np.append(0, part.live.cumsum())
         blocks = blocks[live_before[spans[blocks, 3]] > live_before[spans[blocks, 2]]]
     runs = spans[blocks]
     opens = np.diff(blocks // LONGEST_RUN, prepend=-1) > 0
     opens[1:] |= np.diff(blocks) > 2  # a short gap costs less to read than another call
-    runs[opens, 1::2] = runs[np.roll(opens, -1), 1::2]
+    runs[opens, 1::2] = runs[np.roll(opens, -1), 1::2]  # the ends of each run's last block
     return runs[opens].tolist()  # type: ignore[no-any-return]
 
 
@@ -179,9 +177,8 @@ def _gram_index(text: Array, ends: Array) -> tuple[Array, Array]:
 
 
 @unchecked_kernel
-def _find_literal(
-    literal: Array, ignored_bits: Array, text: Array, cuts: Array, live: Array
-) -> Array:
+def _find_literal(literal: Array, case: Array, text: Array, cuts: Array, live: Array) -> Array:
+    """`case` has the bits to ignore in each byte. Unsigned indexes spare a test for negatives."""
     found, last = [], len(literal) - 1
     for document in np.flatnonzero(live):
         at, end = cuts[document], cuts[document + 1]
@@ -190,18 +187,12 @@ def _find_literal(
             if at + last + STRIDE <= len(text):
                 may_match = False
                 for n in range(STRIDE):
-                    is_first = np.uint8(text[np.uint64(at + n)] | ignored_bits[0]) == literal[0]
-                    is_last = (
-                        np.uint8(text[np.uint64(at + n + last)] | ignored_bits[last])
-                        == literal[last]
-                    )
-                    may_match |= is_first & is_last
+                    head, tail = text[np.uint64(at + n)], text[np.uint64(at + n + last)]
+                    is_first = np.uint8(head | case[0]) == literal[0]
+                    may_match |= is_first & (np.uint8(tail | case[last]) == literal[last])
             while may_match and at < stop:
                 same = 0
-                while (
-                    same <= last
-                    and text[np.uint64(at + same)] | ignored_bits[same] == literal[same]
-                ):
+                while same <= last and text[np.uint64(at + same)] | case[same] == literal[same]:
                     same += 1
                 if same > last:
                     found.append(document)
@@ -231,27 +222,16 @@ def _find_regex(compiled: Any, text: Array, cuts: Array, live: Array) -> Array:
 
 def _lines_at(document: Document, offsets: Iterable[int]) -> Iterator[MatchingLine]:
     """The lines that hold these ascending offsets in bytes."""
-    encoded, is_paged = document.text.encode(), "\f" in document.text
+    encoded = document.text.encode()
     flat = encoded.translate(AS_NEWLINES) + b"\n"
-    line, page, start, at = 1, 1, 0, 0
+    line, start, at = 1, 0, 0
+    page = 1 if b"\f" in encoded else None
     for offset in offsets:
         first = flat.rfind(b"\n", 0, offset) + 1
         skipped, at = encoded[at:first].decode(), first
-        line, page, start = (
-            line + skipped.count("\n"),
-            page + skipped.count("\f"),
-            start + len(skipped),
-        )
+        line, start = line + skipped.count("\n"), start + len(skipped)
+        page = page and page + skipped.count("\f")
         text = encoded[first : flat.find(b"\n", offset)].decode()
         column = len(encoded[first:offset].decode(errors="ignore"))
-        link = link_in(document, (line, line), page if is_paged else None)
-        yield MatchingLine(
-            document.id,
-            line,
-            page if is_paged else None,
-            start,
-            start + len(text),
-            column,
-            text,
-            link,
-        )
+        link = link_in(document, (line, line), page)
+        yield MatchingLine(document.id, line, page, start, start + len(text), column, text, link)

@@ -21,7 +21,7 @@ PART = regex.compile(  # of an identifier, or of text without spaces
     rf"{UNSPACED}\p{{M}}*|\d+|\p{{Lu}}+(?!\p{{Ll}})|\p{{Lu}}?[[\p{{L}}\p{{M}}]--\p{{Lu}}--{UNSPACED}]+",
     regex.VERSION1,
 )
-HEADINGS = re.compile(r"(?:\s*(?:#{1,6} .*|.+\n([=\-~^*])\1{2,}\r?)\n)*")
+HEADINGS = re.compile(r"(?:\s*+(?:#{1,6} .*+|.++\n([=\-~^*])\1{2,}\r?)\n)*")
 ENDS_SENTENCE = regex.compile(rf"{STOP}\Z")
 
 
@@ -124,4 +124,4 @@ def _terms(analyzer: Analyzer, word: str) -> tuple[str, ...]:
     return tuple(term for chunk in analyzer.chunks(word) for term, _ in analyzer.terms(chunk))
 
 
-_cached_terms = functools.lru_cache(maxsize=1 << 15)(_terms)
+_cached_terms = functools.lru_cache(maxsize=1 << 16)(_terms)

@@ -21,7 +21,7 @@ from hybrid_retriever.timing import stage
 PROXIMITY_DEPTH = 50  # fixed, so that k changes no score
 NAME = re.compile(
     r"[\s`]*(?:(?:def|class|fn|fun|func|function|struct|interface|enum|trait|type) +)?"
-    r"(?P<name>[\w$]+(?:(?:\.|::)[\w$]+)?)(?:\(\))?[\s`]*"
+    r"(?P<name>[\w$]+(?:(?:\.|::)[\w$]+)?)[?!]?(?:\(\))?[\s`]*"
 )
 MOST_DEFINITIONS = 5  # a name that many classes have leaves room for other hits
 DEFINITION_WEIGHT = 2  # times the legs' sum, so that every definition ranks above their hits

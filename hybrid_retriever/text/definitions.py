@@ -249,12 +249,12 @@ def definition_mark(name: str) -> str:
 
     It is a number, so that no analyzer folds it, stems it or takes it apart.
     """
-    return str(xxh3_64_intdigest(name.replace("::", ".").encode()) | 1 << 63)
+    return str(xxh3_64_intdigest(name.replace("::", ".").rstrip("?!").encode()) | 1 << 63)
 
 
 def definition_marks(passage: Passage) -> list[str]:
     """A method is listed with its class, and without."""
-    names = {name.rpartition("::")[2].strip("#?!") for name in passage.defines}
+    names = {name.rpartition("::")[2].lstrip("#") for name in passage.defines}
     if passage.headings and passage.headings[-1] in passage.defines:
         names |= {passage.headings[-1], ".".join(passage.headings[-2:])}
     return sorted(set(map(definition_mark, names)))

@@ -141,7 +141,7 @@ async def test_mistakes_are_explained(retriever):
         assert "16000" in await refusal(client, "context", query="x", max_tokens=10**6)
         assert "add" in await refusal(client, "add", text="x")
         hits = (await call(client, "search", query="vault"))["hits"]
-        assert [hit["id"] for hit in hits] == [hit.id for hit in retriever.search("vault")]
+        assert [hit["id"] for hit in hits] == [hit.id for hit in retriever.search("vault", 3)]
 
 
 async def test_answers_are_bounded_and_a_long_document_comes_in_parts(retriever):

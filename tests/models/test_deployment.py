@@ -57,6 +57,7 @@ for files.READ_WHOLE_UP_TO in (1 << 30, 0):
                 reader.explain(query, "storage.md", **options)
             reader.context(query, parent=True)
             reader.search_many([query, "index"])
+        reader.grep("index"), reader.grep("Index", ignore_case=True), reader.grep("a.", regex=True)
         reader.count(), reader.metadata_keys(), reader.get("storage.md"), list(reader.ids())
 print(*signatures() - precompiled)
 """

@@ -115,6 +115,18 @@ def test_a_missing_document_is_none(retriever, link):
     assert retriever.excerpt(link) is None
 
 
+def test_files_of_one_path_are_told_apart_by_their_id_prefix(tmp_path):
+    retriever = HybridRetriever(model=None)
+    for tenant in "ab":
+        (tmp_path / tenant).mkdir()
+        (tmp_path / tenant / "n.txt").write_text(f"Top.\nThe valve of {tenant}.")
+        sync(retriever, [tmp_path / tenant], id_prefix=f"t{tenant}/", metadata={"t": tenant})
+    lines, hits = retriever.grep("valve").matches, retriever.search("valve")
+    assert [retriever.excerpt(each.link).text for each in lines] == [each.text for each in lines]
+    assert [retriever.excerpt(hit.link).id for hit in hits] == [each.id for each in lines]
+    assert retriever.scoped({"t": "a"}).excerpt(lines[1].link) is None
+
+
 def test_a_scope_answers_as_if_nothing_else_were_there():
     def answers():
         links = [

@@ -50,6 +50,8 @@ def answers(reader):
         [[hit.id for hit in hits] for hits in reader.search_many(WORDS)],
         [(reader.get(id), id in reader) for id in ids],
         (len(reader), reader.count(widening), list(reader.ids()), reader.present(ids)),
+        (reader.grep("re"), reader.grep("t.k", widening, True), reader.metadata_strings("tenant")),
+        [(reader.outline(id), reader.excerpt(f"{id}#L1")) for id in ids],
         (reader.unknown_keys({"merger": 1, "year": 1}), reader.metadata_keys()),
         [reader.info()[name] for name in ("documents", "passages", "pending")],
     ]
@@ -78,6 +80,7 @@ def test_nothing_widens_a_scope(tmp_path):
     assert {name for name in dir(scope) if name[0] != "_"} == {
         *("search", "search_many", "asearch", "context", "explain", "embed", "ranking", "analyzer"),
         *("get", "ids", "count", "present", "pending", "unknown_keys", "metadata_keys"),
+        *("grep", "outline", "excerpt", "metadata_strings"),
         *("info", "has_model", "options", "scoped"),
     }
 

@@ -68,6 +68,13 @@ def test_a_method_is_found_before_its_callers_in_each_language(name):
     assert "return 1" in retriever.search("area")[0].text
 
 
+@pytest.mark.parametrize("query", ["flush!", "flush", "Queue.flush!"])
+def test_a_ruby_name_may_end_in_a_sign(query):
+    code = "class Queue\n  def flush!\n    items.clear\n  end\nend\n"
+    retriever = index(Document(code, "a.rb", markup=False), "Queue.flush! flush! flush!")
+    assert "items.clear" in retriever.search(query)[0].text
+
+
 @settings(max_examples=150)
 @given(st.sampled_from(list(CODE)), st.data())
 def test_broken_code_is_still_covered(name, data):
