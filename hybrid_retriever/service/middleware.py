@@ -114,7 +114,8 @@ class RequestChecks:
                 scope["state"]["body"] = body[:LOGGED_BYTES].decode(errors="replace")
             if path in WRITES:  # they have threads of their own
                 return await self.app(scope, _replaying(body, receive), send)
-            async with self.scheduler.turn(caller.name, scope["state"]["wake"]):
+            wake = scope["state"].get("wake") or asyncio.Event()  # set if the connection is lost
+            async with self.scheduler.turn(caller.name, wake):
                 return await self.app(scope, _replaying(body, receive), send)
 
     def _check_site(self, headers: Headers, own_address: str, needs_host: bool) -> None:
