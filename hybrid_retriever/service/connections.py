@@ -89,6 +89,8 @@ class LimitedConnection(HttpToolsProtocol):
             self._answer_bytes = self.unread_bytes() + len(message.get("body", b""))
             self._caller = getattr(scope["state"].get("caller"), "name", "")
             self._last_active = self.loop.time()
+            # uvicorn tells only the last of several pipelined requests that the client has left.
+            send.__self__.disconnected |= self.transport.is_closing()
             await send(message)
 
         # For the scheduler. ASGI's own news of a disconnect would cost a task for each request.

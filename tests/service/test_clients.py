@@ -122,9 +122,12 @@ def test_an_empty_argument_of_a_tool_has_its_default(service, unset):
     assert call("search", query=None)["result"]["isError"]
 
 
-def test_only_so_many_pipelined_requests_are_taken(service):
+def test_only_so_many_pipelined_requests_are_taken(service, caplog):
+    connect(service, request("/search", RESET) * 5).close()
     with connect(service, HEALTH * 100) as client:
         assert read_to_end(client).count(b"200 OK") == connections.MOST_PIPELINED + 1
+    eventually(lambda: not service.scheduler.open)
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize("sent", [b"", b"GET /hea", request("/search", RESET)[:-1]])
