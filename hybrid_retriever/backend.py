@@ -111,8 +111,7 @@ class LocalBackend(Backend):
         return call(View(self.store.snapshot(), filter, phrases))
 
     def get(self, id: str) -> Document | None:
-        self.store.check_open()
-        record = self.store.catalogue.get(id)
+        record = self.store.get(id)
         return record.document() if record else None
 
     def ids(self) -> Array:
@@ -121,9 +120,7 @@ class LocalBackend(Backend):
 
     def sample(self, most: int) -> list[Record]:
         ids = self.ids()
-        records = (
-            self.store.catalogue.get(ids[n].decode()) for n in sample_evenly(range(len(ids)), most)
-        )
+        records = (self.store.get(ids[n].decode()) for n in sample_evenly(range(len(ids)), most))
         return [record for record in records if record]
 
     def info(self, corpus: View) -> dict[str, Any]:

@@ -17,12 +17,12 @@ from hybrid_retriever.jit import ANY_PROCESSOR, KernelCache
 from hybrid_retriever.models.child_process import call_in_child
 from hybrid_retriever.parallel import map_threads
 from hybrid_retriever.retriever import HybridRetriever
-from hybrid_retriever.store.files import READ_WHOLE_UP_TO
+from hybrid_retriever.store import files
 
 DOCUMENTS = SKETCH_FROM + 100
 # Each pair of a word's count and a passage's length is a code, and these are too many for 16 bits.
 MANY_WORDS = (1 << 16) // DOCUMENTS + 1
-MAPPED_DIMENSION = READ_WHOLE_UP_TO // (4 * DOCUMENTS) + 1
+DIMENSION = 8
 QUERIES = ["harbour library", "harbuor libary", "close_harb", "branch"]
 
 
@@ -41,21 +41,23 @@ def compile_in_child() -> None:
 
 
 def run_every_kernel() -> None:
-    for words, dimension in ((1, 8), (MANY_WORDS, MAPPED_DIMENSION)):
+    """For a process of its own. The second index's files are mapped, as large ones are."""
+    for words, read_whole_up_to in ((1, files.READ_WHOLE_UP_TO), (MANY_WORDS, 0)):
+        files.READ_WHOLE_UP_TO = read_whole_up_to
         with (
             tempfile.TemporaryDirectory() as folder,
             HybridRetriever(folder, model=None, language="english") as retriever,
         ):
-            retriever.add(_documents(words, dimension))
-            _read(retriever, np.ones(dimension))
+            retriever.add(_documents(words))
+            _read(retriever, np.ones(DIMENSION))
 
 
-def _documents(words: int, dimension: int) -> Iterator[Document]:
+def _documents(words: int) -> Iterator[Document]:
     random = np.random.default_rng(0)
     counted = "".join(f"w{count} " * count for count in range(1, words + 1))
     for number in range(DOCUMENTS):
         text = f"harbour library close_harbour_gate branchline {counted}{'x1 ' * number}"
-        yield Document(text, str(number), "Notes", {"number": number}, random.random(dimension))
+        yield Document(text, str(number), "Notes", {"number": number}, random.random(DIMENSION))
 
 
 def _read(retriever: HybridRetriever, vector: Any) -> None:

@@ -186,7 +186,7 @@ class Shard:
         """Run it as a write, so that records and entries are of one state."""
         parts = self._store.snapshot().parts
         entries = [part.segment.entry(number) for part in parts for number in part.find(ids)]
-        return [(self._store.catalogue.get(entry.id), entry) for entry in entries]
+        return [(self._store.get(entry.id), entry) for entry in entries]
 
     def import_exported(self, exported: Sequence[tuple[Any, Entry]]) -> None:
         """Store another shard's documents, with their passages and vectors."""

@@ -133,7 +133,7 @@ def documents_at(view: View, link: str) -> list[Document]:
 
 
 def document_at(segment: Segment, number: int) -> Document:
-    id, title, stored, text = segment.fields(number)
+    id, title, stored, text = segment.documents.fields(number)
     metadata, origin = decode_metadata(stored)
     return Document(text, id, title, metadata, None, not origin or origin.format != "code", origin)
 

@@ -7,7 +7,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.jit import kernel, unchecked_kernel
-from hybrid_retriever.sparse.postings import IN_TITLE, ROLE_BITS
+from hybrid_retriever.sparse.postings import BLOCK_ROWS, IN_TITLE, ROLE_BITS
 from hybrid_retriever.text.analyzers import POSITIONAL
 
 Integer: TypeAlias = Any  # a machine integer; numba compiles once for each width
@@ -48,22 +48,21 @@ def look_up(terms: Array, wanted: Array) -> Array:
 def count_rows(
     starts: Array, rows: Array, allowed: Array, known: Array, numbers: Array, frequencies: Array
 ) -> None:
-    """Add each term's allowed rows to `frequencies`. Any `known` keeps their counts, plus one."""
+    """Add each term's allowed rows to `frequencies`. `known` keeps their counts, plus one."""
     for i, number in enumerate(numbers):
         if number < 0:
             continue
-        term_rows = rows[starts[number] : starts[number + 1]]
         if not len(allowed):
-            frequencies[i] += len(term_rows)
-        elif len(known) and known[number]:
-            frequencies[i] += known[number] - 1
-        else:
-            held, last_row = 0, np.uint32(len(allowed) - 1)
-            for row in term_rows:
-                held += allowed[min(row, last_row)]
-            frequencies[i] += held
-            if len(known):
-                known[number] = held + 1
+            frequencies[i] += (starts[:, number + 1] - starts[:, number]).sum()
+            continue
+        if not known[number]:
+            held = 0
+            for block in range(len(starts)):
+                mask = allowed[block * BLOCK_ROWS :]
+                for row in rows[starts[block, number] : starts[block, number + 1]]:
+                    held += mask[min(np.uint32(row), np.uint32(len(mask) - 1))]
+            known[number] = held + 1
+        frequencies[i] += known[number] - 1
 
 
 @unchecked_kernel
@@ -109,6 +108,7 @@ def collect(
         bounds[term] = bounds[term + 1]  # the most that this term and the later ones can add
         if numbers[term] >= 0 and weights[term] > 0:
             cursors[term], ends[term] = starts[numbers[term]], starts[numbers[term] + 1]
+        if cursors[term] < ends[term]:
             bounds[term] += weights[term] * maximum
             last_row = max(last_row, rows[ends[term] - 1])
 
@@ -239,8 +239,8 @@ def _replace_least(heap: Array, score: float) -> None:
     heap[at] = score
 
 
-@kernel
-def proximity(tokens: Array, offsets: Array, rows: Array, words: Array, weights: Array) -> Array:
+@unchecked_kernel
+def proximity(tokens: Array, offsets: Array, words: Array, weights: Array) -> Array:
     """For each row, how well it keeps the query's `words` (term numbers, in order) together.
 
     Each meeting of a pair counts 1 / (1 + d)^2, where d is how far the second word is from where
@@ -253,8 +253,8 @@ def proximity(tokens: Array, offsets: Array, rows: Array, words: Array, weights:
         earlier_word[i], last_word[words[i] % 1024] = last_word[words[i] % 1024], i + 1
     seen_at = np.empty(size, np.int64)
     counts = np.zeros((size, QUERY_SPAN + 1), np.float64)
-    result = np.zeros(len(rows), np.float64)
-    for n, row in enumerate(rows):
+    result = np.zeros(len(offsets) - 1, np.float64)
+    for row in range(len(result)):
         for i in range(size):
             seen_at[i] = -PASSAGE_SPAN - 1
         position = field = 0
@@ -276,16 +276,16 @@ def proximity(tokens: Array, offsets: Array, rows: Array, words: Array, weights:
         for i in range(size):
             for gap in range(1, min(i, QUERY_SPAN) + 1):
                 weight = max(min(weights[i], weights[i - gap]), STOP_WORD_WEIGHT)
-                result[n] += weight * counts[i, gap] / (counts[i, gap] + 1)
+                result[row] += weight * counts[i, gap] / (counts[i, gap] + 1)
                 counts[i, gap] = 0
     return result
 
 
-@kernel
-def has_phrase(tokens: Array, offsets: Array, rows: Array, words: Array) -> Array:
+@unchecked_kernel
+def has_phrase(tokens: Array, offsets: Array, words: Array) -> Array:
     """Whether each row holds `words` in a run, within one field."""
-    result = np.zeros(len(rows), np.bool_)
-    for n, row in enumerate(rows):
+    result = np.zeros(len(offsets) - 1, np.bool_)
+    for row in range(len(result)):
         passage = tokens[offsets[row] : offsets[row + 1]]
         for start, first in enumerate(passage):
             if first >> ROLE_BITS != words[0]:
@@ -299,6 +299,6 @@ def has_phrase(tokens: Array, offsets: Array, rows: Array, words: Array) -> Arra
                     if matched == len(words):
                         break
             if matched == len(words):
-                result[n] = True
+                result[row] = True
                 break
     return result

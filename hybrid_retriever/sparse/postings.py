@@ -18,6 +18,8 @@ IN_TITLE = 4
 ROLE_BITS = 3
 
 BUCKETS = 1 << 16
+BLOCK_ROWS = 1 << 16  # of packed postings, so that a row's number within its block has 16 bits
+NO_VALUES = np.empty(0, np.uint32)
 
 
 def term_hash(term: str) -> int:
@@ -149,10 +151,11 @@ def _expand(
 
 
 class Postings(NamedTuple):
-    """Term t occurs in rows[starts[t] : starts[t + 1]], ascending.
+    """In block b, term t occurs in rows[starts[b, t] : starts[b, t + 1]], ascending.
 
     Scores depend on the whole collection, so they cannot be stored. Each posting has a code
     instead: a row of `shapes`, which a search turns into a small table of scores.
+    There is only one block until the postings are `packed`.
     """
 
     terms: Array
@@ -163,6 +166,7 @@ class Postings(NamedTuple):
     codes: Array
     shapes: Array  # distinct (body tf, title tf, body length, title length)
     lengths: Array  # (body, title) for each passage
+    token_values: Array = NO_VALUES  # once `packed`: the distinct tokens, commonest first
 
     @classmethod
     def build(cls, stream: Tokens) -> "Postings":
@@ -170,14 +174,96 @@ class Postings(NamedTuple):
         starts, rows, codes, shapes, lengths = _invert(tokens, offsets, len(terms))
         if len(shapes) <= 1 << 16:  # nearly always; a search then reads a quarter less
             codes = codes.astype(np.uint16)
-        postings = cls(*stream, starts, rows, codes, shapes.copy(), lengths)
-        for values in postings:
-            values.flags.writeable = False  # like mapped ones, so that kernels compile once
-        return postings
+        return cls(*map(_read_only, (*stream, starts[None], rows, codes, shapes.copy(), lengths)))
+
+    def packed(self) -> "Postings":
+        """With rows in blocks, and each token as its rank by frequency: both in about 16 bits."""
+        counts = np.bincount(self.tokens)
+        values = np.flatnonzero(counts).astype(np.uint32)
+        values = values[np.argsort(-counts[values], kind="stable")]
+        ranks = np.zeros(len(counts), np.uint32)
+        ranks[values] = np.arange(len(values))
+        tokens, offsets = pack_lists(ranks[self.tokens], self.offsets, np.uint16)
+        starts, rows, codes = _in_blocks(self.starts[0], self.rows, self.codes, len(self.lengths))
+        arrays = self.terms, tokens, offsets, starts, rows, codes, self.shapes, self.lengths, values
+        return Postings(*map(_read_only, arrays))
 
     @property
     def stream(self) -> Tokens:
         return Tokens(self.terms, self.tokens, self.offsets)
+
+
+def pack_lists(values: Array, offsets: Array, unit: type[np.integer]) -> tuple[Array, Array]:
+    """Lists of numbers as varints: each `unit` has a top bit that says whether another follows."""
+    packed = np.empty(len(values) * 5 // np.dtype(unit).itemsize + len(values), unit)
+    ends = _pack(values, offsets, packed)
+    return _read_only(packed[: ends[-1]].copy()), _read_only(ends)
+
+
+def _read_only(values: Array) -> Array:
+    """Like a mapped array, so that kernels compile once."""
+    values.flags.writeable = False
+    return values
+
+
+@kernel
+def _in_blocks(starts: Array, rows: Array, codes: Array, size: int) -> tuple[Array, Array, Array]:
+    block_starts = np.empty((-(-size // BLOCK_ROWS), len(starts)), np.int32)
+    block_rows, block_codes = np.empty(len(rows), np.uint16), np.empty_like(codes)
+    cursors, filled = starts[:-1].copy(), 0
+    for block in range(len(block_starts)):
+        for term, at in enumerate(cursors):
+            block_starts[block, term] = filled
+            while at < starts[term + 1] and rows[at] // BLOCK_ROWS == block:
+                block_rows[filled], block_codes[filled] = rows[at] % BLOCK_ROWS, codes[at]
+                at, filled = at + 1, filled + 1
+            cursors[term] = at
+        block_starts[block, -1] = filled
+    return block_starts, block_rows, block_codes
+
+
+@kernel
+def _pack(values: Array, offsets: Array, packed: Array) -> Array:
+    bits = 8 * packed.itemsize - 1
+    ends, size = np.zeros(len(offsets), np.int32), 0
+    for number in range(1, len(offsets)):
+        for at in range(offsets[number - 1], offsets[number]):
+            value = np.int64(values[at])
+            while value >> bits:
+                packed[size] = value | 1 << bits
+                value >>= bits
+                size += 1
+            packed[size] = value
+            size += 1
+        ends[number] = size
+    return ends
+
+
+@unchecked_kernel
+def unpack_lists(
+    packed: Array, offsets: Array, numbers: Array, table: Array
+) -> tuple[Array, Array]:
+    """The lists with these numbers, and their offsets.
+
+    A value is an index into `table`. If that is empty, it is the gap after the value before it.
+    """
+    bits, last = 8 * packed.itemsize - 1, len(table) - 1
+    lists = [packed[offsets[number] : offsets[number + 1]] for number in numbers]
+    values = np.empty(sum([len(units) for units in lists]), np.uint32)
+    ends, size = np.zeros(len(numbers) + 1, np.int64), 0
+    for at, units in enumerate(lists):
+        value = shift = total = 0
+        for unit in units:
+            if unit >> bits:
+                value |= (int(unit) ^ 1 << bits) << shift
+                shift += bits
+                continue
+            value |= int(unit) << shift
+            total += value
+            values[np.uint64(size)] = table[np.uint64(min(value, last))] if len(table) else total
+            value, shift, size = 0, 0, size + 1
+        ends[at + 1] = size
+    return values[:size], ends
 
 
 @kernel
@@ -250,8 +336,9 @@ class Vocabulary(NamedTuple):
     words_at: Array
     first_of_length: Array
     word_letters: Array
+    word_counts: Array  # of their passages
     word_starts: Array
-    word_rows: Array
+    word_rows: Array  # the gaps between them, packed
 
     @classmethod
     def build(cls, analyzer: Analyzer, chunks: Chunks) -> Self:
@@ -262,10 +349,14 @@ class Vocabulary(NamedTuple):
         ends = np.cumsum([0, *map(len, found)])
         postings = Postings.build(chunks.expand(np.arange(len(words)), numbers, 0, ends))
         text = _utf8(words)
-        words_at = np.flatnonzero(np.append(True, text == ord(" ")))
+        words_at = np.flatnonzero(np.append(True, text == ord(" "))).astype(np.int32)
         first_of_length = np.searchsorted(list(map(len, words)), np.arange(LONGEST_WORD + 2))
         letters = _letter_masks(text, len(words))
-        return cls(text, words_at, first_of_length, letters, postings.starts, postings.rows)
+        [starts], gaps = postings.starts, np.diff(postings.rows, prepend=np.uint32(0))
+        gaps[starts[:-1]] = postings.rows[starts[:-1]]
+        rows, offsets = pack_lists(gaps, starts, np.uint8)
+        counts = np.diff(starts).astype(np.int32)
+        return cls(text, words_at, first_of_length, letters, counts, offsets, rows)
 
     def matching(self, pattern: WordPattern) -> tuple[list[str], Array]:
         """The chosen words, and their numbers."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import TypeAlias
 
@@ -12,11 +12,17 @@ from hybrid_retriever.documents import Array, RankedList
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse import kernels
 from hybrid_retriever.sparse.formula import Formula, Statistics, Totals
-from hybrid_retriever.sparse.postings import Postings, Vocabulary, WordPattern
+from hybrid_retriever.sparse.postings import (
+    BLOCK_ROWS,
+    NO_VALUES,
+    Postings,
+    Vocabulary,
+    WordPattern,
+    unpack_lists,
+)
 from hybrid_retriever.sparse.query import KeywordQuery
 
 EVERY_ROW = np.empty(0, np.bool_)
-NO_CACHE = np.empty(0, np.uint32)
 READ_IN_PART = ("rows", "codes", "tokens", "word_rows")  # the large arrays
 # Checks their checksums, given the array's name, some terms or passages, and their offsets in it.
 Verify: TypeAlias = Callable[[str, Array, Array], None]
@@ -33,6 +39,7 @@ class LivePostings:
         self.verify = verify
         self.allowed = allowed
         self.size = len(postings.lengths)
+        self.blocks = list(zip(range(0, self.size, BLOCK_ROWS), postings.starts, strict=False))
         self._mask = EVERY_ROW if allowed is None else allowed
         self._counts = np.zeros(0 if allowed is None else len(postings.terms), np.uint32)
         self._table: tuple[object, Array, float] = (None, EVERY_ROW, 0.0)
@@ -51,31 +58,34 @@ class LivePostings:
     def count(self, numbers: Array, frequencies: Array) -> None:
         """Add to `frequencies` how many allowed rows hold each term."""
         starts, rows = self.postings.starts, self.postings.rows
-        if self.allowed is not None:
-            self.verify("rows", numbers, starts)
+        for _, block_starts in () if self.allowed is None else self.blocks:
+            self.verify("rows", numbers, block_starts)
         kernels.count_rows(starts, rows, self._mask, self._counts, numbers, frequencies)
 
     def words(self, vocabulary: Vocabulary, pattern: WordPattern) -> Counter[str]:
         """The words that match, and how many allowed rows hold each."""
         words, numbers = vocabulary.matching(pattern)
-        counts = np.zeros(len(words))
-        if words:
-            starts, rows = vocabulary.word_starts, vocabulary.word_rows
-            self.verify("word_rows", numbers, starts)
-            kernels.count_rows(starts, rows, self._mask, NO_CACHE, numbers, counts)
+        counts = vocabulary.word_counts[numbers].astype(float)
+        if words and self.allowed is not None:
+            self.verify("word_rows", numbers, vocabulary.word_starts)
+            rows, starts = unpack_lists(
+                vocabulary.word_rows, vocabulary.word_starts, numbers, NO_VALUES
+            )
+            counts = np.add.reduceat(self.allowed[rows], starts[:-1], dtype=float)
         return Counter(dict(zip(words, counts.tolist(), strict=True)))
 
-    def inverted(self, numbers: Array) -> tuple[Array, Array, Array]:
-        """The starts, rows and codes, to be read for these terms only."""
-        postings = self.postings
-        self.verify("rows", numbers, postings.starts)
-        self.verify("codes", numbers, postings.starts)
-        return postings.starts, postings.rows, postings.codes
+    def inverted(self, numbers: Array) -> Iterator[tuple[int, tuple[Array, Array, Array]]]:
+        """Each block's first row, and its starts, rows and codes, to be read for these terms."""
+        for first_row, starts in self.blocks:
+            self.verify("rows", numbers, starts)
+            self.verify("codes", numbers, starts)
+            yield first_row, (starts, self.postings.rows, self.postings.codes)
 
-    def streams(self, rows: Array) -> tuple[Array, Array, Array]:
-        """The tokens and their offsets, to be read for these rows only, and the rows."""
-        self.verify("tokens", rows, self.postings.offsets)
-        return self.postings.tokens, self.postings.offsets, rows
+    def streams(self, rows: Array) -> tuple[Array, Array]:
+        """The tokens of these rows, and their offsets. The postings must be `packed`."""
+        postings = self.postings
+        self.verify("tokens", rows, postings.offsets)
+        return unpack_lists(postings.tokens, postings.offsets, rows, postings.token_values)
 
     def table(self, formula: Formula, totals: Totals) -> tuple[Array, float]:
         """The score of each code, and the largest."""
@@ -96,10 +106,10 @@ class LivePostings:
         required = numbers[phrase.required]
         mask = np.zeros(self.size, np.bool_)
         if required.min() >= 0:
-            starts, all_rows, _ = self.inverted(required)
             held = np.zeros(self.size, np.int32)
-            for number in required:
-                held[all_rows[starts[number] : starts[number + 1]]] += 1
+            for first_row, (starts, block_rows, _) in self.inverted(required):
+                for number in required:
+                    held[first_row:][block_rows[starts[number] : starts[number + 1]]] += 1
             rows = np.flatnonzero(held == len(required))
             mask[rows] = kernels.has_phrase(*self.streams(rows), numbers[phrase.sequence])
         return mask
@@ -107,13 +117,12 @@ class LivePostings:
     def shapes(self, terms: Array, row: int) -> Array:
         """For each term: its counts in the row's two fields, and their lengths."""
         numbers = self.look_up(terms)
-        starts, rows, codes = self.inverted(numbers)
         shapes = np.zeros((len(terms), 4), np.int64)
-        for shape, number in zip(shapes, numbers, strict=True):
-            if number >= 0:
-                span = slice(starts[number], starts[number + 1])
-                for code in codes[span][rows[span] == row]:
-                    shape[:] = self.postings.shapes[code]
+        for first_row, (starts, rows, codes) in self.inverted(numbers):
+            for at in np.flatnonzero(numbers >= 0):
+                span = slice(starts[numbers[at]], starts[numbers[at] + 1])
+                for code in codes[span][rows[span] == row - first_row]:
+                    shapes[at] = self.postings.shapes[code]
         shapes[:, 2:] = self.postings.lengths[row]
         return shapes
 
@@ -136,14 +145,15 @@ def best_rows(
     order = (-weights).argsort(kind="stable")
     weights = weights[order].astype(np.float32)
     heap = np.zeros(max(1, min(k, totals.passages)), np.float32)
-    scratch = _scratch(len(heap) * (len(parts) + 1))
+    scratch = _scratch(len(heap) * (sum(len(part.blocks) for part in parts) + 1))
     count = 0
     for part, terms, mask, first_id in zip(parts, numbers, masks, first_ids, strict=False):
-        allowed = EVERY_ROW if mask is None else mask
-        inverted, table = part.inverted(terms), part.table(formula, totals)
-        count = kernels.collect(
-            inverted, *table, terms[order], weights, allowed, first_id, heap, scratch, count
-        )
+        query = (*part.table(formula, totals), terms[order], weights)
+        for first, inverted in part.inverted(terms):
+            allowed = EVERY_ROW if mask is None else mask[first:]
+            count = kernels.collect(
+                inverted, *query, allowed, first_id + first, heap, scratch, count
+            )
     best = (-scratch[3][:count]).argsort(kind="stable")
     found = RankedList(scratch[2][best], scratch[3][best])
     _thread.scratch = scratch
@@ -165,8 +175,9 @@ def best_rows_of_each(
     weights = np.concatenate(boosted) * formula.idf_values(Statistics(part.totals, frequencies))
     k = min(k, part.size)
     scratch, table = _scratch(2 * k), part.table(formula, part.totals)
+    [(_, inverted)] = part.inverted(numbers)
     ids, scores, counts = kernels.collect_each(
-        part.inverted(numbers), *table, numbers, weights, np.array(ends), k, scratch
+        inverted, *table, numbers, weights, np.array(ends), k, scratch
     )
     _thread.scratch = scratch
     return [RankedList(ids[at, :n], scores[at, :n]) for at, n in enumerate(counts.tolist())]

@@ -7,7 +7,7 @@ import math
 import secrets
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,8 +20,8 @@ from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.store import embedding_cache, migration
 from hybrid_retriever.store.database import Connection, is_writable
-from hybrid_retriever.store.files import SegmentFile, os_errors
-from hybrid_retriever.store.records import Record, batches
+from hybrid_retriever.store.files import DOCUMENTS, SEGMENT, SegmentFile, documents_name, os_errors
+from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.schema import APPLICATION, FORMAT, STATEMENTS, deletions_checksum
 from hybrid_retriever.store.segment import Embedded
 from hybrid_retriever.store.snapshot import Part, Snapshot
@@ -34,7 +34,7 @@ AMONG = "IN (SELECT value FROM json_each(?))"
 class SegmentUpdate(NamedTuple):
     """What a reader's earlier snapshot lacks of a live segment."""
 
-    base: Part | SegmentFile  # that snapshot's part, or else the file to open
+    base: Part | list[SegmentFile]  # that snapshot's part, or else the files to open
     masked: int  # the checksum of all its deletions
     deleted: Array  # document numbers
     vectors: list[Embedded]
@@ -54,7 +54,6 @@ class Catalogue:
         timeout = max(timeout, LEAST_TIMEOUT)
         self.writer = Connection(self.path, timeout)
         self.reader = Connection(self.path, timeout) if folder else self.writer
-        self._seen_format = FORMAT
         self._attempted = 0  # the last generation that this object went to commit
 
     @property
@@ -94,19 +93,16 @@ class Catalogue:
 
     def segment_names(self) -> set[str]:
         with self.reader as connection:
-            return {name for (name,) in connection.execute("SELECT name FROM segments")}
+            query = "SELECT name FROM segments UNION SELECT name FROM document_files"
+            return {name.replace(DOCUMENTS, SEGMENT) for (name,) in connection.execute(query)}
 
     def manifest(self, seen: Snapshot | None) -> Manifest:
-        with self.reader.transaction() as connection:
-            try:
-                return self._read_manifest(connection, seen)
-            except (AttributeError, TypeError, ValueError) as error:
-                raise StorageError(f"{self.path} is damaged ({error}); restore a backup") from error
+        with self._reading() as connection:
+            return self._read_manifest(connection, seen)
 
-    def get(self, id: str) -> Record | None:
-        with self.reader as connection:
-            rows = connection.execute("SELECT * FROM documents WHERE id = ?", [id]).fetchall()
-        return self._record(rows[0]) if rows else None
+    def document_files(self) -> list[SegmentFile]:
+        with self._reading() as connection:
+            return [_file(row) for row in migration.rows(connection, "document_files")]
 
     def digests(self, ids: Sequence[str]) -> dict[str, bytes]:
         with self.reader as connection:
@@ -121,16 +117,9 @@ class Catalogue:
         with self.reader.transaction() as connection:
             return migration.source_rows(connection, self._format(connection))
 
-    def records(self) -> Iterator[Record]:
-        """Every document, in order of id, a batch at a time. The caller holds the write lock."""
-        last, query = "", "SELECT * FROM documents WHERE id > ? ORDER BY id"
-        while True:
-            with self.reader as connection, closing(connection.execute(query, [last])) as rows:
-                batch = next(batches(map(self._record, rows)), None)
-            if not batch:
-                return
-            yield from batch
-            last = batch[-1].id
+    def ids_among(self, is_wanted: Callable[[str], bool]) -> list[str]:
+        with self.reader as connection:
+            return [id for (id,) in connection.execute("SELECT id FROM documents") if is_wanted(id)]
 
     @contextmanager
     def changes(self) -> Iterator["Changes"]:
@@ -161,7 +150,7 @@ class Catalogue:
             try:
                 connection.execute("VACUUM INTO ?", [str(path)])
                 with closing(sqlite3.connect(path, isolation_level=None)) as copy:
-                    if self._seen_format == FORMAT:
+                    if self._format(copy) == FORMAT:
                         copy.execute("PRAGMA secure_delete = ON")
                         embedding_cache.expire(copy, math.inf)
                     copy.execute(f"PRAGMA journal_mode = {journal}").fetchall()
@@ -171,6 +160,14 @@ class Catalogue:
     def close(self) -> None:
         self.reader.close()
         self.writer.close()
+
+    @contextmanager
+    def _reading(self) -> Iterator[sqlite3.Connection]:
+        with self.reader.transaction() as connection:
+            try:
+                yield connection
+            except (AttributeError, TypeError, ValueError) as error:
+                raise StorageError(f"{self.path} is damaged ({error}); restore a backup") from error
 
     def _format(self, connection: sqlite3.Connection) -> int:
         """0 if the file has no tables yet. Refuses one that this release cannot read."""
@@ -188,29 +185,21 @@ class Catalogue:
         return int(version) if has_tables else 0
 
     def _read_manifest(self, connection: sqlite3.Connection, seen: Snapshot | None) -> Manifest:
-        format = self._seen_format = self._format(connection)
+        format = self._format(connection)
         [(generation, settings)] = connection.execute("SELECT * FROM state")
         if seen and (seen.inode != self.reader.inode or seen.generation > generation):
             seen = None  # the folder was replaced, perhaps by a backup
         known = {part.file.name: part for part in seen.parts} if seen else {}
         segments = []
-        for name, *row, layout, masked in migration.segment_rows(connection, format):
+        for name, *row, masked in migration.segment_rows(connection, format):
             since = seen.generation if seen and name in known else -1
-            base = known.get(name) or SegmentFile._make([name, *row, _verified_json(layout)])
+            base = known.get(name) or _with_documents(connection, _file([name, *row, None]))
             query = "SELECT documents FROM deletions WHERE segment = ? AND generation > ?"
             deleted = b"".join(blob for (blob,) in connection.execute(query, [name, since]))
             has_cache = format == FORMAT
             vectors = embedding_cache.committed_since(connection, name, since) if has_cache else []
             segments.append(SegmentUpdate(base, masked, np.frombuffer(deleted, "<u4"), vectors))
         return Manifest(format, self.reader.inode, generation, _parse_settings(settings), segments)
-
-    def _record(self, row: Sequence[object]) -> Record:
-        if not (record := Record._make(row)).is_intact():
-            raise StorageError(
-                f"document {record.id!r} is damaged in {self.path}; delete it and add it again, "
-                "or restore a backup"
-            )
-        return migration.upgraded_record(record, self._seen_format)
 
 
 class Changes(NamedTuple):
@@ -219,8 +208,9 @@ class Changes(NamedTuple):
     connection: sqlite3.Connection
     generation: int
 
-    def put_documents(self, records: Iterable[Sequence[object]]) -> None:
-        self.connection.executemany("INSERT INTO documents VALUES (?, ?, ?, ?, ?, ?, ?)", records)
+    def put_documents(self, records: Iterable[Record]) -> None:
+        rows = ((record.id, record.digest) for record in records)
+        self.connection.executemany("INSERT INTO documents VALUES (?, ?)", rows)
 
     def delete_documents(self, ids: Sequence[str]) -> int:
         query = f"DELETE FROM documents WHERE id {AMONG}"
@@ -232,14 +222,20 @@ class Changes(NamedTuple):
         update = "UPDATE segments SET masked = masked + ? WHERE name = ?"
         self.connection.execute(update, [deletions_checksum(documents), segment])
 
-    def add_segment(self, file: SegmentFile) -> None:
-        row = [*file[:-1], _with_checksum(file.layout)]
-        self.connection.execute("INSERT INTO segments VALUES (?, ?, ?, ?, ?, 0)", row)
+    def add_file(self, file: SegmentFile) -> None:
+        row = [*file[:4], _with_checksum(file.layout)]
+        if file.name.endswith(SEGMENT):
+            self.connection.execute("INSERT INTO segments VALUES (?, ?, ?, ?, ?, 0)", row)
+        else:
+            insert = "INSERT INTO document_files VALUES (?, ?, ?, ?, ?, ?)"
+            self.connection.execute(insert, [*row, file.content])
 
     def drop_segment(self, name: str) -> None:
         self.connection.execute("DELETE FROM segments WHERE name = ?", [name])
         self.connection.execute("DELETE FROM deletions WHERE segment = ?", [name])
         self.connection.execute("DELETE FROM vectors WHERE owner = ?", [name])
+        self.connection.execute("DELETE FROM document_files WHERE name = ?", [documents_name(name)])
+        migration.drop_former_documents(self.connection)
 
     def put_settings(self, settings: Settings) -> None:
         stored = _with_checksum(dataclasses.asdict(settings))
@@ -254,6 +250,19 @@ def refuse_synced(connection: sqlite3.Connection, ids: Sequence[str]) -> None:
             f"{id!r} comes from the file {file}, so only a sync can change it; change, remove or "
             "exclude the file and sync again, or forget it; nothing was changed"
         )
+
+
+def _file(row: Sequence[Any]) -> SegmentFile:
+    """From a row of `document_files`, or the same columns of `segments`."""
+    return SegmentFile._make([*row[:4], _verified_json(row[4]), row[5] and bytes(row[5])])
+
+
+def _with_documents(connection: sqlite3.Connection, file: SegmentFile) -> list[SegmentFile]:
+    if migration.is_former(file):
+        return [file]
+    query = "SELECT * FROM document_files WHERE name = ?"
+    [row] = connection.execute(query, [documents_name(file.name)])
+    return [file, _file(row)]
 
 
 @functools.lru_cache(16)  # a model is checked again whenever its `Space` is a new object

@@ -3,12 +3,14 @@
 Format 1 has no checksum of its deletions, and no signature of its model. Formats 1 and 2 keep a
 document's origin only as keys of its metadata, and let `add` replace a synced document. In place of
 the embedding cache they have the table `late_vectors`, by row, and the file paid.sqlite.
+Their documents are in the catalogue, and uncompressed in each segment. The upgrade keeps that
+table, as `former_documents`, until the last old segment has been written again.
 """
 
 import json
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import groupby
 from operator import itemgetter
@@ -18,17 +20,19 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_hexdigest
 
-from hybrid_retriever.documents import Document
+from hybrid_retriever.documents import Array, Document
 from hybrid_retriever.metadata.encoding import ORIGIN_IN_JSON, decode_metadata, encode_metadata
 from hybrid_retriever.metadata.keys import ORIGIN_KEYS, folded, root_key
 from hybrid_retriever.models.base import signature_of
 from hybrid_retriever.origin import Origin, folders_of, web_address
 from hybrid_retriever.store import embedding_cache, schema
-from hybrid_retriever.store.records import Record
+from hybrid_retriever.store.database import Connection
+from hybrid_retriever.store.document_store import compress_column, embedding_residual
+from hybrid_retriever.store.files import Arrays, SegmentFile
+from hybrid_retriever.store.records import Record, batches
 from hybrid_retriever.store.segment import Embedded, Entry, Segment
 from hybrid_retriever.store.snapshot import Snapshot
 
-LAST_LAYOUT_WITHOUT_ORIGINS = 5
 # A record's metadata does not show which columns were its id, title and text.
 ROLE_COLUMNS = (
     "_id id doc_id docid title text body content contents page_content abstract description"
@@ -46,33 +50,66 @@ def upgraded_settings(stored: dict[str, Any]) -> dict[str, Any]:
 
 def segment_rows(connection: sqlite3.Connection, format: int) -> list[Any]:
     """The table `segments`, as the current format has it."""
-    rows = connection.execute("SELECT * FROM segments").fetchall()
-    return rows if format > 1 else [(*row, _masked(connection, row[0])) for row in rows]
+    stored = connection.execute("SELECT * FROM segments").fetchall()
+    return stored if format > 1 else [(*row, _masked(connection, row[0])) for row in stored]
 
 
 def source_rows(connection: sqlite3.Connection, format: int) -> list[Any]:
     """The table `sources`, as the current format has it."""
-    rows = _rows(connection, "sources")
+    stored = rows(connection, "sources")
     if format > 2:
-        return rows
-    paths = dict(_rows(connection, "source_paths"))
-    return [(*row, _upgraded_options(options), paths.get(row[0])) for *row, options in rows]
+        return stored
+    paths = dict(rows(connection, "source_paths"))
+    return [(*row, _upgraded_options(options), paths.get(row[0])) for *row, options in stored]
 
 
-def with_late_vectors(connection: sqlite3.Connection, name: str, segment: Segment) -> Segment:
-    vectors = list(_late_vectors(connection, name, segment))
-    return segment.with_vectors(vectors) if vectors else segment
+def is_former(file: SegmentFile) -> bool:
+    """Whether a segment is from before documents had a file of their own."""
+    return "texts" in file.layout
 
 
-def upgraded_record(record: Record, format: int) -> Record:
-    return record if format > 2 else record.with_metadata(_with_origin(record.metadata))
+def entries(database: Connection, file: SegmentFile, arrays: Arrays) -> list[Entry]:
+    """All that a segment holds. Of any release's, this reads the durable arrays only."""
+    if not is_former(file):
+        return list(map(Segment(arrays).entry, range(len(arrays["ids"]))))
+    size = len(arrays["ids"])
+    columns = {"record_ids": arrays["ids"].tolist(), "embeddings": [b""] * size}
+    for name in ("titles", "metadata", "texts", "places"):
+        columns[name] = list(map(bytes, np.split(arrays[name], arrays[f"{name}_at"][1:-1])))
+    for name, values in columns.items():
+        arrays.update(compress_column(name, values))
+    arrays.update(characters=np.zeros(1), markup=np.ones(size, np.bool_))
+    segment = Segment(arrays)
+    with database as connection:
+        if vectors := list(_late_vectors(connection, file.name, segment)):
+            segment = segment.with_vectors(vectors)
+        query = f"SELECT * FROM {_former_table(connection)} WHERE id = ?"
+        return [
+            _upgraded_entry(entry, connection.execute(query, [entry.id]).fetchall())
+            for entry in map(segment.entry, range(size))
+        ]
 
 
-def upgraded_entry(entry: Entry, stamp: str) -> Entry:
-    """`stamp` is that of the segment that holds it."""
-    layout = stamp.partition(" ")[0]
-    is_old = layout.isdigit() and int(layout) <= LAST_LAYOUT_WITHOUT_ORIGINS
-    return entry._replace(metadata=_with_origin(entry.metadata)) if is_old else entry
+def former_records(database: Connection) -> Iterator[Record]:
+    """Those that no documents file holds yet, if they are intact."""
+    last = ""
+    while True:
+        with database as connection:
+            if not (table := _former_table(connection)):
+                return
+            query = f"SELECT * FROM {table} WHERE id > ? ORDER BY id"
+            with closing(connection.execute(query, [last])) as found:
+                if not (batch := next(batches(_intact(found)), None)):
+                    return
+        yield from batch
+        last = batch[-1].id
+
+
+def drop_former_documents(connection: sqlite3.Connection) -> None:
+    """After a segment was dropped. Each but an old one has a documents file."""
+    query = "SELECT (SELECT count(*) FROM segments) = (SELECT count(*) FROM document_files)"
+    if _has_table(connection, "former_documents") and connection.execute(query).fetchall()[0][0]:
+        connection.execute("DROP TABLE former_documents")
 
 
 def upgrade(connection: sqlite3.Connection, old: Snapshot, folder: Path) -> None:
@@ -82,20 +119,22 @@ def upgrade(connection: sqlite3.Connection, old: Snapshot, folder: Path) -> None
         connection.execute(f"DROP TRIGGER IF EXISTS {trigger}")
     for table in ("segments", "sources"):
         connection.execute(f"DROP TABLE IF EXISTS {table}")
+    connection.execute("ALTER TABLE documents RENAME TO former_documents")
     has_files = _has_table(connection, "source_files")
     for statement in schema.STATEMENTS:
         connection.execute(statement)
     connection.executemany("INSERT INTO segments VALUES (?, ?, ?, ?, ?, ?)", segments)
     connection.executemany("INSERT INTO sources VALUES (?, ?, ?, ?, ?)", sources)
     _add_origins(connection)
+    connection.execute("INSERT INTO documents SELECT id, digest FROM former_documents")
     if has_files:
-        _upgrade_files(
-            connection, {name: json.loads(each) for name, *_, each, _ in sorted(sources)}
-        )
+        _upgrade_files(connection)
     for part in old.parts:
         vectors = list(_late_vectors(connection, part.file.name, part.segment))
         embedding_cache.put(connection, part.file.name, vectors, old.generation + 1)
-    _import_former_cache(connection, folder / FORMER_CACHE)
+    for name, probe, vectors in _former_cache(folder / FORMER_CACHE):
+        owner = embedding_cache.register_model(connection, name, probe)
+        embedding_cache.put(connection, owner, vectors)
     for table in FORMER_TABLES.split():
         connection.execute(f"DROP TABLE IF EXISTS {table}")
 
@@ -104,10 +143,33 @@ def _has_table(connection: sqlite3.Connection, table: str) -> bool:
     return bool(connection.execute(f"PRAGMA table_info({table})").fetchall())
 
 
-def _rows(connection: sqlite3.Connection, table: str) -> list[Any]:
+def rows(connection: sqlite3.Connection, table: str) -> list[Any]:
     """Older releases made some tables only when they first needed them."""
     query = f"SELECT * FROM {table}"
     return connection.execute(query).fetchall() if _has_table(connection, table) else []
+
+
+def _former_table(connection: sqlite3.Connection) -> str:
+    if not _has_table(connection, "document_files"):
+        return "documents"
+    return "former_documents" if _has_table(connection, "former_documents") else ""
+
+
+def _intact(stored: Iterable[Any]) -> Iterator[Record]:
+    for id, digest, markup, *fields in stored:
+        with suppress(TypeError):
+            if (record := Record.of(id, bool(markup), *fields)).digest == digest:
+                yield record
+
+
+def _upgraded_entry(entry: Entry, stored: list[Any]) -> Entry:
+    """Only the catalogue had `markup` and the embedding as given. It lacks a deleted document."""
+    entry, unit = entry._replace(metadata=_with_origin(entry.metadata)), entry.embedded[0].vector
+    for record in _intact(stored):
+        entry = entry._replace(markup=record.markup)
+        if record.embedding and unit is not None:
+            entry = entry._replace(residual=embedding_residual(record, unit))
+    return entry
 
 
 def _with_origin(stored: str) -> str:
@@ -125,44 +187,42 @@ def _with_origin(stored: str) -> str:
 
 
 def _masked(connection: sqlite3.Connection, segment: str) -> int:
-    rows = connection.execute("SELECT documents FROM deletions WHERE segment = ?", [segment])
-    return sum(schema.deletions_checksum(np.frombuffer(blob, "<u4")) for (blob,) in rows)
+    found = connection.execute("SELECT documents FROM deletions WHERE segment = ?", [segment])
+    return sum(schema.deletions_checksum(np.frombuffer(blob, "<u4")) for (blob,) in found)
 
 
 def _late_vectors(
     connection: sqlite3.Connection, name: str, segment: Segment
 ) -> Iterator[Embedded]:
     """Those that an unfinished `catch_up` has committed. Damaged ones are pending again."""
-    for owner, _, size, checksum, content in _rows(connection, "late_vectors"):
+    for owner, _, size, checksum, content in rows(connection, "late_vectors"):
         if owner == name and checksum == xxh3_64_hexdigest(content, seed=size):
             columns = [("row", "<u4"), ("foreign", "?"), ("vector", "<f4", (size,))]
             for row, is_foreign, vector in np.frombuffer(content, columns).tolist():
                 yield Embedded(vector, segment.arrays["fingerprints"][row], is_foreign)
 
 
-def _import_former_cache(connection: sqlite3.Connection, path: Path) -> None:
-    """It is only a cache, so whatever cannot be read of it is dropped."""
+def _former_cache(path: Path) -> Iterator[tuple[str, Array, list[Embedded]]]:
+    """Each model's name, probe and vectors. What cannot be read is dropped: it is only a cache."""
     query = "SELECT fingerprint, checksum, vector FROM vectors WHERE model = ?"
     with suppress(sqlite3.Error, TypeError, ValueError), closing(sqlite3.connect(path)) as old:
-        for model, name, probe in _rows(old, "models"):
-            owner = embedding_cache.register_model(connection, name, np.frombuffer(probe))
-            vectors = (
+        for model, name, probe in rows(old, "models"):
+            vectors = [
                 Embedded(np.frombuffer(vector, np.float32), key)
                 for key, checksum, vector in old.execute(query, [model])
                 if checksum == xxh3_64_digest(key + vector)
-            )
-            embedding_cache.put(connection, owner, vectors)
+            ]
+            yield name, np.frombuffer(probe), vectors
     with suppress(OSError):
         path.unlink()
 
 
 def _add_origins(connection: sqlite3.Connection) -> None:
-    query = "SELECT * FROM documents WHERE instr(metadata, '\"folder\"') ORDER BY rowid"
-    for record in map(Record._make, connection.execute(query)):
-        if record.is_intact():  # damage must not get a fresh checksum
-            new = upgraded_record(record, 2)
-            update = "UPDATE documents SET digest = ?, metadata = ? WHERE id = ?"
-            connection.execute(update, [new.digest, new.metadata, new.id])
+    query = """SELECT * FROM former_documents WHERE instr(metadata, '"folder"') ORDER BY rowid"""
+    for id, _, *fields, metadata, text in _intact(connection.execute(query)):
+        new = Record.of(id, *fields, _with_origin(metadata), text)
+        update = "UPDATE former_documents SET digest = ?, metadata = ? WHERE id = ?"
+        connection.execute(update, [new.digest, new.metadata, id])
 
 
 def _upgraded_options(stored: str) -> str:
@@ -173,19 +233,21 @@ def _upgraded_options(stored: str) -> str:
     return json.dumps(options | {"labels": labels})
 
 
-def _upgrade_files(connection: sqlite3.Connection, sources: dict[str, Any]) -> None:
+def _upgrade_files(connection: sqlite3.Connection) -> None:
     """Work out from the stored documents what a sync now remembers of each file."""
     for column in ("columns", "open_end"):
         connection.execute(f"ALTER TABLE source_files ADD COLUMN {column} TEXT")
     connection.execute("UPDATE source_files SET open_end = ''")
-    ended = [row[:1] for row in _rows(connection, "source_line_ends")]
+    ended = [row[:1] for row in rows(connection, "source_line_ends")]
     connection.executemany("UPDATE source_files SET open_end = NULL WHERE name = ?", ended)
+    stored_options = connection.execute("SELECT name, options FROM sources ORDER BY name")
+    sources = {name: json.loads(options) for name, options in stored_options}
     edited = _edited_ids(connection)
-    query = """SELECT file, documents.* FROM source_ids CROSS JOIN documents USING (id)
-        ORDER BY file"""
+    query = """SELECT file, stored.* FROM source_ids
+        CROSS JOIN former_documents AS stored USING (id) ORDER BY file"""
     for file, found in groupby(connection.execute(query), itemgetter(0)):
         around = {name: sources[name] for name in (*folders_of(file), file) if name in sources}
-        records = filter(Record.is_intact, (Record._make(row[1:]) for row in found))
+        records = _intact(row[1:] for row in found)
         columns: set[str] = set()
         by_labels: dict[tuple[str, bool], list[int]] = defaultdict(list)
         for document in map(Record.document, records):

@@ -33,21 +33,16 @@ class Record(NamedTuple):
     metadata: str
     text: str
 
+    @classmethod
+    def of(cls, id: str, *fields: Any) -> "Record":
+        """From the fields that follow the digest."""
+        return cls(id, _digest(*fields), *fields)
+
     def document(self) -> Document:
         (metadata, origin), vector = decode_metadata(self.metadata), self.vector()
         embedding = None if vector is None else vector.tolist()
         markup = bool(self.markup)
         return Document(self.text, self.id, self.title, metadata, embedding, markup, origin)
-
-    def with_metadata(self, metadata: str) -> "Record":
-        digest = _digest(bool(self.markup), self.embedding, self.title, metadata, self.text)
-        return self._replace(digest=digest, metadata=metadata)
-
-    def is_intact(self) -> bool:
-        try:
-            return self.digest == _digest(bool(self.markup), *self[3:])
-        except TypeError:
-            return False
 
     def vector(self) -> Any:
         if self.embedding is None:
@@ -126,13 +121,11 @@ def to_record(item: Any) -> tuple[Record, bool]:
     metadata = encode_metadata(given.get("metadata", {}), _checked_origin(item.get("origin")))
     markup, embedding = bool(item.get("markup", True)), _encode_embedding(item.get("embedding"))
 
-    digest = _digest(markup, embedding, title, metadata, text)
-    if id := check_id(given.get("id", "")):
-        return Record(id, digest, markup, embedding, title, metadata, text), True
-    # The order of metadata keys must not make a second document.
-    ordered = metadata if metadata == "{}" else json.dumps(json.loads(metadata), sort_keys=True)
-    id = _digest(True, None, title, ordered, text).hex()
-    return Record(id, digest, markup, embedding, title, metadata, text), False
+    id = given_id = check_id(given.get("id", ""))
+    if not given_id:  # the order of metadata keys must not make a second document
+        ordered = metadata if metadata == "{}" else json.dumps(json.loads(metadata), sort_keys=True)
+        id = _digest(True, None, title, ordered, text).hex()
+    return Record.of(id, markup, embedding, title, metadata, text), bool(given_id)
 
 
 def check_id(id: Any) -> str:

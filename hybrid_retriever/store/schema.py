@@ -13,9 +13,9 @@ FORMAT = 3
 APPLICATION = 0x48795265  # "HyRe"
 TABLES = [
     "state (generation INTEGER NOT NULL, settings TEXT NOT NULL)",
-    # The text is last, so that the other columns are read without walking through it.
-    """documents (id TEXT PRIMARY KEY, digest BLOB NOT NULL, markup INTEGER NOT NULL,
-       embedding BLOB, title TEXT NOT NULL, metadata TEXT NOT NULL, text TEXT NOT NULL)""",
+    "documents (id TEXT PRIMARY KEY, digest BLOB NOT NULL) WITHOUT ROWID",
+    """document_files (name TEXT PRIMARY KEY, size INTEGER NOT NULL, checksum TEXT NOT NULL,
+       stamp TEXT NOT NULL, layout TEXT NOT NULL, content BLOB)""",
     """segments (name TEXT PRIMARY KEY, size INTEGER NOT NULL, checksum TEXT NOT NULL,
        stamp TEXT NOT NULL, layout TEXT NOT NULL, masked INTEGER NOT NULL DEFAULT 0)""",
     "deletions (segment TEXT NOT NULL, generation INTEGER NOT NULL, documents BLOB NOT NULL)",

@@ -23,6 +23,7 @@ from hybrid_retriever.metadata.encoding import ORIGIN_IN_JSON, decode_metadata
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse.postings import Chunks, Postings, Vocabulary
 from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
+from hybrid_retriever.store.document_store import CompressedColumn, DocumentStore, compress_column
 from hybrid_retriever.store.files import Arrays
 from hybrid_retriever.text.analyzers import Analyzer
 from hybrid_retriever.text.chunking import keyword_fields
@@ -31,7 +32,7 @@ from hybrid_retriever.text.outline import with_locations
 
 R = TypeVar("R")
 
-LAYOUT = 7  # of the derived arrays; raise it when they change, and they are rebuilt
+LAYOUT = 8  # of the derived arrays; raise it when they change, and they are rebuilt
 NO_FINGERPRINT = b""
 NO_VECTORS = np.empty((0, 0), np.float32)
 PARSED_AT_ONCE = 64  # documents' metadata: few enough to be freed before a garbage collection
@@ -63,6 +64,8 @@ class Entry(NamedTuple):
     text: str
     passages: Sequence[Passage]
     embedded: Sequence[Embedded]
+    markup: bool = True
+    residual: bytes = b""  # of the user's own embedding; see `embedding_residual`
 
 
 def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Array]:
@@ -80,17 +83,21 @@ def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Arra
     chunks = Chunks.of(analyzer, (fields for _, fields in rows))
     return {
         "ids": np.array([entry.id.encode() for entry in entries]),
-        "first_rows": np.cumsum([0, *counts]),
-        "owners": np.repeat(np.arange(len(entries)), counts),
-        **_strings("titles", (entry.title for entry in entries)),
-        **_strings("metadata", (entry.metadata + "," for entry in entries)),
-        **_strings("texts", (entry.text for entry in entries)),
+        "first_rows": np.cumsum([0, *counts], dtype=np.int32),
+        "owners": np.repeat(np.arange(len(entries), dtype=np.int32), counts),
+        "characters": np.array([sum(len(entry.text) + len(entry.metadata) for entry in entries)]),
         "revisions": np.fromiter(map(_revision, entries), np.uint64),
-        **_strings("places", (json.dumps(p[2:]) if any(p[2:]) else "" for p, _ in rows)),
+        "markup": np.array([entry.markup for entry in entries]),
+        **compress_column("record_ids", (entry.id.encode() for entry in entries)),
+        **compress_column("titles", (entry.title.encode() for entry in entries)),
+        **compress_column("metadata", (entry.metadata.encode() + b"," for entry in entries)),
+        **compress_column("texts", (entry.text.encode() for entry in entries)),
+        **compress_column("embeddings", (entry.residual for entry in entries)),
+        **compress_column("places", (_encode_place(passage) for passage, _ in rows)),
         "spans": np.array([span for entry in entries for span in _spans(entry)], np.uint32),
         "foreign": np.array([each.foreign for each in embedded]),
         **_dense_arrays(vectors, has_vector, fingerprints),
-        **Postings.build(chunks.tokens(analyzer))._asdict(),
+        **Postings.build(chunks.tokens(analyzer)).packed()._asdict(),
         **Vocabulary.build(analyzer, chunks)._asdict(),
         **stored_columns([entry.metadata for entry in entries]),
     }
@@ -108,7 +115,9 @@ class Segment:
         self._stored_rows = None if self.has_vector.all() else self.has_vector
         self._cached = NO_VECTORS  # from the embedding cache; row n is in use if `_is_cached[n]`
         self._is_cached = np.zeros_like(self.has_vector)
-        self.characters = len(arrays.unverified["texts"]) + len(arrays.unverified["metadata"])
+        self.characters: int = arrays["characters"].item()
+        self.documents = DocumentStore(arrays)
+        self._places = CompressedColumn(arrays, "places")
         self.columns = ColumnCache(arrays)
         self._derived: dict[object, object] = {}
 
@@ -205,48 +214,42 @@ class Segment:
 
     def read(self, row: int) -> tuple[Passage, str]:
         """A passage and its text."""
-        document = self.owners[row]
         start, end, first_byte, last_byte = self.spans[row].tolist()
-        at = self.arrays["texts_at"].item(document)
-        text = str(self.arrays.between("texts", at + first_byte, at + last_byte).data, "utf-8")
+        at = self.documents.texts.offsets[self.owners.item(row)]
+        text = self.documents.texts.between(at + first_byte, at + last_byte).decode()
         return self._passage(row, start, end), text
 
     def title(self, row: int) -> str:
-        return self._string("titles", self.owners[row])
+        return self.documents.titles[self.owners.item(row)].decode()
 
     def head(self, row: int) -> tuple[str, str]:
         """The title and metadata of a passage's document."""
-        document = self.owners[row]
-        return self._string("titles", document), self._string("metadata", document)[:-1]
+        documents, number = self.documents, self.owners.item(row)
+        return documents.titles[number].decode(), documents.metadata[number][:-1].decode()
 
     def revision(self, row: int) -> str:
         return f"{self.arrays['revisions'].item(self.owners[row]):016x}"
 
-    @property
+    @cached_property
     def text_starts(self) -> Array:
         """Of each document in the UTF-8 of all their texts, and then the end."""
-        return self.arrays["texts_at"]
+        return np.array(self.documents.texts.offsets, np.int64)
 
     def text_between(self, start: int, end: int) -> Array:
-        return self.arrays.between("texts", start, end)
-
-    def fields(self, document: int) -> tuple[str, str, str, str]:
-        """Its id, title, stored metadata and text."""
-        title, metadata, text = (self._string(n, document) for n in ("titles", "metadata", "texts"))
-        return self.ids[document].decode(), title, metadata[:-1], text
+        return self.documents.texts.joined[start:end]
 
     def metadata(self, document: int) -> Any:
-        return decode_metadata(self._string("metadata", document)[:-1])[0]
+        return decode_metadata(self.documents.metadata[document][:-1].decode())[0]
 
     def bare_metadata(self, document: int) -> Any:
         """As JSON has it, with the origin."""
-        return json.loads(self._string("metadata", document)[:-1])
+        return json.loads(self.documents.metadata[document][:-1].decode())
 
     def all_metadata(self) -> Iterator[Any]:
         """Each is stored with a comma after it, so that a run of them parses as one list."""
-        stored, starts = self.arrays["metadata"], self.arrays["metadata_at"]
+        stored, starts = self.documents.metadata, self.documents.metadata.offsets
         for start, end in pairwise([*starts[:-1:PARSED_AT_ONCE], starts[-1]]):
-            yield from json.loads(f"[{str(stored[start : end - 1].data, 'utf-8')}]")
+            yield from json.loads(f"[{stored.between(start, end - 1).decode()}]")
 
     def entry(self, document: int) -> Entry:
         """A document as it was built in. This reads durable arrays only."""
@@ -256,7 +259,8 @@ class Segment:
             passages.append(self._passage(row, *self.spans[row, :2].tolist()))
             vector = self.vector(row) if self.has_vector[row] else None
             embedded.append(Embedded(vector, arrays["fingerprints"][row], self.foreign[row]))
-        return Entry(*self.fields(document), passages, embedded)
+        markup, residual = arrays["markup"].item(document), self.documents.embeddings[document]
+        return Entry(*self.documents.fields(document), passages, embedded, markup, residual)
 
     def _keyword_array(self, name: str) -> Array:
         """The keyword leg verifies the large ones itself, where it reads them."""
@@ -266,16 +270,12 @@ class Segment:
         return range(*self.arrays["first_rows"][document : document + 2].tolist())
 
     def _passage(self, row: int, start: int, end: int) -> Passage:
-        if place := self._string("places", row):
+        if place := self._places[row]:
             fields: list[Any] = [
-                tuple(each) if type(each) is list else each for each in json.loads(place)
+                tuple(each) if type(each) is list else each for each in json.loads(place.decode())
             ]
             return Passage(start, end, *fields)
         return Passage(start, end)
-
-    def _string(self, name: str, number: int) -> str:
-        start, end = self.arrays[name + "_at"][number : number + 2].tolist()
-        return str(self.arrays.between(name, start, end).data, "utf-8") if end > start else ""
 
 
 def _dense_arrays(vectors: Array, has_vector: Array, fingerprints: Array) -> dict[str, Array]:
@@ -314,10 +314,8 @@ def _revision(entry: Entry) -> int:
     return xxh3_64_intdigest(f"{entry.title}\0{entry.metadata}\0{entry.text}".encode())
 
 
-def _strings(name: str, strings: Iterable[str]) -> dict[str, Array]:
-    encoded = [string.encode() for string in strings]
-    ends = np.cumsum([0, *map(len, encoded)])
-    return {name: np.frombuffer(b"".join(encoded), np.uint8), name + "_at": ends}
+def _encode_place(passage: Passage) -> bytes:
+    return json.dumps(passage[2:]).encode() if any(passage[2:]) else b""
 
 
 def _spans(entry: Entry) -> list[tuple[int, int, int, int]]:

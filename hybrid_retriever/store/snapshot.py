@@ -27,7 +27,7 @@ SMALL_SHARE = 1 / 4  # of a segment; a scope with less reads only its own docume
 class Part:
     """Some of a segment's documents, as if it held no others: those not deleted or filtered out."""
 
-    file: SegmentFile
+    files: Sequence[SegmentFile]  # the segment's own, and then its documents
     segment: Segment
     keywords: LivePostings
     live: Array  # a mask over the segment's documents
@@ -35,6 +35,7 @@ class Part:
     filter_bytes: int = 0  # of the filter that chose it, if one did
 
     def __post_init__(self) -> None:
+        self.file = self.files[0]
         self.documents = int(np.count_nonzero(self.live))
         allowed = self.keywords.allowed
         self.passages = self.keywords.size if allowed is None else int(np.count_nonzero(allowed))
@@ -116,7 +117,7 @@ class Part:
 
     def _only(self, live: Array, masked: int, filter_bytes: int = 0) -> "Part":
         rows = live if len(live) == self.keywords.size else live.take(self.segment.owners)
-        return Part(self.file, self.segment, self.keywords.only(rows), live, masked, filter_bytes)
+        return Part(self.files, self.segment, self.keywords.only(rows), live, masked, filter_bytes)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from io import BytesIO
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -15,8 +16,9 @@ from hybrid_retriever.parallel import ThreadLock
 from hybrid_retriever.settings import CUSTOM, Recipe, Settings
 from hybrid_retriever.store import migration
 from hybrid_retriever.store.catalogue import FILE_NAME, Catalogue, Changes, Manifest, SegmentUpdate
+from hybrid_retriever.store.document_store import DocumentStore
 from hybrid_retriever.store.files import (
-    SUFFIX,
+    DOCUMENTS,
     Arrays,
     Folder,
     SegmentFile,
@@ -24,7 +26,7 @@ from hybrid_retriever.store.files import (
     flush_to_disk,
     os_errors,
 )
-from hybrid_retriever.store.records import batches
+from hybrid_retriever.store.records import Record, SeenIds, batches
 from hybrid_retriever.store.schema import FORMAT, deletions_checksum
 from hybrid_retriever.store.segment import Segment, build_arrays, stamp
 from hybrid_retriever.store.snapshot import Part, Snapshot
@@ -34,6 +36,8 @@ log = logging.getLogger(__name__)
 
 LOCK_NAME = "write.lock"
 DRAFT = "unfinished-save"  # the name of a backup's catalogue, until the backup is whole
+INLINE_BYTES = 1 << 18  # a smaller documents file goes into the catalogue, which saves an fsync
+MOST_NAMED = 20  # damaged documents, in an error
 
 
 class Store:
@@ -106,19 +110,44 @@ class Store:
     @contextmanager
     def committing(self, staged: Sequence[tuple[SegmentFile, IO[bytes]]] = ()) -> Iterator[Changes]:
         """One transaction, which also publishes the staged segments. Use it within `writing`."""
-        for file, content in staged:
-            self.folder.put(file, content)
+        files = [self._put(file, content) for file, content in staged]
         with self.catalogue.changes() as changes:
-            for file, _ in staged:
-                changes.add_segment(file)
+            for file in files:
+                changes.add_file(file)
             yield changes
+
+    def get(self, id: str) -> Record | None:
+        for part in self.snapshot().parts:
+            for document in part.find([id]).tolist():
+                return part.segment.documents.record(document)
+        return None
+
+    def records(self) -> Iterator[list[Record]]:
+        """Every document, in batches, without reading a segment file. Keep writers out meanwhile.
+
+        The catalogue's digests tell which of the stored documents are live and intact.
+        """
+        files = self.catalogue.document_files()
+        stores = (DocumentStore(Arrays(self.folder.arrays([file]).unverified)) for file in files)
+        stored = chain.from_iterable(map(DocumentStore.readable_records, stores))
+        with SeenIds() as seen:
+            for batch in batches(chain(stored, migration.former_records(self.catalogue.reader))):
+                digests = self.catalogue.digests([record.id for record in batch])
+                yield [r for r in batch if r.digest == digests.get(r.id) and seen.is_new(r.id)]
+            lost = self.catalogue.ids_among(seen.is_new)
+        if lost:
+            raise StorageError(
+                f"{len(lost):,} of the documents in {self.path} are damaged, among them "
+                f"{', '.join(map(repr, lost[:MOST_NAMED]))}; restore a backup, or else delete "
+                "them (forget a synced file), run check --repair, and add them again"
+            )
 
     def find_faults(self) -> list[str]:
         """What a re-index would repair. Damage to the documents themselves is an error."""
         with self._unchanged("checked") as snapshot:
             self.catalogue.check_integrity()
             stored = indexed = 0
-            for records in batches(self.catalogue.records()):
+            for records in self.records():
                 ids = [record.id for record in records]
                 stored += len(ids)
                 indexed += sum(len(part.find(ids)) for part in snapshot.parts)
@@ -138,12 +167,12 @@ class Store:
             try:
                 _remove_draft(path)
                 with self._unchanged("saved") as snapshot:  # files that are open outlast a merge
-                    files = [
-                        (p.file, self.folder.read(p.file, verify=True)) for p in snapshot.parts
-                    ]
+                    named = (file for part in snapshot.parts for file in part.files)
+                    files = [(file, self.folder.read(file)) for file in named]
                     self.catalogue.copy_to(draft, self.journal)
                 for file, content in files:
-                    copy.put(file, BytesIO(content) if isinstance(content, bytes) else content)
+                    if not file.content:
+                        copy.put(file, BytesIO(content) if isinstance(content, bytes) else content)
                 with draft.open("r+b") as written:
                     flush_to_disk(written.fileno())
                 draft.rename(path / FILE_NAME)  # only now is it an index
@@ -187,6 +216,14 @@ class Store:
         self.catalogue.close()
         self.folder = Folder(self.path)
 
+    def _put(self, file: SegmentFile, content: IO[bytes]) -> SegmentFile:
+        if file.name.endswith(DOCUMENTS) and file.size <= INLINE_BYTES:
+            with os_errors(self.path):
+                content.seek(0)
+                return file._replace(content=content.read())
+        self.folder.put(file, content)
+        return file
+
     def _remove_orphans(self) -> None:
         self.folder.keep_only(self.catalogue.segment_names())
 
@@ -204,9 +241,12 @@ class Store:
     def _unchanged(self, action: str) -> Iterator[Snapshot]:
         """Keep writers out. A user who may not take their lock gets an error if one commits."""
         with nullcontext() if self.catalogue.is_read_only else self._write_lock(self.folder):
-            yield (snapshot := self.snapshot())
-            if self.snapshot() is not snapshot:
-                raise StorageError(f"{self.path} changed while it was being {action}; try again")
+            snapshot = self.snapshot()
+            try:
+                yield snapshot
+            finally:  # a file that a merge has removed is no damage
+                if self.snapshot() is not snapshot:
+                    raise StorageError(f"{self.path} changed while being {action}; try again")
 
     def _refresh(self) -> Snapshot:
         while True:
@@ -235,25 +275,22 @@ class Store:
 
     def _updated_part(self, update: SegmentUpdate, analyzer: Analyzer) -> Part:
         base, masked, deleted, vectors = update
-        part = (base if isinstance(base, Part) else self._open(base, analyzer)).with_vectors(
-            vectors
-        )
+        part = base if isinstance(base, Part) else self._open(base, analyzer)
         is_in_range = deleted.max(initial=0) < len(part.live)
         if masked != part.masked + deletions_checksum(deleted) or not is_in_range:
             raise damaged(self.folder.describe(part.file), "its deletions do not fit it")
-        return part.without(deleted, masked) if len(deleted) else part
+        return (part.without(deleted, masked) if len(deleted) else part).with_vectors(vectors)
 
-    def _open(self, file: SegmentFile, analyzer: Analyzer) -> Part:
+    def _open(self, files: list[SegmentFile], analyzer: Analyzer) -> Part:
+        file = files[0]
         is_stale = file.stamp != stamp(analyzer)
-        segment = Segment(self.folder.arrays(file, verify=is_stale or self.faults is not None))
+        arrays = self.folder.arrays(files, verify=is_stale or self.faults is not None)
         if is_stale:
             log.info("Rebuilding %s in memory; the next write, or compact, stores it", file.name)
-            with self.catalogue.reader as connection:
-                segment = migration.with_late_vectors(connection, file.name, segment)
-            stored = map(segment.entry, range(len(segment.ids)))
-            entries = [migration.upgraded_entry(entry, file.stamp) for entry in stored]
-            segment = Segment(Arrays(build_arrays(entries, analyzer)))
-        return Part(file, segment, segment.keywords(), np.ones(len(segment.ids), np.bool_))
+            entries = migration.entries(self.catalogue.reader, file, arrays)
+            arrays = Arrays(build_arrays(entries, analyzer))
+        segment = Segment(arrays)
+        return Part(files, segment, segment.keywords(), np.ones(len(segment.ids), np.bool_))
 
 
 @contextmanager
@@ -284,5 +321,6 @@ def _refuse_index(path: Path) -> None:
 
 
 def _remove_draft(path: Path) -> None:
-    for file in [*path.glob(f"*{SUFFIX}"), *path.glob(f"{DRAFT}*")]:
+    Folder(path).keep_only(set())
+    for file in path.glob(f"{DRAFT}*"):
         file.unlink()

@@ -11,9 +11,9 @@ from hybrid_retriever.readers.delimited import CUT_OFF
 from hybrid_retriever.readers.files import BadRecord, BinaryFile, File, Note
 from hybrid_retriever.readers.formats import documents_in, read_file
 from hybrid_retriever.readers.tables import is_shortened
-from hybrid_retriever.store.catalogue import Catalogue
 from hybrid_retriever.store.records import Record, to_record
 from hybrid_retriever.store.schema import Labels, fingerprints, whole_file_column
+from hybrid_retriever.store.store import Store
 from hybrid_retriever.sync.scans import ScanReader
 from hybrid_retriever.sync.state import FileState
 from hybrid_retriever.write.replacement import is_large_deletion
@@ -75,7 +75,7 @@ class ChangedFile:
         self.problems += 1
         self.first_problem = self.first_problem or problem
 
-    def read(self, stored: Catalogue, had: int, allow_deletes: bool) -> Iterator[Record]:
+    def read(self, stored: Store, had: int, allow_deletes: bool) -> Iterator[Record]:
         """The documents to index. The file `had` so many."""
         documents = self._documents()
         first = list(islice(documents, LOOK_AHEAD))
@@ -137,15 +137,13 @@ class ChangedFile:
             return "most of it is missing" if is_large_deletion(had - found, had) else ""
         return ""
 
-    def _may_be_cut(
-        self, last: Document, digest: bytes, stored: Catalogue, has_old_end: bool
-    ) -> bool:
+    def _may_be_cut(self, last: Document, digest: bytes, stored: Store, has_old_end: bool) -> bool:
         """Half a row is a row too. Some programs never end their last line, so its past decides."""
         old_end, old = self.before.open_end, stored.get(last.id)
         if self.before.columns and old_end is None:
             self.doubt = CUT_OFF
         prefix = self.file.options.get("id_prefix") or ""
-        if digest in stored.digests([last.id, prefix + (old_end or "")]).values():
+        if digest in stored.catalogue.digests([last.id, prefix + (old_end or "")]).values():
             return False
         has_lost_its_end = self.doubt or (old_end and not has_old_end)
         return bool(has_lost_its_end) or is_shortened(old.document() if old else None, last)

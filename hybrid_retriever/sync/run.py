@@ -202,7 +202,7 @@ class Run:
         self.result.updated += result.updated
 
     def _steps(self, files: Sequence[ChangedFile]) -> Iterator[Step]:
-        stored = self._retriever.local.store.catalogue
+        stored = self._retriever.local.store
         for each in files:
             had = self._counts.get(each.name, 0)
             for record in each.read(stored, had, self._allow_deletes):

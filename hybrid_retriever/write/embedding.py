@@ -19,6 +19,7 @@ from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.settings import Recipe, Settings, Space
 from hybrid_retriever.store import embedding_cache
 from hybrid_retriever.store.catalogue import Changes
+from hybrid_retriever.store.document_store import embedding_residual
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.segment import NO_FINGERPRINT, Embedded, Entry, fingerprint
 from hybrid_retriever.store.snapshot import Part, Snapshot
@@ -125,10 +126,12 @@ class EntryBuilder:
 
     def _split(self, record: Record, texts: dict[bytes, str]) -> Entry:
         """An entry whose passages are pending. Their encoder inputs are added to `texts`."""
-        id, _, _, _, title, metadata, text = record
+        id, _, markup, _, title, metadata, text = record
         if record.embedding:
-            own = Embedded(self._own_vector(record))
-            return Entry(id, title, metadata, text, [Passage(0, len(text))], [own])
+            unit = self._own_vector(record)
+            passages, own = [Passage(0, len(text))], [Embedded(unit)]
+            residual = embedding_residual(record, unit)
+            return Entry(id, title, metadata, text, passages, own, markup, residual)
         chunker, document = self._chunker, record.document()
         passages, embedded = chunker.split(document), []
         for passage in passages:
@@ -136,7 +139,7 @@ class EntryBuilder:
             if self._embedder.recipe.model and (given := chunker.encoder_input(document, passage)):
                 texts[key := fingerprint(given)] = given
             embedded.append(Embedded(None, key))
-        return Entry(id, title, metadata, text, passages, embedded)
+        return Entry(id, title, metadata, text, passages, embedded, markup)
 
     def _embed_local(self, texts: Mapping[bytes, str]) -> dict[bytes, Array]:
         inputs, vectors = list(texts.values()), list[Array]()

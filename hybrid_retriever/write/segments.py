@@ -1,5 +1,6 @@
 """Writes segments: those of new documents, and merges of old ones. Nothing is embedded here."""
 
+import secrets
 import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -10,7 +11,8 @@ import numpy as np
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.merge_policy import LARGEST_PART, parts_to_merge
-from hybrid_retriever.store.files import SegmentFile, os_errors, write_arrays
+from hybrid_retriever.store.document_store import document_arrays
+from hybrid_retriever.store.files import SUFFIXES, SegmentFile, os_errors, write_arrays
 from hybrid_retriever.store.segment import Entry, build_arrays, stamp
 from hybrid_retriever.store.snapshot import Part, Snapshot
 from hybrid_retriever.store.store import Store, warn_on_error
@@ -50,13 +52,17 @@ class SegmentWriter(ExitStack):
                 self.flush()
 
     def add_arrays(self, arrays: Mapping[str, Array]) -> None:
-        content = self.temporary_file()
-        with os_errors(self._folder):
-            file = write_arrays(arrays, stamp(self._analyzer), content)
-        self._segments.append((file, content))
+        documents = document_arrays(arrays)
+        stem = secrets.token_hex(12)  # never used twice, so no reader takes a new file for an old
+        for suffix, is_documents in zip(SUFFIXES, (False, True), strict=True):
+            chosen = {name: arrays[name] for name in arrays if (name in documents) == is_documents}
+            content = self.temporary_file()
+            with os_errors(self._folder):
+                file = write_arrays(stem + suffix, chosen, stamp(self._analyzer), content)
+            self._segments.append((file, content))
 
     def flush(self) -> list[tuple[SegmentFile, IO[bytes]]]:
-        """Build a segment of the entries in memory, and return all segments."""
+        """Build a segment of the entries in memory, and return the files of all segments."""
         if self._entries:
             self.add_arrays(build_arrays(self._entries, self._analyzer))
         self._entries, self._passages, self._characters = [], 0, 0
@@ -89,7 +95,7 @@ def store_completed(store: Store) -> None:
         for part in filter(_is_completed, snapshot.parts):
             with SegmentWriter(store.path, snapshot.analyzer) as writer:
                 writer.add_arrays(part.segment.completed_arrays())
-                [(file, _)] = staged = writer.flush()
+                [(file, _), _] = staged = writer.flush()
                 with store.committing(staged) as changes:
                     changes.drop_segment(part.file.name)
                     if len(deleted := np.flatnonzero(~part.live)):
@@ -154,10 +160,7 @@ def _merge(store: Store, snapshot: Snapshot, parts: set[Part]) -> None:
         return
     with SegmentWriter(store.path, snapshot.analyzer) as writer:
         for part in filter(parts.__contains__, snapshot.parts):
-            if part.documents:
-                # Damage must not be copied into a file with a fresh checksum.
-                store.folder.read(part.file, verify=True)
-                writer.add_entries(map(part.segment.entry, np.flatnonzero(part.live).tolist()))
+            writer.add_entries(map(part.segment.entry, np.flatnonzero(part.live).tolist()))
         with store.committing(writer.flush()) as changes:
             for part in parts:
                 changes.drop_segment(part.file.name)

@@ -139,7 +139,7 @@ def rebuild(
     space = old.settings.space if same_model else Space()
     builder = EntryBuilder(store, embedder, space, old.parts if same_model else [])
     with SegmentWriter(store.path, store.analyzer_for(embedder.recipe, analyzer)) as writer:
-        for records in batches(store.catalogue.records()):
+        for records in store.records():
             own = next((record for record in records if record.embedding), None)
             if own and embedder.recipe.model and not same_model:
                 raise InputError(

@@ -40,7 +40,7 @@ def signatures():
 run_every_kernel()
 precompiled = signatures()
 names = {name for name, _ in precompiled}
-assert names >= {"_bounds", "_unverified", "_near", "collect", "has_phrase"}, names
+assert names >= {"_bounds", "_unverified_blocks", "_similar", "collect", "has_phrase"}, names
 assert sum(name == "collect" for name, _ in precompiled) == 2  # for codes of 16 and 32 bits
 for files.READ_WHOLE_UP_TO in (1 << 30, 0):
     retriever = HybridRetriever(sys.argv[1])

@@ -10,7 +10,7 @@ from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.dense import scan
 from hybrid_retriever.errors import StorageError
 from hybrid_retriever.filters import columns
-from hybrid_retriever.store import files
+from hybrid_retriever.store import files, store
 
 SIZE, DIMENSION = 600, 128
 WORDS = [f"word{letter}" for letter in "abcdefghijklmnopqrst"]
@@ -24,6 +24,7 @@ READS = [
     lambda r: r.context("wordf", 900, mode="sparse", parent=True),
     lambda r: r.search("wrodb", mode="sparse", typos=True, filter={"tenant": "a"}),
     lambda r: r.explain("wordg wordh", "7", mode="sparse"),
+    lambda r: [r.get(id) for id in ("10", "599")],
 ]
 
 
@@ -39,18 +40,19 @@ def documents():
 
 @pytest.fixture
 def segment(tmp_path, monkeypatch):
-    """The file and the layout of an index with all that a large one has, at a smaller scale."""
+    """The files and layouts of an index with all that a large one has, at a smaller scale."""
     monkeypatch.setattr(files, "READ_WHOLE_UP_TO", 0)
     monkeypatch.setattr(files, "BLOCK", 64)  # so that no array is verified along with another
     monkeypatch.setattr(scan, "COMPRESS_FROM", SIZE)
     monkeypatch.setattr(scan, "TRAINING_VECTORS", SIZE)
     monkeypatch.setattr(columns, "STORED_FROM", SIZE)
+    monkeypatch.setattr(store, "INLINE_BYTES", 0)
     monkeypatch.setattr(scan, "EXACT_UP_TO", 0)
     with HybridRetriever(tmp_path, model=None) as retriever:
         retriever.add(documents())
         retriever.delete("3")
         [part] = retriever.local.store.snapshot().parts
-    return tmp_path / part.file.name, part.file.layout
+    return [(tmp_path / file.name, file.layout) for file in part.files]
 
 
 def outcomes(path):
@@ -63,8 +65,9 @@ def outcomes(path):
             yield error
 
 
-def test_a_flip_in_any_array_gives_the_right_result_or_an_error(tmp_path, segment):
-    file, layout = segment
+@pytest.mark.parametrize("number", [0, 1], ids=["segment", "documents"])
+def test_a_flip_in_any_array_gives_the_right_result_or_an_error(tmp_path, segment, number):
+    file, layout = segment[number]
     expected, dice, refused = list(outcomes(tmp_path)), random.Random(0), set()
     assert all(expected)
     empty = {name for name, (_, shape, _) in layout.items() if not np.prod(shape)}
@@ -93,4 +96,5 @@ def test_only_what_is_used_is_read(tmp_path, segment):
     with HybridRetriever(tmp_path) as retriever:
         assert retriever.search("worda", mode="sparse")
         [part] = retriever.local.store.snapshot().parts
-        assert part.segment.arrays._is_verified.mean() < 0.2
+        unread = set(part.segment.arrays.checksums.values())
+        assert np.concatenate([each.is_verified for each in unread]).mean() < 0.2

@@ -11,6 +11,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import closing
+from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import numpy as np
@@ -19,7 +20,7 @@ from conftest import WordEncoder
 
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.errors import StorageError
-from hybrid_retriever.store import files
+from hybrid_retriever.store import document_store, files, store
 from hybrid_retriever.store.database import file_uri
 from hybrid_retriever.write import embedding, segments, writing
 
@@ -51,7 +52,13 @@ def assert_next_write_leaves_no_orphans(retriever, path):
     retriever.delete("absent")
     if path:
         names = {name for name in os.listdir(path) if not name.startswith(("catalogue.", "write."))}
-        assert len(names) == retriever.info()["segments"]
+        assert len({Path(name).stem for name in names}) == retriever.info()["segments"]
+
+
+@pytest.fixture
+def documents_in_files(monkeypatch):
+    """As in a large index. A small documents file is kept in the catalogue."""
+    monkeypatch.setattr(store, "INLINE_BYTES", 0)
 
 
 OPERATIONS = {
@@ -124,7 +131,9 @@ class Injector:
 @pytest.mark.parametrize(
     ("fault", "on_disk"), [(ctrl_c, True), (ctrl_c, False), (full_disk, True), (full_disk, False)]
 )
-def test_a_fault_at_any_point_leaves_one_state_whole(tmp_path, operation, fault, on_disk):
+def test_a_fault_at_any_point_leaves_one_state_whole(tmp_path, request, operation, fault, on_disk):
+    if fault is full_disk:
+        request.getfixturevalue("documents_in_files")
     model = filled(None)
     old = state(model)
     OPERATIONS[operation](model)
@@ -150,7 +159,7 @@ def test_a_fault_at_any_point_leaves_one_state_whole(tmp_path, operation, fault,
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("fault", [ctrl_c, full_disk])
-def test_a_fault_in_save_leaves_a_whole_copy_or_none(tmp_path, fault):
+def test_a_fault_in_save_leaves_a_whole_copy_or_none(tmp_path, documents_in_files, fault):
     retriever, copy = filled(tmp_path / "index"), tmp_path / "copy"
     expected, injector = state(retriever), Injector(fault)
     while injector.has_fired:
@@ -264,8 +273,9 @@ def write_step(retriever, number):
 
 
 @needs_fork
-def test_kill_9_loses_nothing(tmp_path):
+def test_kill_9_loses_nothing(tmp_path, monkeypatch):
     """KILL_ROUNDS=200 runs it at length."""
+    monkeypatch.setattr(store, "INLINE_BYTES", 1500)  # some in files, some in the catalogue
     dice, model, done, ids = random.Random(0), opened(None), 0, range(60)
     filled(tmp_path / "warm")  # so that no child spends its short life on imports
     path = tmp_path / "index"
@@ -380,14 +390,13 @@ def test_a_damaged_segment_is_named_and_can_be_repaired(tmp_path, stored, damage
     assert state(opened(tmp_path)) == expected
 
 
-@pytest.mark.parametrize("array", ["texts", "metadata", "vectors"])
+@pytest.mark.parametrize("array", ["first_rows", "fingerprints", "vectors"])
 def test_no_write_spreads_the_damage_of_a_mapped_file(tmp_path, mapped, array):
     with filled(tmp_path) as retriever:
         expected, [file] = state(retriever), tmp_path.glob("*.segment")
     retriever = opened(tmp_path)
     flip(file, retriever.local.store.snapshot().parts[0].file.layout[array][2] + 2, 4)
     writes = [retriever.compact, lambda: retriever.save(tmp_path.with_name(tmp_path.name + "-2"))]
-    writes += [lambda: retriever.delete(filter={"id": {"$exists": False}})] * (array == "metadata")
     for write in writes:
         with pytest.raises(StorageError, match=file.name):
             write()
@@ -406,10 +415,11 @@ def test_no_write_spreads_the_damage_of_a_mapped_file(tmp_path, mapped, array):
         lambda path: run_sql(path, "UPDATE state SET settings = replace(settings, '8', '9')"),
         lambda path: run_sql(path, "UPDATE segments SET layout = replace(layout, '8', '9')"),
         lambda path: run_sql(path, "DELETE FROM state"),
+        lambda path: run_sql(path, "DELETE FROM document_files"),
         lambda path: run_sql(path, "PRAGMA application_id = 7"),
         lambda path: run_sql(path, "PRAGMA user_version = 99"),
     ],
-    ids="cut emptied missing header settings layout state foreign newer".split(),  # noqa: SIM905
+    ids="cut emptied missing header settings layout state documents foreign newer".split(),  # noqa: SIM905
 )
 def test_an_unusable_catalogue_is_named_and_nothing_is_overwritten(tmp_path, stored, damage):
     damage(tmp_path)
@@ -447,16 +457,56 @@ def test_an_open_retriever_notices_a_newer_format(tmp_path):
         retriever.add("note")
 
 
-def test_a_damaged_document_is_named_and_never_indexed(tmp_path, stored):
-    run_sql(tmp_path, "UPDATE documents SET text = 'nota b chevaux' WHERE id = 'b'")
+OWN = [Document(f"own {n}", f"own {n}", embedding=[n + 0.1] * 7 + [-1.0]) for n in range(3)]
+
+
+@pytest.mark.parametrize("array", ["texts", "metadata", "record_ids", "vectors", "embeddings"])
+@pytest.mark.parametrize("read_whole_up_to", [0, files.READ_WHOLE_UP_TO])
+def test_damaged_documents_are_named_and_can_be_added_again(
+    tmp_path, monkeypatch, documents_in_files, array, read_whole_up_to
+):
+    monkeypatch.setattr(files, "READ_WHOLE_UP_TO", read_whole_up_to)
+    monkeypatch.setattr(document_store, "TEXT_BLOCK", 16)
+    with filled(tmp_path) as retriever:
+        retriever.add(OWN)
+        retriever.compact()
+        originals = {id: retriever.get(id) for id in retriever.ids()}
+        expected, [part] = state(retriever, originals), retriever.local.store.snapshot().parts
+    file = part.files[1]
+    kind, shape, offset = file.layout[array]
+    flip(tmp_path / file.name, offset + int(np.prod(shape)) * np.dtype(kind).itemsize - 2)
+
     retriever = opened(tmp_path)
-    reads = [lambda: retriever.get("b"), retriever.reindex, lambda: retriever.check(tmp_path)]
-    for read in reads:
-        with pytest.raises(StorageError, match="document 'b' is damaged"):
+    copy = partial(retriever.save, tmp_path.with_name(tmp_path.name + "-2"))
+    for read in (partial(state, retriever, originals), copy):
+        with pytest.raises(StorageError, match=file.name):
             read()
-    retriever.delete("b")
-    retriever.add(Document("note b chevaux", "b", metadata={"id": "b"}))
-    assert state(retriever) == stored[0] and HybridRetriever.check(tmp_path) == []
+    for repair in (retriever.reindex, partial(retriever.check, tmp_path, repair=True)):
+        with pytest.raises(StorageError, match="are damaged, among them 'own") as error:
+            repair()
+    lost = [id for id in originals if repr(id) in str(error.value)]
+    assert retriever.delete(lost) == len(lost) <= len(OWN)
+    assert file.name in HybridRetriever.check(tmp_path, repair=True, model=ENCODER)[0]
+    retriever.add(originals[id] for id in lost)
+    assert state(retriever, originals) == expected and HybridRetriever.check(tmp_path) == []
+
+
+def test_a_lost_segment_file_loses_no_own_embedding(tmp_path, documents_in_files):
+    with opened(tmp_path) as retriever:
+        retriever.add(OWN)
+    next(tmp_path.glob("*.segment")).unlink()
+    assert HybridRetriever.check(tmp_path, repair=True, model=ENCODER)
+    assert [opened(tmp_path).get(document.id) for document in OWN] == OWN
+
+
+def test_a_lost_documents_file_is_named_and_nothing_is_overwritten(tmp_path, documents_in_files):
+    filled(tmp_path).close()
+    (file := next(tmp_path.glob("*.documents"))).unlink()
+    before = contents(tmp_path)
+    for call in (opened, partial(HybridRetriever.check, repair=True, model=ENCODER)):
+        with pytest.raises(StorageError, match=f"{file.name} is damaged.*restore a backup"):
+            call(tmp_path)
+    assert before.items() <= contents(tmp_path).items()
 
 
 @pytest.mark.parametrize(
