@@ -352,6 +352,7 @@ async def test_the_exact_tools_say_what_is_left_and_how_to_get_it(project):
         }
         outline = await call(client, "outline", id="app/src/pump.py")
         assert outline == {"sections": ["Pump #L1-L3", " run #L2-L3"]}
+        assert await call(client, "outline", id="app/src/p%75mp.py#L2") == outline
 
 
 async def test_a_long_line_is_cut_around_its_match(retriever):
