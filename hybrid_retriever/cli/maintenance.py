@@ -19,7 +19,7 @@ def info_command(index: Index, json: Json = False) -> None:
       hybrid-retriever info --index kb
     """
     from hybrid_retriever.settings import MODEL_OPTIONS
-    from hybrid_retriever.sync.state import SyncState
+    from hybrid_retriever.store.sync_state import SyncState
 
     with open_retriever(index) as retriever:
         facts, has_weights = retriever.info(), bool(retriever.ranking.weights)

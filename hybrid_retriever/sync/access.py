@@ -15,9 +15,9 @@ from hybrid_retriever.origin import folders_of
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.readers.formats import documents_in
 from hybrid_retriever.store.schema import Label, fingerprints, value_hash
+from hybrid_retriever.store.sync_state import Fingerprints, SyncState
 from hybrid_retriever.sync.changes import ChangedFile
 from hybrid_retriever.sync.sources import Sources
-from hybrid_retriever.sync.state import Fingerprints, SyncState
 
 
 class MetadataLoss(NamedTuple):

@@ -1,4 +1,4 @@
-"""Reads one changed file, and takes nothing from it that an accident may have made."""
+"""What a sync finds in each changed file, and in all. It takes nothing that an accident made."""
 
 from array import array
 from collections.abc import Iterator
@@ -6,19 +6,44 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 
 from hybrid_retriever.documents import Document
-from hybrid_retriever.errors import InputError
+from hybrid_retriever.errors import InputError, PassagesRefused
 from hybrid_retriever.readers.delimited import CUT_OFF
 from hybrid_retriever.readers.files import BadRecord, BinaryFile, File, Note
 from hybrid_retriever.readers.formats import documents_in, read_file
 from hybrid_retriever.readers.tables import is_shortened
+from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.records import Record, to_record
 from hybrid_retriever.store.schema import Labels, fingerprints, whole_file_column
 from hybrid_retriever.store.store import Store
+from hybrid_retriever.store.sync_state import FileState
 from hybrid_retriever.sync.scans import ScanReader
-from hybrid_retriever.sync.state import FileState
 from hybrid_retriever.write.replacement import is_large_deletion
 
 LOOK_AHEAD = 100  # documents that show whether a file is still the same export
+
+
+@dataclass
+class SyncResult:
+    """Counts are of documents, but `files` and `files_read` of files."""
+
+    added: int = 0
+    updated: int = 0
+    removed: int = 0
+    files: int = 0
+    files_read: int = 0
+    skipped: list[str] = field(default_factory=list)  # every file or folder that was left out
+    failed: dict[str, str] = field(default_factory=dict)  # by file or folder, the cause
+    notes: dict[str, list[str]] = field(default_factory=dict)  # by file, what is no failure
+
+    def add_refused(self, retriever: HybridRetriever, refusal: PassagesRefused) -> None:
+        """Under its file's name, or under the id of a document that has no file."""
+        files: dict[str, dict[str, str]] = {}
+        for id, cause in refusal.documents.items():
+            origin = getattr(retriever.get(id), "origin", None)
+            files.setdefault(origin.path if origin else id, {})[id] = cause
+        for name, documents in files.items():
+            causes = self.failed.get(name), str(PassagesRefused(documents))
+            self.failed[name] = "; ".join(filter(None, causes))
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from xxhash import xxh3_128_hexdigest
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.readers.files import Scan
-from hybrid_retriever.sync.state import SyncState
+from hybrid_retriever.store.sync_state import SyncState
 
 
 @dataclass

@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 from urllib.parse import quote
 
 from hybrid_retriever import limits
@@ -16,29 +16,12 @@ from hybrid_retriever.origin import WEB_ADDRESS, folders_of
 from hybrid_retriever.readers.files import File
 from hybrid_retriever.readers.folders import locate, readable_name, spelled_as_on_disk
 from hybrid_retriever.store.schema import Label, Labels, value_hash
+from hybrid_retriever.store.sync_state import SourceMetadata, SyncedSource
 
 log = logging.getLogger(__name__)
 
 MetadataFunction: TypeAlias = Callable[[Path], Mapping[str, Any]]
 Metadata: TypeAlias = Mapping[str, Any] | MetadataFunction
-
-
-class SourceMetadata(NamedTuple):
-    mapping: str = "{}"  # encoded
-    base_url: str = ""
-    has_function: bool = False  # all that an index can remember of one
-
-    @property
-    def gives_keys(self) -> bool:
-        return self.has_function or self.mapping != "{}"
-
-
-class SyncedSource(NamedTuple):
-    name: str  # which begins the names of its files
-    root: Path
-    options: Any
-    path: Path | None = None  # as it was named, perhaps through a link that will move
-    metadata: SourceMetadata = SourceMetadata()
 
 
 class Sources(dict[str, SyncedSource]):

@@ -22,10 +22,11 @@ from hybrid_retriever.readers.folders import as_named, list_files, locate
 from hybrid_retriever.readers.formats import ending
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.files import os_errors
+from hybrid_retriever.store.sync_state import SyncedSource, SyncState
 from hybrid_retriever.sync.access import AccessCheck
-from hybrid_retriever.sync.run import ByteProgress, Run, SyncResult
-from hybrid_retriever.sync.sources import Metadata, Sources, SyncedSource, check_metadata
-from hybrid_retriever.sync.state import SyncState
+from hybrid_retriever.sync.changes import SyncResult
+from hybrid_retriever.sync.run import ByteProgress, Run
+from hybrid_retriever.sync.sources import Metadata, Sources, check_metadata
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +122,7 @@ def forget(retriever: HybridRetriever, sources: Paths) -> int:
             gone |= files
             chosen += known.within({name})
         by_source = known.group(run.known)
-        run.remove_files(gone.union(*(by_source[source.name] for source in chosen)))
+        run.deletions.remove_files(gone.union(*(by_source[source.name] for source in chosen)))
         rest = Sources(source for source in known.values() if source not in chosen)
         state.remove_sources([each.name for each in chosen if not rest.restricts_a_part(each)])
     return run.result.removed
@@ -195,8 +196,9 @@ def _compare(
     deleted, files = set(), sources.group(run.known)
     for source in sorted(chosen, key=lambda source: source.root):
         name, root = source.name, source.root
+        inner = sources.name_inside(root) or name  # as the source around it calls it
         if sources.owners[root] != name:  # another source has the same files
-            run.remove_files(files[name])
+            run.deletions.remove_files(files[name])
         elif os.path.exists(root):
             try:
                 label = sources.labeller(source)
@@ -207,8 +209,8 @@ def _compare(
             for file in listing.files if converters else ():
                 file.converter = converters.get(ending(file.path))
             run.compare(name, listing, label, files[name])
-        elif _was_deleted(root, sources) and not run.is_in_empty(sources.name_inside(root) or name):
-            run.gone.update(files[name])
+        elif _was_deleted(root, sources) and not run.deletions.is_in_empty(inner):
+            run.deletions.gone.update(files[name])
             if not sources.restricts_a_part(source):
                 deleted.add(name)
         else:  # perhaps its disk is not mounted

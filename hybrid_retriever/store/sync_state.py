@@ -16,9 +16,26 @@ from hybrid_retriever.documents import Array
 from hybrid_retriever.readers.files import Scan
 from hybrid_retriever.store.catalogue import AMONG, Catalogue
 from hybrid_retriever.store.schema import Labels, decode_labels, encode_labels
-from hybrid_retriever.sync.sources import SourceMetadata, SyncedSource
 
 NO_LABELS = encode_labels({})
+
+
+class SourceMetadata(NamedTuple):
+    mapping: str = "{}"  # encoded
+    base_url: str = ""
+    has_function: bool = False  # all that an index can remember of one
+
+    @property
+    def gives_keys(self) -> bool:
+        return self.has_function or self.mapping != "{}"
+
+
+class SyncedSource(NamedTuple):
+    name: str  # which begins the names of its files
+    root: Path
+    options: Any
+    path: Path | None = None  # as it was named, perhaps through a link that will move
+    metadata: SourceMetadata = SourceMetadata()
 
 
 class FileState(NamedTuple):
