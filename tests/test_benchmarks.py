@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from conftest import MINILM
 
-from benchmarks import weights
+from benchmarks import size, weights
 
 for library in ("matplotlib", "psutil", "threadpoolctl"):
     pytest.importorskip(library)
@@ -184,3 +184,13 @@ def test_grep_and_ripgrep_count_the_same_lines(tmp_path, monkeypatch):
     monkeypatch.setattr(grep, "ROUNDS", 1)
     rows = list(grep.measure(["Insulin, the hormone.\nNo insulin.", "IL-6 levels"] * 6, tmp_path))
     assert [row[2] for row in rows[1:]] == [0, 6, 12, 6, 6]
+
+
+def test_the_size_benchmark_counts_every_passage(folder, capsys):
+    (folder / "queries.jsonl").unlink()
+    (folder / "qrels/test.tsv").unlink()
+    size.main([str(folder)])
+    size.main([str(folder), "--passages", "50"])
+    *sizes, first_query = capsys.readouterr().out.splitlines()
+    assert len(sizes) == 4 and all(": 4 passages" in line for line in sizes)
+    assert first_query.startswith("50 passages")

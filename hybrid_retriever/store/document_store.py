@@ -119,7 +119,8 @@ def embedding_residual(record: Record, unit: Array) -> bytes:
     given = record.vector()
     kind, length = given.dtype.char.encode(), float(np.linalg.norm(given.astype(np.float64)))
     differences = _scaled_bytes(unit, kind, length) ^ given.view(np.uint8).reshape(len(unit), -1)
-    return EMBEDDING_HEADER.pack(kind, length) + differences.T.tobytes()  # lowest bytes first
+    planes: bytes = differences.T.tobytes()  # lowest bytes first
+    return EMBEDDING_HEADER.pack(kind, length) + planes
 
 
 def _scaled_bytes(unit: Array, kind: bytes, length: float) -> Array:
