@@ -55,6 +55,7 @@ SECTION = re.compile(r"sect|chapter|entry|head|title")
 BODY_TEXT = ("p", "ul", "ol", "dl", "pre", "table")
 CELL_MARKS = {"code": "`", "s": "~~", "del": "~~", "strike": "~~"}
 CELL_BREAKS = {*defs.block_tags, "br", "details", "figcaption", "section", "summary"} - {"ins"}
+ROW_ORDER = {"thead": -1, "tfoot": 1}
 TABLE_PLACE = "\ufdd6"  # a noncharacter, which the library sees in the place of each table
 MOST_POSITIONS = 2_000_000  # in a table: its rows times its columns
 WIDEST_CELL = 1000  # columns, as in HTML's standard
@@ -90,12 +91,8 @@ def from_html(html: str, anchors: bool = True, css: str = "") -> Converted:
     for table in page.xpath("//table[not(ancestor::table)]"):
         _separate_items(table)
         tables.append(_table_text(table))
-        captions = table.findall("caption")
-        table.clear(keep_tail=True)
-        table.extend([*captions, table.makeelement("p")])
-        table[-1].text = TABLE_PLACE
-        for each in (table, *captions):
-            each.tag = "div"
+        _remove_cells(table)
+        etree.SubElement(table, "p").text = TABLE_PLACE
     for heading in list(page.iter(*HEADINGS)):
         if _is_box_heading(heading):
             heading.tag = "p"
@@ -218,12 +215,17 @@ def _number(element: HtmlElement, attribute: str, default: int) -> int:
 
 
 def _rows(table: HtmlElement) -> list[HtmlElement]:
-    groups = ([part] if part.tag == "tr" else part.iterchildren("tr") for part in table)
-    return [row for group in groups for row in group]
+    """In the order in which they are shown. HTML 4 puts the footer before the body."""
+    return sorted(_parts(table, "tr"), key=lambda row: ROW_ORDER.get(row.getparent().tag, 0))
+
+
+def _parts(whole: HtmlElement, *tags: str) -> list[HtmlElement]:
+    """A table's rows or a row's cells, also where a stray tag such as a form encloses them."""
+    return [each for each in whole.iter(*tags) if next(each.iterancestors(whole.tag)) is whole]
 
 
 def _cells(table: HtmlElement) -> list[HtmlElement]:
-    return [cell for row in _rows(table) for cell in row.iterchildren("td", "th")]
+    return [cell for row in _rows(table) for cell in _parts(row, "td", "th")]
 
 
 def _is_layout(table: HtmlElement) -> bool:
@@ -241,6 +243,14 @@ def _unwrap_layout_table(table: HtmlElement) -> None:
         part.tag = "div"
 
 
+def _remove_cells(table: HtmlElement) -> None:
+    """Its caption stays, and so does any text that strayed between its cells."""
+    for cell in _cells(table):
+        cell.drop_tree()
+    etree.strip_tags(table, "tr")
+    _unwrap_layout_table(table)
+
+
 def _separate_items(table: HtmlElement) -> None:
     """The lists and tables in a cell are written on one line."""
     rows = [row for inner in table.iterdescendants("table") for row in _rows(inner)[:-1]]
@@ -255,7 +265,7 @@ def _table_text(table: HtmlElement) -> str:
     room = MOST_POSITIONS  # spans may overlap; past this, they are ignored
     for number, row in enumerate(rows):
         column = 0
-        for element in row.iterchildren("td", "th"):
+        for element in _parts(row, "td", "th"):
             while column in positions[number]:
                 column += 1
             width = min(max(_number(element, "colspan", 1), 1), WIDEST_CELL)
