@@ -85,6 +85,23 @@ def test_signs_join_their_figures_and_labels_their_wrapped_lines(tables_in):
     ]
 
 
+def test_a_sign_that_is_drawn_after_its_figure_joins_it(tables_in):
+    page = rows("|Amount|Share", "Sales|250|100.0", "Costs|50|20.0", xs=(50, 290, 390))
+    page = page.replace(line("100.0", 390, 686, 10), rows("$|100.0", xs=(250, 390), y=686))
+    assert tables_in("a.pdf", pdf(page)) == [["|Amount|Share", "Sales|$250|100.0", "Costs|50|20.0"]]
+
+
+def test_the_first_line_of_one_name_is_not_its_groups(tables_in):
+    page = rows("|2023||2024", "||Other||Other", "|Sales|costs|Sales|costs", *FIGURES)
+    header = "|2023 Sales|2023 Other costs|2024 Sales|2024 Other costs"
+    assert tables_in("a.pdf", pdf(page)) == [[header, *FIGURES]]
+
+
+def test_a_header_is_found_above_section_labels_that_stand_apart(tables_in):
+    page = rows("|A|B|C|D", "Shops") + rows("Food", *FIGURES, y=650)
+    assert tables_in("a.pdf", pdf(page)) == [["|A|B|C|D", "Shops||||", "Food||||", *FIGURES]]
+
+
 def test_names_that_look_like_figures_are_told_by_their_rule(tables_in):
     page = rows("Size|10|25|50|75", *FIGURES) + rule(45, 696, 520, 696)
     assert tables_in("a.pdf", pdf(page)) == [["Size|10|25|50|75", *FIGURES]]
@@ -127,8 +144,10 @@ def test_rules_between_columns_alone_do_not_make_one_row(tables_in):
         rows("Scope ........|3", "Terms ........|17", "Fees ........|9"),
         rows("(a)|The rent is due in 30", "(b)|The deposit is 500", "(c)|Pets are welcome"),
         lines("A note in a frame.") + ruled((40, 300), (720, 680)),
+        rows("|Share", "2020", "2030") + line("0%", 50, 658, 10) + rows("|10%|20%|30%", y=658),
+        rows("|a + b", "f(x) =|c + d|(2)"),
     ],
-    ids=["prose", "index", "list", "frame"],
+    ids=["prose", "index", "list", "frame", "chart", "formula"],
 )
 def test_text_is_no_table(tables_in, page):
     assert tables_in("a.pdf", pdf(page)) == []
@@ -173,6 +192,39 @@ def test_a_filings_html_table(tables_in):
     assert tables_in("a.html", page) == [
         ["|Year ended 2021|Year ended 2020", "Parts|$413,320|$(300)", "Margin|12%|9%"]
     ]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["Item|Currency|Price", "Tea|$|5", "Rum|CHF|9"],
+        ["Item|Value|Unit", "Fat|5|%", "Salt|7|g"],
+    ],
+)
+def test_a_sign_stays_in_a_column_that_has_its_own_name(tables_in, texts):
+    assert tables_in("a.html", html_table(*texts)) == [texts]
+
+
+@pytest.mark.parametrize(
+    "body", [["Ann|Leeds|York", "Bob|Bath|Hull"], ["A|2019|2024", "B|2020|2025"]]
+)
+def test_a_first_row_of_words_does_not_join_a_name_that_spans(tables_in, body):
+    page = html_table("Who|{colspan=2}Range", *body)
+    assert tables_in("a.html", page) == [["Who|Range|Range", *body]]
+
+
+def test_an_html_tables_footer_comes_last(tables_in):
+    page = "<table><tfoot><tr><td>Total<td>9</tfoot><thead><tr><th>Item<th>Cost</thead>"
+    page += "<tr><td>Tea<td>9"
+    assert tables_in("a.html", page) == [["Item|Cost", "Tea|9", "Total|9"]]
+
+
+def test_stray_tags_and_text_in_an_html_table_lose_nothing(saved):
+    page = "<table>Prices<tbody><form><tr><th>Item<th>Cost</tr><p>in euros</p>"
+    page += "<tr><div><td>Tea<td>9</div></tr></form></table>"
+    assert saved("a.html", page)[0].text == (
+        "Prices\n\nin euros\n\n| Item | Cost |\n| --- | --- |\n| Tea | 9 |"
+    )
 
 
 def test_html_row_headers_are_not_the_columns_header(tables_in):

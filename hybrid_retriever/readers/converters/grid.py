@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise, zip_longest
+from itertools import chain, pairwise, takewhile, zip_longest
 from typing import NamedTuple, TypeAlias
 
 from hybrid_retriever.readers.converters import markdown
@@ -82,7 +82,9 @@ def flatten(grid: Grid, header_rows: int | None = None) -> FlatTable:
     """`header_rows` is how many rows the file marks as its header. Otherwise the cells decide."""
     if header_rows:
         header_rows = sum(any(cell.text for cell in row) for row in grid[:header_rows])
-    grid = _merge_columns([_attach_signs(row) for row in grid if any(cell.text for cell in row)])
+    grid = [row for row in grid if any(cell.text for cell in row)]
+    borders = _named_borders(grid)
+    grid = _merge_columns([_attach_signs(row, borders) for row in grid])
     titles = []
     while len(grid) > 2 and len(grid[0]) > 1 and grid[0][0] is grid[0][-1]:
         titles.append(grid.pop(0)[0].text)
@@ -115,20 +117,22 @@ def _refines(header: Grid, below: Grid) -> bool:
     has_figures = are_figures([row[at].text for at in named])
     upper, lower = Counter(above), Counter(row)  # how many columns each cell spans
     is_in_group = [upper[above[at]] > lower[row[at]] or at in unnamed for at in named]
-    if named and all(is_in_group) and not unnamed.issuperset(named):
-        return not (has_label and has_figures)
     data = next(filter(is_data, below[1:MOST_HEADER_ROWS]), None)
+    if named and all(is_in_group) and not unnamed.issuperset(named):
+        is_like_body = has_figures or (above[0].text and not data)
+        return not (has_label and is_like_body)
     if has_figures or not (named and data and all(is_figure(data[at].text) for at in named)):
         return False
     return not has_label or any(is_in_group)
 
 
 def column_names(header: Grid) -> list[str]:
-    """A name that stands over one column of each group is the whole group's."""
+    """Different names that stand over one column of each group are the whole groups'."""
     rows = [[cell.text for cell in row] for row in header]
     groups = repeated_groups(rows[-1]) if rows else []
     for row in rows[:-1]:
-        if all(sum(bool(row[at]) for at in group) == 1 for group in groups):
+        is_one_each = all(sum(bool(row[at]) for at in group) == 1 for group in groups)
+        if is_one_each and len({row[at] for at in chain(*groups)} - {""}) > 1:
             for group in groups:
                 row[group.start : group.stop] = [max(row[at] for at in group)] * len(group)
     return [" ".join(dict.fromkeys(filter(None, names))) for names in zip(*rows, strict=True)]
@@ -143,11 +147,18 @@ def repeated_groups(names: list[str]) -> list[range]:
     return groups if len({tuple(names[each.start : each.stop]) for each in groups}) == 1 else []
 
 
-def _attach_signs(row: list[Cell]) -> list[Cell]:
+def _named_borders(grid: Grid) -> set[int]:
+    """The columns whose name differs from the next one's, as in "Currency, Price"."""
+    top = takewhile(lambda row: not are_figures([cell.text for cell in row]), grid)
+    pairs = ((at, a, b) for row in top for at, (a, b) in enumerate(pairwise(row)))
+    return {at for at, a, b in pairs if a is not b and a.text and b.text}
+
+
+def _attach_signs(row: list[Cell], borders: set[int]) -> list[Cell]:
     """Makes one cell of a figure and the signs that have their own cells beside it."""
     joined: dict[Cell, Cell] = {}
-    for left, right in pairwise(dict.fromkeys(row)):
-        if is_one_figure(left.text, right.text):
+    for at, (left, right) in enumerate(pairwise(row)):
+        if left is not right and at not in borders and is_one_figure(left.text, right.text):
             cell = joined.setdefault(left, Cell(left.text))
             cell.text += right.text
             joined[right] = cell

@@ -87,9 +87,18 @@ def figure_tables(
             end = at + len(body)
             table = FigureTable(list(filter(None, own[floor:at])), list(filter(None, body)), rules)
             if table.is_sure():
-                floor = end
                 found = grid.flatten(table.header_cells() + table.body_cells(), len(table.header))
-                yield found, list(chain(*table.header, *table.body))
+                if _is_well_named(found):
+                    floor = end
+                    yield found, list(chain(*table.header, *table.body))
+
+
+def _is_well_named(table: FlatTable) -> bool:
+    """A row or two of figures may be a formula or a chart's axis, unless the names fit them."""
+    names = table.header[1:]
+    labels = [row[0] for row in table.rows if any(map(grid.is_figure, row[1:]))]
+    has_words = all(label[:1].isalpha() for label in labels)
+    return len(labels) > 2 or (all(names) and (has_words or len(set(names)) == len(names)))
 
 
 def _is_data(row: Row) -> bool:
@@ -228,7 +237,8 @@ class FigureTable:
     def _is_attached(self, row: Row, below: Row) -> bool:
         """Whether a line above the table belongs to it, and is no title, caption or text."""
         first, columns = row[0], self._columns
-        reach = 2 * ROW_STEP if len(row) >= len(columns) - 1 > 1 else ROW_STEP
+        is_label = len(row) == 1 and columns.is_label(first)
+        reach = 2 * ROW_STEP if is_label or len(row) >= len(columns) - 1 > 1 else ROW_STEP
         if step(row, below) > (ROW_STEP - 1 if self.header else reach):
             return False
         if CAPTION.match(first.text) or columns.is_sentence(first):
@@ -288,14 +298,14 @@ class FigureTable:
         words = [Phrase([word], phrase.line) for word in phrase.words]
         if len(ends) < 2 or len(words) < 2:
             return [phrase]
-        offsets = [abs(word.right - end) for word, end in zip(words, ends, strict=False)]
-        if len(ends) == len(words) and max(offsets) < em / 2:
-            return words
+        slack = em / 2 if len(ends) == len(words) else em / 10
+        aligned = [word for word in words if any(abs(word.right - end) < slack for end in ends)]
         space = min(b.left - a.right for a, b in pairwise(words))
         parts = [words[0].words]
         for a, b in pairwise(words):
             is_wide = b.left - a.right > max(0.3 * em, min(1.2 * space, 0.65 * em))
-            if is_wide and columns.nearest(a) != columns.nearest(b):
+            ends_name = a in aligned and len(aligned) == len(ends)
+            if ends_name or (is_wide and columns.nearest(a) != columns.nearest(b)):
                 parts.append([])
             parts[-1] += b.words
         return [Phrase(part, phrase.line) for part in parts]

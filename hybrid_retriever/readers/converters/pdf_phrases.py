@@ -37,14 +37,16 @@ def phrases_of(line: Line, words: list[TextRun], borders: list[float]) -> Row:
     for word in _without_leaders(words):
         last = groups[-1][-1] if groups else word
         gap = last.box.gap_to(word.box)
+        # Excel draws a currency sign after its figure.
+        left, right = (word, last) if word.box.left < last.box.left else (last, word)
         if not groups or any((last.box.middle < x) != (word.box.middle < x) for x in borders):
             groups.append([word])
-        elif grid.is_one_figure(last.text, word.text) and (
-            gap < 2 * em or word.text[0] not in "%)"
+        elif grid.is_one_figure(left.text, right.text) and (
+            gap < 2 * em or right.text[0] not in "%)"
         ):
             # Columns line up by the digits, so the sign adds nothing to the box.
-            box = last.box if grid.is_figure(last.text) else word.box
-            groups[-1][-1] = TextRun(last.text + word.text, box)
+            box = left.box if grid.is_figure(left.text) else right.box
+            groups[-1][-1] = TextRun(left.text + right.text, box)
         elif -em < gap < _widest_space(last.text, word.text) * em:
             groups[-1].append(word)
         else:
