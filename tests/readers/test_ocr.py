@@ -6,6 +6,7 @@ import shutil
 import socket
 import sqlite3
 
+import numpy as np
 import pypdfium2
 import pytest
 from PIL import Image
@@ -46,6 +47,11 @@ def test_a_picture_is_read_whichever_way_up(saved, turn, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
     [document] = saved("a.png", encoded("PNG", printed(lines(NOTE), turn)))
     assert (document.text, document.metadata["format"]) == (NOTE + "\f", "picture")
+
+
+def test_a_scan_of_16_bits_keeps_its_shades(saved):
+    shades = np.array(printed(lines(NOTE)), np.uint16) * 200 + 3000
+    assert saved("a.tif", encoded("TIFF", Image.fromarray(shades)))[0].text == NOTE + "\f"
 
 
 def test_a_skewed_scan_keeps_its_table(saved, caplog):

@@ -80,7 +80,10 @@ def from_picture(data: bytes, recognise: Recogniser | None = None) -> Converted:
     def draw(number: int) -> Array:
         picture.seek(number)
         _check_pixels(*picture.size)
-        page = ImageOps.exif_transpose(picture).convert("RGBA")
+        page = ImageOps.exif_transpose(picture)
+        if page.mode.startswith("I;16"):  # Pillow would clip its 16 bits to white
+            page = Image.fromarray((np.array(page) >> 8).astype(np.uint8))
+        page = page.convert("RGBA")
         page.thumbnail((ocr.SIDE_PIXELS, ocr.SIDE_PIXELS))
         return np.array(
             Image.alpha_composite(Image.new("RGBA", page.size, "white"), page).convert("L")
