@@ -139,6 +139,12 @@ def test_cells_are_as_their_sheet_shows_them(format, caplog):
     assert "hidden sheets are left out: 'Secret'" in caplog.text
 
 
+@pytest.mark.parametrize("format", ["xls", "ods"])
+def test_a_sheets_page_header_and_footer_are_kept_without_their_fields(format):
+    [document] = read(SAMPLES / f"margins.{format}")
+    assert document.text == "# Data\n\nPlan\n\nR&D only\nŁódź office"
+
+
 def test_an_xls_has_the_rows_of_its_xlsx(caplog):
     old, new = ([each.text for each in read(SAMPLES / f"book.{end}")] for end in ("xls", "xlsx"))
     assert old == [text for text in new if "Comment" not in text]

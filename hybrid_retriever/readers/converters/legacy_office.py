@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from email.message import EmailMessage
 from email.utils import format_datetime
+from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
@@ -27,6 +28,7 @@ from hybrid_retriever.readers.converters import mail, office
 from hybrid_retriever.readers.converters.markdown import Converted
 from hybrid_retriever.readers.converters.slides import from_pptx
 from hybrid_retriever.readers.converters.word import from_docx
+from hybrid_retriever.readers.converters.workbooks import Sheet, margin_lines
 
 # The two libraries' warnings that text is lost. Their others are about its looks.
 LOST_TEXT = re.compile(
@@ -34,7 +36,7 @@ LOST_TEXT = re.compile(
 )
 # Records of an XLS file: where a row and a column have their flag "hidden", and its bit.
 HIDDEN_FLAGS = {0x0208: (12, 0x20), 0x007D: (8, 0x01)}
-SHEET, TEXT_OBJECT = 0x0085, 0x01B6
+SHEET, TEXT_OBJECT, HEADER, FOOTER, DIMENSIONS = 0x0085, 0x01B6, 0x0014, 0x0015, 0x0200
 
 
 def from_doc(data: bytes) -> Converted:
@@ -65,35 +67,46 @@ def _upgrade(data: bytes, library: ModuleType, ending: str) -> tuple[bytes, list
         return new.read_bytes(), [note] if any(map(LOST_TEXT.search, codes)) else []
 
 
-def unhide_xls(data: bytes) -> tuple[bytes, dict[str, bool], list[str]]:
-    """The file with every row and column shown, whether each sheet is shown, and notes."""
+def unhide_xls(data: bytes) -> tuple[bytes, list[Sheet], list[str]]:
+    """The file with every row and column shown, its sheets, and notes."""
     file = io.BytesIO(data)
     with olefile.OleFileIO(file, write_mode=True) as container:
         if not container.exists("Workbook"):
             raise InputError("it is older than Excel 97; save it as .xlsx")
         records = bytearray(container.openstream("Workbook").read())
-        sheets, notes = {}, []
-        for kind, at in _records(records):
+        sheets, notes = [], []
+        for kind, at, _ in _records(records):
             if kind in HIDDEN_FLAGS:
                 offset, bit = HIDDEN_FLAGS[kind]
                 records[at + offset] &= ~bit
             elif kind == SHEET and not records[at + 5]:  # of cells, not a chart
-                length, is_wide = records[at + 6], records[at + 7] & 1
-                name = records[at + 8 : at + 8 + (length << is_wide)]
-                encoding = "utf-16-le" if is_wide else "latin-1"
-                sheets[name.decode(encoding, "replace")] = not records[at + 4] & 3
+                start, state, _, length = struct.unpack_from("<IBBB", records, at)
+                name, is_visible = _string(records, at + 7, length), not state & 3
+                sheets.append(Sheet(name, is_visible, margin_lines(_margins(records, start))))
             elif kind == TEXT_OBJECT:
                 notes = ["its comments and text boxes are left out; save it as .xlsx"]
         container.write_stream("Workbook", bytes(records))
     return file.getvalue(), sheets, notes
 
 
-def _records(stream: bytearray) -> Iterator[tuple[int, int]]:
-    """The kind of each, and where its content starts."""
-    at = 0
+def _margins(stream: bytearray, sheet: int) -> Iterator[str]:
+    """A sheet's page header and footer, which come before its size."""
+    for kind, at, size in takewhile(lambda each: each[0] != DIMENSIONS, _records(stream, sheet)):
+        if kind in (HEADER, FOOTER) and size:
+            yield _string(stream, at + 2, *struct.unpack_from("<H", stream, at))
+
+
+def _string(stream: bytearray, at: int, length: int) -> str:
+    is_wide = stream[at] & 1
+    text = stream[at + 1 : at + 1 + (length << is_wide)]
+    return text.decode("utf-16-le" if is_wide else "latin-1", "replace")
+
+
+def _records(stream: bytearray, at: int = 0) -> Iterator[tuple[int, int, int]]:
+    """The kind of each, and the start and size of its content."""
     while at + 4 <= len(stream):
         kind, size = struct.unpack_from("<HH", stream, at)
-        yield kind, at + 4
+        yield kind, at + 4, size
         at += 4 + size
 
 

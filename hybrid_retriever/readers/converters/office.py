@@ -20,7 +20,7 @@ NEXT_SLIDE, HIDDEN_SLIDE, PAGE_FIELD = "\ufdd4\ufdd3\ufdd2"
 PAGE_FIELD_CODE = r"\b(?:PAGE|NUMPAGES|SECTIONPAGES)\b"
 # A page number field, the value that it was saved with, and its words, as in "Page 2 of 9".
 PAGE_LABEL = re.compile(
-    rf"(?:\b(?:page|p\.|seite|página|pagina|sida|strona|стр\.)\s*)?{PAGE_FIELD}(?:\d+|[ivx]+\b)?"
+    rf"(?:\b(?:page|p\.|seite|página|pagina|sida|strona|стр\.|страница)\s*)?{PAGE_FIELD}(?:\d+|[ivx]+\b)?"
     rf"(?:\s*(?:/|\w{{1,3}})\s*(?={PAGE_FIELD}))?",
     re.IGNORECASE,
 )

@@ -91,10 +91,15 @@ def from_odt(data: bytes) -> Converted:
         if styles.of(paragraph).get("is_title"):
             paragraph.tag = f"{TEXT}h"
             paragraph.set(f"{TEXT}is-list-header", "true")  # it takes no number
-    for number in shared.iter(f"{TEXT}page-number", f"{TEXT}page-count"):
+    return office.convert(package.packed(), "odt", notes, margin_lines(shared))
+
+
+def margin_lines(styles: Element) -> list[str]:
+    """The lines of the page headers and footers that are shown."""
+    for number in styles.iter(f"{TEXT}page-number", f"{TEXT}page-count"):
         number.text = office.PAGE_FIELD
-    lines = (each for margin in shared.iter(*MARGINS) for each in margin.iter(*PARAGRAPHS))
-    return office.convert(package.packed(), "odt", notes, map(text_of, lines))
+    shown = (each for each in styles.iter(*MARGINS) if attribute(each, "display") != "false")
+    return [text_of(line) for margin in shown for line in margin.iter(*PARAGRAPHS)]
 
 
 def from_odp(data: bytes) -> Converted:

@@ -1,4 +1,4 @@
-"""XLSX and ODS: each sheet's cells, as it shows them."""
+"""XLSX, XLS and ODS: each sheet's cells, as it shows them."""
 
 import html
 import re
@@ -8,6 +8,7 @@ from itertools import chain, pairwise, product, tee
 from typing import NamedTuple, TypeAlias
 
 import anydoc
+from lxml import etree
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.converters import markdown, office, opendocument
@@ -20,8 +21,11 @@ CONTROL_CODE = re.compile(r"_x00[01][\dA-F]_(\s?)")
 UNCALCULATED = re.compile(rb"</(?:\w+:)?f>(?:<(?:\w+:)?v\s*/>|<v></v>)?</(?:\w+:)?c>")
 EMPTY_STRING = re.compile(rb't="str"[^<>]*><f[^<>]*>[^<>]*</f>')
 MARGIN = re.compile(rb"<(?:\w+:)?(?:odd|even|first)(?:Header|Footer)\b[^<>]*>([^<]+)")
-MARGIN_CODE = re.compile(r'&("[^"]*"|K[\w+-]{6}|\d+|.)')  # a font, a colour, a size or a field
-MARGIN_TEXTS = {"&": "&"} | dict.fromkeys("LCR", "\n") | dict.fromkeys("PN", office.PAGE_FIELD)
+MARGIN_CODE = re.compile(r'&("[^"]*"|K[\w+-]{6}|\d+|\[\w+\]|.)')  # a font, colour, size or field
+MARGIN_TEXTS = {"&": "&"} | dict.fromkeys("LCR", "\n")
+MARGIN_TEXTS |= dict.fromkeys(["P", "N", "[PAGE]", "[PAGES]"], office.PAGE_FIELD)
+# In the page header of an ODS, these hold only placeholders.
+FIELDS = ["{*}sheet-name", "{*}title", "{*}file-name", "{*}date", "{*}time"]
 # Excel's built-in formats for Chinese, Japanese, Korean and Thai dates, which anydoc lacks.
 ASIAN_DATES = dict.fromkeys(map(str, [*range(27, 37), *range(50, 59), *range(71, 75), 81]), "14")
 ASIAN_DATES |= {"32": "20", "33": "21", "75": "20", "76": "21", "77": "22"}  # these have times
@@ -59,7 +63,9 @@ def from_xlsx(data: bytes) -> Workbook:
             remarks.append(f"formulas in {name!r} have no values yet; open and save it in Excel")
         package.write(part, HIDDEN.sub(rb"\1", cells))
         is_visible = sheet.get("state", "visible") == "visible"
-        sheets.append(Sheet(name, is_visible, [*_comments(package, part), *_margins(cells)]))
+        codes = MARGIN.findall(cells, cells.rfind(b"sheetData>"))
+        margins = margin_lines(html.unescape(each.decode()) for each in codes)
+        sheets.append(Sheet(name, is_visible, [*_comments(package, part), *margins]))
     try:
         return _read_cells(package.packed(), "xlsx", sheets, remarks)
     except InputError:  # it may be large only because of a stray cell
@@ -72,15 +78,18 @@ def from_xls(data: bytes) -> Workbook:
     from hybrid_retriever.readers.converters.legacy_office import unhide_xls
 
     data, sheets, remarks = unhide_xls(data)
-    return _read_cells(data, "xlsx", [Sheet(name, sheets[name], []) for name in sheets], remarks)
+    return _read_cells(data, "xlsx", sheets, remarks)
 
 
 def from_ods(data: bytes) -> Workbook:
     package, remarks = opendocument.open_package(data)
-    content = package.tree("content.xml")
-    styles = content.iterfind(".//{*}style/{*}table-properties")
-    hiding = [each.getparent() for each in styles if attribute(each, "display") == "false"]
-    hidden = {attribute(style, "name") for style in hiding}
+    content, shared = package.tree("content.xml"), package.tree("styles.xml")
+    etree.strip_elements(shared, *FIELDS, with_tail=False)
+    styles = {attribute(each, "name"): each for each in content.iter("{*}style")}
+    pages = {
+        attribute(each, "name"): office.headers_and_footers(opendocument.margin_lines(each))
+        for each in shared.iter("{*}master-page")
+    }
     sheets = []
     for table in content.iterfind(".//{*}spreadsheet/{*}table"):
         comments = []
@@ -88,8 +97,10 @@ def from_ods(data: bytes) -> Workbook:
             text = " ".join(map(opendocument.text_of, node.iter("{*}p")))
             comments.append(markdown.comment(text) if node.tag.endswith("annotation") else text)
             node.clear()
-        is_visible = attribute(table, "style-name") not in hidden
-        sheets.append(Sheet(attribute(table, "name"), is_visible, comments))
+        style = styles.get(attribute(table, "style-name"), table)
+        is_visible = attribute(style.find("{*}table-properties"), "display") != "false"
+        margins = pages.get(attribute(style, "master-page-name"), [])
+        sheets.append(Sheet(attribute(table, "name"), is_visible, comments + margins))
     return _read_cells(package.packed(), "ods", sheets, remarks)
 
 
@@ -116,9 +127,9 @@ def _moves(names: Iterable[bytes], used: set[bytes]) -> dict[bytes, bytes]:
     return dict(zip(kept, new, strict=False))
 
 
-def _margins(sheet: bytes) -> list[str]:
-    codes = b"\n".join(MARGIN.findall(sheet, sheet.rfind(b"sheetData>"))).decode()
-    lines = MARGIN_CODE.sub(lambda code: MARGIN_TEXTS.get(code[1], ""), html.unescape(codes))
+def margin_lines(codes: Iterable[str]) -> list[str]:
+    """The text of page headers and footers that are written in Excel's codes."""
+    lines = MARGIN_CODE.sub(lambda code: MARGIN_TEXTS.get(code[1], ""), "\n".join(codes))
     return office.headers_and_footers(lines.splitlines())
 
 
