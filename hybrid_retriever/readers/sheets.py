@@ -89,7 +89,8 @@ def _continues_table(table: list[SheetRow], block: list[SheetRow]) -> bool:
     row = next((row for row in block[:2] if len(row.filled) > 1), block[0])
     is_data = grid.are_figures([row.texts[at] for at in row.filled[1:]])
     if not is_data and _is_header(table[0].texts):
-        has_names = any(map(grid.YEAR.fullmatch, row.texts[row.filled[0] + 1 :]))
+        label, *values = row.texts[row.filled[0] :]
+        has_names = label == table[0].texts[row.filled[0]] or any(map(grid.YEAR.fullmatch, values))
         is_data = row is block[0] and (
             _is_header(table[-1].texts) if _is_header(row.texts) else not has_names
         )

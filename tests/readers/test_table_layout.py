@@ -153,6 +153,13 @@ def test_text_is_no_table(tables_in, page):
     assert tables_in("a.pdf", pdf(page)) == []
 
 
+def test_hundreds_of_columns_get_no_header(tables_in):
+    xs = range(0, 600, 5)
+    page = line("Scale", 300, 703, 2)
+    page += "".join(line("7", x, y, 2) for y in (700, 697, 694) for x in xs)
+    assert all("Scale" not in table[0] for table in tables_in("a.pdf", pdf(page)))
+
+
 def test_no_word_is_lost_or_moved_out_of_a_page(saved):
     chance = random.Random(0)
     cells = ["", "", "Tea", "of milk", "2023", "1,200", "$", "(45)", "%", "-", "(in millions)"]
@@ -271,6 +278,12 @@ def test_a_sheets_records_are_named_by_both_header_rows(saved, merges, gap):
     assert saved("a.xlsx", book)[2].text == (
         "Item: Rice\nFY23 Sales: 60\nFY23 Costs: 10\nFY24 Sales: 55\nFY24 Costs: 5"
     )
+
+
+def test_a_second_header_of_dates_starts_another_table(saved):
+    first = ["Item,Jan,Feb", "Tea,1,2", "Milk,3,4", "Rice,4,5"]
+    [document] = saved("a.xlsx", xlsx(*first, "", "Item,2023-03-01,2023-04-01", "Rum,7,8"))
+    assert tables(document.text)[1] == ["Item|2023-03-01|2023-04-01", "Rum|7|8"]
 
 
 def test_a_first_record_with_an_empty_cell_is_no_header(saved):

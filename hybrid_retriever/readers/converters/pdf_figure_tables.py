@@ -19,6 +19,7 @@ LINE_STEP, ROW_STEP = 1.6, 3.2
 SENTENCE_WORDS = 8  # a line with so many that crosses columns is text, not a cell
 LABEL_LINES = 6  # the most lines without figures between two rows
 HEADER_LINES = 10
+MOST_COLUMNS = 100  # more are a drawing or a damaged page, and would take minutes to name
 CAPTION = re.compile(r"(table|tab\.|exhibit|figure|tabelle|tableau|tabla) \w*[\d.]", re.IGNORECASE)
 UNIT = re.compile(r"[(\[][^()]{8,}[)\]]")  # as in "(in millions)"
 PAGES = re.compile(r"\d{1,4}(, \d+)*,?")
@@ -189,7 +190,9 @@ class FigureTable:
 
     def is_sure(self) -> bool:
         data, columns = list(filter(_is_data, self.body)), self._columns
-        if len(columns) < 2 or len(data) + bool(self.header) < 2 or len(data) * len(columns) < 3:
+        if not 2 <= len(columns) <= MOST_COLUMNS:
+            return False
+        if len(data) + bool(self.header) < 2 or len(data) * len(columns) < 3:
             return False
         figures = [each.text for row in data for each in row[1:] if each.is_figure]
         if self._is_contents(data):
