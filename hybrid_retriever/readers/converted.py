@@ -37,7 +37,21 @@ MODULES = {
     "vtt": "transcripts",
 }
 TEXTUAL = ("html", "ipynb", "srt", "vtt")  # their converters take text, and the others bytes
-NO_TITLE_HEADING = ("pdf", "picture", "srt", "vtt")  # their first heading is a guess, or a time
+LONGEST_PATH = 260
+SAVED_AS = re.compile(
+    r"(?:Microsoft \w+ - )?(?:.*[\\/])?(?P<stem>.*)"
+    r"\.(?:docx?|rtf|od[tp]|pptx?|xlsx?|dvi|indd|qx[dp])"
+    r"|Microsoft (?:Word|PowerPoint) - (?P<printed>.*)",
+    re.IGNORECASE,
+)
+# An ending, a serial number, or a default name of a program or a scanner.
+PLACEHOLDER = re.compile(
+    r"\.[a-z]{2,5}$|(?=[a-f-]{0,7}\d)[\da-f-]{8,}|(?<![^\W\d_])(?:untitled|anonymous|unknown|title"
+    r"|new|no|do[ck](?:ument[oe]?)?|file|page|slide|layout|(?:powerpoint )?presentation|image|img"
+    r"|scan(?:ned)?|sans titre|unbenannt|sin título|без названия|无标题|無題)(?![^\W\d_])",
+    re.IGNORECASE,
+)
+SAYS_SOMETHING = re.compile(r"[^\W\d_]|(?<!\d)[1-9]\d{3}(?!\d)")  # a letter, or a year
 # A line of a body may start with "From " too. The line that starts a message has one of:
 MESSAGE_START = re.compile(
     rb"(?:\xef\xbb\xbf)?From (?:"
@@ -103,13 +117,28 @@ def _split_mailbox(file: File) -> Iterator[bytes]:
 
 def _items(file: File, format: str, converted: Converted) -> Items:
     text, title, remarks, metadata = converted
-    if format not in NO_TITLE_HEADING:
-        heading = opening_title(text)
-        title = (title or heading) if format == "epub" else (heading or title)
+    title = _best_title(file.name.split("/")[-1], format, title, opening_title(text))
     if not text.strip():
         remarks = [*remarks, "it has no text; if it holds pictures of text, run OCR on them"]
     yield from file.document(text, format, title, own=metadata)
     yield from map(Note, dict.fromkeys(remarks))
+
+
+def _best_title(name: str, format: str, own: str, heading: str) -> str:
+    """The first that says something. A file's `own` title is often a program's or an archive's."""
+    if format in ("eml", "msg"):
+        return heading or own
+    if format in ("srt", "vtt"):  # their headings are times
+        return own
+    former = ""
+    # The name of the file that this one was made from counts for less than its present name.
+    if saved_as := SAVED_AS.fullmatch(own.strip()[:LONGEST_PATH]):
+        own, former = "", saved_as["stem"] or saved_as["printed"] or ""
+    titles = (own, heading, name, former) if format == "epub" else (heading, own, name, former)
+    if format in ("pdf", "picture"):  # their headings are only guessed
+        titles = (own, name, former, heading)
+    said = (each for each in titles if SAYS_SOMETHING.search(PLACEHOLDER.sub(" ", each)))
+    return next(said, name)
 
 
 def _converter(format: str, file: File) -> Callable[..., Converted]:

@@ -28,7 +28,6 @@ from hybrid_retriever.readers.converters.pdf_rules import page_rules
 from hybrid_retriever.readers.converters.pdf_tables import with_tables
 from hybrid_retriever.readers.files import Recogniser
 
-NO_TITLE = re.compile(r"untitled$|\(anonymous\)$|microsoft word - ", re.IGNORECASE)
 LOST_LIGATURE = re.compile(f"{UNKNOWN}[a-z]{{2}}|[a-z]{{2}}{UNKNOWN}|[a-z]{UNKNOWN}[a-z]")
 UNREADABLE = re.compile(f"[{UNKNOWN}\ue000-\uf8ff]")
 BROKEN_WORD = re.compile(rf"\b(\w+){SOFT_HYPHEN} ?(\w+)")
@@ -61,8 +60,7 @@ def from_pdf(data: bytes, recognise: Recogniser | None = None) -> Converted:
 
         if repaired := repair_ligatures(data, damaged):
             pages, _ = _read_pages(repaired)
-    converted = _convert(pages, partial(_draw_page, data), recognise)
-    return converted._replace(title="" if NO_TITLE.match(title) else title)
+    return _convert(pages, partial(_draw_page, data), recognise)._replace(title=title)
 
 
 def from_picture(data: bytes, recognise: Recogniser | None = None) -> Converted:
