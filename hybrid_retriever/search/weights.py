@@ -5,6 +5,7 @@ weights come from scores: fusion still sees nothing but ranks.
 """
 
 import math
+import re
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -19,6 +20,8 @@ Found: TypeAlias = Sequence[Candidate]
 HEAD = 10  # a list's fall is from its first hit to this one
 # Fitted by `python -m benchmarks.weights`: what each of `features` adds to ln(dense / sparse).
 COEFFICIENTS = (2.5, -10.5, 9.7, -11.1)
+LONG_NUMBER = re.compile(r"\d{3}|\d\.\d")  # like a code, it says which thing is meant
+ROUNDING = 1 + 1e-5  # of scores in float32
 LEAST_RATIO = 0.02  # so light that a list cannot displace the other's best hit, but still fills in
 
 
@@ -28,6 +31,8 @@ def leg_weights(
     if not sparse or len(dense) < 2:  # nothing to compare, or no fall to see
         return weights_with_ratio(1)
     log_ratio = np.dot(COEFFICIENTS, features(query, formula, sparse, dense))
+    if log_ratio < 0 and stands_on_one_word(corpus, query, formula, sparse):
+        log_ratio = 0
     return weights_with_ratio(math.exp(log_ratio) * readable_share(corpus, dense))
 
 
@@ -56,6 +61,23 @@ def features(query: Query, formula: Formula, sparse: Found, dense: Found) -> lis
         scale * (1 - _ratio(best_distance, last_distance)),
         _ratio(held[keywords.codes].sum(), held.sum()) ** 2,  # to a model, E1042 is like E1402
     ]
+
+
+def stands_on_one_word(corpus: Corpus, query: Query, formula: Formula, sparse: Found) -> bool:
+    """Whether the best keyword hit owes its whole lead to one word of several, and to no code.
+
+    That word may be the point of the question, or an aside, as in "for my mom, who is 70".
+    """
+    keywords, statistics = query.keywords, query.statistics
+    held = keywords.weights(formula, statistics) * (statistics.frequencies > 0)
+    lead = sparse[0].score - (sparse[HEAD - 1].score if len(sparse) >= HEAD else 0)
+    if keywords.length < 2 or held.max() * (formula.k1 + 1) < lead:
+        return False
+    numbers = [at for at, label in enumerate(keywords.labels) if LONG_NUMBER.search(label)]
+    if held[keywords.codes + numbers].any():
+        return False
+    scores = held * formula.saturation(corpus.shapes(keywords.terms, sparse[0]), statistics.totals)
+    return bool(scores.max() * ROUNDING >= lead)
 
 
 def readable_share(corpus: Corpus, dense: Found) -> float:

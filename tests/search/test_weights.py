@@ -123,3 +123,19 @@ def test_any_model_has_the_documented_coefficients():
     codes = terms["e42"] / sum(terms.values())
     expected = (2.5 - 10.5 * sparse_fall + 9.7 * dense_fall) / len(terms) ** 0.5 - 11.1 * codes**2
     assert np.log(why.lists[1].weight / why.lists[0].weight) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("aside", ["who is 70", "who owns it", "a beekeeper"])
+def test_one_rare_word_does_not_silence_the_dense_leg(aside):
+    retriever = HybridRetriever(model=None)
+    angles = np.linspace(0.6, 0.7, 150)
+    retriever.add(
+        {"id": f"{n:03}", "text": "account " * (n > 60) + "terms", "embedding": [1, angle]}
+        for n, angle in enumerate(angles)
+    )
+    retriever.add({"id": "echo", "text": f"Room {aside}, 7042.", "embedding": [0, 1]})
+    query = f"an account for my mom, {aside}"
+    assert weights(retriever, query, embedding=[1, 0]) == {"sparse": 1, "dense": 1}
+    found = [hit.id for hit in retriever.search(query, 25, embedding=[1, 0])]
+    assert "echo" in found[:10] and "009" in found
+    assert weights(retriever, "account 7042", embedding=[1, 0])["sparse"] > 1.7
