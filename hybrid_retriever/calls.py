@@ -39,6 +39,9 @@ Query = Annotated[str, Option("Plain text, or - to read standard input.")]
 Id = Annotated[str, Option("A document's, as hits and `list` show it.")]
 HitCount = Annotated[int, Option("How many hits.", flags="-k", least=1, most_served=100)]
 MaxTokens = Annotated[int, Option("The budget, labels and all.", least=1, most_served=16_000)]
+Budget = Annotated[
+    int | None, Option("Say whether a context of this size holds it.", least=1, most_served=16_000)
+]
 Neighbours = Annotated[int, Option("Add this many passages on either side of a hit.", most=10)]
 Parent = Annotated[bool, Option("Give whole documents, where they fit.")]
 MinOnTopic = Annotated[

@@ -49,7 +49,7 @@ def fuse(lists: Sequence[Mapping[Id, int]], k: float, weights: Sequence[float]) 
     scores: dict[Id, float] = {}
     for ranks, weight in zip(lists, weights, strict=True):
         for id, rank in ranks.items():
-            scores[id] = scores.get(id, 0.0) + share(rank, k, weight)
+            scores[id] = scores.get(id, 0.0) + weight / (k + rank)  # `share`, without a call
     if len(lists) > 2:  # with three shares, the order of addition would break ties by rounding
-        return {id: float(f"{score:.14g}") for id, score in scores.items()}
+        return {id: (up := 129 * s) - (up - s) for id, s in scores.items()}  # rounds to 46 bits
     return scores

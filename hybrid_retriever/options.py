@@ -89,7 +89,7 @@ def changes_vectors(options: Mapping[str, Any]) -> bool:
 
 
 def storable(ranking: Ranking) -> Ranking:
-    return Request(1, ranking).ranking  # stored weights may name the two legs only
+    return Request(1, ranking).ranking  # stored weights may not name a search's own rankings
 
 
 def matching_embedder(stored: Settings, options: Mapping[str, Any]) -> Embedder:

@@ -136,17 +136,7 @@ class Reader:
             if min_on_topic is not None:
                 topic.check_floor(min_on_topic, corpus.settings.recipe, request)
             packer = Packer(corpus, phrasings[0], max_tokens, count_tokens, neighbours, parent)
-            wanted = max(10, max_tokens // 100) if k is None else k
-            while True:
-                request = dataclasses.replace(request, k=min(wanted, limits.HITS))
-                fused = self._backend.rank(corpus, phrasings, request)
-                on_topic = topic.on_topic(corpus, phrasings, request, fused)
-                is_stray = on_topic is not None and on_topic < (min_on_topic or 0)
-                hits = [] if is_stray else pipeline.select_hits(corpus, phrasings, request, fused)
-                context, is_full = packer.pack(hits)
-                if is_full or k is not None or len(hits) < wanted:
-                    return dataclasses.replace(context, on_topic=on_topic)
-                wanted *= 4
+            return self._pack(corpus, phrasings, request, packer, k, min_on_topic)
 
         return self._run_query(query, 0 if k is None else k, embedding, options, pack)
 
@@ -154,21 +144,38 @@ class Reader:
         self,
         query: calls.Query,
         id: calls.Id,
-        k: calls.HitCount = 10,
+        k: calls.HitCount | None = None,
         *,
         passage: calls.Quote = None,
+        max_tokens: calls.Budget = None,
+        count_tokens: Callable[[str], int] | None = None,
+        neighbours: calls.Neighbours = 0,
+        parent: calls.Parent = False,
         embedding: Vector | None = None,
         **options: Unpack[SearchOptions],
     ) -> Explanation:
         """Why the document ranks where it does in that search, or why it is missing from it.
 
         With `passage`, some of its text or its offsets, it is about the passage that holds that.
+        With `max_tokens`, it also says whether `context` holds it, given the same arguments.
         """
+        if max_tokens is None and (count_tokens or neighbours or parent):
+            raise InputError("count_tokens, neighbours and parent need max_tokens")
 
         def describe(corpus: Corpus, phrasings: list[Query], request: Request) -> Explanation:
-            return explain(corpus, phrasings, request, check_id(id), passage)
+            if max_tokens is None:
+                return explain(corpus, phrasings, request, check_id(id), passage)
+            packer = Packer(corpus, phrasings[0], max_tokens, count_tokens, neighbours, parent)
+            context = self._pack(corpus, phrasings, request, packer, k)
+            request = dataclasses.replace(request, k=len(packer.hits) if k is None else k)
+            result = explain(corpus, phrasings, request, check_id(id), passage)
+            if result.passage:
+                hits = (hit for hit in packer.hits if hit.id == id and passage is None)
+                result.source, reason = packer.outcome_of(next(hits, result.passage), context)
+                result.summary += f"; {reason}"
+            return result
 
-        return self._run_query(query, k, embedding, options, describe)
+        return self._run_query(query, 10 if k is None else k, embedding, options, describe)
 
     def embed(
         self, queries: Iterable[str], *, filter: Mapping[str, Any] | None = None, typos: bool = True
@@ -367,6 +374,28 @@ class Reader:
         hits = pipeline.select_hits(corpus, phrasings, request, fused)
         unshare_metadata(hits)
         return hits
+
+    def _pack(
+        self,
+        corpus: Corpus,
+        phrasings: list[Query],
+        request: Request,
+        packer: Packer,
+        k: int | None,
+        min_on_topic: float | None = None,
+    ) -> Context:
+        """With no `k`, it searches deeper until the budget is full."""
+        wanted = packer.likely_hits if k is None else k
+        while True:
+            request = dataclasses.replace(request, k=min(wanted, limits.HITS))
+            fused = self._backend.rank(corpus, phrasings, request)
+            on_topic = topic.on_topic(corpus, phrasings, request, fused)
+            is_stray = on_topic is not None and on_topic < (min_on_topic or 0)
+            hits = [] if is_stray else pipeline.select_hits(corpus, phrasings, request, fused)
+            context, is_full = packer.pack(hits)
+            if is_full or k is not None or len(hits) < wanted:
+                return dataclasses.replace(context, on_topic=on_topic)
+            wanted *= 4
 
     def _settings(self) -> Settings:
         return self._read(lambda corpus: corpus.settings)

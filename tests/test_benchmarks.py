@@ -14,7 +14,7 @@ for library in ("matplotlib", "psutil", "threadpoolctl"):
     pytest.importorskip(library)
 
 from benchmarks import __main__ as speed  # noqa: E402
-from benchmarks import conversations, features, grep, quality, report  # noqa: E402
+from benchmarks import conversations, documents, features, grep, quality, report  # noqa: E402
 from benchmarks.collection import PEERS, Collection, derive  # noqa: E402
 from benchmarks.peers import TunedGlue  # noqa: E402
 from benchmarks.results import OURS, Results, Row, comparison  # noqa: E402
@@ -105,6 +105,17 @@ def test_conversations_are_scored_with_and_without_history(folder, capsys):
     conversations.main([str(folder), "--model", MINILM])
     out = capsys.readouterr().out
     assert "| the last turn alone | 0.6" in out and "| with history | 1.000 | 1.000 |" in out
+
+
+def test_the_list_of_documents_is_scored(folder, tmp_path, capsys):
+    (files := tmp_path / "reports" / "files").mkdir(parents=True)
+    for year in (2021, 2022, 2023):
+        (files / f"{year}.txt").write_text("\f".join(DOCUMENTS.values()))
+    quote = next(iter(DOCUMENTS.values()))
+    row = {"question": f"In 2023: {quote}", "file": "2023.txt", "quote": quote}
+    (files.parent / "questions.jsonl").write_text(json.dumps(row))
+    documents.main([str(files.parent), str(folder), "--model", MINILM])
+    assert "| with it | 1.00 / 1.000 | 1.00 /" in capsys.readouterr().out
 
 
 def test_quality_tables(folder, tmp_path, capsys):

@@ -23,7 +23,7 @@ DOCUMENTS = SKETCH_FROM + 100
 # Each pair of a word's count and a passage's length is a code, and these are too many for 16 bits.
 MANY_WORDS = (1 << 16) // DOCUMENTS + 1
 DIMENSION = 8
-QUERIES = ["harbour library", "harbuor libary", "close_harb", "branch"]
+QUERIES = ["harbour library", "harbuor libary", "close_harb", "branch", "notes vs harbour"]
 
 
 def precompile() -> None:
@@ -58,6 +58,7 @@ def _documents(words: int) -> Iterator[Document]:
     for number in range(DOCUMENTS):
         text = f"harbour library close_harbour_gate branchline {counted}{'x1 ' * number}"
         yield Document(text, str(number), "Notes", {"number": number}, random.random(DIMENSION))
+    yield Document("A document of\ftwo passages.", "pages")
 
 
 def _read(retriever: HybridRetriever, vector: Any) -> None:

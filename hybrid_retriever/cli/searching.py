@@ -29,7 +29,7 @@ class SearchFlags(calls.QueryOptions, total=False):
     reranker: Annotated[str, Option("Rerank with this cross-encoder.", "NAME")]
     weights: Annotated[
         Mapping[str, float],
-        Option("Of sparse, dense, rerank, or a --ranking.", "LIST=WEIGHT", "--weight"),
+        Option("Of sparse, dense, document, rerank, or a --ranking.", "LIST=WEIGHT", "--weight"),
     ]
     settings: Annotated[
         Mapping[str, Any],
@@ -131,8 +131,11 @@ def explain_command(
     id: calls.Id,
     *,
     index: Index,
-    k: calls.HitCount = 10,
+    k: calls.HitCount | None = None,
     passage: calls.Quote = None,
+    max_tokens: calls.Budget = None,
+    neighbours: calls.Neighbours = 0,
+    parent: calls.Parent = False,
     flags: SearchFlags,
     json: Json = False,
 ) -> None:
@@ -144,6 +147,7 @@ def explain_command(
     options = _search_options(flags)
     with open_retriever(index) as retriever:
         note_unknown_keys(retriever, options.get("filter"), options.get("boost"))
+        options |= {"max_tokens": max_tokens, "neighbours": neighbours, "parent": parent}
         show(retriever.explain(_read_query(query), id, k, passage=passage, **options), json)
 
 

@@ -4,6 +4,7 @@ Each source is counted once, by itself. A counter need not be additive, so the f
 counted again, and packed anew with less room if it is over.
 """
 
+import copy
 import functools
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
@@ -35,6 +36,7 @@ LEAST_FRAGMENT = 30  # tokens; with less room, part of a sentence is not worth a
 MOST_TOO_LONG = 4  # hits that do not fit; a long sentence or row may leave room for the next
 MOST_DUPLICATES = 200  # to skip; searching past more copies than this costs too much
 START, END, NUMBER = map(attrgetter, ("start", "end", "number"))
+PLACE = attrgetter("id", "start")
 
 # A source begins with "[n]" at the start of a line. These match whatever could pass for that.
 BLANK = r"[[\s\p{C}\p{M}\p{Default_Ignorable_Code_Point}\u2800]--[\n-\r\x1c-\x1e\x85\u2028\u2029]]"
@@ -65,12 +67,14 @@ class Packer:
         self._budget = limits.whole_number("max_tokens", max_tokens, self._overhead, MOST_TOKENS)
         self._neighbours = limits.whole_number("neighbours", neighbours, least=0)
         self._parent = parent
+        self.likely_hits = max(10, self._budget // 100)  # enough to fill most budgets
         self._entry = functools.cache(lambda id: cast(Entry, corpus.entry(id)))
         self._highlighter = Highlighter(corpus, [query])
 
     @stage("packing")
     def pack(self, hits: Sequence[Hit]) -> tuple[Context, bool]:
         """The context, and whether more hits would add nothing to it."""
+        self.hits = hits
         corrections = dict(hits[0].corrections) if hits else {}
         notes = [corrections_note(corrections)] if corrections else []
         self._room = self._budget - self._overhead - sum(map(self._tokens, notes))
@@ -84,16 +88,39 @@ class Packer:
         unshare_metadata(sources)
         return Context(text, sources, tokens, corrections=corrections), is_full
 
+    def outcome_of(self, passage: Hit, context: Context) -> tuple[int | None, str]:
+        """The number of `passage` in the `context` that was packed last, if any, and the reason."""
+        name, place = f"a context of {self._budget:,} tokens", PLACE(passage)
+        for source in context.sources:
+            if (
+                source.id == passage.id
+                and source.start < passage.end
+                and passage.start < source.end
+            ):
+                is_whole = passage.text.strip() in source.text
+                cut = "" if is_whole else f", cut to {source.start}-{source.end}"
+                return source.number, f"source {source.number} of {name}{cut}"
+        if place in map(PLACE, self._duplicates):
+            return None, f"left out of {name}, as it repeats a better hit"
+        if place not in (places := list(map(PLACE, self.hits))):
+            return None, f"not in {name}, which was packed from the first {len(places)} hits"
+        roomy = copy.copy(self)
+        roomy._budget = MOST_TOKENS
+        needed = roomy._fill(self.hits[: places.index(place) + 1], MOST_TOKENS)[1]
+        needed += self._budget - self._room  # what is spent on other things than sources
+        return None, f"left out of {name}, for lack of room; it needs about {needed:,}"
+
     def _fill(self, hits: Sequence[Hit], room: int) -> tuple[list[Source], int, bool]:
         """Take hits in order. One that does not fit is cut short, and is usually the last."""
         taken: defaultdict[str, list[Source]] = defaultdict(list)  # by document, in text order
         seen, numbers = Deduplicator(self._highlighter.query_terms_in), count(1)
-        spent = duplicates = too_long = 0
+        spent = too_long = 0
+        self._duplicates: list[Hit] = []
         for rank, hit in enumerate(hits, 1):
             others = taken[hit.id]
             unseen = (0, len(hit.text)) if _covers(others, hit) else seen.unseen_span(hit)
             if unseen is None:
-                duplicates += 1
+                self._duplicates.append(hit)
                 continue
             hit = source_of(hit, hit, hit.text, unseen)
             hit.number = rank
@@ -111,7 +138,7 @@ class Packer:
         sources = sorted((each for others in taken.values() for each in others), key=NUMBER)
         for number, source in enumerate(sources, 1):
             source.number = number
-        return sources, spent, too_long > 0 or duplicates > MOST_DUPLICATES
+        return sources, spent, too_long > 0 or len(self._duplicates) > MOST_DUPLICATES
 
     def _expansions(self, hit: Source, is_new_document: bool) -> Iterator[list[Source]]:
         """The sources that could be shown for `hit`, widest first."""

@@ -119,10 +119,9 @@ class GridSearch:
             return keywords
         fusions = self.fusions(keywords)
         fixed = pick(fusions, fusions.__getitem__)
-        # Automatic weights vary with the query, so only a real search can score them.
-        kept = (keywords, keywords._replace(rrf_k=fixed.rrf_k))
-        finalists = {fixed: fusions[fixed]} | {each: self.scores(each, "hybrid") for each in kept}
-        return pick(finalists, finalists.__getitem__)
+        # Only a real search has automatic weights, and the list of documents.
+        finalists = (fixed, keywords, keywords._replace(rrf_k=fixed.rrf_k))
+        return pick(finalists, lambda setting: self.scores(setting, "hybrid"))
 
     def run(self, setting: Parameters, mode: str, k: int, rows: Array | None = None) -> Rankings:
         # Sparse mode stands for a hybrid search's keyword leg, which corrects typos.
@@ -136,7 +135,8 @@ class GridSearch:
         fusions = LegRankings(self.run(keywords, "sparse", self._depth), self._dense())
         scores = {}
         for weight, rrf_k in product(DENSE_WEIGHTS, sorted({*RRF_KS, keywords.rrf_k})):
-            setting = keywords._replace(weights=(("sparse", 1.0), ("dense", weight)), rrf_k=rrf_k)
+            weights = dict(keywords.weights) | {"sparse": 1.0, "dense": weight}
+            setting = keywords._replace(weights=tuple(weights.items()), rrf_k=rrf_k)
             rankings = fusions.best(self._k, weight, rrf_k)
             scores[setting] = self._labelled.score(self._metric, rankings)
         return scores

@@ -1,5 +1,6 @@
 """What a search needs of an index, and `View`, which provides it from one snapshot."""
 
+import copy
 import functools
 from bisect import bisect_right
 from collections import Counter, defaultdict
@@ -18,10 +19,11 @@ from hybrid_retriever.filters.values import values_at
 from hybrid_retriever.metadata.encoding import decode_metadata
 from hybrid_retriever.origin import Origin
 from hybrid_retriever.settings import Settings
-from hybrid_retriever.sparse.formula import Formula, Statistics
+from hybrid_retriever.sparse.formula import Formula, Statistics, Totals
 from hybrid_retriever.sparse.postings import WordPattern
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
 from hybrid_retriever.sparse.scoring import best_rows, sum_totals
+from hybrid_retriever.sparse.whole_documents import Profiles
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.store.snapshot import Snapshot
 from hybrid_retriever.text.analyzers import Analyzer
@@ -29,6 +31,7 @@ from hybrid_retriever.text.analyzers import Analyzer
 R = TypeVar("R")
 
 PART = 1 << 32  # a row's id in a ranked list is its part's number times this, plus the row
+PRESENCE = Formula(k1=0)  # a term counts once, in a text of any length
 
 Masks: TypeAlias = list[Array | None]  # for each part, the rows that may be returned
 
@@ -247,6 +250,43 @@ class View:
             for document in part.find([id]):
                 return part.segment.entry(document)
         return None
+
+    def profiles(
+        self, terms: Array, weights: Array, ids: Sequence[bytes], most: int, any_size: bool
+    ) -> list[Profiles]:
+        """Of `ids`, and of the `most` documents whose names hold the most weight, part by part.
+
+        Documents of one passage are left out, unless `any_size`.
+        """
+        parts = [part.whole_documents for part in self.parts]
+        masks = [part.live if any_size else part.has_several_passages for part in parts]
+        names = [part.names for part in parts]
+        numbers, totals = [each.look_up(terms) for each in names], Totals(self.documents)
+        named = best_rows(names, numbers, masks, count(0, PART), weights, PRESENCE, totals, most)
+        owners, rows = np.divmod(named.ids, PART)
+        profiles = []
+        for number, (part, mask) in enumerate(zip(self.parts, masks, strict=True)):
+            found = part.segment.find_encoded(ids)
+            if documents := {*found[mask[found]].tolist(), *rows[owners == number].tolist()}:
+                profiles.append(part.whole_documents.profiles(terms, np.array([*documents])))
+        return profiles
+
+    def document_frequencies(self, terms: Array) -> Array:
+        """Two rows: how many documents hold each term in their name, and in any passage."""
+        frequencies = np.zeros((2, len(terms)))
+        for part in self.parts:
+            part.whole_documents.count(terms, frequencies)
+        return frequencies
+
+    def only(self, id: bytes) -> "View":
+        """This view, in which the legs find passages of one document alone."""
+        view = copy.copy(self)
+        view._masks = []
+        for part, mask in zip(self.parts, self._masks, strict=True):
+            narrower = np.zeros(part.keywords.size, np.bool_)
+            narrower[part.segment.rows(part.find([id.decode()]).tolist())] = True
+            view._masks.append(narrower if mask is None else narrower & mask)
+        return view
 
     def _with_phrases(self, phrases: Sequence[str]) -> Masks:
         parsed = [parse_query(self.analyzer, phrase) for phrase in phrases]

@@ -56,6 +56,7 @@ class Explanation:
     pending: int = 0  # passages inside the filter that are not embedded yet
     is_pending: bool = False  # some of this document's are
     fell_back: bool = False  # to keywords alone, as the hosted model was down
+    source: int | None = None  # with a budget: its number in that context, if it is there
 
     def __str__(self) -> str:
         blocks = [printable(f"{self.id}: {self.summary}")]

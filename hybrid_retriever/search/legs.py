@@ -36,6 +36,11 @@ class Leg(NamedTuple):
     weight: float
     candidates: dict[Key, Candidate]
     ranks: dict[Key, int]
+    document_scores: dict[bytes, float] | None = None  # in place of the candidates' own
+
+    def score(self, key: Key) -> float:
+        scores = self.document_scores
+        return self.candidates[key].score if scores is None else scores.get(key[0], 0.0)
 
     @property
     def is_search(self) -> bool:

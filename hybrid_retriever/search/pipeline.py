@@ -11,6 +11,7 @@ from hybrid_retriever.fusion import fuse
 from hybrid_retriever.parallel import run_in_background
 from hybrid_retriever.search import legs, pending
 from hybrid_retriever.search.corpus import Candidate, Corpus, per_document
+from hybrid_retriever.search.document_list import with_document_list
 from hybrid_retriever.search.highlighting import Highlighter
 from hybrid_retriever.search.history import vector_for_floor
 from hybrid_retriever.search.legs import WHOLE, Key, Leg
@@ -41,7 +42,7 @@ class Fused(NamedTuple):
 
     def ranks(self, key: Key) -> dict[str, LegRank]:
         return {
-            leg.name: LegRank(leg.ranks[key], leg.candidates[key].score)
+            leg.name: LegRank(leg.ranks[key], leg.score(key))
             for leg in self.legs
             if key in leg.ranks
         }
@@ -74,18 +75,20 @@ def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
         scores = {key: found.score for leg in lists for key, found in leg.candidates.items()}
         return Fused(lists, scores, list(scores), False)
 
-    fused = _fuse(lists, request)
+    rerank_weight = RERANK_WEIGHT if len(lists) > 1 else LONE_LEG_RERANK_WEIGHT
     if request.rankings:
+        fused = _fuse(lists, request)
         best = {key[0]: fused.passage(key) for key in reversed(fused.order)}
-        custom = [legs.custom_leg(corpus, name, request, best) for name in request.rankings]
-        fused = _fuse([*fused.legs, *custom], request)
+        lists += [legs.custom_leg(corpus, name, request, best) for name in request.rankings]
+    if not definitions:
+        lists = with_document_list(corpus, phrasings, request, lists)
+    fused = _fuse(lists, request)
     if request.boost:
         passages = {key: fused.passage(key) for key in fused.order}
         fused = _fuse([*fused.legs, *legs.boost_legs(corpus, request, passages)], request)
     if request.rerank:
         shortlist = _shortlist(corpus, phrasings[0], request, fused)
-        weight = RERANK_WEIGHT if len(lists) > 1 else LONE_LEG_RERANK_WEIGHT
-        reranked = legs.rerank_leg(corpus, phrasings, request, shortlist, weight)
+        reranked = legs.rerank_leg(corpus, phrasings, request, shortlist, rerank_weight)
         fused = _fuse([*fused.legs, reranked], request)
     return fused
 

@@ -13,7 +13,7 @@ from hybrid_retriever.settings import Ranking, RankingOptions
 from hybrid_retriever.store.records import check_id
 
 LEGS = ("sparse", "dense")
-DEFINITION, RERANK = "definition", "rerank"  # the names of further lists
+DEFINITION, DOCUMENT, RERANK = "definition", "document", "rerank"  # the names of further lists
 OPTIONS = {each.name: each for each in parameters_of(QueryOptions)}
 
 
@@ -57,14 +57,15 @@ class Request(make_dataclass("Options", map(_field, OPTIONS.values()))):  # type
         return can and self.ranking.keyword_fallback
 
     def _check_lists(self) -> None:
-        names = [*LEGS, DEFINITION, RERANK, *self.boost, *self.rankings]
+        names = [*LEGS, DEFINITION, DOCUMENT, RERANK, *self.boost, *self.rankings]
         if len(set(names)) < len(names) or not all(isinstance(name, str) for name in names):
             raise InputError(f"each ranked list needs a name of its own, but they are {names}")
         if self.mode == "hybrid" and not any(self.ranking.weights.get(leg, 1) for leg in LEGS):
             raise InputError("at least one leg needs a weight above zero")
-        if unknown := self.ranking.weights.keys() - {*LEGS, RERANK, *self.rankings}:
+        if unknown := self.ranking.weights.keys() - {*LEGS, DOCUMENT, RERANK, *self.rankings}:
             raise InputError(
-                f"weights are for sparse, dense, rerank and rankings, not for {unknown.pop()!r}"
+                "weights are for sparse, dense, document, rerank and rankings, "
+                f"not for {unknown.pop()!r}"
             )
 
 

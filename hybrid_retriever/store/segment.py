@@ -23,6 +23,7 @@ from hybrid_retriever.metadata.encoding import ORIGIN_IN_JSON, decode_metadata
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse.postings import Chunks, Postings, Vocabulary
 from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
+from hybrid_retriever.sparse.whole_documents import document_arrays, name_of
 from hybrid_retriever.store.document_store import CompressedColumn, DocumentStore, compress_column
 from hybrid_retriever.store.files import Arrays
 from hybrid_retriever.text.analyzers import Analyzer
@@ -32,7 +33,7 @@ from hybrid_retriever.text.outline import with_locations
 
 R = TypeVar("R")
 
-LAYOUT = 8  # of the derived arrays; raise it when they change, and they are rebuilt
+LAYOUT = 9  # of the derived arrays; raise it when they change, and they are rebuilt
 NO_FINGERPRINT = b""
 NO_VECTORS = np.empty((0, 0), np.float32)
 PARSED_AT_ONCE = 64  # documents' metadata: few enough to be freed before a garbage collection
@@ -81,6 +82,8 @@ def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Arra
     has_vector = np.array([each.vector is not None for each in embedded])
     counts = [len(entry.passages) for entry in entries]
     chunks = Chunks.of(analyzer, (fields for _, fields in rows))
+    postings = Postings.build(chunks.tokens(analyzer))
+    names = (name_of(e.id, e.title, e.text) if e.passages[1:] else e.title for e in entries)
     return {
         "ids": np.array([entry.id.encode() for entry in entries]),
         "first_rows": np.cumsum([0, *counts], dtype=np.int32),
@@ -97,7 +100,8 @@ def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Arra
         "spans": np.array([span for entry in entries for span in _spans(entry)], np.uint32),
         "foreign": np.array([each.foreign for each in embedded]),
         **_dense_arrays(vectors, has_vector, fingerprints),
-        **Postings.build(chunks.tokens(analyzer)).packed()._asdict(),
+        **postings.packed()._asdict(),
+        **document_arrays(analyzer, names, postings, np.array(counts)),
         **Vocabulary.build(analyzer, chunks)._asdict(),
         **stored_columns([entry.metadata for entry in entries]),
     }

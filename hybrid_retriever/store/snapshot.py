@@ -13,6 +13,7 @@ from hybrid_retriever.filters.language import Filter, Scoped, Test, bytes_of
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.scoring import LivePostings
+from hybrid_retriever.sparse.whole_documents import LiveDocuments
 from hybrid_retriever.store.files import SegmentFile
 from hybrid_retriever.store.segment import Embedded, Segment
 from hybrid_retriever.text.analyzers import Analyzer
@@ -54,6 +55,10 @@ class Part:
     @cached_property
     def key_counts(self) -> KeyCounts:
         return KeyCounts(map(self.segment.metadata, np.flatnonzero(self.live).tolist()))
+
+    @cached_property
+    def whole_documents(self) -> LiveDocuments:
+        return LiveDocuments(self.segment.arrays.__getitem__, self.keywords, self.live)
 
     def allowed_of(self, rows: Array) -> Array:
         """A mask over the segment's rows, less those that are not in this part."""

@@ -181,6 +181,28 @@ def ingesting(nodes, tmp_path_factory):
         yield cluster
 
 
+def test_documents_are_ranked_over_all_shards(ingesting):
+    single = HybridRetriever(model=WordEncoder())
+    text = "\f".join(each["text"] for each in notes(12))
+    reports = [
+        {"id": f"{firm}-{year}", "text": f"{text} {firm}", "metadata": {"year": year}}
+        for firm in ("acme", "borealis", "cobalt", "dunmore", "everly")
+        for year in range(2011, 2019)
+    ]
+    for retriever in (ingesting, single):
+        retriever.add(reports)
+    for query in ("w3 of acme in 2012", "w7: cobalt vs everly, 2016", "w9 in 2017"):
+        for options in (
+            {},
+            {"depth": 3},
+            {"unit": "document"},
+            {"filter": {"year": {"$gt": 2011}}},
+        ):
+            hits = single.search(query, **options)
+            assert "document" in hits[0].legs and ingesting.search(query, **options) == hits
+    ingesting.delete([each["id"] for each in reports])
+
+
 @pytest.fixture
 def watched(ingesting, tmp_path):
     """An empty cluster of two shards, and its encoder."""
@@ -304,8 +326,10 @@ def test_a_context_judges_its_subject_as_on_one_index(three, single, monkeypatch
 def test_a_plain_search_takes_four_round_trips(three, monkeypatch):
     sent, send = [], Call._send
     monkeypatch.setattr(Call, "_send", lambda call: (sent.append(call), send(call)))
-    three.search("w3 w40", 1)
+    three.search("w3 w40", 1, weights={"document": 0})
     assert len(sent) == 3 + 3 + 3 + 1  # the text comes from the winner's shard alone
+    three.search("w3 w40", 1)
+    assert len(sent) <= 2 * 10 + 3 * 3
 
 
 def test_an_adapter_takes_a_cluster(three, single):

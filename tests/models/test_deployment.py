@@ -45,7 +45,7 @@ assert sum(name == "collect" for name, _ in precompiled) == 2  # for codes of 16
 for files.READ_WHOLE_UP_TO in (1 << 30, 0):
     retriever = HybridRetriever(sys.argv[1])
     for reader in (retriever, retriever.scoped({"page": {"$ne": "api.md"}})):
-        for query in ("how are deleted documents erased", "rerankr passsages", "keyword_fall", ""):
+        for query in ("erase deleted documents", "rerankr passsages", "keyword_fall", "", "vs api"):
             for options in (
                 {},
                 {"unit": "document", "phrasings": ["compact"], "boost": {"size": 1}},
