@@ -107,6 +107,11 @@ def test_names_that_look_like_figures_are_told_by_their_rule(tables_in):
     assert tables_in("a.pdf", pdf(page)) == [["Size|10|25|50|75", *FIGURES]]
 
 
+def test_a_ruled_row_under_a_header_and_a_label_is_data(tables_in):
+    page = rows("|A|B|C|D", "Food", *FIGURES) + rule(245, 696, 520, 696) + rule(45, 668, 520, 668)
+    assert tables_in("a.pdf", pdf(page)) == [["|A|B|C|D", "Food||||", *FIGURES]]
+
+
 def test_a_row_of_figures_is_never_a_header(tables_in):
     assert tables_in("a.pdf", pdf(rows(*FIGURES))) == [["||||", *FIGURES]]
 

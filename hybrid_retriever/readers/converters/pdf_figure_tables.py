@@ -232,7 +232,8 @@ class FigureTable:
             return False
         if not self._columns.is_label(first[0]):
             return True
-        top = (above or [first])[-1][0].box.baseline
+        is_under_label = len(above) > 1 and len(above[-1]) == 1 < len(above[-2])
+        top = (above or [first])[-2 if is_under_label else -1][0].box.baseline
         has_header = self._rules.under(self._columns.middle(-1, -1), top, first[0].box.baseline)
         has_words = not all(each.is_figure for each in first[1:])
         return not has_header and (has_words or ruled[:2] == [True, False])
