@@ -40,18 +40,14 @@ SHEET, TEXT_OBJECT, HEADER, FOOTER, DIMENSIONS = 0x0085, 0x01B6, 0x0014, 0x0015,
 
 
 def from_doc(data: bytes) -> Converted:
-    upgraded, notes = _upgrade(data, doc2docx, "doc")
-    document = from_docx(upgraded)
-    return document._replace(remarks=[*document.remarks, *notes])
+    return _read_upgraded(data, doc2docx, "doc", from_docx)
 
 
 def from_ppt(data: bytes) -> Converted:
-    upgraded, notes = _upgrade(data, ppt2pptx, "ppt")
-    deck = from_pptx(upgraded)
-    return deck._replace(remarks=[*deck.remarks, *notes])
+    return _read_upgraded(data, ppt2pptx, "ppt", from_pptx)
 
 
-def _upgrade(data: bytes, library: ModuleType, ending: str) -> tuple[bytes, list[str]]:
+def _read_upgraded(data: bytes, library: ModuleType, ending: str, read: mail.Convert) -> Converted:
     advice = f"save it as .{ending}x"
     with TemporaryDirectory() as folder:  # the libraries take only paths
         old, new = Path(folder, f"old.{ending}"), Path(folder, f"new.{ending}x")
@@ -62,9 +58,11 @@ def _upgrade(data: bytes, library: ModuleType, ending: str) -> tuple[bytes, list
             if "Encrypted" in type(error).__name__:
                 raise InputError(office.ENCRYPTED) from None
             raise InputError(f"it is damaged, or older than Office 97; {advice}") from None
-        codes = (each["code"] if ending == "ppt" else each.code for each in report.warnings)
-        note = f"some of its objects, charts or text boxes are left out; {advice}"
-        return new.read_bytes(), [note] if any(map(LOST_TEXT.search, codes)) else []
+        converted = read(new.read_bytes())
+    codes = (each["code"] if ending == "ppt" else each.code for each in report.warnings)
+    note = f"some of its objects, charts or text boxes are left out; {advice}"
+    notes = [note] if any(map(LOST_TEXT.search, codes)) else []
+    return converted._replace(remarks=[*converted.remarks, *notes])
 
 
 def unhide_xls(data: bytes) -> tuple[bytes, list[Sheet], list[str]]:

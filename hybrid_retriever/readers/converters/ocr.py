@@ -167,12 +167,8 @@ def _columns(phrases: list[Phrase]) -> list[list[Phrase]]:
 def _words(run: TextRun) -> list[TextRun]:
     """Placed as if all letters had one width."""
     step = run.box.width / len(run.text)
-    return [
-        TextRun(
-            word[0],
-            run.box._replace(
-                left=run.box.left + step * word.start(), right=run.box.left + step * word.end()
-            ),
-        )
-        for word in re.finditer(r"\S+", run.text)
-    ]
+    words = []
+    for word in re.finditer(r"\S+", run.text):
+        left, right = (run.box.left + step * at for at in word.span())
+        words.append(TextRun(word[0], run.box._replace(left=left, right=right)))
+    return words

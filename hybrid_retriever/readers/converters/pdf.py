@@ -8,7 +8,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from functools import partial, reduce
+from functools import partial
 from itertools import groupby
 from string import punctuation
 from typing import Any, NamedTuple
@@ -110,7 +110,7 @@ def _convert(
             continue
         if scan and scan.texts:
             lines = ocr.lines_of(scan)
-            box = reduce(Box.union, (line.box for line in lines))
+            box = Box.around(line.box for line in lines)
             pages[at] = Page(lines, box, "\n".join(line.text for line in lines), is_scan=False)
             read.append(at + 1)
         if not (scan and scan.texts) or any(text == UNKNOWN for text, _ in scan.texts):

@@ -7,7 +7,6 @@ The exceptions are columns of prose that are drawn row by row, and blocks that a
 import re
 from collections import Counter
 from collections.abc import Iterator
-from functools import reduce
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -115,7 +114,7 @@ def _blocks(lines: list[Line], body: Style) -> list[Block]:
                 prose += _lines_in_column(group, column)
         elif group[0].table or (cells and _is_table(cells)):
             table = group[0].table or grid.flatten(grid.from_texts(cells))
-            box = reduce(Box.union, (line.box for line in group))
+            box = Box.around(line.box for line in group)
             found += [*_paragraphs(prose, body, spacings), Block(table.to_markdown(), box)]
             prose = []
         else:
@@ -161,7 +160,7 @@ def _columns(boxes: list[Box]) -> list[Box]:
     columns: list[Box] = []
     for box in sorted(boxes):
         if columns and box.left < columns[-1].right:
-            columns[-1] = columns[-1].union(box)
+            columns[-1] = Box.around([columns[-1], box])
         else:
             columns.append(box)
     return columns
@@ -214,7 +213,7 @@ def _paragraphs(lines: list[Line], body: Style, spacings: dict[float, int]) -> I
         widths[round(box.left)] = box.width
     for group in groups:
         text = _unwrap(group, max(widths[round(line.box.left)] for line in group))
-        box = reduce(Box.union, (line.box for line in group))
+        box = Box.around(line.box for line in group)
         if _is_heading(group, text, body):
             number = SECTION_NUMBER.match(text)
             depth = number[2].count(".") if number else UNNUMBERED

@@ -4,6 +4,7 @@ import ctypes
 import math
 import re
 import unicodedata
+from collections.abc import Iterable, Sequence
 from ctypes import c_int, c_void_p
 from dataclasses import dataclass
 from itertools import groupby, pairwise, repeat
@@ -49,6 +50,11 @@ class Box(NamedTuple):
     right: float
     top: float
 
+    @classmethod
+    def around(cls, boxes: Iterable[Sequence[float]]) -> "Box":
+        left, bottom, right, top = zip(*boxes, strict=True)
+        return cls(min(left), min(bottom), max(right), max(top))
+
     @property
     def height(self) -> float:
         return self.top - self.bottom
@@ -72,10 +78,6 @@ class Box(NamedTuple):
     def is_level_with(self, other: "Box") -> bool:
         shared = min(self.top, other.top) - max(self.bottom, other.bottom)
         return shared > 0.4 * min(self.height, other.height)
-
-    def union(self, other: "Box") -> "Box":
-        left, bottom = min(self.left, other.left), min(self.bottom, other.bottom)
-        return Box(left, bottom, max(self.right, other.right), max(self.top, other.top))
 
 
 class Style(NamedTuple):
@@ -166,11 +168,10 @@ class PageText:
         """The words of a run that `lines` gave. A form's value counts as one word."""
         if run not in self._glyphs or " " not in run.text:
             return [run]
-        words = []
-        for text, start, end in self._words(*self._glyphs[run]):
-            left, bottom, right, top = self._boxes[:, start:end].tolist()
-            words.append(TextRun(_clean(text), Box(min(left), min(bottom), max(right), max(top))))
-        return words
+        return [
+            TextRun(_clean(text), Box.around(self._boxes[:, start:end].T.tolist()))
+            for text, start, end in self._words(*self._glyphs[run])
+        ]
 
     def _find_breaks(self) -> Breaks:
         left, bottom, right, top = self._boxes
@@ -335,8 +336,7 @@ def _mark_script(glyph: TextRun, base: Box) -> str:
 def _accented(accent: TextRun, letter: TextRun) -> TextRun | None:
     if accent.text not in LOOSE_ACCENTS or letter.text in LOOSE_ACCENTS:
         return None
-    middle = (accent.box.left + accent.box.right) / 2
-    if not (letter.text.isalpha() and letter.box.left < middle < letter.box.right):
+    if not (letter.text.isalpha() and letter.box.left < accent.box.middle < letter.box.right):
         return None
     text = letter.text.replace("ı", "i") + COMBINING[LOOSE_ACCENTS.index(accent.text)]
     return TextRun(unicodedata.normalize("NFC", text), letter.box)

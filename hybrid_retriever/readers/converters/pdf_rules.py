@@ -130,7 +130,7 @@ def _shapes(objects: Iterable[int]) -> Iterator[Sequence[float]]:
                 yield corners[:]
 
 
-def _parts(path: Any, is_stroked: bool) -> Iterator[tuple[float, ...]]:
+def _parts(path: Any, is_stroked: bool) -> Iterator[Box]:
     matrix, x, y = _matrix(path), ctypes.c_float(), ctypes.c_float()
     outlines: list[list[tuple[float, float]]] = []
     for at in range(pdfium.FPDFPath_CountSegments(path)):
@@ -144,8 +144,7 @@ def _parts(path: Any, is_stroked: bool) -> Iterator[tuple[float, ...]]:
         outlines[-1].append(matrix.on_point(x.value, y.value))
     for outline in outlines:
         for points in pairwise(outline) if is_stroked else [outline]:
-            xs, ys = zip(*points, strict=True)
-            yield min(xs), min(ys), max(xs), max(ys)
+            yield Box.around((x, y, x, y) for x, y in points)
 
 
 def _matrix(page_object: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import reduce
 from itertools import chain, groupby, pairwise
 
 from hybrid_retriever.readers.converters import grid, markdown
@@ -53,7 +52,7 @@ def with_tables(
     tables += figure_tables(rows, rules, [line.box for line in prose])
     replacements: dict[Phrase, Line] = {}
     for table, own in tables:
-        run = TextRun(table.to_markdown(), reduce(Box.union, (phrase.box for phrase in own)))
+        run = TextRun(table.to_markdown(), Box.around(phrase.box for phrase in own))
         replacements |= dict.fromkeys(own, Line([run], run.box, own[0].line.style, table))
     replacements |= {mark: replacements[to] for mark, to in marks.items() if to in replacements}
     return _replace(phrases, replacements)
@@ -68,7 +67,7 @@ def _replace(phrases: list[Phrase], replacements: dict[Phrase, Line]) -> list[Li
         if len(rest) == len(own):
             lines.append(line)
         elif rest:
-            lines.append(Line(rest, reduce(Box.union, (run.box for run in rest)), line.style))
+            lines.append(Line(rest, Box.around(run.box for run in rest), line.style))
     return list(dict.fromkeys(lines))
 
 
