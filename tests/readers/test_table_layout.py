@@ -86,8 +86,8 @@ def test_signs_join_their_figures_and_labels_their_wrapped_lines(tables_in):
 
 
 def test_a_sign_that_is_drawn_after_its_figure_joins_it(tables_in):
-    page = rows("|Amount|Share", "Sales|250|100.0", "Costs|50|20.0", xs=(50, 290, 390))
-    page = page.replace(line("100.0", 390, 686, 10), rows("$|100.0", xs=(250, 390), y=686))
+    page = rows("|Amount|Share", "Sales", "Costs|50|20.0", xs=(50, 290, 390))
+    page = page.replace("(Sales)Tj", "[(Sales) -21500 (250) 4500 ( $ ) -11700 (100.0)] TJ")
     assert tables_in("a.pdf", pdf(page)) == [["|Amount|Share", "Sales|$250|100.0", "Costs|50|20.0"]]
 
 
@@ -149,8 +149,8 @@ def test_rules_between_columns_alone_do_not_make_one_row(tables_in):
         rows("Scope ........|3", "Terms ........|17", "Fees ........|9"),
         rows("(a)|The rent is due in 30", "(b)|The deposit is 500", "(c)|Pets are welcome"),
         lines("A note in a frame.") + ruled((40, 300), (720, 680)),
-        rows("|Share", "2020", "2030") + line("0%", 50, 658, 10) + rows("|10%|20%|30%", y=658),
-        rows("|a + b", "f(x) =|c + d|(2)"),
+        rows("|North|South", "2020", "2030", "0%|10%|20%|30%"),
+        rows("|n|m", "f(x) =|x|y|(2)"),
     ],
     ids=["prose", "index", "list", "frame", "chart", "formula"],
 )
