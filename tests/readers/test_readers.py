@@ -158,7 +158,7 @@ def test_a_file_is_found_by_its_name_and_path(tmp_path):
     for query, title in [
         ("heron lease", "Terms"),
         ("river", "Terms"),
-        ("otter-budget.pdf", "PowerPoint Presentation"),
+        ("otter-budget.pdf", "otter-budget.pdf"),
         ("badger notes", "badger-notes.txt"),
     ]:
         assert [hit.title for hit in retriever.search(query)] == [title]

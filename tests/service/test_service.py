@@ -362,7 +362,7 @@ def test_metrics_time_each_stage_and_need_an_unscoped_token(guarded):
     before = counts()
     guarded.send("/private", token=ACME)
     assert "rerank" in guarded.ok("/context", {**RESET, "rerank": True}, ACME)["sources"][0]["legs"]
-    stages = "wording embedding sparse dense fusion rerank reading packing json".split()  # noqa: SIM905
+    stages = "wording embedding sparse dense documents fusion rerank reading packing json".split()  # noqa: SIM905
     after = counts()
     assert {name: after[name] - before.get(name, 0) for name in after} == dict.fromkeys(stages, 1)
     assert guarded.send("/metrics", token=ACME)[0] == 403
