@@ -14,7 +14,7 @@ from hybrid_retriever.documents import Array, Document
 from hybrid_retriever.filters.language import Filter, Group, Test, denying_own_keys, keys_of
 from hybrid_retriever.filters.values import Kind, readings, values_at
 from hybrid_retriever.metadata.encoding import MARK, ORIGIN, revive
-from hybrid_retriever.metadata.keys import root_key
+from hybrid_retriever.metadata.keys import folded
 from hybrid_retriever.parallel import ThreadLock
 
 STORED_FROM = 4096  # documents; a key of fewer is read from their metadata in milliseconds
@@ -49,18 +49,14 @@ def stored_columns(metadata: Sequence[str]) -> dict[str, Array]:
 def column_arrays(keys: Iterable[str], metadata: Iterable[Any]) -> dict[str, Array]:
     """In one pass that keeps no document's metadata, which would cost memory and collections."""
     columns, size = list(map(_ColumnBuilder, keys)), 0
-    by_root = defaultdict(list)
+    by_path = defaultdict(list)
     for column in columns:
-        by_root[_root(column.key)].append(column)
-
-    @functools.lru_cache(1024)
-    def columns_for(*names: str) -> list[_ColumnBuilder]:
-        """So that a key costs nothing in the documents that cannot have it."""
-        return [column for root in set(map(_root, names)) for column in by_root.get(root, ())]
-
-    for fields in metadata:
-        for column in columns_for(*fields):
-            column.add(size, fields)
+        by_path[loosely(column.key)].append(column)
+    parents = {path[:at] for path in by_path for at, letter in enumerate(path) if letter == "."}
+    for fields in metadata:  # a key costs nothing in the documents that cannot have it
+        for path in set(_paths(fields, "", parents)):
+            for column in by_path.get(path, ()):
+                column.add(size, fields)
         size += 1
     return {name: values for column in columns for name, values in column.arrays(size)}
 
@@ -98,8 +94,21 @@ class _ColumnBuilder:
             yield from ((array_name(self.key, name, kind), part) for name, part in parts.items())
 
 
-def _root(key: str) -> str:
-    return root_key(key).rstrip("_")  # "a .b" is inside "a ", which folds without its space
+@functools.lru_cache(1024)
+def loosely(key: str) -> str:
+    """The same for all spellings of a key. Unlike `folded`, it can be taken a part at a time."""
+    return folded(key).replace("_", "")
+
+
+def _paths(value: Any, prefix: str, parents: set[str]) -> Iterator[str]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _paths(item, prefix, parents)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield (path := prefix + loosely(name))
+            if path in parents:
+                yield from _paths(item, f"{path}.", parents)
 
 
 def _keys(fields: dict[str, Any], prefix: str) -> Iterator[str]:

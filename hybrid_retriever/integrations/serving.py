@@ -1,6 +1,7 @@
 """What MCP and the HTTP service share: the limits on arguments, and the checks on filters."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -8,12 +9,14 @@ from pydantic import Field
 
 from hybrid_retriever.calls import option_in
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.filters.columns import loosely
 from hybrid_retriever.filters.language import OPERATORS, negated_keys, parse_filter, tests_in
 from hybrid_retriever.reader import Reader
 
 log = logging.getLogger(__name__)
 
 MOST_TESTS = 100  # in a filter
+MOST_SPELLINGS = 4  # of one key; each needs a column of its own
 FILTER_HELP = (
     'A test on metadata, such as {"team": "ops", "year": {"$gte": 2024}}. '
     f"Operators: {OPERATORS}."
@@ -52,8 +55,11 @@ def remarks_on(reader: Reader, filter: Mapping[str, Any] | None) -> dict[str, An
     tests = tests_in(parse_filter(filter)) if filter else []
     if len(tests) > MOST_TESTS:
         raise InputError(f"a filter may have {MOST_TESTS} tests; put alternatives into one $in")
+    keys = dict.fromkeys(test.key for test in tests)
+    if max(Counter(map(loosely, keys)).values(), default=0) > MOST_SPELLINGS:
+        raise InputError(f"a filter may spell one key in {MOST_SPELLINGS} ways at most")
     # A long filter is slow to parse, so it is passed on only where that is needed.
-    unknown_keys = tests and reader.unknown_keys(dict.fromkeys(test.key for test in tests))
+    unknown_keys = keys and reader.unknown_keys(keys)
     pending = reader.pending() and reader.pending(filter)
     remarks = {"unknown_keys": unknown_keys, "pending": pending}
     return {name: each for name, each in remarks.items() if each}

@@ -111,6 +111,15 @@ def test_a_key_is_found_in_any_case_where_a_document_lacks_it_as_written():
     assert found(index_of({"a ": {"b": 1}}, {"A_": {"b": 1}}), {"a .b": 1}) == [0, 1]
 
 
+def test_a_key_costs_nothing_in_documents_that_lack_it(monkeypatch):
+    retriever = index_of({"tags": ["x"], "a": [{"b": 1}]}, {"A.c": 1})
+    looked_up, find = [], columns.values_at
+    monkeypatch.setattr(columns, "values_at", lambda m, key: looked_up.append(key) or find(m, key))
+    keys = dict.fromkeys(["a.b", "a.c", "a.d", "colour", "tags.x"], 1)
+    assert retriever.unknown_keys(keys) == ["a.d", "colour", "tags.x"]
+    assert looked_up == ["a.b", "a.c"]
+
+
 def test_searches_at_once_load_a_key_once():
     columns, reads, start = ColumnCache(), [], Barrier(20)
 

@@ -174,6 +174,7 @@ def test_answers_are_the_librarys_and_fit_the_schema(local, call, body):
         ("/search", {"query": "\ud800"}, 422, "query"),
         ("/search", {**RESET, "filter": {"a": {"$like\ud800": 1}}}, 422, "$like"),
         ("/search", {**RESET, "filter": {"$or": [{"a": 1}] * 101}}, 422, "100 tests"),
+        ("/search", {**RESET, "filter": {"a" + "_" * n: 1 for n in range(5)}}, 422, "4 ways"),
         ("/search", {**RESET, "rerank": "some/model"}, 422, "boolean"),
         ("/search", {**RESET, "rerank": True}, 422, "--rerank"),
         ("/context", {**RESET, "max_tokens": 16_001}, 422, "16000"),
