@@ -146,6 +146,8 @@ def _documents(file: File, header: Header, rows: Iterable[Row]) -> Items:
     if skipped and header.delimiter:  # a sheet keeps such rows in its own document
         lines = ", ".join(map(str, skipped[:EXAMPLES])) + ", ..." * (len(skipped) > EXAMPLES)
         yield Note(f"rows with no text were left out, on line {lines}")
+    elif not number and header.delimiter:
+        yield Note(f"line {header.line} was taken for the header, and no row follows it")
     for reader in readers.values():
         yield from reader.notes()
 

@@ -74,7 +74,7 @@ def fingerprints(document: Document, file: str) -> list[int]:
     A record with an id of its own never goes by its text alone, as different records often have
     equal texts. Under another `id_prefix`, it is the same record only if the text is too.
     """
-    id, text = document.own_id, document.text
+    id, text = document.own_id, document.text.strip()
     has_own_id = id != file and not id.startswith(f"{file}#")
     marks = [document.id, f"{id}\0{text}"] if has_own_id else [id, text]
     return [xxh3_64_intdigest(mark.encode(), seed) for seed, mark in enumerate(marks)]

@@ -66,9 +66,10 @@ class AccessCheck:
         by_name = {name.rpartition("/")[2]: name for name in departed}
         by_source = self._sources.group(current).values()
         emptied = [files[0] for files in by_source if departed.issuperset(files)]
+        latest = {each.file: each for each in self._history if each.labels} | current
         for each in new:
             near = [*map(copied.get, folders_of(each.name)), by_name.get(each.file.path.name)]
-            formers = (current[name] for name in (*near, *emptied) if name in current)
+            formers = (latest[name] for name in (*near, *emptied) if name in latest)
             for loss in self._losses(each, formers, each.file.labels):
                 losses.setdefault(each.name, loss)
         return losses

@@ -1,12 +1,14 @@
 """What a sync finds in each changed file, and in all. It takes nothing that an accident made."""
 
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError, PassagesRefused
+from hybrid_retriever.metadata.keys import folded
 from hybrid_retriever.readers.delimited import CUT_OFF
 from hybrid_retriever.readers.files import BadRecord, BinaryFile, File, Note
 from hybrid_retriever.readers.formats import documents_in, read_file
@@ -105,7 +107,7 @@ class ChangedFile:
         documents = self._documents()
         first = list(islice(documents, LOOK_AHEAD))
         if first and had and not allow_deletes:
-            self.doubt = self._doubt(first[0], had)
+            self.doubt = self._doubt(first[0], had) or self._lost_column(first, stored)
         has_old_end = False
         for document in () if self.doubt else chain(first, documents):
             if had and self.scans.waiting:  # it keeps its old text until its scans are read
@@ -160,6 +162,16 @@ class ChangedFile:
         if self._is_numbered(first.own_id) and not has_grown:  # its records would overwrite others
             found = sum(1 for _ in islice(documents_in(self.file), had // 2 + 1))
             return "most of it is missing" if is_large_deletion(had - found, had) else ""
+        return ""
+
+    def _lost_column(self, first: list[Document], stored: Store) -> str:
+        """Any column may be an access list, so to take it from most records is a large deletion."""
+        missing = self.before.columns - self.file.columns
+        olds = filter(None, (stored.get(each.id) for each in first if missing))
+        keys = Counter(key for old in olds for key in old.document().metadata)
+        for key in sorted(keys.keys() - first[0].metadata.keys()):
+            if folded(key) in missing and is_large_deletion(keys[key], len(first)):
+                return f"its records have lost the column {key!r:.80}"
         return ""
 
     def _may_be_cut(self, last: Document, digest: bytes, stored: Store, has_old_end: bool) -> bool:

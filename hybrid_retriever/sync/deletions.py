@@ -1,19 +1,22 @@
 """Removes the documents that are gone from a source. A large deletion waits for a yes."""
 
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from pathlib import PurePosixPath
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.origin import folders_of
 from hybrid_retriever.readers.folders import Listing
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.records import Record
-from hybrid_retriever.store.sync_state import SyncState
+from hybrid_retriever.store.sync_state import FileState, SyncState
 from hybrid_retriever.sync.changes import ChangedFile, SyncResult
 from hybrid_retriever.sync.sources import Sources
 from hybrid_retriever.write.replacement import is_large_deletion
+
+REPLACED = "0"  # the stamp of a deleted file whose successor lacks most of its records
 
 
 @dataclass
@@ -22,7 +25,7 @@ class Deletions:
     _state: SyncState
     _sources: Sources
     _result: SyncResult
-    _known: Collection[str]  # the files of the last sync
+    _known: Mapping[str, FileState]  # the files of the last sync
     gone: set[str] = field(default_factory=set)  # those of them that are missing
     counts: dict[str, int] = field(default_factory=dict)  # of each file's documents, until now
     _empty: dict[str, str] = field(default_factory=dict)  # places that always wait for a yes; why
@@ -60,10 +63,12 @@ class Deletions:
         self._arrived.update(_marks(each)[1] for each in self._namesakes())
         moved = {id for name, ids in missing.items() for id in self._moved(name, ids)}
         lost = {name: len(set(ids) - moved) for name, ids in missing.items()}
-        held = set() if yes else self._held(lost)
+        replaced = self._replaced(read, lost)
+        held = set() if yes else self._held(lost, replaced)
         deleted = moved.union(*(missing[name] for name in missing.keys() - held))
         done = (each for each in whole.values() if missing[each.name] and each.name not in held)
         stamps = {each.name: each.stamp for each in done if not (each.failure or each.doubt)}
+        stamps |= dict.fromkeys(replaced & held, REPLACED)
         self._delete([*deleted], self.gone - held, stamps)
         self.gone = set()
 
@@ -81,7 +86,21 @@ class Deletions:
                 self._arrived.subtract(filter(self._arrived.get, marks))
                 yield old.id
 
-    def _held(self, lost: dict[str, int]) -> set[str]:
+    def _replaced(self, read: Sequence[ChangedFile], lost: dict[str, int]) -> set[str]:
+        """Deleted files that seem to have a short successor, as when an export is named by date."""
+        arrived, counts = Counter[tuple[str, str]](), self._state.counts() if self.gone else {}
+        for each in read:
+            if each.name not in self._known:
+                arrived[_series(each.name)] += counts.get(each.name, 0)
+        return {
+            name
+            for name in self.gone & lost.keys()
+            if self._known[name].stamp == REPLACED
+            or lost[name] < self.counts[name]  # some of its records have moved
+            or is_large_deletion(lost[name] - arrived.get(_series(name), lost[name]), lost[name])
+        }
+
+    def _held(self, lost: dict[str, int], replaced: set[str]) -> set[str]:
         """The files that keep their documents. `lost` counts those that each would lose."""
         removed, totals = Counter[str](), Counter[str]()
         for name, count in self.counts.items():
@@ -92,9 +111,8 @@ class Deletions:
         for name in filter(lost.get, lost):
             places = [name, *reversed(folders_of(name))]
             empty = [each for each in reversed(places) if each in self._empty]
-            is_deleted = name in self.gone and lost[name] == totals[name]  # and not renamed
             judged = [each for each in places if each in self._sources]
-            judged = judged if is_deleted else [name, *judged]
+            judged = [name, *judged] if name in replaced or name not in self.gone else judged
             large = [each for each in judged if is_large_deletion(removed[each], totals[each])]
             for place in (empty + large)[:1]:
                 held.add(name)
@@ -116,6 +134,10 @@ class Deletions:
 
 def _marks(document: Document | Record) -> tuple[int, int]:
     return hash(document.text), hash((document.text, document.id.rpartition("/")[2]))
+
+
+def _series(file: str) -> tuple[str, str]:
+    return file.rpartition("/")[0], PurePosixPath(file).suffix
 
 
 def _under(name: str, folders: Container[str]) -> bool:

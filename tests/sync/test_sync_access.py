@@ -194,6 +194,7 @@ def test_the_source_around_does_not_take_over_restricted_files(retriever, event)
         "mv docs/hr/pay.md docs/open.md",
         "cp docs/hr/pay.md docs/copy.txt",
         "cp -r docs/hr docs/copy; echo more >> docs/copy/pay.md",
+        "(cat docs/hr/pay.md; echo) > docs/copy.md",
         "ln docs/hr/pay.md docs/hard.md",
         "echo secret new > docs/hr/new.md; cp docs/hr/new.md docs/copy.md",
         "cp docs/hr/pay.md docs/old.md; echo secret again > docs/hr/pay.md",
@@ -352,3 +353,13 @@ def test_one_restricted_record_holds_back_no_other(retriever):
     write({"docs/hr/a.jsonl": rows("h1"), "docs/b.jsonl": rows("1", "2", "4", "h2")})
     assert "record 'h2': a sync would drop" in sync(retriever).failed["docs/b.jsonl"]
     assert visible(retriever) == {"x open", "x 1", "x 2", "x 4"}
+
+
+def test_a_folder_that_returns_under_another_name_shows_no_new_file(retriever):
+    sync(retriever, "docs")
+    sync(retriever, "docs/hr", metadata=HR)
+    os.rename("docs/hr", "away")
+    sync(retriever)
+    os.rename("away", "docs/people")
+    write({"docs/people/new.md": "secret new"})
+    assert (len(sync(retriever).failed), visible(retriever)) == (2, {"x open"})

@@ -435,3 +435,48 @@ def test_a_yes_lets_deletions_through_beside_a_bad_line(retriever):
     sync(retriever, "a.jsonl")
     write({"a.jsonl": line("a") + "timed out\n"})
     assert (sync(retriever).removed, sync(retriever, allow_deletes=True).removed) == (0, 1)
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+@pytest.mark.parametrize("successor", ["", "502 Bad gateway", '{"error": "x"}', 2])
+def test_an_export_that_is_named_by_date_is_judged_with_its_successor(
+    retriever, successor, has_ids
+):
+    write({"docs/mon.jsonl": rows(30, 0, has_ids), "docs/sub/other.jsonl": rows(100, 100)})
+    sync(retriever, "docs")
+    os.remove("docs/mon.jsonl")
+    write({"docs/tue.jsonl": rows(2, 0, has_ids) if successor == 2 else successor})
+    for _ in range(2):
+        assert "allow_deletes=True" in sync(retriever).failed["docs/mon.jsonl"]
+        assert retriever.search("29")
+    os.remove("docs/tue.jsonl")
+    write({"docs/wed.jsonl": rows(29, 0, has_ids)})
+    assert (sync(retriever).failed, len(retriever)) == ({}, 129)
+    os.remove("docs/wed.jsonl")
+    write({"docs/thu.jsonl": rows(20, 50, has_ids)})
+    assert (sync(retriever).failed, len(retriever)) == ({}, 120)
+
+
+@pytest.mark.parametrize("header", ["id,text,acl", "id,text,Year"])
+def test_a_column_leaves_most_records_only_after_a_yes(retriever, header):
+    body = "".join(f"\n{n},x {n},hr" for n in range(11)) + "\n"
+    write({"a.csv": "id,text,Access" + body})
+    sync(retriever, "a.csv")
+    write({"a.csv": header + body})
+    for _ in range(2):
+        assert "lost the column 'Access'" in sync(retriever).failed["a.csv"]
+        assert retriever.count({"access": "hr"}) == 11
+    assert sync(retriever, allow_deletes=True).updated == 11
+    assert not sync(retriever).failed
+
+
+def test_a_field_that_few_records_had_can_go(retriever):
+    write({"a.jsonl": '{"id": "r0", "text": "x", "flag": 1}\n' + rows(20, 1)})
+    sync(retriever, "a.jsonl")
+    write({"a.jsonl": rows(21)})
+    assert (sync(retriever).failed, retriever.count({"flag": 1})) == ({}, 0)
+
+
+def test_a_table_with_no_rows_is_named(retriever):
+    write({"a.csv": "502 Bad gateway\n"})
+    assert "no row follows" in sync(retriever, "a.csv").notes["a.csv"][0]
