@@ -17,7 +17,11 @@ MOMENTS = {
     "2024-03-01T09:00:00+02:00": 7,
     datetime(2024, 3, 1, 7, tzinfo=UTC): 7,
     date(2024, 3, 2): 24,
+    datetime(2024, 3, 1, 0, 30, tzinfo=PARIS): -0.5,
+    "2024-03-01T23:00:00-08:00": 31,
+    "2024-03-02": 24,
 }  # in hours
+DAYS = [date(2024, 3, 1), date(2024, 3, 2), "2024-03-01", "2024-03-02"]
 ORDERED = [0, 1, 1.0, 2.5, -3, 2**53, 2**53 + 1, "", "1", "a", "o'hara", "é", *MOMENTS]
 
 scalars = st.sampled_from([None, True, False, *ORDERED])
@@ -89,6 +93,8 @@ def passes(found, condition):
 def compare(test, value, operand):
     if isinstance(value, list | dict):
         return False
+    if operand in DAYS and value in MOMENTS:
+        return test(str(value)[:10], str(operand))
     if isinstance(value, date) or isinstance(operand, date):
         return value in MOMENTS and operand in MOMENTS and test(MOMENTS[value], MOMENTS[operand])
     kinds = {type(value), type(operand)}

@@ -120,7 +120,7 @@ def _parse_test(key: str, operator: Any, operand: Any, depth: int) -> Filter:
         values = (value for each in operand for value in equals(key, _operand(key, each)))
         test = Test(key, "$in", _by_kind(values))
     elif operator in RANGES:
-        test = Test(key, operator, _by_kind(bounds(_operand(key, operand))))
+        test = Test(key, operator, _by_kind(bounds(operator, _operand(key, operand))))
         if not test.values:
             raise InputError(f"{operator} on {key!r} needs a number, a string or a date")
     elif operator == "$exists":
@@ -150,7 +150,8 @@ def _by_kind(values: Iterable[Value]) -> tuple[tuple[Kind, tuple[Any, ...]], ...
 
 def _operand(key: str, operand: Any) -> Any:
     if isinstance(operand, np.datetime64):  # as an item, nanoseconds would be a number
-        operand = operand.astype("datetime64[us]").item() or math.nan
+        is_day = operand.dtype == "datetime64[D]"
+        operand = (operand if is_day else operand.astype("datetime64[us]")).item() or math.nan
     value = operand.item() if isinstance(operand, np.generic) else operand
     is_scalar = value is None or isinstance(value, str | int | float | date)
     if not is_scalar or (isinstance(value, float) and math.isnan(value)):

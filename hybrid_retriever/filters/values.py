@@ -2,10 +2,13 @@
 
 A stored value has `readings`, each of one kind. An operand is turned into what it `equals`, or
 into its `bounds`, and those are compared with the readings of the same kind.
+
+An operand that is a day is compared with a stored time's own day, and so stands for all of it.
 """
 
 import posixpath
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime, time, timedelta, timezone
 from enum import IntEnum, auto
@@ -18,6 +21,7 @@ from hybrid_retriever.origin import Origin, normal_path
 
 PATH_KEYS = ("source", "folder")
 DECIMAL = re.compile(r"-?[0-9]{1,30}(\.[0-9]+)?")
+ISO_START = re.compile(r"\d{4}-\d\d-\d\d(?:[Tt ]|$)")  # Python would take 2025-04-01-12 for noon
 MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 # Such dates are in no order as text: 01/02/2025 would be before 2024-01-01.
 YEAR_LAST = re.compile(
@@ -36,6 +40,7 @@ class Kind(IntEnum):
     STRING = auto()
     DATE = auto()
     ISO_STRING = auto()  # as a moment
+    DAY = auto()  # of either of those, in its own zone
     CELL_NUMBER = auto()  # which 3.1 equals, and "3.10" does not
     CELL_WRITTEN = auto()  # only for equality
     CELL_SIZE = auto()  # only for ranges: the number that a cell spells
@@ -54,6 +59,13 @@ class OriginPath(NamedTuple):
 
 def readings(stored: Any) -> Iterator[Value]:
     """A list or a mapping has none: it only exists."""
+    for kind, value in _readings_as_stored(stored):
+        yield kind, value
+        if kind in (Kind.DATE, Kind.ISO_STRING):
+            yield Kind.DAY, value.toordinal()
+
+
+def _readings_as_stored(stored: Any) -> Iterator[Value]:
     if isinstance(stored, TextCell):
         yield Kind.CELL_WRITTEN, str(stored)
         if not YEAR_LAST.match(stored):
@@ -81,11 +93,14 @@ def readings(stored: Any) -> Iterator[Value]:
 
 
 def equals(key: str, operand: Any) -> Iterator[Value]:
+    yield from _as_dates(operand).items()
+    if isinstance(operand, date):
+        return
     if not isinstance(operand, str):
         kind, value = _typed(operand)
         yield kind, value
-        if kind in (Kind.NUMBER, Kind.DATE):
-            yield Kind.CELL_NUMBER if kind == Kind.NUMBER else Kind.ISO_STRING, value
+        if kind == Kind.NUMBER:
+            yield Kind.CELL_NUMBER, value
         return
     text = str.__str__(operand)
     yield Kind.STRING, text
@@ -96,27 +111,24 @@ def equals(key: str, operand: Any) -> Iterator[Value]:
         yield Kind.CASELESS_PATH, normal_path(path, ignores_case=True)
     if text.lower() in BOOLEANS:
         yield Kind.BOOLEAN, BOOLEANS[text.lower()]
-    elif moment := as_date(text):
-        yield Kind.DATE, moment
     elif isinstance(operand, CodeCell) and isinstance(operand.size, float):
         yield Kind.NUMBER, operand.size  # 19.90, as typed in a shell
 
 
-def bounds(operand: Any) -> Iterator[Value]:
+def bounds(operator: str, operand: Any) -> Iterator[Value]:
     """None and booleans are the bounds of nothing."""
+    yield from (dates := _as_dates(operand)).items()
     if not isinstance(operand, str):
-        kind, value = _typed(operand)
-        if kind in (Kind.NUMBER, Kind.DATE):
-            yield kind, value
-            yield Kind.CELL_SIZE if kind == Kind.NUMBER else Kind.ISO_STRING, value
+        if _typed(operand)[0] == Kind.NUMBER:
+            yield Kind.NUMBER, operand
+            yield Kind.CELL_SIZE, operand
         return
     text = str.__str__(operand)
-    yield Kind.STRING, text
-    if moment := as_date(text):
-        yield Kind.DATE, moment
-    elif DECIMAL.fullmatch(text):
+    is_days_end = Kind.DAY in dates and operator in ("$gt", "$lte")
+    yield Kind.STRING, text + chr(sys.maxunicode) if is_days_end else text
+    if DECIMAL.fullmatch(text):
         yield Kind.CELL_SIZE, float(text) if "." in text else int(text)
-    else:
+    elif not dates:
         yield Kind.CELL_WORDS, text
 
 
@@ -135,7 +147,7 @@ def magnitudes(values: Iterable[Any]) -> list[float]:
 def as_date(text: str) -> datetime | None:
     """The moment that an ISO 8601 string names. JSON has no other way to write one."""
     try:
-        return _moment(datetime.fromisoformat(text)) if text[4:5] == text[7:8] == "-" else None
+        return _moment(datetime.fromisoformat(text)) if ISO_START.match(text) else None
     except ValueError:
         return None
 
@@ -168,6 +180,18 @@ def _walk(value: Any, key: str | None, spelling: Callable[[str], str]) -> Iterat
                 yield from _walk(item, None, spelling)
             elif key.startswith(name) and key[len(name)] == ".":
                 yield from _walk(item, key[len(name) + 1 :], spelling)
+
+
+def _as_dates(operand: Any) -> dict[Kind, Any]:
+    """Two strings compare as strings, unless the operand is a day, and not marked as text."""
+    if isinstance(operand, datetime):
+        return dict.fromkeys([Kind.DATE, Kind.ISO_STRING], _moment(bare(operand)))
+    if isinstance(operand, date):
+        return {Kind.DAY: operand.toordinal()}
+    if not isinstance(operand, str) or not (moment := as_date(operand)):
+        return {}
+    is_day = len(operand) == len("2025-01-31") and not isinstance(operand, TextCell)
+    return {Kind.DAY: moment.toordinal()} if is_day else {Kind.DATE: moment}
 
 
 def _typed(value: Any) -> Value:

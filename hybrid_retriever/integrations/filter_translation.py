@@ -14,6 +14,7 @@ from typing import Any
 
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.values import as_date
+from hybrid_retriever.metadata.cells import TextCell
 from hybrid_retriever.metadata.keys import CHUNK
 
 Condition = Mapping[str, Any]
@@ -34,6 +35,11 @@ def combined(*filters: Any) -> Condition | None:
 
 def holds_string(key: str) -> Condition:
     return _all_of([_exists(CHUNK), _scalar(key, {key: {"$gte": ""}})])
+
+
+def as_text(value: Any) -> Any:
+    """So that the id or label "2025-04-01" does not match "2025-04-01T09:00", as a day would."""
+    return TextCell(value) if isinstance(value, str) else value
 
 
 def from_langchain(filter: Any) -> Any:
@@ -191,7 +197,7 @@ def _exists(key: str) -> Condition:
 def _contains(key: str, values: list[Any]) -> Condition:
     """The value, or an item of the list, equals one of `values`."""
     equal_in_python = [each for each in (False, True, 0, 1) if each in values]
-    return {key: {"$in": values + equal_in_python}}
+    return {key: {"$in": [*map(as_text, values), *equal_in_python]}}
 
 
 def _equals(key: str, values: list[Any]) -> Condition:
@@ -201,7 +207,7 @@ def _equals(key: str, values: list[Any]) -> Condition:
 def _inequality(key: str, sign: str, value: Any) -> Condition:
     """`sign` is one of `ORDERS`."""
     if not isinstance(value, int | float):
-        return _scalar(key, {key: {ORDERS[sign]: value}})
+        return _scalar(key, {key: {ORDERS[sign]: as_text(value)}})
     tests = [{ORDERS[sign]: value + 0}, {"$in": _matching_booleans(sign, value)}]
     return _scalar(key, _any_of({key: test} for test in tests))
 

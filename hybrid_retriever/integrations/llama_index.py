@@ -77,7 +77,8 @@ class LlamaIndexRetriever(BaseRetriever):
 
     def delete_ref_doc(self, ref_doc_id: str) -> int:
         """Remove the nodes that were cut from one document. Returns how many there were."""
-        index, filter = chunks.writable(self.retriever), {translation.SOURCE: check_id(ref_doc_id)}
+        index = chunks.writable(self.retriever)
+        filter = {translation.SOURCE: translation.as_text(check_id(ref_doc_id))}
         has_no_nodes = index.unknown_keys(filter)
         return 0 if has_no_nodes else index.delete(filter=filter)
 

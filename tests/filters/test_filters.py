@@ -146,6 +146,23 @@ def test_times_compare_as_moments():
     assert found(retriever, {"at": np.datetime64("2024-10-27T01:30", "ns")}) == [1]
 
 
+@pytest.mark.parametrize("day", ["2025-04-01", date(2025, 4, 1), np.datetime64("2025-04-01")])
+@pytest.mark.parametrize("stored_as", [str, datetime.fromisoformat])
+def test_a_day_stands_for_all_its_times_each_in_its_own_zone(day, stored_as):
+    times = ["03-31T23:59-08:00", "04-01T00:00+09:00", "04-01 23:59-08:00", "04-02T00:00+09:00"]
+    retriever = index_of(*({"at": stored_as(f"2025-{each}")} for each in times))
+    expected = {"$eq": [1, 2], "$ne": [0, 3], "$lt": [0], "$lte": [0, 1, 2], "$gt": [3]}
+    for name, numbers in (expected | {"$gte": [1, 2, 3]}).items():
+        assert found(retriever, {"at": {name: day}}) == numbers, name
+    assert found(retriever, {"at": {"$in": [day, "2025-04-02"]}}) == [1, 2, 3]
+
+
+def test_a_time_is_only_its_moment_and_a_code_is_no_time():
+    retriever = index_of({"at": date(2025, 4, 1)}, {"at": "2025-04-01-12"}, {"at": "2025-04-01_09"})
+    assert found(retriever, {"at": "2025-04-01"}) == [0]
+    assert found(retriever, {"at": {"$gte": datetime(2025, 4, 1, 9)}}) == []
+
+
 def test_many_keys_in_turn():
     retriever = index_of(*({f"key{n}": True} for n in range(80)))
     for n in [*range(80), 0]:

@@ -19,7 +19,7 @@ from hybrid_retriever.integrations.llama_index import LlamaIndexRetriever
 LONG = "\n\n".join(f"Step {n}: " + "turn the valve slowly. " * 30 for n in range(20))
 VALUES = {
     "number": [None, 0, 1, 2, 2.5, True, False],
-    "word": [None, "", "a", "ab", "b", "2024-01-01"],
+    "word": [None, "", "a", "ab", "b", "2024-01-01", "2024-01-01T09:00"],
     "tags": [None, [], ["a"], ["a", "b"], [""], [None], [1]],
     "mixed": [None, "a", ["a"], 1, {"a": 1}, {}, date(2024, 5, 5)],
 }
@@ -156,6 +156,13 @@ async def test_filter_and_delete_by_source_document():
         assert [hit.node.ref_doc_id for hit in retriever.retrieve("valve")] == ["two"]
     assert await retriever.adelete_ref_doc("one") > 1
     assert len(retriever.retriever) == 1
+
+
+def test_an_id_that_is_a_day_deletes_no_id_that_is_a_time():
+    documents = [Document(text="valve", id_=id) for id in ("2025-04-01", "2025-04-01T09:00")]
+    retriever = LlamaIndexRetriever(HybridRetriever(model=None))
+    retriever.insert_nodes(SentenceSplitter(tokenizer=str.split)(documents))
+    assert retriever.delete_ref_doc("2025-04-01") == len(retriever.retriever) == 1
 
 
 def test_passages_of_one_file_are_distinct_nodes():
