@@ -1,4 +1,4 @@
-"""Time this package and its peers, in turns, on a BEIR folder."""
+"""Time this package and its peers, in turns, on a BEIR folder or a folder of files."""
 
 import argparse
 from collections.abc import Sequence
@@ -7,11 +7,13 @@ from pathlib import Path
 from benchmarks import legs, processes, whole
 from benchmarks.collection import PEERS, Collection
 from benchmarks.results import Results, comparison, hardware
+from hybrid_retriever.models.encoders import SHORT_NAMES
 
 SECTIONS = {
     section.__name__.replace("_", "-"): section
     for section in (
         whole.build,
+        whole.engine,
         whole.query,
         whole.indexing,
         whole.filters,
@@ -35,18 +37,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name, default, meaning in [
         ("--sample", Collection.sample, "documents to embed; other vectors are derived"),
         ("--queries", Collection.most_queries, "most queries in a case"),
-        ("--indexed", Collection.most_indexed, "documents in the timed indexing job"),
+        ("--indexed", Collection.most_indexed, "passages in the timed indexing job"),
     ]:
         add(name, type=int, default=default, metavar="N", help=f"{meaning} (default: {default})")
     add("--json", type=Path, help="where results go; other sections in it stay (default: cache)")
     given = parser.parse_args(arguments)
-    if not (given.folder / "corpus.jsonl").is_file():
-        parser.error(f"{given.folder} is not a BEIR folder: it has no corpus.jsonl")
+    if not any((given.folder / name).is_file() for name in ("corpus.jsonl", "questions.jsonl")):
+        parser.error(f"{given.folder} has no corpus.jsonl, nor files/ with questions.jsonl")
     if min(given.sample, given.queries, given.indexed) < 2:
         parser.error("--sample, --queries and --indexed must be at least 2")
 
+    model = SHORT_NAMES.get(given.model, given.model)
     data = Collection(
-        given.folder, given.model, given.sample, given.queries, given.indexed, given.without
+        given.folder, model, given.sample, given.queries, given.indexed, given.without
     )
     embedded = min(data.sample, data.size)
     results = Results(data.folder.resolve().name, data.size, data.model, embedded, hardware())

@@ -45,7 +45,8 @@ def glue_rankings(
         for document in documents
         for chunk in splitter.create_documents([document.text])
     ]
-    glue = Glue([text for _, _, text in chunks], model)
+    texts = [text for _, _, text in chunks]
+    glue = Glue(texts, model, plain_vectors(model, texts))
     return [
         [chunks[row] for row in glue.search(query, DEPTH, vector)]
         for query, vector in zip(queries, plain_vectors(model, queries), strict=True)

@@ -9,10 +9,9 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from benchmarks.collection import Collection
-from benchmarks.peers import Bm25q, Bm25s, Tantivy
+from benchmarks.peers import DEPTH, Bm25q, Bm25s, Tantivy, recall_among
 from benchmarks.results import OURS, Row
 from benchmarks.timing import Systems, in_turns
-from benchmarks.vectors import CachedEncoder
 from hybrid_retriever import BM25Index, DenseIndex
 
 ROUNDS = 3
@@ -36,11 +35,11 @@ def bm25(data: Collection) -> Iterator[Row]:
 def dense(data: Collection) -> Iterator[Row]:
     """The median search for 100 neighbours, among real vectors only."""
     vectors = data.real_vectors
-    queries = list(CachedEncoder(data.model).encode_queries(list(data.queries().values())))
+    queries = list(data.encoder.encode_queries(list(data.queries().values())))
     ours, flat = DenseIndex(vectors.shape[1]), faiss.IndexFlatIP(vectors.shape[1])
     ours.add(vectors)
     flat.add(vectors)
-    k = min(100, len(vectors))
+    k, recall = min(DEPTH, len(vectors)), recall_among(vectors, np.array(queries))
     systems: Systems[Any] = {
         OURS: lambda vector: ours.search(vector, k).ids,
         "IndexFlatIP": lambda vector: flat.search(vector[None], k)[1][0],
@@ -48,10 +47,8 @@ def dense(data: Collection) -> Iterator[Row]:
     with threadpool_limits(1):
         timed = in_turns(systems, queries, warm_up=list(vectors[:5]), turn=25)
     for name, times in timed.items():
-        pairs = zip(times.results, timed["IndexFlatIP"].results, strict=True)
-        recall = np.mean([np.isin(exact, found).mean() for found, exact in pairs])
         case = f"dense search, {len(vectors):,} real vectors"
-        yield Row(case, name, times.median_ms, "ms", f"recall@{k} {recall:.3f}")
+        yield Row(case, name, times.median_ms, "ms", f"recall@{k} {recall(times.results):.3f}")
 
 
 def _bm25_index(texts: Sequence[str]) -> BM25Index:
@@ -73,7 +70,10 @@ def _time_keywords(
     timed = in_turns(systems, [list(queries.values())] * ROUNDS, warm_up=[data.warm_up])
     for name in indexes:
         best = min([*timed[name].seconds, *timed.get(f"{name} batch", timed[name]).seconds])
-        found = [data.ids(r.ids if name == OURS else r) for r in timed[name].results[0]]
+        found = [
+            [data.documents[row].id for row in (r.ids if name == OURS else r)]
+            for r in timed[name].results[0]
+        ]
         notes = [
             f"{len(queries) / best:,.0f} queries/s",
             "" if best in timed[name].seconds else "in a batch",

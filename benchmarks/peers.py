@@ -1,10 +1,9 @@
-"""The peers, each as a careful user would set it up. Results are row numbers, best first."""
+"""Keyword libraries and glue, as a careful user sets them up. Results are rows, best first."""
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import faiss
@@ -12,7 +11,7 @@ import numpy as np
 import Stemmer
 
 from benchmarks.quantised import quantised
-from benchmarks.vectors import MINILM, encode, plain_vectors
+from benchmarks.vectors import encode
 from hybrid_retriever import DenseIndex
 from hybrid_retriever.documents import Array
 from hybrid_retriever.parallel import cores
@@ -26,6 +25,19 @@ RECALL_SLACK = 0.001  # so near counts as equal
 def joined(title: str, text: str) -> str:
     """A document as the peers index it."""
     return f"{title}\n{text}".strip()
+
+
+def recall_among(vectors: Array, queries: Array) -> Callable[[Iterable[Any]], float]:
+    """Scores the rows found for each query, as a share of its `DEPTH` exact neighbours."""
+    depth = min(DEPTH, len(vectors))
+    # By score, since texts that are the same tie.
+    least = faiss.knn(queries, vectors, depth, faiss.METRIC_INNER_PRODUCT)[0][:, -1] - 1e-6
+
+    def recall(found: Iterable[Any]) -> float:
+        cases = zip(found, queries, least, strict=True)
+        return float(np.mean([(vectors[rows] @ q >= low).sum() for rows, q, low in cases]) / depth)
+
+    return recall
 
 
 class Bm25s:
@@ -103,21 +115,15 @@ def words_only(query: str) -> str:
 class Glue:
     """What a careful user writes: bm25s, `SentenceTransformer.encode`, `IndexFlatIP` and RRF.
 
-    `vectors` stand in for those of `texts`, which otherwise come through the cache. `sparse` is
-    their keyword index, if there is one already.
+    `sparse` is the keyword index of `texts`, if there is one already.
     """
 
     def __init__(
-        self,
-        texts: Sequence[str],
-        model: str = MINILM,
-        vectors: Array | None = None,
-        sparse: Bm25s | None = None,
+        self, texts: Sequence[str], model: str, vectors: Array, sparse: Bm25s | None = None
     ) -> None:
         self.texts = texts
         self.model = model
         self.sparse = sparse or Bm25s(texts)
-        vectors = self._embed_passages() if vectors is None else vectors
         self.dense = faiss.IndexFlatIP(vectors.shape[1])
         self.dense.add(vectors)
 
@@ -130,9 +136,6 @@ class Glue:
             for rank, row in enumerate(leg.tolist(), 1):
                 scores[row] += 1 / (RRF_K + rank)
         return sorted(scores, key=scores.__getitem__, reverse=True)[:k]
-
-    def _embed_passages(self) -> Array:
-        return plain_vectors(self.model, self.texts)
 
     def _embed_query(self, query: str) -> Array:
         vector: Array = encode(self.model, [query])[0]
@@ -149,12 +152,7 @@ class TunedGlue(Glue):
         """
         vectors = self.dense.reconstruct_n()
         asked = np.stack([self._embed_query(query) for query in queries])
-        # By score, since texts that are the same tie.
-        least = self.dense.search(asked, DEPTH)[0][:, -1:] - 1e-6
-
-        def recall(found: Any) -> float:
-            return float(np.mean(np.einsum("qkd,qd->qk", vectors[np.array(found)], asked) >= least))
-
+        recall = recall_among(vectors, asked)
         ours = DenseIndex(self.dense.d)
         ours.add(vectors)
         wanted = recall([ours.search(vector, DEPTH).ids for vector in asked])
@@ -166,37 +164,5 @@ class TunedGlue(Glue):
             self.dense.k_factor *= 1.25
         return reached, wanted
 
-    def _embed_passages(self) -> Array:
-        return quantised(self.model).cached_passages(self.texts)
-
     def _embed_query(self, query: str) -> Array:
         return quantised(self.model).query(query)
-
-
-class Lance:
-    """LanceDB's hybrid search with RRF. A table already in `folder` is used again."""
-
-    INDEX_FROM = 50_000  # rows; from here it gets an approximate index, whatever its recall
-
-    def __init__(self, texts: Sequence[str], model: str, vectors: Array, folder: Path) -> None:
-        import lancedb
-        import pyarrow as pa
-        from lancedb.index import FTS, IvfSq
-
-        self.model = model
-        database = lancedb.connect(folder)
-        if not (folder / "complete").exists():
-            column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
-            rows = pa.table({"row": np.arange(len(texts)), "text": texts, "vector": column})
-            table = database.create_table("passages", rows, mode="overwrite")
-            table.create_index("text", config=FTS())
-            if len(texts) >= self.INDEX_FROM:
-                table.create_index("vector", config=IvfSq())
-            (folder / "complete").touch()
-        self._table = database.open_table("passages")
-
-    def search(self, query: str, k: int = 10) -> list[int]:
-        search = self._table.search(query_type="hybrid").vector(encode(self.model, [query])[0])
-        # Its limit is also each leg's depth, which spares it work. Like glue, it fetches no texts.
-        hits = search.text(words_only(query)).select(["row"]).limit(k).to_arrow()
-        return list(hits["row"].to_pylist())

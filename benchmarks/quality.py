@@ -19,8 +19,8 @@ from benchmarks.timing import in_turns
 from benchmarks.vectors import CachedEncoder, ExactEncoder
 from hybrid_retriever import Encoder, HybridRetriever
 from hybrid_retriever.dense.vectors import unit_vectors
-from hybrid_retriever.models.encoders import SHORT_NAMES, Embedder
-from hybrid_retriever.settings import DEFAULT_MODEL, Recipe
+from hybrid_retriever.models.encoders import SHORT_NAMES
+from hybrid_retriever.settings import DEFAULT_MODEL
 
 DEFAULTS = "hybrid"
 MODES = {"sparse": {"mode": "sparse"}, "dense": {"mode": "dense"}, DEFAULTS: {}}
@@ -63,12 +63,8 @@ def searches(
 
 def glue(data: Collection, queries: Sequence[str], encoder: CachedEncoder) -> Search:
     """On our passages and our vectors, so that only the retrieval differs."""
-    chunker = Embedder(Recipe(encoder.name), encoder).chunker()
-    passages = [
-        (d.id, chunker.encoder_input(d, p)) for d in data.documents for p in chunker.split(d)
-    ]
-    ids, texts = zip(*(passage for passage in passages if passage[1]), strict=True)
-    peer = Glue(texts, encoder.name, unit_vectors("", encoder.encode_documents(texts), None))
+    ids, _, texts, inputs = zip(*data.split(data.documents), strict=True)
+    peer = Glue(texts, encoder.name, unit_vectors("", encoder.encode_documents(inputs), None))
     vectors = dict(zip(queries, encoder.encode_queries(queries), strict=True))
     return lambda query: [
         *dict.fromkeys(ids[row] for row in peer.search(query, 200, vectors[query]))
@@ -142,7 +138,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     changed: defaultdict[str, list[float]] = defaultdict(list)
     scores: defaultdict[str, list[float]] = defaultdict(list)
     costs: defaultdict[str, list[float]] = defaultdict(list)
-    for data in map(Collection, given.folders):
+    for data in (Collection(folder, model) for folder in given.folders):
         queries = dict(islice(data.labels.queries.items(), given.queries))
         texts, retriever = list(queries.values()), index_of(data, encoder)
         systems = searches(retriever, texts, MODES | (SEARCH_ABLATIONS if given.ablate else {}))

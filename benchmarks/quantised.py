@@ -12,7 +12,7 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from benchmarks.vectors import MINILM, cache_folder, cached
+from benchmarks.vectors import MINILM, cache_folder
 from hybrid_retriever.documents import Array
 from hybrid_retriever.models.base import WINDOW
 from hybrid_retriever.models.loading import load
@@ -46,9 +46,6 @@ class QuantisedModel:
             return np.stack(
                 list(pool.map(functools.partial(self._vector, self._narrow), encodings))
             )
-
-    def cached_passages(self, texts: Sequence[str]) -> Array:
-        return cached(self.name, "tuned glue", texts, self.passages)
 
     def _vector(self, session: Any, encoding: Any) -> Array:
         rows = np.array([encoding.ids, encoding.attention_mask, encoding.type_ids])

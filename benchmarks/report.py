@@ -10,7 +10,7 @@ from matplotlib.ticker import NullFormatter
 
 from benchmarks.results import OURS, Results, comparison, figure, ratios, table
 
-CHARTED = ("query", "indexing", "bm25", "dense")  # the sections that have peers
+CHARTED = ("engine", "query", "indexing", "bm25", "dense")  # the sections that have peers
 AHEAD, BEHIND = "#2a6fb0", "#d1662b"
 
 

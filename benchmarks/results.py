@@ -13,7 +13,15 @@ import psutil
 from hybrid_retriever.parallel import cores
 
 OURS = "hybrid-retriever"
-LIBRARIES = {"bm25q", "bm25s", "faiss-cpu", "lancedb", "sentence-transformers", "tantivy"}
+LIBRARIES = {
+    "bm25q",
+    "bm25s",
+    "faiss-cpu",
+    "lancedb",
+    "qdrant-edge-py",
+    "sentence-transformers",
+    "tantivy",
+}
 
 
 class Row(NamedTuple):
@@ -95,7 +103,9 @@ def hardware() -> str:
         flags = facts.get("flags", "").split()
         features = [f for f in ("avx2", "avx512f", "avx512_vnni", "avx512_bf16") if f in flags]
         processor = f"{facts.get('model name', processor)} ({', '.join(features) or 'no AVX2'})"
-    versions = sorted({f"{d.name} {d.version}" for d in distributions() if d.name in LIBRARIES})
+    versions = sorted(
+        {f"{d.name} {d.version}" for d in distributions() if d.name.replace("_", "-") in LIBRARIES}
+    )
     return (
         f"{processor}, {cores()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB, "
         f"{platform.system()}, Python {platform.python_version()}; {', '.join(versions)}."

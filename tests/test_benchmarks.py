@@ -14,7 +14,7 @@ for library in ("matplotlib", "psutil", "threadpoolctl"):
     pytest.importorskip(library)
 
 from benchmarks import __main__ as speed  # noqa: E402
-from benchmarks import conversations, documents, features, grep, quality, report  # noqa: E402
+from benchmarks import conversations, documents, features, grep, peers, quality, report  # noqa: E402
 from benchmarks.collection import PEERS, Collection, derive  # noqa: E402
 from benchmarks.peers import TunedGlue  # noqa: E402
 from benchmarks.results import OURS, Results, Row, comparison  # noqa: E402
@@ -52,16 +52,18 @@ def folder(tmp_path):
 def test_every_system_finds_the_right_documents(folder, tmp_path):
     file, chart = tmp_path / "results.json", tmp_path / "chart.svg"
     # bm25q shares its code with bm25s, and would compile for as long again.
-    common = [str(folder), "--json", str(file), "--without", "bm25q", "--only"]
-    speed.main([*common, "query", "bm25"])
+    common = [str(folder), "--json", str(file), "--queries", "6", "--without", "bm25q", "--only"]
+    speed.main([*common, "engine", "query", "bm25"])
     speed.main([*common, "indexing", "filters", "dense"])
     sections = Results.load(file).sections
-    assert list(sections) == ["query", "bm25", "indexing", "filters", "dense"]
+    assert list(sections) == ["engine", "query", "bm25", "indexing", "filters", "dense"]
 
-    judged = [row for row in sections["query"] + sections["bm25"] if "query" in row.case]
+    rows = sections["engine"] + sections["query"] + sections["bm25"]
+    judged = [row for row in rows if "query" in row.case]
     installed = set(filter(Collection(folder).has, PEERS)) - {"bm25q"}
     assert {row.system.lower().replace(" ", "-") for row in judged} == {OURS, *installed}
     assert all(row.note.endswith(f"nDCG@10 {NDCG}") for row in judged)
+    assert all("recall@100 1.000" in row.note for row in sections["engine"])
     assert [row.note for row in sections["dense"]] == ["recall@4 1.000"] * 2
     assert all(row.note.endswith("over 4") for row in sections["indexing"])
 
@@ -77,6 +79,24 @@ def test_derived_vectors_are_declared_and_never_judged(folder, capsys):
     assert "2 documents were embedded" in printed
     assert "whole query" in printed
     assert "nDCG" not in printed
+
+
+def test_a_folder_of_files_is_searched_and_indexed(tmp_path, capsys):
+    (files := tmp_path / "notes" / "files").mkdir(parents=True)
+    for name, text in DOCUMENTS.items():
+        (files / f"{name}.md").write_text(f"# One\n\n{text}\f# Two\n\nMore on {name}.")
+    (files.parent / "questions.jsonl").write_text(json.dumps({"question": "ferries leaving"}))
+    without = ["--without", "lancedb", "glue"]
+    speed.main([str(files.parent), "--queries", "2", *without, "--only", "engine", "indexing"])
+    printed = capsys.readouterr().out
+    assert "8 passages, recall@100 1.000" in printed and "from 4 documents, over 8" in printed
+
+
+def test_recall_counts_a_tie_as_found(monkeypatch):
+    monkeypatch.setattr(peers, "DEPTH", 2)
+    vectors = np.array([[1, 0], [0.6, 0.8], [0.6, 0.8], [0, 1]], np.float32)
+    recall = peers.recall_among(vectors, vectors[:1])
+    assert [recall([rows]) for rows in ([0, 1], [0, 2], [0, 3], [0])] == [1, 1, 0.5, 0.5]
 
 
 def test_tuned_glue_scans_at_our_recall():
