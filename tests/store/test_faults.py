@@ -1,4 +1,7 @@
-"""Kills, interrupts, full disks, failing encoders and damaged files."""
+"""Kills, interrupts, full disks, failing encoders and damaged files.
+
+To run them at length: KILL_ROUNDS=200 CTRL_C_STRIDE=1 pytest tests/store/test_faults.py
+"""
 
 import errno
 import itertools
