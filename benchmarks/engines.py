@@ -18,6 +18,7 @@ from hybrid_retriever.documents import Array
 class Qdrant:
     """qdrant-edge, with its own BM25 and RRF: one segment, all in memory, and HNSW on int8 vectors.
 
+    At the same recall, float32 vectors and the default graph were slower, and 4 bits no faster.
     Its library has no network code, so there is no telemetry to turn off.
     """
 
@@ -68,10 +69,12 @@ class Qdrant:
             quantization_config=edge.ScalarQuantizationConfig(
                 edge.ScalarType.Int8, memory=edge.Memory.Pinned
             ),
+            hnsw_config=edge.HnswIndexConfig(m=32, ef_construct=200, full_scan_threshold=10_000),
             optimizers=edge.EdgeOptimizersConfig(
                 default_segment_number=1, max_segment_size=100_000_000
             ),
             payload_memory=edge.Memory.Cached,
+            max_search_threads=1,  # a pool costs one query more than it saves
             wal_enabled=False,
         )
         shard = edge.EdgeShard.create(str(folder / "shard"), config)
