@@ -35,26 +35,32 @@ Unit = Literal["passage", "document"]
 Texts = Sequence[str] | str
 History = Sequence[str | Mapping[str, Any]] | Iterable[Any] | None  # or a framework's messages
 
-Query = Annotated[str, Option("Plain text, or - to read standard input.")]
-Id = Annotated[str, Option("A document's, as hits and `list` show it.")]
-HitCount = Annotated[int, Option("How many hits.", flags="-k", least=1, most_served=100)]
-MaxTokens = Annotated[int, Option("The budget, labels and all.", least=1, most_served=16_000)]
+Query = Annotated[str, Option("The question or keywords, or - to read standard input.")]
+Id = Annotated[str, Option("The document's id, as hits and `list` show it.")]
+HitCount = Annotated[int, Option("The number of hits.", flags="-k", least=1, most_served=100)]
+MaxTokens = Annotated[int, Option("The most tokens in the context.", least=1, most_served=16_000)]
 Budget = Annotated[
-    int | None, Option("Say whether a context of this size holds it.", least=1, most_served=16_000)
+    int | None,
+    Option(
+        "Also say whether a context of this size holds the passage.", least=1, most_served=16_000
+    ),
 ]
 Neighbours = Annotated[int, Option("Add this many passages on either side of a hit.", most=10)]
-Parent = Annotated[bool, Option("Give whole documents, where they fit.")]
+Parent = Annotated[bool, Option("Give each hit's whole document, where it fits.")]
 MinOnTopic = Annotated[
-    float | None, Option("Print nothing for a question on another subject; try 0.5.", "P", most=1)
+    float | None, Option("Give nothing for a question on another subject. Try 0.5.", "P", most=1)
 ]
 Quote = Annotated[str | tuple[int, int] | None, Option("Explain the passage that has these words.")]
 Pattern = Annotated[str, Option("The exact text to find, within one line.")]
 IsRegex = Annotated[bool, Option("The pattern is a regular expression, in RE2's syntax.")]
-IgnoreCase = Annotated[bool, Option("Match capitals and small letters alike.")]
-LineCount = Annotated[int, Option("The most lines to give.", most_served=1000)]
+IgnoreCase = Annotated[bool, Option("Ignore the case of letters.")]
+LineCount = Annotated[int, Option("The most lines to return.", most_served=1000)]
 Link = Annotated[str, Option("A link, or an id with #L10-L20, #page=3 or #anchor.")]
-Prefix = Annotated[str, Option("Only ids that begin with this, such as docs/.")]
-FILTER_HELP = "On metadata: KEY=VALUE (or != < <= > >=), or a filter in JSON. Repeat it for 'and'."
+Prefix = Annotated[str, Option("List only ids that begin with this, such as docs/.")]
+FILTER_HELP = (
+    "Use only documents whose metadata passes this test: KEY=VALUE (or != < <= > >=), or a filter "
+    "in JSON. If it is repeated, all tests must hold."
+)
 HISTORY_HELP = "A chat's earlier turns, oldest first: the user's words, or messages in JSON."
 Where = Annotated[Mapping[str, Any] | None, Option(FILTER_HELP, "TEST", "--filter -f")]
 
@@ -64,11 +70,15 @@ class QueryOptions(TypedDict, total=False):
 
     filter: Where
     phrases: Annotated[
-        Texts, Option("Words that a hit must have, in order.", "WORDS", "--phrase", default=())
+        Texts, Option("Require this phrase in every hit.", "WORDS", "--phrase", default=())
     ]
-    mode: Annotated[Mode, Option("Both legs, keywords alone, or vectors alone.", default="hybrid")]
-    unit: Annotated[Unit, Option("With 'document', each appears once.", default="passage")]
-    typos: Annotated[bool | None, Option("Correct misspelled words. Off in sparse mode.")]
+    mode: Annotated[
+        Mode, Option("Match by keywords (sparse), by meaning (dense) or by both.", default="hybrid")
+    ]
+    unit: Annotated[Unit, Option("Rank passages, or whole documents.", default="passage")]
+    typos: Annotated[
+        bool | None, Option("Correct misspelled words. The default is on, except in sparse mode.")
+    ]
     history: Annotated[
         History,
         Option(HISTORY_HELP, "TURN", default=(), most_served=1000),
@@ -78,25 +88,39 @@ class QueryOptions(TypedDict, total=False):
     ]
     boost: Annotated[
         Mapping[str, float],
-        Option("Favour the largest or latest.", "KEY=WEIGHT", default={}, example="published=0.3"),
+        Option(
+            "Favour documents with the largest or latest value of this metadata key.",
+            "KEY=WEIGHT",
+            default={},
+            example="published=0.3",
+        ),
     ]
     rankings: Annotated[
         Mapping[str, Sequence[str]],
-        Option("Fuse your own list, best first.", "NAME=ID,ID...", "--ranking", default={}),
+        Option(
+            "Also fuse your own list of documents, best first.",
+            "NAME=ID,ID...",
+            "--ranking",
+            default={},
+        ),
     ]
-    rerank: Annotated[bool | Any, Option("Reorder with a cross-encoder.", default=False)]
+    rerank: Annotated[
+        bool | Any, Option("Reorder the best hits with a cross-encoder.", default=False)
+    ]
     diversity: Annotated[
-        float, Option("Prefer passages unlike those above them.", "0..1", default=0, most=1)
+        float, Option("Move near copies of better hits down.", "0..1", default=0, most=1)
     ]
     highlight: Annotated[bool, Option("Give each hit its matches and snippet.", default=True)]
     max_per_document: Annotated[
-        int | None, Option("The most passages of one document.", least=1, most_served=100)
+        int | None,
+        Option("Keep at most this many passages of a document.", least=1, most_served=100),
     ]
     min_similarity: Annotated[
-        float | None, Option("Drop passages less like the query.", "COSINE", least=-1, most=1)
+        float | None,
+        Option("Drop hits whose cosine to the query is lower.", "COSINE", least=-1, most=1),
     ]
     min_rerank_score: Annotated[
-        float | None, Option("Rerank, and drop passages that score less.", "SCORE", least=-1e6)
+        float | None, Option("Drop hits that the reranker scores lower.", "SCORE", least=-1e6)
     ]
 
 
@@ -111,9 +135,9 @@ READING_CALLS = {
     "explain": ReadingCall("Why a document ranks where it does in a search, or why it is missing."),
     "get": ReadingCall("A document as it was added. One outside the scope looks missing."),
     "ids": ReadingCall("The ids of the documents, in order."),
-    "grep": ReadingCall("Every line that holds a pattern, in order of id."),
-    "outline": ReadingCall("A document's sections or definitions, with their links.", "sections"),
-    "excerpt": ReadingCall("The text at a link."),
+    "grep": ReadingCall("Find every line that holds a pattern."),
+    "outline": ReadingCall("List a document's sections or definitions.", "sections"),
+    "excerpt": ReadingCall("Show the text at a link."),
 }
 
 

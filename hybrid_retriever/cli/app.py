@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import inspect
 import io
 import logging
 import os
@@ -15,6 +14,7 @@ from typing import NoReturn
 import typer
 
 from hybrid_retriever.calls import READING_CALLS
+from hybrid_retriever.cli.help import Command, Group, help_text
 from hybrid_retriever.cli.options import typer_command
 from hybrid_retriever.cli.output import NoteHandler, note
 from hybrid_retriever.errors import HybridRetrieverError
@@ -33,6 +33,8 @@ COMMANDS = {
 }
 MODULES = {name: module for module, names in COMMANDS.items() for name in names}
 HELP = """Search by keywords and by meaning at once: BM25 and FAISS, merged by rank.
+
+Each command has its own --help.
 
 Examples:
   hybrid-retriever search "how do I reset it?" docs/
@@ -90,29 +92,25 @@ def run(arguments: Sequence[str]) -> int:
 
 def _app(arguments: Sequence[str]) -> typer.Typer:
     app = typer.Typer(
+        cls=Group,
         add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
-    app.callback(help=_help(HELP))(lambda: None)
+    app.callback(help=help_text(HELP))(lambda: None)
     names = MODULES | READING_CALLS
     del names["ids"]  # which `list` prints
     for name in names.keys() & arguments[:1] or names:
         module = import_module(f"{__package__}.{MODULES.get(name, 'searching')}")
         own = getattr(module, f"{name}_command", None)
         text = own.__doc__ if own else READING_CALLS[name].summary
-        register = app.command(name, help=_help(text))
+        register = app.command(name, cls=Command, help=help_text(text))
         if name in arguments:
             register(typer_command(own or module.reading_command(name)))
         else:  # the list of commands needs only its help
             register(lambda: None)
     return app
-
-
-def _help(text: str) -> str:
-    """Typer wraps each paragraph anew, unless it opens with a backspace."""
-    return inspect.cleandoc(text).replace("\nExample", "\n\b\nExample")
 
 
 def _describe(error: Exception) -> str:

@@ -18,30 +18,41 @@ from hybrid_retriever.text.display import printable
 
 TOKENS_VARIABLE = "HYBRID_RETRIEVER_TOKENS"
 TOKENS_HELP = (
-    'JSON, such as [{"token": "...", "scope": {"tenant": "acme"}}]. '
-    f"Or put that in {TOKENS_VARIABLE}."
+    'A JSON file of access tokens, such as [{"token": "...", "scope": {"tenant": "acme"}}]. '
+    f"The variable {TOKENS_VARIABLE} can hold that JSON instead."
 )
 
 
 class ServeFlags(TypedDict, total=False):
     host: Annotated[
-        str, Option("To listen on. Any but loopback needs tokens.", "ADDRESS", default="127.0.0.1")
+        str,
+        Option(
+            "Listen on this address. Any but loopback needs --tokens.",
+            "ADDRESS",
+            default="127.0.0.1",
+        ),
     ]
-    port: Annotated[int, Option("0 takes any free one.", default=8000)]
+    port: Annotated[int, Option("Listen on this port. 0 takes a free one.", default=8000)]
     allow_hosts: Annotated[
         Sequence[str],
-        Option("Answer to this Host, as behind a proxy. Repeatable.", "NAME", "--allow-host"),
+        Option(
+            "Answer to this host name, as behind a proxy. Repeat it for more.",
+            "NAME",
+            "--allow-host",
+        ),
     ]
     writable: Annotated[bool, Option("Allow /add and /delete.", default=False)]
     rerank: Annotated[
         bool, Option('Load a reranker, for requests with "rerank": true.', default=False)
     ]
-    sync_every: Annotated[float, Option("Keep the index's sources in sync.", "SECONDS")]
+    sync_every: Annotated[float, Option("Sync the index's sources at this interval.", "SECONDS")]
     allow_deletes: Annotated[bool, Option("Let each sync make large deletions.", default=False)]
-    path_prefix: Annotated[str, Option("That a proxy serves it under, such as /kb.", "PATH")]
+    path_prefix: Annotated[
+        str, Option("The path under which a proxy serves it, such as /kb.", "PATH")
+    ]
     log_requests: Annotated[
         Literal["off", "on", "text"],
-        Option("A line of JSON for each request; 'text' adds its body.", default="off"),
+        Option("Log a line of JSON for each request. 'text' adds its body.", default="off"),
     ]
 
 
@@ -50,9 +61,9 @@ def serve_command(
     flags: ServeFlags,
     tokens: Annotated[Path | None, Option(TOKENS_HELP, "FILE")] = None,
 ) -> None:
-    """Serve an index over HTTP: JSON for programs, and MCP for agents.
+    """Serve an index over HTTP, as JSON and as MCP.
 
-    It has /search, /context, /get, /explain, /mcp, /health, /metrics and /openapi.json.
+    /openapi.json lists the routes, /mcp is for agents, and / is a page for trying questions.
 
     Examples:
       hybrid-retriever serve --index kb
@@ -71,10 +82,10 @@ def serve_command(
 
 
 def mcp_command(index: Index, filter: Where = None) -> None:
-    """Serve an index to agents, over MCP on standard input and output.
+    """Serve an index as MCP on standard input and output.
 
-    Its tools only read: search, context, get and describe. A call can narrow --filter but never
-    widen it, and a document outside it looks like one that does not exist.
+    Its tools only read: search, context, grep, list, outline, get and describe. To the agent, a
+    document outside --filter does not exist.
 
     Example:
       hybrid-retriever mcp --index kb --filter tenant=acme
@@ -86,13 +97,13 @@ def mcp_command(index: Index, filter: Where = None) -> None:
 
 
 def prepare_command(
-    index: Index, rerank: Annotated[bool, Option("The default reranker too.")] = False
+    index: Index, rerank: Annotated[bool, Option("Also prepare the default reranker.")] = False
 ) -> int:
     """Download and compile all that searching an index needs.
 
     A process then starts quickly with no network, no torch and a read-only disk, on any processor
-    of this architecture. All goes into HYBRID_RETRIEVER_CACHE, or else the user's cache folder.
-    The status is 1 if a model will still need torch.
+    of this architecture. The files go into HYBRID_RETRIEVER_CACHE, or else the user's cache folder.
+    The exit status is 1 if a model will still need torch.
 
     Example:
       HYBRID_RETRIEVER_CACHE=/opt/cache hybrid-retriever prepare --index kb --rerank
@@ -128,7 +139,7 @@ def configure_command(
         bool, typer.Option(help="While a hosted model is down, search by keywords and do not fail.")
     ],
 ) -> None:
-    """Store a setting for every search of an index, by any process.
+    """Store a setting for every search of an index.
 
     Example:
       hybrid-retriever configure --index kb --keyword-fallback

@@ -22,8 +22,8 @@ def list_command(
     index: Index,
     filter: Where = None,
     prefix: Prefix = "",
-    count: Annotated[bool, Option("Print only how many.")] = False,
-    keys: Annotated[bool, Option("Print their metadata's keys, to filter on.")] = False,
+    count: Annotated[bool, Option("Print only the number of documents.")] = False,
+    keys: Annotated[bool, Option("Print the metadata keys that you can filter on.")] = False,
     json: Json = False,
 ) -> None:
     """Print documents' ids, in order. With --json, each line has an id, title and metadata.
@@ -71,13 +71,14 @@ def get_command(id: Id, index: Index, json: Json = False) -> None:
 
 def delete_command(
     index: Index,
-    ids: Annotated[list[str] | None, typer.Argument(help="Documents' ids.")] = None,
+    ids: Annotated[list[str] | None, typer.Argument(help="The ids of the documents.")] = None,
     filter: Where = None,
     yes: Annotated[bool, Option("Delete by filter without asking.")] = False,
 ) -> None:
-    """Delete documents by id, or by filter once you confirm. It deletes all of them or none.
+    """Delete documents by id, or by filter.
 
-    It refuses documents from files, which the next `index` would bring back: see `forget`.
+    It deletes all of them or none. It refuses documents that came from files, because the next
+    `index` would bring them back. Use `forget` for those.
 
     Examples:
       hybrid-retriever delete ticket-17 ticket-18 --index kb

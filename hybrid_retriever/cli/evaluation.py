@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 BATCH = 1_000  # documents in each commit, so that an interrupted run resumes
 METRIC_HELP = (
-    "Such as ndcg, recall or answer_recall.  "
-    "[default: one of the answers if most labels give them, else ndcg]"
+    "The metric to compare by, such as ndcg, recall or answer_recall. The default is a metric of "
+    "answers if most labels quote an answer, and otherwise ndcg."
 )
 
 Labels = Annotated[
@@ -31,14 +31,14 @@ Cutoff = Annotated[
     int, typer.Option("-k", min=1, metavar="N", help="How many hits count for each query.")
 ]
 Budget = Annotated[
-    int, typer.Option(min=1, metavar="N", help="Of the context in which answers are sought.")
+    int, typer.Option(min=1, metavar="N", help="The size of the context to find answers in.")
 ]
 Metric = Annotated[str | None, Option(METRIC_HELP, "NAME")]
 
 
 class LabelFlags(ModelFlags, total=False):
     qrels: Qrels
-    split: Annotated[str, Option("Of a BEIR folder's qrels.  [default: test]", "NAME")]
+    split: Annotated[str, Option("Which of a BEIR folder's qrels to use.  [default: test]", "NAME")]
 
 
 def questions_command(
@@ -48,13 +48,13 @@ def questions_command(
         str, Option("A chat model of the server at OPENAI_BASE_URL.", "openai:NAME", "--llm")
     ],
     count: Annotated[
-        int, typer.Option("--count", "-n", min=1, metavar="N", help="Questions in the file.")
+        int, typer.Option("--count", "-n", min=1, metavar="N", help="The total of questions.")
     ] = 100,
     filter: Where = None,
-    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Picks the passages.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Seeds the sampling.")] = 0,
     json: Json = False,
 ) -> None:
-    """Have a language model write questions about the index's passages.
+    """Have a language model write questions about an index.
 
     The sampled passages are sent to the server at OPENAI_BASE_URL, with any OPENAI_API_KEY. The
     file is for eval, tune and compare. Its rows are never changed, and a second run resumes.
@@ -87,7 +87,7 @@ def eval_command(
     runs: Annotated[Path | None, Option("Write TREC runs and qrels here.", "DIR")] = None,
     json: Json = False,
 ) -> None:
-    """Score sparse, dense and hybrid search on labelled queries.
+    """Score each search mode on labelled queries.
 
     A BEIR folder's corpus is indexed in memory, or into --index, which the next run reuses. Other
     labels need the --index that they describe. If a CSV has the column answer, or start and end,
@@ -119,7 +119,7 @@ def tune_command(
     k: Cutoff = 10,
     metric: Metric = None,
     filter: Where = None,
-    save: Annotated[bool, Option("Store the settings in the index, if they gain.")] = False,
+    save: Annotated[bool, Option("Store the settings in the index, if they are better.")] = False,
     plot: Annotated[Path | None, Option("Draw k1 against b, as PNG, SVG or PDF.", "FILE")] = None,
     json: Json = False,
 ) -> None:
@@ -158,7 +158,7 @@ def tune_command(
 def compare_command(
     labels: Annotated[Path, Option("A CSV of labels, or (with --qrels) queries.")],
     models: Annotated[
-        list[str], typer.Argument(metavar="MODEL", help="Each as for --model, such as fast.")
+        list[str], typer.Argument(metavar="MODEL", help="The models to try, such as fast.")
     ],
     index: Index,
     qrels: Qrels = None,
@@ -167,11 +167,14 @@ def compare_command(
     max_tokens: Budget = 500,
     filter: Where = None,
     sample_characters: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Of documents beside the relevant ones.")
+        int,
+        typer.Option(
+            min=0, metavar="N", help="How much other text to add to the relevant documents."
+        ),
     ] = 3_000_000,
     json: Json = False,
 ) -> None:
-    """Try other embedding models against the index's own, on labelled queries.
+    """Try other embedding models on labelled queries.
 
     It shows quality, significance, indexing time and query time. Each model indexes the relevant
     documents and a sample of the others, in memory. The index is not changed.

@@ -23,57 +23,60 @@ if TYPE_CHECKING:
 SKIPPED_SHOWN = 5  # files that are named; --json has all
 FIRST_ESTIMATE, ESTIMATE_EVERY = 10.0, 60.0  # seconds
 METADATA_HELP = (
-    "For every document, beside the keys that the source had. Repeat it for more keys, or with one "
-    "key for a list. A JSON object does too, and 'none' clears it."
+    "Add this metadata to every document of the source. Repeat it for more keys, or repeat one key "
+    "for a list. It also takes one JSON object, or 'none' to clear the source's metadata."
 )
 
 
 class ColumnFlags(TypedDict, total=False):
     id_column: Annotated[
-        str, Option("In tables and JSON: the id, or 'none' to number records.", "NAME")
+        str, Option("The column with the id, or 'none' to number the records.", "NAME")
     ]
-    title_column: Annotated[str, Option("The title, or 'none'.", "NAME")]
+    title_column: Annotated[str, Option("The column with the title, or 'none'.", "NAME")]
     text_columns: Annotated[
-        Sequence[str], Option("The text. Repeat it to join several.", "NAME", "--text-column")
+        Sequence[str],
+        Option("The column with the text. Repeat it for more.", "NAME", "--text-column"),
     ]
 
 
 class ReadFlags(ColumnFlags, total=False):
-    id_prefix: Annotated[str, Option("Put before each id of the source, or 'none'.")]
+    id_prefix: Annotated[str, Option("Begin each id of the source with this. 'none' removes it.")]
     keep_as_text: Annotated[
-        Sequence[str], Option("A table's column of codes, never made numbers or dates.", "NAME")
+        Sequence[str], Option("Do not read this column as numbers or dates.", "NAME")
     ]
     notation: Annotated[str, Option("What 01/02/2025 and 1.500 mean in a table.", "us|uk|eu")]
-    encoding: Annotated[str, Option("Of text files, where it is detected wrongly.", "NAME")]
+    encoding: Annotated[
+        str, Option("Read text files in this encoding, and do not detect it.", "NAME")
+    ]
     exclude: Annotated[
         Sequence[str], Option("Leave files out, as a line of .gitignore would.", "PATTERN")
     ]
-    gitignore: Annotated[bool, Option("Honour .gitignore files, as by default.")]
+    gitignore: Annotated[bool, Option("Leave out what .gitignore names. The default is on.")]
 
 
 def index_command(
     index: Index,
     sources: Annotated[
-        list[Path] | None, typer.Argument(help="Files and folders. By default, those it has.")
+        list[Path] | None, typer.Argument(help="Files and folders. By default, the index's own.")
     ] = None,
     *,
     recipe: RecipeFlags,
     reading: ReadFlags,
     metadata: Annotated[Mapping[str, Any] | None, Option(METADATA_HELP, "KEY=VALUE")] = None,
     base_url: Annotated[
-        str | None, Option("Where the source is on the web, for links; or 'none'.", "URL")
+        str | None, Option("The source's web address, for links. 'none' removes it.", "URL")
     ] = None,
     allow_deletes: Annotated[bool, Option("Confirm a large deletion, this once.")] = False,
     json: Json = False,
 ) -> int:
     """Index files and folders, or bring their index up to date.
 
-    Only changed files are read, and the documents of deleted ones are removed. The index remembers
-    its sources and their options. If a file cannot be read, its documents stay, the rest go on, and
-    the status is 1. A source or file that lost most of its documents waits for --allow-deletes.
+    The index remembers its sources and their options. A later run reads only changed files, and
+    removes the documents of deleted files. To remove most of a source, it needs --allow-deletes.
+    A file that cannot be read keeps its documents, and makes the exit status 1.
 
-    The text comes first, and can be searched while it is embedded. If you stop the command, the
-    next one goes on from there.
+    You can search the text while it is being embedded. If you stop the command, the next run
+    resumes.
 
     Examples:
       hybrid-retriever index docs/ notes.md --index kb
@@ -105,12 +108,13 @@ def index_command(
 def forget_command(
     index: Index,
     sources: Annotated[
-        list[Path], typer.Argument(help="As `info` lists them, or paths inside them.")
+        list[Path], typer.Argument(help="Sources as `info` lists them, or paths inside them.")
     ],
 ) -> None:
-    """Remove sources and their documents from an index. The files stay.
+    """Remove sources and their documents from an index.
 
-    Of a file or folder inside a source, such as one emptied on purpose, it removes the documents.
+    The files stay on disk. For a path inside a source, it removes only that path's documents, and
+    the next `index` reads the path again.
 
     Example:
       hybrid-retriever forget old-docs/ --index kb

@@ -66,7 +66,7 @@ def check_command(
 
 
 def compact_command(index: Index) -> None:
-    """Merge an index's segments, and erase deleted text from its files.
+    """Merge segments, and erase deleted text from the disk.
 
     Example:
       hybrid-retriever compact --index kb
@@ -80,7 +80,7 @@ def compact_command(index: Index) -> None:
 def save_command(
     destination: Annotated[Path, typer.Argument(help="A new or empty folder.")], index: Index
 ) -> None:
-    """Copy an index, consistently, while it is in use. The copy is an index too.
+    """Copy an index, even while it is in use. The copy is an index too.
 
     Example:
       hybrid-retriever save backups/monday --index kb
@@ -93,7 +93,7 @@ def save_command(
 def reindex_command(index: Index, recipe: RecipeFlags) -> None:
     """Rebuild an index with another model or settings.
 
-    It works from the stored text. It is all or nothing, and searches go on meanwhile.
+    It works from the stored text, and searches go on meanwhile. If it fails, nothing is changed.
 
     Example:
       hybrid-retriever reindex --index kb --model sentence-transformers/all-MiniLM-L6-v2

@@ -34,12 +34,12 @@ OPERATORS = {
     ">": "$gt",
     ">=": "$gte",
 }
-CHOSEN = "By default, a new index chooses by its documents."
+CHOSEN = "By default, a new index chooses one."
 MODEL_HELP = (
-    "fast, english, multilingual, a sentence-transformers name or folder, openai:NAME, or 'none' "
-    f"for keywords only. {CHOSEN}"
+    "The embedding model: fast, english, multilingual, a sentence-transformers name or folder, "
+    f"openai:NAME, or 'none' for keywords only. {CHOSEN}"
 )
-LANGUAGE_HELP = f"For stemming and stop words: english, german... or none. {CHOSEN}"
+LANGUAGE_HELP = f"The language for stemming and stop words, such as german, or 'none'. {CHOSEN}"
 
 
 class ModelFlags(TypedDict, total=False):
@@ -48,20 +48,22 @@ class ModelFlags(TypedDict, total=False):
 
 
 class RecipeFlags(ModelFlags, total=False):
-    query_prompt: Annotated[str, Option("Put before each query, in place of the model's prompt.")]
-    document_prompt: Annotated[
-        str, Option("Put before each passage, in place of the model's prompt.")
-    ]
+    query_prompt: Annotated[str, Option("Replace the model's prompt for queries.")]
+    document_prompt: Annotated[str, Option("Replace the model's prompt for passages.")]
     request_fields: Annotated[
         Mapping[str, Any],
-        Option("Sent to a hosted model, as in dimensions=256.", "KEY=VALUE", "--request-field"),
+        Option(
+            "Send this to a hosted model, as in dimensions=256.", "KEY=VALUE", "--request-field"
+        ),
     ]
     query_fields: Annotated[
         Mapping[str, Any],
-        Option("Likewise, for queries only, as in input_type=query.", "KEY=VALUE", "--query-field"),
+        Option(
+            "Send this with queries only, as in input_type=query.", "KEY=VALUE", "--query-field"
+        ),
     ]
     passage_tokens: Annotated[int, Option("The most tokens in a passage.")]
-    overlap: Annotated[int, Option("Tokens that consecutive passages share.")]
+    overlap: Annotated[int, Option("The most tokens that consecutive passages share.")]
 
 
 def typer_command(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -189,7 +191,7 @@ def _parse_test(test: str) -> Any:
     if test.lstrip().startswith("{"):
         return _parse_json(test, f"--filter {test}")
     if not (match := COMPARISON.fullmatch(test.strip())):
-        raise InputError(f"--filter {test} compares nothing; write KEY=VALUE, as in tenant=acme")
+        raise InputError(f"--filter {test} has no operator; write KEY=VALUE, as in tenant=acme")
     key, operator, written = match[1], OPERATORS[match[2]], match[3]
     operand, kind, doubt = read_cell(written)  # as in a table, so that 3.10 is not 3.1
     if kind == "text":

@@ -21,19 +21,25 @@ if TYPE_CHECKING:
     from hybrid_retriever.retriever import HybridRetriever
 
 Sources = Annotated[
-    list[Path] | None, typer.Argument(help="Files and folders to search, with no index.")
+    list[Path] | None, typer.Argument(help="Files and folders to search, in place of --index.")
 ]
 
 
 class SearchFlags(calls.QueryOptions, total=False):
-    reranker: Annotated[str, Option("Rerank with this cross-encoder.", "NAME")]
+    reranker: Annotated[
+        str, Option("Use this cross-encoder for --rerank, which it implies.", "NAME")
+    ]
     weights: Annotated[
         Mapping[str, float],
-        Option("Of sparse, dense, document, rerank, or a --ranking.", "LIST=WEIGHT", "--weight"),
+        Option(
+            "Weigh the list sparse, dense, document, rerank, or a --ranking.",
+            "LIST=WEIGHT",
+            "--weight",
+        ),
     ]
     settings: Annotated[
         Mapping[str, Any],
-        Option("A ranking setting, such as k1, b or depth.", "NAME=VALUE", "--set"),
+        Option("Set k1, b, depth or another ranking setting.", "NAME=VALUE", "--set"),
     ]
 
 
@@ -48,13 +54,14 @@ def search_command(
     index: OptionalIndex = None,
     k: calls.HitCount = 10,
     flags: SearchFlags,
-    full: Annotated[bool, Option("Show whole passages.")] = False,
+    full: Annotated[bool, Option("Show whole passages instead of snippets.")] = False,
     json: Json = False,
     files: FileFlags,
 ) -> None:
     """Search an index, or files.
 
-    From standard input, each line is a query. With --json, each gets one line: its list of hits.
+    With the query -, each line of standard input is a query. With --json, each query gets one line
+    of output, which is its list of hits.
 
     Examples:
       hybrid-retriever search "why ERR_CONN_RESET?" --index kb --filter format=pdf
@@ -88,7 +95,7 @@ def context_command(
     *,
     index: OptionalIndex = None,
     max_tokens: calls.MaxTokens = 2000,
-    k: Annotated[int | None, Option("How many hits. By default, all that fit.", "N", "-k")] = None,
+    k: Annotated[int | None, Option("The most hits. By default, all that fit.", "N", "-k")] = None,
     neighbours: calls.Neighbours = 0,
     parent: calls.Parent = False,
     min_on_topic: calls.MinOnTopic = None,
@@ -96,7 +103,7 @@ def context_command(
     json: Json = False,
     files: FileFlags,
 ) -> None:
-    """Print the best passages as numbered sources, ready for a prompt.
+    """Print the best passages as numbered sources for a prompt.
 
     Example:
       hybrid-retriever context "how do I reset it?" --index kb --max-tokens 1500
@@ -139,7 +146,7 @@ def explain_command(
     flags: SearchFlags,
     json: Json = False,
 ) -> None:
-    """Say why a document ranks where it does, or why it was not found.
+    """Say why a document ranks where it does, or is missing.
 
     Example:
       hybrid-retriever explain "how do I reset it?" docs/setup.md --index kb
