@@ -14,7 +14,7 @@ from typing import NoReturn
 import typer
 
 from hybrid_retriever.calls import READING_CALLS
-from hybrid_retriever.cli.help import Command, Group, help_text
+from hybrid_retriever.cli.help import SectionedCommand, SectionedGroup, help_text
 from hybrid_retriever.cli.options import typer_command
 from hybrid_retriever.cli.output import NoteHandler, note
 from hybrid_retriever.errors import HybridRetrieverError
@@ -92,7 +92,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def _app(arguments: Sequence[str]) -> typer.Typer:
     app = typer.Typer(
-        cls=Group,
+        cls=SectionedGroup,
         add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
@@ -105,7 +105,7 @@ def _app(arguments: Sequence[str]) -> typer.Typer:
         module = import_module(f"{__package__}.{MODULES.get(name, 'searching')}")
         own = getattr(module, f"{name}_command", None)
         text = own.__doc__ if own else READING_CALLS[name].summary
-        register = app.command(name, cls=Command, help=help_text(text))
+        register = app.command(name, cls=SectionedCommand, help=help_text(text))
         if name in arguments:
             register(typer_command(own or module.reading_command(name)))
         else:  # the list of commands needs only its help

@@ -28,13 +28,13 @@ OPTION_SECTIONS = {
 }
 
 
-class Group(TyperGroup):
+class SectionedGroup(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         rows = {name: (name, each.get_short_help_str(100)) for name, each in self.commands.items()}
         _write_sections(formatter, COMMAND_SECTIONS, rows)
 
 
-class Command(TyperCommand):
+class SectionedCommand(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         rows = {each.name: each.get_help_record(ctx) for each in self.get_params(ctx)}
         _write_sections(formatter, OPTION_SECTIONS, rows)
