@@ -85,9 +85,13 @@ class Reader:
 
         def search_all(corpus: Corpus, request: Request) -> list[list[Hit]]:
             if request.phrasings:
-                raise InputError("phrasings belong to one query; use search")
+                raise InputError(
+                    "phrasings belong to one query, so search_many takes none; use search"
+                )
             if request.history:
-                raise InputError("a history belongs to one query; give histories=, one for each")
+                raise InputError(
+                    "a history belongs to one query; give histories=, with one for each query"
+                )
             embedder = self._backend.embedder_for(corpus.settings.recipe)
             # A compiled model gains nothing from a batch. Left to each thread, its work overlaps
             # the others' ranking, which holds the GIL.

@@ -107,7 +107,9 @@ def _checked_fields(name: str, fields: Any) -> dict[str, Any] | None:
     except (TypeError, ValueError):
         raise InputError(f'{name} must map names to JSON, as in {{"dimensions": 256}}') from None
     if taken := copy.keys() & {"model", "input"}:
-        raise InputError(f"{name} cannot set {min(taken)!r}, which each request has already")
+        raise InputError(
+            f"{name} cannot set {min(taken)!r}, which the package sets in each request"
+        )
     return copy or None
 
 

@@ -118,7 +118,7 @@ def prepare_command(
             raise StorageError(f"cannot use {folder}; {cure}")
         facts = retriever.info()  # which loads the model
     if "model" in facts["undecided"]:
-        raise InputError("this index has yet to choose its model; add documents first")
+        raise InputError("this index has not chosen a model yet; add documents first")
     models = [(facts["model"], facts["runtime"], facts["model_kind"])] if facts["model"] else []
     if rerank:
         reranker: Any = CrossEncoderReranker(DEFAULT_RERANKER)

@@ -72,7 +72,7 @@ def questions_command(
         )
     show(result, json)
     if not result.earlier + result.written:
-        note("error: no reply was of use; try another model")
+        note("error: none of the model's replies held a usable question; try another model")
         raise typer.Exit(1)
 
 

@@ -266,7 +266,10 @@ def tune(
     labelled = LabelledQueries(retriever, queries, qrels, k)
     metric = choose_metric(metric, labelled.is_answered)
     if metric == "answer_in_context":
-        raise InputError("tune packs no contexts; use answer_recall, with a k that fills yours")
+        raise InputError(
+            "tune cannot use a metric of contexts; use answer_recall, with k set to the number of "
+            "passages that your contexts hold"
+        )
     labelled.embed(embeddings, filter=filter)
     tuner = GridSearch(labelled, metric, filter)
     advance = progress or (lambda share: None)

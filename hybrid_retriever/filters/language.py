@@ -133,8 +133,8 @@ def _parse_test(key: str, operator: Any, operand: Any, depth: int) -> Filter:
         raise InputError(f"unknown filter operator {operator!r}; the operators are {OPERATORS}")
     else:
         raise InputError(
-            f"{operator!r} is no operator; those begin with $, as in $in, and a nested key is "
-            f"written with a dot: '{key}.{operator}'"
+            f"{operator!r} is not an operator; operators begin with $, as in $in, and a nested key "
+            f"is written with a dot: '{key}.{operator}'"
         )
     negated = operator in ("$ne", "$nin", "$not") or (operator == "$exists" and not operand)
     return Group("$not", (test,)) if negated else test

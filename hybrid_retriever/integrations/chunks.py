@@ -138,8 +138,8 @@ def _refuse_added_keys(retriever: Reader, filter: Mapping[str, Any] | None) -> N
             if is_wrong and retriever.count({CHUNK: ABSENT, key: ABSENT}):
                 name = "ref_doc_id" if key == SOURCE else key
                 raise InputError(
-                    f"passages get {name!r} after the search, so a filter cannot test it; use a "
-                    "key of the documents' own metadata, or `source` for files"
+                    f"the adapter adds the key {name!r} after the search, so a filter cannot test "
+                    "it; use a key of the documents' own metadata, or `source` for files"
                 )
 
 

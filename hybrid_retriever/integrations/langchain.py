@@ -318,7 +318,9 @@ def _name_of(embeddings: Any) -> str:
 def _with_retriever(embedding: Any, options: dict[str, Any]) -> dict[str, Any]:
     if embedding is not None:
         if options.keys() & {"model", "retriever"}:
-            raise InputError("give one of embedding, model and retriever: each brings a model")
+            raise InputError(
+                "give one of embedding, model and retriever, because each of them sets the model"
+            )
         options = {**options, "model": embedding}
     if isinstance(model := options.get("model"), Embeddings):
         is_stored = options.get("path") is not None  # an index in memory never meets another model

@@ -57,7 +57,10 @@ def remarks_on(reader: Reader, filter: Mapping[str, Any] | None) -> dict[str, An
         raise InputError(f"a filter may have {MOST_TESTS} tests; put alternatives into one $in")
     keys = dict.fromkeys(test.key for test in tests)
     if max(Counter(map(loosely, keys)).values(), default=0) > MOST_SPELLINGS:
-        raise InputError(f"a filter may spell one key in {MOST_SPELLINGS} ways at most")
+        raise InputError(
+            f"a filter may spell one key in {MOST_SPELLINGS} ways at most; write it with the same "
+            "case and separators throughout"
+        )
     # A long filter is slow to parse, so it is passed on only where that is needed.
     unknown_keys = keys and reader.unknown_keys(keys)
     pending = reader.pending() and reader.pending(filter)

@@ -156,7 +156,7 @@ def connect(timeout: float, retries: int) -> Any:
             f"https://api.openai.com/v1 (with {KEY}), or http://localhost:11434/v1 for Ollama"
         )
     if not (_key().isascii() and _key().isprintable()):  # the HTTP library's error would quote it
-        raise ModelError(f"{KEY} holds a character that no key has; set it again")
+        raise ModelError(f"{KEY} holds a character that is not valid in a key; set it again")
     address = urlsplit(os.environ[ADDRESS].strip())
     path, query = address.path.rstrip("/").removesuffix("/embeddings"), parse_qsl(address.query)
     # Azure's versioned API reads this header. Unlike the usual one, it would follow a redirect.

@@ -175,7 +175,7 @@ def _fetch_missing(model: Any) -> bool:
             continue
         except LocalEntryNotFoundError as error:
             raise OSError(
-                f"only part of it may be on disk: {file} is not, and the hub cannot be reached"
+                f"its download may be incomplete: {file} is missing, and the hub cannot be reached"
             ) from error
         log.info("Downloading the rest of %s", repository)
         return True

@@ -71,8 +71,8 @@ def read_converted(file: File, format: str) -> Items:
 def read_with_converter(file: File, format: str) -> Items:
     if file.converter is None:
         raise InputError(
-            "its source reads this ending with a function; pass that again in converters=, "
-            "or None in its place to stop using it"
+            "files with this ending were read by your own function; pass that again in "
+            "converters=, or pass None in its place to use the usual reader"
         )
     try:
         text = file.converter(file.path)
@@ -110,7 +110,7 @@ def _split_mailbox(file: File) -> Iterator[bytes]:
             elif lines:
                 lines.append(line[1:] if ESCAPED_FROM.match(line) else line)
             elif line.strip():
-                raise InputError("it is no mbox: it does not start with a line 'From ...'")
+                raise InputError("it is not an mbox file: it does not start with a line 'From ...'")
     if lines:
         yield b"".join(lines)
 

@@ -129,7 +129,9 @@ def _read_without_prefix(file: File) -> Items:
         if file.guess:
             yield file.guess
         for key, name in file.renamed.items():
-            yield Note(f"the key {key!r:.80} is taken, so its own is stored as {name!r:.80}")
+            yield Note(
+                f"the key {key!r:.80} is taken, so the file's own value is stored as {name!r:.80}"
+            )
     except InputError as error:
         yield error
     except OSError as error:

@@ -81,7 +81,7 @@ class YamlFields:
     def _value(self, node: yaml.Node) -> Any:
         self._room -= 1 + len(node.value)
         if self._room < 0:
-            raise InputError("its aliases stand for too much text")
+            raise InputError("its YAML aliases expand to too much text")
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node)
         if isinstance(node, yaml.SequenceNode):

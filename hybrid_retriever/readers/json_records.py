@@ -167,7 +167,7 @@ def _documents(file: File, values: Callable[[], Iterable[Any]], unit: str) -> It
             return Columns.without_prose(record, file.options)
         columns = choose(tuple(record))
         if needs_text and not columns.prose:
-            raise InputError("it has no text, as the other records have")
+            raise InputError("it has no text, unlike the other records")
         return columns
 
     number = 0

@@ -96,7 +96,9 @@ def explain(
 
     if quote is not None:
         if request.unit == "document":
-            raise InputError("a passage has no rank among documents; leave the unit out")
+            raise InputError(
+                "a passage has no rank among documents; to explain one, use the unit 'passage'"
+            )
         if not (passages := _with_quote(corpus, id, quote, passages)):
             return Explanation(id, "that passage is filtered out, by a required phrase")
 

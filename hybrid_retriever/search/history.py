@@ -78,7 +78,9 @@ def _read_turn(message: Any) -> Turn | None:
         return None
     content = _field(message, "content", "parts", "texts")
     if content is None and role in USERS:
-        raise InputError(f"a user's turn of history needs a content, but is {message!r:.60}")
+        raise InputError(
+            f"a user's turn of history needs a content field, which {message!r:.60} lacks"
+        )
     text = limits.text("a turn of history", _shortened("\n".join(_texts(content))), TURN_CHARACTERS)
     return Turn("user" if role in USERS else "assistant", text) if text else None
 

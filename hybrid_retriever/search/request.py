@@ -59,7 +59,10 @@ class Request(make_dataclass("Options", map(_field, OPTIONS.values()))):  # type
     def _check_lists(self) -> None:
         names = [*LEGS, DEFINITION, DOCUMENT, RERANK, *self.boost, *self.rankings]
         if len(set(names)) < len(names) or not all(isinstance(name, str) for name in names):
-            raise InputError(f"each ranked list needs a name of its own, but they are {names}")
+            raise InputError(
+                "each ranked list needs a name of its own; rename the boost key or ranking that "
+                f"is repeated in {names}"
+            )
         if self.mode == "hybrid" and not any(self.ranking.weights.get(leg, 1) for leg in LEGS):
             raise InputError("at least one leg needs a weight above zero")
         if unknown := self.ranking.weights.keys() - {*LEGS, DOCUMENT, RERANK, *self.rankings}:

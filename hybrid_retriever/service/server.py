@@ -98,7 +98,7 @@ def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError):
-        raise InputError(f"{host!r} is no address of this machine") from None
+        raise InputError(f"{host!r} is not an address of this machine") from None
     return family, address
 
 

@@ -159,7 +159,9 @@ def _checked_origin(origin: Any) -> Origin | None:
         checked = Origin.from_json(origin)
         if all(type(each) is str for each in (*checked[:4], *checked.columns, checked.id_prefix)):
             return checked
-    raise InputError("origin must be as a reader set it; put other values in metadata")
+    raise InputError(
+        "origin must be an Origin that `read` or `get` gave; put other values in metadata"
+    )
 
 
 def _encode_embedding(embedding: Any) -> bytes | None:

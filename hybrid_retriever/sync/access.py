@@ -26,9 +26,10 @@ class MetadataLoss(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"a sync would drop its {', '.join(map(repr, self.keys)):.200}, if it is what was in "
-            f"{self.former_file}; sync this file by name (or its folder, if that is new), with "
-            "that metadata to keep it, or with metadata={} (--metadata none) to forget it"
+            f"a sync would drop its {', '.join(map(repr, self.keys)):.200}, since it seems to be "
+            f"the text that had this metadata in {self.former_file}; sync this file by name (or "
+            f"its folder, if that is new), with that metadata to keep it, or with metadata={{}} "
+            "(--metadata none) to forget it"
         )
 
 

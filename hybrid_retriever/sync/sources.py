@@ -120,8 +120,9 @@ class Sources(dict[str, SyncedSource]):
         asked = next((each for each in reversed(layers) if each.metadata.has_function), None)
         if asked and asked.name not in self.functions:
             raise InputError(
-                f"a function gave the metadata of {asked.root}, so nothing was changed; sync that "
-                "from Python with metadata= again, or give it a mapping with all the same keys"
+                f"a function gave the metadata of {asked.root}, and this sync lacks it, so nothing "
+                "was changed; sync that source from Python with metadata= again, or give it a "
+                "mapping with all the same keys"
             )
         mappings = [decode_metadata(each.metadata.mapping)[0] for each in layers]
 
@@ -177,7 +178,7 @@ def check_metadata(metadata: Metadata | None, base_url: str | None) -> None:
         for key in metadata:
             if root_key(key) in ORIGIN_KEYS:
                 raise InputError(
-                    f"metadata cannot have the key {key!r}, which each file has already"
+                    f"metadata cannot have the key {key!r}, which is reserved for the file's origin"
                 )
     url = "" if base_url is None else limits.text("base_url", base_url, limits.TITLE_CHARACTERS)
     if url and (not WEB_ADDRESS.match(url) or "#" in url):

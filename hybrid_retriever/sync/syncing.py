@@ -72,7 +72,9 @@ def sync(
         names = before if paths is None else set(map(known.register, ordered))
         prefixes = {source.options.get("id_prefix") or "" for source in known.values()}
         if paths is None and "id_prefix" in given and len(prefixes) > 1:
-            raise InputError("the sources differ in their id_prefix; name those to give it to")
+            raise InputError(
+                "the sources differ in their id_prefix; name those that should get this value"
+            )
         if fresh := {name for name in names - before if not known.around(known[name].root)}:
             # One that was forgotten starts anew. Until then, its metadata follows its texts.
             state.drop_labels(lambda giver: not fresh.isdisjoint([giver, *folders_of(giver)]))
@@ -116,8 +118,8 @@ def forget(retriever: HybridRetriever, sources: Paths) -> int:
             if not (name and (source or files)):
                 listed = ", ".join(map(str, known.owners)) or "none"
                 raise InputError(
-                    f"{path} is not a source of this index, nor indexed as part of one; "
-                    f"it has {listed:.500}"
+                    f"{path} is not a source of this index, nor indexed as part of one; the "
+                    f"sources are: {listed:.500}"
                 )
             gone |= files
             chosen += known.within({name})
@@ -183,9 +185,13 @@ def _all_to_label(sources: Sources, metadata: Metadata | None, base_url: str | N
         if source.metadata.gives_keys or not sources.around(source.root)
     }
     if metadata is not None and len({each._replace(base_url="") for each in has.values()}) > 1:
-        raise InputError("the sources differ in their metadata; name those to give it to")
+        raise InputError(
+            "the sources differ in their metadata; name those that should get this value"
+        )
     if base_url is not None and len({each.base_url for each in has.values()}) > 1:
-        raise InputError("the sources differ in their base_url; name those to give it to")
+        raise InputError(
+            "the sources differ in their base_url; name those that should get this value"
+        )
     return set(has)
 
 

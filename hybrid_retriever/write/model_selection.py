@@ -71,7 +71,9 @@ class ModelSelector:
 
 
 def warn_overruled() -> None:
-    log.warning("Another writer has set this index's model and language first, and those hold.")
+    log.warning(
+        "Another writer has set this index's model and language first, so its choice is used."
+    )
 
 
 def is_due_for_review(settings: Settings, documents: int, written: AddResult) -> bool:

@@ -60,7 +60,7 @@ class Replacement:
             self.given.append(np.array([record.id.encode() for record in records]))
             yield records
         if not (self.given or self._allow_deletes):
-            raise _unconfirmed("replace got no documents, as if their source had failed")
+            raise _unconfirmed("replace got no documents, which may mean that their source failed")
         for last in self._files.open_ends if self._files else ():
             if is_shortened(self._index.get(last.id), last):
                 raise InputError(

@@ -143,8 +143,8 @@ def rebuild(
             own = next((record for record in records if record.embedding), None)
             if own and embedder.recipe.model and not same_model:
                 raise InputError(
-                    f"document {own.id!r} brought its own embedding, which another model "
-                    "cannot match; add such documents again without one first"
+                    f"document {own.id!r} was added with its own embedding, which does not fit "
+                    "another model; first add such documents again without embeddings"
                 )
             writer.add_entries(builder.entries(records))
             if progress:

@@ -73,7 +73,7 @@ def from_picture(data: bytes, recognise: Recogniser | None = None) -> Converted:
     except Image.DecompressionBombError:
         raise InputError(TOO_MANY_PIXELS.format(limits.PICTURE_PIXELS)) from None
     except OSError:
-        raise InputError("it is damaged, or is no picture") from None
+        raise InputError("it is damaged, or is not a picture") from None
 
     def draw(number: int) -> Array:
         picture.seek(number)
