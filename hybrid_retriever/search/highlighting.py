@@ -1,11 +1,13 @@
 """Finds a query's words in a text, and the part of the text that answers it best."""
 
 import functools
+import math
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, compress, repeat
+from itertools import chain, compress
 from operator import not_
+from typing import Generic, TypeVar
 
 import regex
 
@@ -15,8 +17,10 @@ from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.text.analyzers import TOKEN, UNSPACED, Analyzer
 from hybrid_retriever.text.boundaries import LINE, SENTENCE, STOP, WORD, Span
 
+T = TypeVar("T")
+
 SNIPPET_CHARACTERS = 240  # a whole sentence may have twice as many
-LONGEST_CACHED = 200  # characters of a word
+MOST_CACHED, LONGEST_CACHED = 1 << 16, 200  # words, and the characters of one
 PART = regex.compile(  # of an identifier, or of text without spaces
     rf"{UNSPACED}\p{{M}}*|\d+|\p{{Lu}}+(?!\p{{Ll}})|\p{{Lu}}?[[\p{{L}}\p{{M}}]--\p{{Lu}}--{UNSPACED}]+",
     regex.VERSION1,
@@ -35,7 +39,7 @@ class Highlighter:
     def matches(self, text: str) -> list[Span]:
         spans: list[Span] = []
         words, at = text.split(), 0
-        has_no_term = map(self._weights.keys().isdisjoint, self._terms_of(words))
+        has_no_term = map(self._terms.isdisjoint, self._terms_of(words))
         for word in compress(words, map(not_, has_no_term)):
             at = text.index(word, at)
             while text[at - 1 : at].strip() or text[at + len(word) : at + len(word) + 1].strip():
@@ -75,7 +79,11 @@ class Highlighter:
 
     def query_terms_in(self, text: str) -> frozenset[str]:
         """Stop words are left out."""
-        return frozenset(self._weights.keys() & chain(*self._terms_of(text.split())))
+        return self._terms.intersection(chain.from_iterable(self._terms_of(text.split())))
+
+    @cached_property
+    def _terms(self) -> frozenset[str]:
+        return frozenset(self._weights)
 
     @cached_property
     def _weights(self) -> dict[str, float]:
@@ -89,26 +97,24 @@ class Highlighter:
         }
 
     def _terms_of(self, words: list[str]) -> Iterator[tuple[str, ...]]:
-        is_short = max(map(len, words), default=0) <= LONGEST_CACHED
-        return map(_cached_terms if is_short else _terms, repeat(self._analyzer), words)
+        return map(_by_word(_terms, self._analyzer).__getitem__, words)
 
     def _spans_in(self, word: str) -> list[Span]:
         """What matches in a word, without punctuation. Of an identifier, the parts that do."""
-        if word.isascii() and word.isalpha() and word[1:].islower():  # a shortcut for most
-            return [(0, len(word))]
         spans: list[Span] = []
-        for token in TOKEN.finditer(word):
-            if self.query_terms_in(token[0]):
-                parts = PART.finditer(word, *token.span())
-                spans += [p.span() for p in parts if self.query_terms_in(p[0])] or [token.span()]
+        lacks = self._terms.isdisjoint
+        for (token, terms), *parts in _by_word(_tokens_with_parts, self._analyzer)[word]:
+            if not lacks(terms):
+                spans += [part for part, terms in parts if not lacks(terms)] or [token]
         return spans or [(0, len(word))]
 
     def _widening_spans(self, text: str, pattern: regex.Pattern, within: Span) -> list[Span]:
         """The best piece, then ever wider spans: two pieces onwards for each one backwards."""
-        if not (pieces := [match.span() for match in pattern.finditer(text, *within)]):
+        # Else `regex` gives up the GIL for each piece, and waits for it behind other threads.
+        if not (pieces := [m.span() for m in pattern.finditer(text, *within, concurrent=False)]):
             return []
-        terms = (sorted(self.query_terms_in(text[start:end])) for start, end in pieces)
-        scores = [sum(self._weights[term] for term in each) for each in terms]
+        terms = (self.query_terms_in(text[start:end]) for start, end in pieces)
+        scores = [math.fsum(map(self._weights.__getitem__, each)) for each in terms]
         first = last = scores.index(max(scores))
         spans = [pieces[first]]
         while len(spans) < len(pieces):
@@ -124,4 +130,26 @@ def _terms(analyzer: Analyzer, word: str) -> tuple[str, ...]:
     return tuple(term for chunk in analyzer.chunks(word) for term, _ in analyzer.terms(chunk))
 
 
-_cached_terms = functools.lru_cache(maxsize=1 << 16)(_terms)
+def _tokens_with_parts(analyzer: Analyzer, word: str) -> list[list[tuple[Span, tuple[str, ...]]]]:
+    """Each token and then its parts, with their terms."""
+    terms_of = _by_word(_terms, analyzer)
+    return [
+        [(each.span(), terms_of[each[0]]) for each in (token, *PART.finditer(word, *token.span()))]
+        for token in TOKEN.finditer(word)
+    ]
+
+
+class _WordCache(dict[str, T], Generic[T]):
+    """It is asked for every word of every hit, and is twice as fast as `lru_cache`."""
+
+    def __init__(self, analyse: Callable[[Analyzer, str], T], analyzer: Analyzer) -> None:
+        self._analyse = functools.partial(analyse, analyzer)
+
+    def __missing__(self, word: str) -> T:
+        if len(self) >= MOST_CACHED:
+            self.clear()
+        result = self._analyse(word)
+        return self.setdefault(word, result) if len(word) <= LONGEST_CACHED else result
+
+
+_by_word = functools.lru_cache(8)(_WordCache)
