@@ -1,6 +1,7 @@
 """Text files, which are one document each, as written."""
 
 import re
+from itertools import islice
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.origin import Origin
@@ -10,6 +11,7 @@ from hybrid_retriever.readers.front_matter import front_matter
 from hybrid_retriever.text.outline import find_headings, syntax_of
 
 PROSE = re.compile(r"^\w", re.MULTILINE)  # unlike a badge, a comment or a directive
+UP_TO_NUMBER = re.compile(r"\D*+(?=\d)")
 BASE64_LINES = re.compile(r"^(?: *+[A-Za-z\d+/]{60,}+=* *$\n*)++(?:[A-Za-z\d+/]+=+$)?", re.M)
 SHORTEST_BASE64 = 2000  # characters; a key or a few checksums may be searched for
 
@@ -43,8 +45,15 @@ def _without_base64(text: str) -> tuple[str, list[Note]]:
 
 
 def opening_title(text: str, syntax: str = "markdown") -> str:
-    """A heading that no prose comes before."""
+    """A heading that no prose comes before, unless it is the first of a series, as of versions."""
     heading = next(find_headings(text[:2000], syntax), None)
     if not heading or PROSE.search(text, 0, heading.start):
         return ""
+    stem = UP_TO_NUMBER.match(heading.name)
+    if stem or heading.level > 1:  # some writers give a title and its sections the same level
+        later = islice(find_headings(text, syntax), 1, None)
+        peer = next((each for each in later if each.level <= heading.level), None)
+        other = UP_TO_NUMBER.match(peer.name) if peer else None
+        if peer and (heading.level > 1 or (stem and other and stem[0] == other[0])):
+            return ""
     return heading.name

@@ -44,3 +44,20 @@ def test_the_rule_holds_for_other_formats_but_not_for_a_subject(saved):
     assert saved("rent.html", page.format("Document", ""))[0].title == "rent.html"
     assert saved("rent.html", page.format("Lease", "<h1>Untitled</h1>"))[0].title == "Lease"
     assert saved("rent.eml", "From: a@b.c\nSubject: Document\n\nSee it.")[0].title == "Document"
+
+
+@pytest.mark.parametrize(
+    ("text", "title"),
+    [
+        ("1.0.2 / 2015-10-07\n=====\n\nA fix.\n\n1.0.1 / 2014-11-25\n=====\n\nOne.", "a.md"),
+        ("# Release 5.34\n\n## Fixes\n\n" + "A fix. " * 500 + "\n\n# Release 5.33", "a.md"),
+        ("## [Unreleased]\n\n## [1.0.1]\n\nA fix.", "a.md"),
+        ("# 1. Scope\n\nAll.\n\n# 2. Terms\n\nNone.", "a.md"),
+        ("# Release 5.34\n\n## Fixes\n\nA fix.", "Release 5.34"),
+        ("# Policy 2024\n\n# 1. Scope\n\nAll.\n\n# 2. Terms\n\nNone.", "Policy 2024"),
+        ("## Refunds\n\n### Cards\n\nFive days.", "Refunds"),
+    ],
+    ids=range(7),
+)
+def test_the_first_of_a_series_of_sections_is_no_title(saved, text, title):
+    assert saved("a.md", text)[0].title == title
