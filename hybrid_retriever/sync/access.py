@@ -4,12 +4,14 @@ Any key may be an access list. Without it, a document passes a filter that names
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from hybrid_retriever.documents import Document
 from hybrid_retriever.metadata.keys import root_key
 from hybrid_retriever.origin import folders_of
 from hybrid_retriever.parallel import cached_property
@@ -18,6 +20,8 @@ from hybrid_retriever.store.schema import Label, fingerprints, value_hash
 from hybrid_retriever.store.sync_state import Fingerprints, SyncState
 from hybrid_retriever.sync.changes import ChangedFile
 from hybrid_retriever.sync.sources import Sources
+
+OPENING = 5000  # characters by which an edited file is recognised
 
 
 class MetadataLoss(NamedTuple):
@@ -36,13 +40,12 @@ class MetadataLoss(NamedTuple):
 Losses: TypeAlias = dict[str, MetadataLoss]  # by file
 
 
+@dataclass
 class AccessCheck:
-    """`cleared` are the sources to which this sync gives {} as their metadata."""
-
-    def __init__(self, state: SyncState, sources: Sources, cleared: Collection[str]) -> None:
-        self._state = state
-        self._sources = sources
-        self._cleared = cleared
+    _get: Callable[[str], Document | None]
+    _state: SyncState
+    _sources: Sources
+    _cleared: Collection[str]  # the sources to which this sync gives {} as their metadata
 
     def suspects(self, changed: Sequence[ChangedFile]) -> list[ChangedFile]:
         """Those whose place lacks metadata that another place has. Only they are read twice."""
@@ -58,7 +61,7 @@ class AccessCheck:
     def losses(self, suspects: list[ChangedFile], known: Collection[str], gone: set[str]) -> Losses:
         """`known` are the files of the last sync, and `gone` those that are missing."""
         losses = {each.name: loss for each in suspects if (loss := self._recognised(each))}
-        # A file that was edited as it moved is told by its folder, by its name, or by its absence.
+        # A file that was edited as it moved is told by its folder, name, words or absence.
         new = [each for each in suspects if each.name not in known]
         copied = _copied_folders([each.name for each in new], known, losses)
         current = {each.file: each for each in self._history if each.is_current and each.labels}
@@ -68,8 +71,11 @@ class AccessCheck:
         by_source = self._sources.group(current).values()
         emptied = [files[0] for files in by_source if departed.issuperset(files)]
         latest = {each.file: each for each in self._history if each.labels} | current
+        stored = self._state.ids(departed if new else ()).items()
+        by_words = {pair: name for name, ids in stored for pair in _word_pairs(self._get(ids[0]))}
         for each in new:
             near = [*map(copied.get, folders_of(each.name)), by_name.get(each.file.path.name)]
+            near += _most_alike(each, by_words) if by_words else ()
             formers = (latest[name] for name in (*near, *emptied) if name in latest)
             for loss in self._losses(each, formers, each.file.labels):
                 losses.setdefault(each.name, loss)
@@ -140,6 +146,17 @@ class AccessCheck:
 def _place(changed: ChangedFile) -> tuple[str, frozenset[tuple[str, str]]]:
     """Its source, and each key that it is given with the source that gives it."""
     return changed.source, frozenset((key, label.source) for key, label in changed.labels.items())
+
+
+def _word_pairs(document: Document | None) -> set[int]:
+    return set(map(hash, pairwise(document.text[:OPENING].split()))) if document else set()
+
+
+def _most_alike(changed: ChangedFile, by_words: dict[int, str]) -> list[str]:
+    """The file, if any, that has most of the word pairs with which this one opens."""
+    pairs = _word_pairs(next(documents_in(changed.file), None))
+    shared = Counter(filter(None, map(by_words.get, pairs)))
+    return [name for name, count in shared.items() if 2 * count > len(pairs)]
 
 
 def _copied_folders(new: list[str], known: Iterable[str], losses: Losses) -> dict[str, str]:

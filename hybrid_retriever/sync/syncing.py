@@ -89,7 +89,7 @@ def sync(
         read_progress = (lambda done, total: report(0, total)) if embeds else report
         run = Run(retriever, state, known, allow_deletes, read_progress)
         deleted = _compare(chosen, known, run, converters_in(options))
-        held = run.execute(AccessCheck(state, known, cleared))
+        held = run.execute(AccessCheck(retriever.get, state, known, cleared))
         _relabel_failed(chosen, known, run, held)
         if deleted:
             state.remove_sources(deleted - known.group(state.files()).keys())

@@ -363,3 +363,15 @@ def test_a_folder_that_returns_under_another_name_shows_no_new_file(retriever):
     os.rename("away", "docs/people")
     write({"docs/people/new.md": "secret new"})
     assert (len(sync(retriever).failed), visible(retriever)) == (2, {"x open"})
+
+
+def test_a_file_that_is_moved_renamed_and_edited_is_told_by_its_words(retriever):
+    write({"docs/hr/cases.md": "The secret case of the missing pay was closed in May."})
+    sync(retriever, "docs")
+    sync(retriever, "docs/hr", metadata=HR)
+    os.remove("docs/hr/cases.md")
+    write({"docs/a.md": "Draft: The secret case of the missing pay was closed in June."})
+    write({"docs/b.md": "The canteen was closed for most of May."})
+    for _ in range(2):
+        assert list(sync(retriever).failed) == ["docs/a.md"]
+    assert visible(retriever) == {"x open", "The canteen was closed for most of May."}
