@@ -56,6 +56,10 @@ class BaseEncoder(ABC):
     def embed(self, texts: Sequence[str], role: str, verify: Verify, keep: Keep | None) -> Array:
         """Unit vectors, of a model that `verify` has accepted."""
 
+    def without_layout(self, texts: Sequence[str], role: str) -> Sequence[str]:
+        """What `embed` is given. A model that is not run here may read layout, so it gets all."""
+        return texts
+
     def count_tokens(self, text: str) -> int:
         """An encoder cuts or refuses what is too long, so an estimate errs on the high side."""
         return cautious_tokens(text)

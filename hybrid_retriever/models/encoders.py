@@ -230,6 +230,7 @@ class Embedder:
     ) -> Array:
         """Unit vectors that are sure to lie in `space`. `keep` gets a hosted model's on arrival."""
         role = "query" if queries else "document"
+        texts = self.encoder.without_layout(texts, role)
         vectors = self.encoder.embed(texts, role, partial(self.check, space), keep)
         self._check_dimension(vectors.shape[1], space.dimension)
         return vectors
@@ -305,7 +306,8 @@ def are_from_model(
     # A long text may exceed the model's window, and other code may have cut it elsewhere.
     shorter = sorted(rows, key=lambda row: len(texts[row]))[: len(rows) // 2 + 1]
     sample = sample_evenly(sorted(shorter), COMPARED_VECTORS)
-    made = embedder.embed([texts[row] for row in sample], space, queries=False)
+    whole = [texts[row] for row in sample]  # with their layout, as other code embeds them
+    made = embedder.encoder.embed(whole, "document", partial(embedder.check, space), None)
     given = [unit_vector("an embedding", vectors[row], None) for row in sample]
     return all(
         len(ours) == len(theirs) and ours @ theirs >= LEAST_COSINE

@@ -70,6 +70,32 @@ def test_a_vector_does_not_depend_on_its_batch_or_on_threads(minilm):
         np.testing.assert_allclose(alone, together, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("text", "read"),
+    [
+        ("|  | 2016 |\n| --- | --- |\n| Tax | (20) |\n| Loss |  |", "2016 - Tax (20) Loss"),
+        ("def f(x):\n\n        return x == 1_000", "def f(x): return x == 1_000"),
+        ("Tides . . . . . 4\nKilns........9\n=======", "Tides . 4 Kilns.9 ="),
+        ("C++ and __init__, 1000 www 图图图", "C++ and __init__, 1000 www 图图图"),
+        (" | ", " | "),
+    ],
+)
+def test_a_local_model_reads_no_layout_and_a_users_encoder_reads_all(minilm, encoder, text, read):
+    assert minilm.without_layout([text], "document") == [read]
+    ours, theirs = HybridRetriever(model=minilm), HybridRetriever(model=encoder)
+    for retriever in (ours, theirs):
+        retriever.add(text)
+    [hit] = ours.search(read, mode="dense", min_similarity=0.9999)
+    assert hit.text.strip() == text.strip()
+    assert encoder.documents == [text.strip()]
+
+
+def test_vectors_that_other_code_made_with_the_layout_are_known_as_the_models(minilm, original):
+    table = "| Tax | 1 |\n" + "| --- |  |  | ---- |\n" * 20
+    assert least_cosine(minilm.encode_documents([table]), original.encode([table])) < 0.95
+    assert HybridRetriever(model=minilm).would_embed_as([table], original.encode([table]))
+
+
 def test_e5_sees_its_prompts_once(tmp_path, cache):
     model = one_layer(tmp_path / "e5-small-v2")
     encoder = TransformerEncoder(str(tmp_path / "e5-small-v2"))
