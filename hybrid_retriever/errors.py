@@ -1,4 +1,4 @@
-"""The package's own errors. Each message names the cause and, where there is one, the cure."""
+"""The package's own errors. Each message names the cause and, where it can, what to do."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,10 +8,10 @@ from typing import Self
 class HybridRetrieverError(Exception):
     """Base of every error that this package raises on purpose."""
 
-    in_command = ""  # the message for the command line, where the cure is written differently
+    in_command = ""  # the message for the command line, where the advice is written differently
 
     @classmethod
-    def with_cure(cls, cause: str, in_python: str, in_command: str) -> Self:
+    def with_advice(cls, cause: str, in_python: str, in_command: str) -> Self:
         error = cls(cause + in_python)
         error.in_command = cause + in_command
         return error
@@ -19,7 +19,7 @@ class HybridRetrieverError(Exception):
     @classmethod
     def needing_reindex(cls, cause: str, option: str) -> Self:
         flag = option.replace("_", "-")
-        return cls.with_cure(
+        return cls.with_advice(
             cause, f", or call reindex({option}=...)", f", or run reindex --{flag}"
         )
 

@@ -225,8 +225,8 @@ class HybridRetriever(Reader):
         with warn_on_error("The documents' language was not checked"):
             settings, documents = self._read(operator.attrgetter("settings", "documents"))
             if is_due_for_review(settings, documents, written):
-                cure = "reindex" if isinstance(backend, LocalBackend) else "build a new cluster"
-                if warn_if_unfit(settings, backend.sample(SAMPLE_DOCUMENTS), cure):
+                advice = "reindex" if isinstance(backend, LocalBackend) else "build a new cluster"
+                if warn_if_unfit(settings, backend.sample(SAMPLE_DOCUMENTS), advice):
                     backend.update_settings(_marked_outgrown)
 
 

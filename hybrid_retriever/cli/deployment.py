@@ -114,8 +114,8 @@ def prepare_command(
 
     with open_retriever(index) as retriever:
         if not is_usable(folder := cache_folder()):
-            cure = "set HYBRID_RETRIEVER_CACHE to a folder that is writable"
-            raise StorageError(f"cannot use {folder}; {cure}")
+            advice = "set HYBRID_RETRIEVER_CACHE to a folder that is writable"
+            raise StorageError(f"cannot use {folder}; {advice}")
         facts = retriever.info()  # which loads the model
     if "model" in facts["undecided"]:
         raise InputError("this index has not chosen a model yet; add documents first")

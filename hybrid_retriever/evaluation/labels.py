@@ -101,7 +101,7 @@ class LabelledQueries:
         """Take the user's vectors, or else make them, if the index has a model."""
         if pending := self.retriever.pending(options.get("filter")):
             cause = f"{pending:,} passages are not embedded yet, so scores would mislead; "
-            raise InputError.with_cure(cause, *REMEDIES)
+            raise InputError.with_advice(cause, *REMEDIES)
         if given is not None:
             if len(given) != (count := len(self.queries) + self.unlabelled):
                 raise InputError(f"got {len(given)} embeddings for {count} queries")

@@ -129,8 +129,8 @@ def write_questions(
             question = extract_question(ask(build_prompt(passage)))
         except HybridRetrieverError as error:
             kept = result.earlier + result.written
-            cure = f"; {path} keeps its {kept:,} questions, and the same call goes on from there"
-            raise type(error)(f"{error}{cure if kept else ''}") from None
+            advice = f"; {path} keeps its {kept:,} questions, and the same call goes on from there"
+            raise type(error)(f"{error}{advice if kept else ''}") from None
         reason = rejection_reason(question, passage, analyzer)
         if reason or letters_of(question) in asked:
             result.dropped[reason or "repeats a question"] += 1
@@ -192,7 +192,7 @@ def language_model(llm: LanguageModel | str) -> LanguageModel:
     if callable(llm):
         return llm
     if not isinstance(llm, str) or not llm.startswith(endpoint.PREFIX) or llm == endpoint.PREFIX:
-        raise InputError.with_cure(
+        raise InputError.with_advice(
             f"{llm!r:.60} names no language model; ",
             'pass a function from a prompt to text, or "openai:NAME"',
             f"write openai:NAME, for a model of the server at {endpoint.ADDRESS}",

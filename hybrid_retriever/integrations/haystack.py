@@ -152,14 +152,14 @@ def _open(retriever: Reader | str | os.PathLike[str]) -> Reader:
 
 def _path_and_ranking(retriever: Reader) -> tuple[str, dict[str, Any]]:
     """The index's path, and the ranking options that this object was opened with."""
-    cure = "a pipeline can be saved only with a HybridRetriever that opens by its path alone"
+    advice = "a pipeline can be saved only with a HybridRetriever that opens by its path alone"
     if not (isinstance(retriever, HybridRetriever) and isinstance(retriever.backend, LocalBackend)):
-        raise SerializationError(f"{cure}, not with a {type(retriever).__name__}")
+        raise SerializationError(f"{advice}, not with a {type(retriever).__name__}")
     path, options = retriever.local.reopening()
     if path is None:
-        raise SerializationError(f"{cure}, and this one lives in memory")
+        raise SerializationError(f"{advice}, and this one lives in memory")
     if objects := options.keys() & {"model", "analyzer"}:
-        raise SerializationError(f"{cure}, and this one needs its own {min(objects)} object")
+        raise SerializationError(f"{advice}, and this one needs its own {min(objects)} object")
     return str(path), {k: v for k, v in options.items() if k in RankingOptions.__annotations__}
 
 

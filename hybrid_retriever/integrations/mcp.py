@@ -102,8 +102,8 @@ class ToolServer(MCPServer):
         for tool in (each for each in await self.list_tools() if each.name == name):
             known, required = tool.input_schema["properties"], tool.input_schema.get("required", ())
             if unknown := arguments.keys() - known.keys():
-                cure = f"use {', '.join(known)}" if known else "it takes none"
-                raise ToolError(f"unknown argument {min(unknown)!r:.60}; {cure}")
+                advice = f"use {', '.join(known)}" if known else "it takes none"
+                raise ToolError(f"unknown argument {min(unknown)!r:.60}; {advice}")
             # Models and clients fill in the arguments that they do not mean to give.
             arguments = {k: v for k, v in arguments.items() if k in required or v not in (None, "")}
         try:

@@ -197,14 +197,14 @@ class Embedder:
 
     def _load(self) -> BaseEncoder:
         if not self.recipe.model:
-            raise InputError.with_cure(
+            raise InputError.with_advice(
                 "this index has no model; ",
                 "pass embedding=, or search by keywords",
                 "use --mode sparse, or reindex --model",
             )
         source = self.recipe.model if self.source is None else self.source
         if self.recipe.custom_model and isinstance(source, str):
-            raise ModelError.with_cure(
+            raise ModelError.with_advice(
                 f"this index was built with the Encoder {self.recipe.model!r}; ",
                 'pass it as model=, or search with mode="sparse"',
                 "only a Python program can supply that; the command can search with --mode sparse",

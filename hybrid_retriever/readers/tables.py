@@ -166,8 +166,8 @@ def _wanted_among(options: ReadOptions, cells: Sequence[str]) -> int:
 def _excess(row: Row, names: list[str], delimiter: str) -> str:
     if len(row.used) <= len(names):
         return ""
-    cure = f"put quotes around a cell that holds {delimiter!r}"
-    return f"{len(row.used)} cells under a header of {len(names)}; {cure}"
+    advice = f"put quotes around a cell that holds {delimiter!r}"
+    return f"{len(row.used)} cells under a header of {len(names)}; {advice}"
 
 
 def _sure_id(row: Row, names: list[str], columns: Columns) -> str | None:

@@ -24,7 +24,7 @@ def notice(corpus: Corpus, request: Request) -> str:
     if request.mode != "dense":
         return f"{cause}, and only keywords find them."
     if corpus.pending == corpus.passages or not corpus.settings.space.dimension:
-        raise InputError.with_cure(f"{cause}, so a dense search can find nothing; ", *REMEDIES)
+        raise InputError.with_advice(f"{cause}, so a dense search can find nothing; ", *REMEDIES)
     return f"{cause}, and a dense search leaves them out."
 
 

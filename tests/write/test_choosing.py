@@ -232,7 +232,7 @@ def test_vectors_of_the_default_model_keep_it(options):
     assert retriever.add({"text": text, "embedding": own} for text in ("", GERMAN[0])).added == 2
 
 
-def test_a_misfit_is_told_once_with_a_cure_that_works(tmp_path, caplog):
+def test_a_misfit_is_told_once_with_advice_that_works(tmp_path, caplog):
     retriever = HybridRetriever(tmp_path)
     retriever.add(notes(ENGLISH, 30))
     retriever.add(RUSSIAN[0])
