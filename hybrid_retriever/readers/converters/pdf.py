@@ -28,10 +28,11 @@ from hybrid_retriever.readers.converters.pdf_rules import page_rules
 from hybrid_retriever.readers.converters.pdf_tables import with_tables
 from hybrid_retriever.readers.files import Recogniser
 
-LOST_LIGATURE = re.compile(f"{UNKNOWN}[a-z]{{2}}|[a-z]{{2}}{UNKNOWN}|[a-z]{UNKNOWN}[a-z]")
+# These two begin with their rare character, which makes a search several times quicker.
+LOST_LIGATURE = re.compile(UNKNOWN + "(?:[a-z]{2}|(?<=[a-z]{2}.)|(?<=[a-z].)[a-z])")
+BROKEN_BY_PAGE = re.compile(rf"[-{SOFT_HYPHEN}](?<=[a-z].)\f([a-z]+\S*) ?")
+BROKEN_WORD = re.compile(rf"\b(\w++){SOFT_HYPHEN} ?(\w+)")
 UNREADABLE = re.compile(f"[{UNKNOWN}\ue000-\uf8ff]")
-BROKEN_WORD = re.compile(rf"\b(\w+){SOFT_HYPHEN} ?(\w+)")
-BROKEN_BY_PAGE = re.compile(rf"(?<=[a-z])[-{SOFT_HYPHEN}]\f([a-z]+\S*) ?")
 STREAM = re.compile(rb"stream(?<!endstream)\r?\n")
 NOT_DRAWING = re.compile(rb"/Image|/EmbeddedFile|/Params|/3D|/Length1")
 MAX_DEFLATE_RATIO = 1032  # no stream unpacks to more than so many times its size
@@ -122,8 +123,7 @@ def _convert(
     if read:
         remarks.append(f"these pages were read by OCR: {_listed(read)}")
     text = pdf_layout.to_markdown([page.lines for page in pages], [page.box for page in pages])
-    text = _dehyphenate(text).translate(markdown.SYMBOLS)
-    return Converted(text, "", remarks, {"ocr_pages": read} if read else {})
+    return Converted(_dehyphenate(text), "", remarks, {"ocr_pages": read} if read else {})
 
 
 def _listed(numbers: list[int]) -> str:
@@ -235,7 +235,8 @@ def _field_value(form: Any, field: Any) -> str:
 def _string(getter: Callable[..., int], *arguments: Any) -> str:
     buffer = ctypes.create_string_buffer(getter(*arguments, None, 0))
     getter(*arguments, ctypes.cast(buffer, pdfium.FPDF_WIDESTRING), len(buffer))
-    return markdown.one_line(buffer.raw[:-2].decode("utf-16-le", "replace"))
+    text = buffer.raw[:-2].decode("utf-16-le", "replace")
+    return markdown.one_line(text).translate(markdown.SYMBOLS)
 
 
 def _dehyphenate(text: str) -> str:

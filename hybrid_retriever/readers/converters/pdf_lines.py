@@ -4,7 +4,8 @@ import ctypes
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from ctypes import c_int, c_void_p
 from dataclasses import dataclass
 from itertools import groupby, pairwise, repeat
@@ -20,7 +21,7 @@ from hybrid_retriever.readers.converters.grid import FlatTable
 DESCENT = 0.2  # the share of the font size that is below the baseline
 UNKNOWN = "\ufffd"  # a glyph for which the font names no character
 SOFT_HYPHEN = "\ufffe"  # PDFium's mark for a hyphen at the end of a line
-SPACES = " \t\r\n\xa0"
+SPACES = " \t\r\n"
 CONTROL = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f]")
 BOLD = re.compile(rb"bold|black|heavy|demi|medi|bx|cmb\d", re.IGNORECASE)
 # TeX draws an accent and its letter one over the other.
@@ -34,12 +35,13 @@ LAM_ALEF = re.compile("\u0644[\u0622\u0623\u0625\u0627]")  # a ligature, in its 
 
 
 def by_address(function: Any, result: Any, *arguments: Any) -> Any:
-    """A PDFium call on plain addresses, which is several times quicker than on typed pointers."""
-    return ctypes.cast(function, ctypes.CFUNCTYPE(result, c_void_p, *arguments))
+    """A short PDFium call, several times quicker: it takes plain addresses, and keeps the GIL."""
+    return ctypes.cast(function, ctypes.PYFUNCTYPE(result, c_void_p, *arguments))
 
 
 _get_object = by_address(pdfium.FPDFText_GetTextObject, c_void_p, c_int)
-_get_box = by_address(pdfium.FPDFText_GetLooseCharBox, c_int, c_int, c_void_p)
+# This runs for every glyph, and is quicker still with no argument types for ctypes to check.
+_get_box: Any = ctypes.cast(pdfium.FPDFText_GetLooseCharBox, ctypes.PYFUNCTYPE(c_int))
 
 
 class Box(NamedTuple):
@@ -108,16 +110,6 @@ class Line:
         self.text = " ".join([run.text for run in self.runs])
 
 
-class Breaks(NamedTuple):
-    """Boolean masks over a page's glyphs, which say what ends after each."""
-
-    ends_line: Array
-    ends_run: Array
-    ends_word: Array
-    lacks_space: Array
-    is_complex: Array  # its word has a script, a loose accent or right-to-left text
-
-
 class PageText:
     """Glyphs are numbered without the spaces between them; `_offsets` locates each in the text."""
 
@@ -128,16 +120,14 @@ class PageText:
         codes = np.frombuffer(self._text.encode("utf-32-le", "surrogatepass"), np.uint32)
         is_glyph = ~_is_any_of(SPACES, codes)
         self._codes = codes[is_glyph]
-        self._offsets: list[int] = np.flatnonzero(is_glyph).tolist()
+        offsets = np.flatnonzero(is_glyph)
+        self._offsets: list[int] = offsets.tolist()
         self._turns = self._quarter_turns()
-        corners = np.zeros((len(self._offsets), 4), np.float32)
-        rows = range(corners.ctypes.data, corners.ctypes.data + corners.nbytes, 16)
-        list(map(_get_box, repeat(self._address), self._offsets, rows))
-        left, top, right, bottom = corners.T
-        self._boxes = np.array(self.upright(left, bottom, right, top))
+        self._boxes = np.array(self._glyph_boxes())
         self._set_heights()
-        self._breaks = self._find_breaks()
-        self._glyphs: dict[TextRun, tuple[int, int]] = {}  # the first and last of each run
+        self._glyphs: dict[TextRun, tuple[int, int]] = {}  # the start and end of each run
+        if self._offsets:
+            self._find_breaks(has_space=np.diff(offsets) > 1)
 
     def upright(self, left: Any, bottom: Any, right: Any, top: Any) -> Box:
         for _ in range(self._turns):
@@ -147,19 +137,13 @@ class PageText:
     def lines(self) -> list[Line]:
         if not self._offsets:
             return []
-        breaks = self._breaks
-        starts = np.append(0, np.flatnonzero(breaks.ends_line | breaks.ends_run) + 1)
-        lows = np.minimum.reduceat(self._boxes[:2], starts, axis=1)
-        highs = np.maximum.reduceat(self._boxes[2:], starts, axis=1)
-        boxes = map(Box._make, np.vstack([lows, highs]).T.tolist())
-        are_complex = np.logical_or.reduceat(breaks.is_complex | breaks.lacks_space, starts)
-        spans = pairwise([*starts.tolist(), len(self._offsets)])
         lines, runs, first = [], [], 0
-        for (start, end), box, is_complex in zip(spans, boxes, are_complex, strict=True):
-            words = self._words(start, end) if is_complex else [(self._slice(start, end), 0, 0)]
-            runs.append(TextRun(_clean(" ".join([text for text, _, _ in words])), box))
+        spans, boxes = pairwise(self._run_edges), self._boxes_between(self._run_edges)
+        for (start, end), box, is_plain in zip(spans, boxes, self._is_plain_run, strict=True):
+            parts = [self._slice(start, end)] if is_plain else self._words(start, end)
+            runs.append(TextRun(_clean(" ".join(parts)), box))
             self._glyphs[runs[-1]] = start, end
-            if end == len(self._offsets) or breaks.ends_line[end - 1]:
+            if self._ends_line[end - 1]:
                 lines.append(self._line(runs, first, end))
                 runs, first = [], end
         return lines
@@ -168,31 +152,48 @@ class PageText:
         """The words of a run that `lines` gave. A form's value counts as one word."""
         if run not in self._glyphs or " " not in run.text:
             return [run]
-        return [
-            TextRun(_clean(text), Box.around(self._boxes[:, start:end].T.tolist()))
-            for text, start, end in self._words(*self._glyphs[run])
-        ]
+        span = self._glyphs[run]
+        boxes = self._boxes_between(self._word_edges_in(*span))
+        return list(map(TextRun, map(_clean, self._words(*span)), boxes))
 
-    def _find_breaks(self) -> Breaks:
+    def _boxes_between(self, edges: list[int]) -> Iterator[Box]:
+        """The box around the glyphs from each edge to the next."""
+        lows = np.minimum.reduceat(self._boxes[:2, : edges[-1]], edges[:-1], axis=1)
+        highs = np.maximum.reduceat(self._boxes[2:, : edges[-1]], edges[:-1], axis=1)
+        return map(Box, *lows.tolist(), *highs.tolist())
+
+    def _glyph_boxes(self) -> Box:
+        """With an array for each side."""
+        corners = (ctypes.c_float * (4 * len(self._offsets)))()
+        targets = map(ctypes.byref, repeat(corners), range(0, ctypes.sizeof(corners), 16))
+        list(map(_get_box, repeat(ctypes.byref(self._page.contents)), self._offsets, targets))
+        left, top, right, bottom = np.ctypeslib.as_array(corners).reshape(-1, 4).T
+        return self.upright(left, bottom, right, top)
+
+    def _find_breaks(self, has_space: Array) -> None:
+        """Where lines, runs and words end. Each mask is about a glyph and the one after it."""
         left, bottom, right, top = self._boxes
         size, larger = _adjacent(np.minimum, top - bottom), _adjacent(np.maximum, top - bottom)
         is_level = _adjacent(np.minimum, top) - _adjacent(np.maximum, bottom) >= 0.4 * size
         gap = _adjacent(np.maximum, left) - _adjacent(np.minimum, right)
-        has_space = np.diff(self._offsets) > 1
+        ends_run = ~is_level | (gap > larger)
+        self._ends_line, self._run_edges = np.append(~is_level, True), _edges(ends_run)
+
         # PDFium puts spaces around some superscripts and accents, and misses others.
         shift = np.abs(np.diff(bottom + DESCENT * (top - bottom)))
         is_script = (size < 0.9 * larger) & (shift > 0.05 * larger) & (gap < 0.1 * larger)
         is_accent = _is_any_of(LOOSE_ACCENTS, self._codes)
         is_attached = is_level & (is_script | (_adjacent(np.logical_or, is_accent) & (gap < 0)))
         is_right_to_left = (self._codes >= 0x590) & (self._codes < 0x900)
-        lacks_space = is_level & ~has_space & (gap > 0.18 * larger)
-        return Breaks(
-            ends_line=~is_level,
-            ends_run=gap > larger,
-            ends_word=has_space & ~is_attached,
-            lacks_space=np.append(lacks_space, False),
-            is_complex=np.append(is_attached, False) | is_right_to_left,
-        )
+        is_complex = np.append(is_attached, False) | is_right_to_left
+        self._complex_glyphs = set(np.flatnonzero(is_complex).tolist())
+
+        lacks_space = np.append(~ends_run & ~has_space & (gap > 0.18 * larger), False)
+        starts, lengths = self._run_edges[:-1], np.diff(self._run_edges)
+        is_letter_spaced = 3 * np.add.reduceat(lacks_space, starts) > lengths
+        lacks_space &= ~is_letter_spaced.repeat(lengths)
+        self._word_edges = _edges(ends_run | (has_space & ~is_attached) | lacks_space[:-1])
+        self._is_plain_run = ~np.logical_or.reduceat(is_complex | lacks_space, starts)
 
     def _quarter_turns(self) -> int:
         """The rotation of most of the page's text."""
@@ -245,20 +246,17 @@ class PageText:
     def _slice(self, start: int, end: int) -> str:
         return self._text[self._offsets[start] : self._offsets[end - 1] + 1]
 
-    def _words(self, start: int, end: int) -> list[tuple[str, int, int]]:
-        breaks = self._breaks
-        ends, lacking = breaks.ends_word[start : end - 1], breaks.lacks_space[start : end - 1]
-        is_spaced_out = 3 * lacking.sum() > end - start
-        cuts = start + 1 + np.flatnonzero(ends if is_spaced_out else ends | lacking)
-        complex_glyphs = breaks.is_complex[start:end].tolist()
-        words = []
-        for first, last in pairwise([start, *cuts.tolist(), end]):
-            is_complex = any(complex_glyphs[first - start : last - start])
-            text = self._join_glyphs(first, last) if is_complex else self._slice(first, last)
-            words.append((text, first, last))
-        return words
+    def _word_edges_in(self, start: int, end: int) -> list[int]:
+        edges = self._word_edges
+        return edges[bisect_left(edges, start) : bisect_right(edges, end)]
+
+    def _words(self, start: int, end: int) -> Iterator[str]:
+        for first, last in pairwise(self._word_edges_in(start, end)):
+            is_plain = self._complex_glyphs.isdisjoint(range(first, last))
+            yield self._slice(first, last) if is_plain else self._join_glyphs(first, last)
 
     def _join_glyphs(self, start: int, end: int) -> str:
+        """A word that has a superscript, a subscript, a loose accent or right-to-left text."""
         boxes = self._boxes[:, start:end].T.tolist()
         glyphs: list[TextRun] = []
         for box, group in groupby(range(start, end), lambda glyph: boxes[glyph - start]):
@@ -294,6 +292,7 @@ def _clean(text: str) -> str:
     if not text.isprintable():
         text = CONTROL.sub(UNKNOWN, TEX_LIGATURE.sub(lambda code: TEX_LIGATURES[code[0]], text))
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        text = text.translate(markdown.SYMBOLS)
     return markdown.one_line(text) or UNKNOWN
 
 
@@ -308,7 +307,7 @@ def _text(text_page: Any) -> str:
     def hyphen_or_unknown(match: re.Match[str]) -> str:
         return SOFT_HYPHEN if pdfium.FPDFText_IsHyphen(text_page, match.start()) else UNKNOWN
 
-    return re.sub(f"[\2{SOFT_HYPHEN}]", hyphen_or_unknown, text)
+    return re.sub(f"[\2{SOFT_HYPHEN}]", hyphen_or_unknown, text).replace("\xa0", " ")
 
 
 def _turns(matrix: Any) -> int:
@@ -317,6 +316,11 @@ def _turns(matrix: Any) -> int:
 
 def _is_any_of(characters: str, codes: Array) -> Any:
     return np.equal.outer(list(map(ord, characters)), codes).any(axis=0)
+
+
+def _edges(ends: Array) -> list[int]:
+    """The glyphs that start a part, and then their count, from a mask of those that end one."""
+    return [0, *(np.flatnonzero(ends) + 1).tolist(), len(ends) + 1]
 
 
 def _adjacent(combine: np.ufunc, values: Array) -> Any:
