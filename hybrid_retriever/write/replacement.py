@@ -1,6 +1,7 @@
 """What `add(replace=...)` removes, and when it must remove nothing."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -32,6 +33,8 @@ class Index(Protocol):
 
     def count(self, filter: Mapping[str, Any]) -> int: ...
 
+    def ids(self, filter: Mapping[str, Any] | None) -> Iterator[str]: ...
+
     def get(self, id: str) -> Document | None: ...
 
 
@@ -42,6 +45,7 @@ class Replacement:
         self._index = index
         self._files = documents if isinstance(documents, SourceReader) else None
         self._allow_deletes = allow_deletes
+        self._inside = replace if isinstance(replace, Mapping) else None
         self.filter: Filter | None = None
         self.given: list[Array] = []  # ids as bytes, by the batch
         self._unknown_keys: list[str] = []  # to the index, and to the documents so far
@@ -90,6 +94,22 @@ class Replacement:
                     raise _unconfirmed(f"{name} is empty now")
         if is_large_deletion(removed, total):
             raise _unconfirmed(f"replace would remove {removed:,} of {total:,} documents")
+        if removed > SMALL_DELETION:
+            self._check_each_file()
+
+    def _check_each_file(self) -> None:
+        """By the stored origins, so it holds however the documents of `read` were passed on."""
+        given = set(np.concatenate(self.given).tolist())
+        gone = (
+            self._index.get(id) for id in self._index.ids(self._inside) if id.encode() not in given
+        )
+        for file, lost in Counter(old.origin.path for old in gone if old and old.origin).items():
+            had = self._index.count({"source": file}) if lost > SMALL_DELETION else 0
+            is_deleted = self._files and lost == had  # as its reader told of no failure
+            if is_large_deletion(lost, had) and not is_deleted:
+                raise _unconfirmed(
+                    f"replace would remove {lost:,} of the {had:,} records of {file}"
+                )
 
     def _check_inside(self, filter: Filter, records: Sequence[Record]) -> None:
         """A document outside the filter would stay for ever, after its source has dropped it."""

@@ -122,3 +122,19 @@ def test_the_filter_holds_just_what_was_given_whatever_was_written_meanwhile(tmp
 
     result = retriever.add([row(1)], replace={"table": "faq"}, progress=meddle)
     assert (result.added, result.removed, list(other.ids())) == (1, 2, ["1", "3", "5"])
+
+
+@pytest.mark.parametrize("wrap", [iter, list, lambda documents: (each for each in documents)])
+@pytest.mark.parametrize("left", ["id,text\n0,x\n", "502 Bad gateway", '"'])
+def test_a_mirror_judges_each_file_of_records(tmp_path, wrap, left):
+    def table(ids):
+        return "id,text\n" + "".join(f"{id},x\n" for id in ids)
+
+    tree(tmp_path, {"a.csv": table(range(20)), "b.csv": table(range(20, 100))})
+    retriever = HybridRetriever(model=None)
+    retriever.add(read(tmp_path))
+    tree(tmp_path, {"a.csv": left})
+    with pytest.raises(InputError, match=r"a\.csv.*allow_deletes"):
+        retriever.add(wrap(read(tmp_path)), replace="all")
+    (tmp_path / "a.csv").unlink()
+    assert retriever.add(read(tmp_path), replace="all").removed == 20
