@@ -33,9 +33,8 @@ MAIL_QUOTE = regex.compile(
     r"^(?:.*: *\n\s*)?(?:>.*\n*)+|^(?:[-_]{2}.*\s*)?(?:From|Von|De|Da|Van) ?: .*\n\w+ ?: (?s:.*)",
     regex.MULTILINE,
 )
-QUOTED_LINE = regex.compile(
-    r"^[> ]*+(?![-_]{2}|\w+ ?: )(.*[^\s:])\s*$", regex.MULTILINE
-)  # no header
+# Without the quoted mail's header.
+QUOTED_LINE = regex.compile(r"^[> ]*+(?![-_]{2}|\w+ ?: )(.*[^\s:])\s*$", regex.MULTILINE)
 FEWEST_QUOTED_WORDS = 6  # fewer, such as "Yes, I agree", may be another person's too
 
 Names: TypeAlias = tuple[str, ...]  # a title and the headings under it, normalised
@@ -66,8 +65,8 @@ class Deduplicator:
         """The part of `hit.text` that is still worth adding."""
         if self._key(hit, hit.headings, hit.text) in self._passages:
             return None
-        namesakes = (each for name in sorted(_names(hit)) for each in self._texts[name])
-        versions = [text for format, text in namesakes if format != _format(hit)]
+        same_name = (each for name in sorted(_names(hit)) for each in self._texts[name])
+        versions = [text for format, text in same_name if format != _format(hit)]
         versions += self._in_book_or_chapter(hit)
         if versions:
             return self._new_statements(hit.text, versions)

@@ -92,11 +92,8 @@ class Packer:
         """The number of `passage` in the `context` that was packed last, if any, and the reason."""
         name, place = f"a context of {self._budget:,} tokens", PLACE(passage)
         for source in context.sources:
-            if (
-                source.id == passage.id
-                and source.start < passage.end
-                and passage.start < source.end
-            ):
+            overlaps = source.start < passage.end and passage.start < source.end
+            if source.id == passage.id and overlaps:
                 is_whole = passage.text.strip() in source.text
                 cut = "" if is_whole else f", cut to {source.start}-{source.end}"
                 return source.number, f"source {source.number} of {name}{cut}"
@@ -104,9 +101,9 @@ class Packer:
             return None, f"left out of {name}, as it repeats a better hit"
         if place not in (places := list(map(PLACE, self.hits))):
             return None, f"not in {name}, which was packed from the first {len(places)} hits"
-        roomy = copy.copy(self)
-        roomy._budget = MOST_TOKENS
-        needed = roomy._fill(self.hits[: places.index(place) + 1], MOST_TOKENS)[1]
+        unlimited = copy.copy(self)
+        unlimited._budget = MOST_TOKENS
+        needed = unlimited._fill(self.hits[: places.index(place) + 1], MOST_TOKENS)[1]
         needed += self._budget - self._room  # what is spent on other things than sources
         return None, f"left out of {name}, for lack of room; it needs about {needed:,}"
 
@@ -188,9 +185,8 @@ class Packer:
         def fits(span: Span) -> bool:
             return self._added_tokens(others, source_of(hit, hit, hit.text, span)) <= room
 
-        span = self._highlighter.best_span(
-            hit.text, fits, hit.number == 1 or room >= LEAST_FRAGMENT
-        )
+        may_cut_sentence = hit.number == 1 or room >= LEAST_FRAGMENT
+        span = self._highlighter.best_span(hit.text, fits, may_cut_sentence)
         return [source_of(hit, hit, hit.text, span)] if span else []
 
     def _fits(self, others: list[Source], room: int, sources: list[Source]) -> bool:

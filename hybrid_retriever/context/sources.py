@@ -12,6 +12,7 @@ from hybrid_retriever.text.display import printable
 from hybrid_retriever.text.outline import find_tables, header_at, lines_of
 
 LONGEST_NAME = 200
+SLIDE_FORMATS = ("pptx", "ppt", "odp")
 DERIVED_ID = regex.compile(r"[0-9a-f]{32}")  # a hash costs many tokens, and means nothing
 
 
@@ -74,7 +75,7 @@ def pages_of(hit: Hit) -> str:
     if hit.page is None:
         return ""
     last = hit.page + hit.text.rstrip().count("\f")
-    unit = "slide" if hit.origin and hit.origin.format == "pptx" else "page"
+    unit = "slide" if hit.origin and hit.origin.format in SLIDE_FORMATS else "page"
     return f"{unit}s {hit.page}-{last}" if last > hit.page else f"{unit} {hit.page}"
 
 

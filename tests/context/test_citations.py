@@ -88,6 +88,7 @@ def test_html_opens_at_its_last_anchor_and_has_no_lines():
     [
         ("a.pdf", {}, "a.pdf#page=2", "a.pdf, page 2"),
         ("a.pptx", {}, "a.pptx#2", "a.pptx, slide 2"),
+        ("a.odp", {}, "a.odp#page=2", "a.odp, slide 2"),
         (
             "a.pdf",
             {"url": "https://x.test/a b%20c?d=1#e"},

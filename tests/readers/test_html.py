@@ -56,6 +56,11 @@ def test_a_pages_own_header_and_side_box_are_content():
             "<table><tr><th>A<th>B<tr><td rowspan=2>1<td>2<tr><td><img alt=Yes></table>",
             "| A | B |\n| --- | --- |\n| 1 | 2 |\n| 1 | Yes |",
         ),
+        (
+            "<table><tr><th>A<th>B<tr><td><math><mfrac><mn>1</mn><mn>2</mn></mfrac></math> cup"
+            "<td><math><msup><mn>10</mn><mn>5</mn></msup></math></table>",
+            "| A | B |\n| --- | --- |\n| 1/2 cup | 10^5 |",
+        ),
         ("<table><tr><td><h2>Fees</h2><p>One<tr><td><p>Two</table>", "## Fees\n\nOne\n\nTwo"),
         (f"<div class=menu>{LINKS}</div><p>See {LINKS}</p>", "See Home Shop"),
         (f"<div class=sidebar>We open at nine. {LINKS}</div>", "We open at nine. Home Shop"),

@@ -22,9 +22,8 @@ def from_epub(data: bytes) -> Converted:
     if {resolve_link("", each.get("URI")) for each in ciphers} & set(names):
         raise InputError("it is encrypted; get a copy with no DRM")
     sheets = (item.get("href") for item in items.values() if item.get("media-type") == "text/css")
-    css = b"".join(package.read(resolve_link(main, href)) for href in sheets).decode(
-        errors="replace"
-    )
+    css = b"".join(package.read(resolve_link(main, href)) for href in sheets)
     pages = (decode_text(package.read(name)) for name in dict.fromkeys(names))
-    chapters = (from_html(page, anchors=False, css=css).text for page in pages)
+    styles = css.decode(errors="replace")
+    chapters = (from_html(page, anchors=False, css=styles).text for page in pages)
     return Converted(markdown.paragraphs(*chapters), book.findtext(".//{*}title") or "")

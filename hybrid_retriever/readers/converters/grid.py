@@ -95,11 +95,11 @@ def flatten(grid: Grid, header_rows: int | None = None) -> FlatTable:
 
 
 def count_header_rows(grid: Grid) -> int:
-    """The first row is the header unless it holds figures. Rows that refine it belong to it."""
+    """The first row is the header unless it holds figures. More rows of names may follow."""
     if all(map(is_data, grid[:2])):
         return 0
-    count = 1
-    while count < min(MOST_HEADER_ROWS, len(grid) - 1) and _refines(grid[:count], grid[count:]):
+    count, most = 1, min(MOST_HEADER_ROWS, len(grid) - 1)
+    while count < most and _continues_header(grid[:count], grid[count:]):
         count += 1
     return count
 
@@ -108,7 +108,7 @@ def is_data(row: list[Cell]) -> bool:
     return bool(row[0].text) and are_figures([cell.text for cell in row[1:]])
 
 
-def _refines(header: Grid, below: Grid) -> bool:
+def _continues_header(header: Grid, below: Grid) -> bool:
     """Whether the first row `below` names the columns of a group, or says what they count."""
     above, row = header[-1], below[0]
     named = [at for at, cell in enumerate(row) if cell.text and cell not in (row[0], above[at])]
@@ -127,7 +127,7 @@ def _refines(header: Grid, below: Grid) -> bool:
 
 
 def column_names(header: Grid) -> list[str]:
-    """Different names that stand over one column of each group are the whole groups'."""
+    """Joins each column's names. One that stands over a part of a group names the whole group."""
     rows = [[cell.text for cell in row] for row in header]
     groups = repeated_groups(rows[-1]) if rows else []
     for row in rows[:-1]:

@@ -185,12 +185,8 @@ def _write_controls(page: HtmlElement) -> None:
 
 
 def _mark_scripts(page: HtmlElement) -> None:
-    marks = {
-        "sup": (markdown.RAISE, markdown.END_RAISE),
-        "sub": (markdown.LOWER, markdown.END_LOWER),
-    }
-    for element in list(page.iter(*marks)):
-        start, end = marks[element.tag]
+    for element in list(page.iter("sup", "sub")):
+        start, end = (markdown.RAISED if element.tag == "sup" else markdown.LOWERED).split("{}")
         element.tag, element.text = "span", start + (element.text or "")
         etree.SubElement(element, "span").text = end
 
@@ -292,6 +288,9 @@ def _is_header_row(row: HtmlElement) -> bool:
 
 
 def _cell_text(cell: HtmlElement) -> str:
+    for formula in list(cell.iter("math")):  # its bare text would make 12 of a half
+        text = convert(tostring(formula, encoding="unicode", with_tail=False), OPTIONS).content
+        formula[:], formula.text = [], text
     for part in reversed(list(cell.iterdescendants())):
         mark = CELL_MARKS.get(part.tag, " " if part.tag in CELL_BREAKS else "")
         if mark == " " or part.text_content().strip():
@@ -325,16 +324,14 @@ def _ancestors_starting_with(heading: HtmlElement) -> Iterator[HtmlElement]:
 def _is_box_heading(heading: HtmlElement) -> bool:
     """In Markdown, the heading of a note or a side box would also head the text after the box."""
     for outer in _ancestors_starting_with(heading) if heading.tag != "h1" else ():
-        if outer.tag in BOX_TAGS or (
-            outer.tag == "div" and markdown.BOX.search(class_and_id(outer))
-        ):
+        name = class_and_id(outer)
+        if outer.tag in BOX_TAGS or (outer.tag == "div" and markdown.CALLOUT.search(name)):
             return True
-        if outer.tag != "div" or SECTION.search(class_and_id(outer)):
+        if outer.tag != "div" or SECTION.search(name):
             return False
         if len(outer) > 1 and outer[-1].tag in BODY_TEXT:
-            neighbours = outer.getprevious(), outer.getnext()
-            is_inside = all(each is not None for each in neighbours)
-            return is_inside and neighbours[1].tag in BODY_TEXT
+            before, after = outer.getprevious(), outer.getnext()
+            return before is not None and after is not None and after.tag in BODY_TEXT
     return False
 
 

@@ -16,19 +16,20 @@ SCRIPT_MARK = re.compile(f"[{RAISE}-{END_LOWER}]")
 ORDINAL = re.compile(r"st|nd|rd|th|e|er|re|ère|ème")
 ONE_TERM = re.compile(r"[-−+]?[\w.,]+\)?")
 LOOKS_LIKE_MARKUP = re.compile(r"^( {0,3})(#{1,6}(?:\s|$)|```|~~~|[=-]+ *$)", re.MULTILINE)
+PAGE_WORD = r"\b(?:page|p\.|seite|página|pagina|sida|strona|стр\.|страница)\s*"
 PAGE_NUMBER = re.compile(
-    r"\b(?:page|p\.|seite|página|pagina|sida|strona|стр\.)\s*(\d+)(?:\s*(?:/|\w{1,3})\s*\d+)?"
+    rf"{PAGE_WORD}(\d+)(?:\s*(?:/|\w{{1,3}})\s*\d+)?"
     r"|^(?:[A-Z] ?-)?[-– ]*(\d{1,4})(?:\s*(?:/|of)\s*\d+)?[-– ]*$",
     re.IGNORECASE,
 )
 INLINE_DATA = re.compile(
     r"data:[\w.+/;=-]{0,100}base64,(?=[\w+/=%]{60})(?:[\w+/=%]++|(?<=[\w+/]{60})\r?\n(?=[\w+/=]+[\r\n)\"']))++"
 )
-BOX = re.compile(
+CALLOUT = re.compile(
     r"\b(note|tip|hint|warning|caution|important|admonition|callout|alert)\b:?", re.IGNORECASE
 )
-NUMERALS = {1000: "m", 900: "cm", 500: "d", 400: "cd", 100: "c", 90: "xc", 50: "l", 40: "xl"}
-NUMERALS |= {10: "x", 9: "ix", 5: "v", 4: "iv", 1: "i"}
+ROMAN = {1000: "m", 900: "cm", 500: "d", 400: "cd", 100: "c", 90: "xc", 50: "l", 40: "xl"}
+ROMAN |= {10: "x", 9: "ix", 5: "v", 4: "iv", 1: "i"}
 
 
 class Converted(NamedTuple):
@@ -79,7 +80,7 @@ def numeral(number: int, style: str) -> str:
         text = (numeral(rounds, "a") if rounds else "") + chr(ord("a") + letter)
     else:
         text = ""
-        for value, letters in NUMERALS.items():
+        for value, letters in ROMAN.items():
             times, number = divmod(number, value)
             text += letters * times
     return text.upper() if style.isupper() else text

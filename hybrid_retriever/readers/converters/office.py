@@ -16,18 +16,18 @@ from hybrid_retriever.readers.converters.markdown import Converted
 from hybrid_retriever.readers.converters.packages import Package, tag_like
 
 # Noncharacters, which mark a place in a file, and come through anydoc as text.
-NEXT_SLIDE, HIDDEN_SLIDE, PAGE_FIELD = "\ufdd4\ufdd3\ufdd2"
+NEXT_SLIDE, HIDDEN_SLIDE, PAGE_FIELD, NOTE_MARK = "\ufdd4\ufdd3\ufdd2\ufdd5"
 PAGE_FIELD_CODE = r"\b(?:PAGE|NUMPAGES|SECTIONPAGES)\b"
 # A page number field, the value that it was saved with, and its words, as in "Page 2 of 9".
 PAGE_LABEL = re.compile(
-    rf"(?:\b(?:page|p\.|seite|página|pagina|sida|strona|стр\.|страница)\s*)?{PAGE_FIELD}(?:\d+|[ivx]+\b)?"
+    rf"(?:{markdown.PAGE_WORD})?{PAGE_FIELD}(?:\d+|[ivx]+\b)?"
     rf"(?:\s*(?:/|\w{{1,3}})\s*(?={PAGE_FIELD}))?",
     re.IGNORECASE,
 )
 NUMERALS = {"lower_alpha": "a", "upper_alpha": "A", "lower_roman": "i", "upper_roman": "I"}
 ENCRYPTED = "it is encrypted; save a copy with no password"
 EMBEDDED_FILE = re.compile(rb":(?:OLEObject|oleObj|object-ole|altChunk) |\\objdata\b")
-FOOTNOTE = re.compile("\ufdd5(.*?)\ufdd5")
+FOOTNOTE = re.compile(f"{NOTE_MARK}(.*?){NOTE_MARK}")
 
 
 def parse(data: bytes, format: anydoc.Format) -> anydoc.Document:
@@ -168,7 +168,7 @@ def _inline(inline: Any) -> str:
         case "link":
             return "".join(map(_inline, inline.content))
         case "note_ref":
-            return f"\ufdd5{inline.note_id}\ufdd5"
+            return f"{NOTE_MARK}{inline.note_id}{NOTE_MARK}"
         case "line_break":
             return "\n"
         case "math":

@@ -99,7 +99,7 @@ def margin_lines(styles: Element) -> list[str]:
     for number in styles.iter(f"{TEXT}page-number", f"{TEXT}page-count"):
         number.text = office.PAGE_FIELD
     shown = (each for each in styles.iter(*MARGINS) if attribute(each, "display") != "false")
-    return [text_of(line) for margin in shown for line in margin.iter(*PARAGRAPHS)]
+    return [_text_of(line) for margin in shown for line in margin.iter(*PARAGRAPHS)]
 
 
 def from_odp(data: bytes) -> Converted:
@@ -110,7 +110,7 @@ def from_odp(data: bytes) -> Converted:
     for page in content.iterfind(".//{*}presentation/{*}page"):
         _sort_shapes(page)
         for comment in page.findall("{*}annotation"):
-            _add_text_box(page, markdown.comment(" ".join(map(text_of, comment.iter(f"{TEXT}p")))))
+            _add_text_box(page, markdown.comment(joined_paragraphs(comment)))
         start = etree.Element(page.tag)  # a slide of its own, as titles are moved to the front
         hidden = office.HIDDEN_SLIDE if styles.of(page).get("is_hidden_slide") else ""
         _add_text_box(start, office.NEXT_SLIDE + hidden)
@@ -123,7 +123,7 @@ def _sort_shapes(page: Element) -> None:
     boxes = {}
     for shape in page.iterchildren("{*}frame", "{*}custom-shape", "{*}rect"):
         sizes = [LENGTH.fullmatch(attribute(shape, each)) for each in ("x", "y", "width", "height")]
-        if all(sizes) and text_of(shape).strip():
+        if all(sizes) and _text_of(shape).strip():
             boxes[shape] = [float(size[1]) * POINTS[size[2]] for size in sizes if size]
     for shape in reversed(in_reading_order(boxes)):
         page.insert(0, shape)
@@ -144,15 +144,15 @@ def open_package(data: bytes) -> tuple[Package, list[str]]:
     notes = []
     for part in content, shared:
         for element in HIDDEN(part):
-            notes += [HIDDEN_NOTE] if text_of(element).strip() else []
+            notes += [HIDDEN_NOTE] if _text_of(element).strip() else []
             _clear(element)
         styles = OpenDocumentStyles(part, shared)
         notes += apply_formatting(part, styles.of, [f"{TEXT}*", "{*}annotation", "{*}frame"])
     for comment in list(content.iter("{*}annotation")):
         paragraph = next(comment.iterancestors(*PARAGRAPHS), None)
         if paragraph is not None:
-            text = " ".join(map(text_of, comment.iter(f"{TEXT}p")))
-            etree.SubElement(paragraph, f"{TEXT}span").text = " " + markdown.comment(text)
+            text = markdown.comment(joined_paragraphs(comment))
+            etree.SubElement(paragraph, f"{TEXT}span").text = f" {text}"
             _clear(comment)
     return package, notes
 
@@ -166,7 +166,11 @@ def _write_charts(package: Package) -> None:
             frame[:] = map(deepcopy, [*chart.iterfind("{*}title/{*}p"), *chart.iter("{*}table")])
 
 
-def text_of(element: Element) -> str:
+def joined_paragraphs(element: Element) -> str:
+    return " ".join(map(_text_of, element.iter(f"{TEXT}p")))
+
+
+def _text_of(element: Element) -> str:
     for space in element.iter(f"{TEXT}s", f"{TEXT}tab", f"{TEXT}line-break"):
         space.text = " "
     return "".join(element.itertext())
@@ -192,7 +196,7 @@ def _write_numbers(content: Element, shared: Element) -> None:
         if not continued and attribute(top, "continue-numbering") == "true":
             continued = name
         numbers = counts[name] = counts[attribute(top, "id", name)] = counts.get(continued, [])
-        levels = [] if name not in styles else list(styles[name])
+        levels = list(styles.get(name, ()))
         is_numbered = any(attribute(level, "num-format") for level in levels)
         if is_numbered or top.find(f".//{TEXT}h") is not None:
             for block in _numbered_paragraphs(top, levels, numbers, 0):
@@ -215,15 +219,15 @@ def _numbered_paragraphs(
         if blocks and blocks[0].tag != f"{TEXT}list" and item.tag == f"{TEXT}list-item":
             following = numbers[depth] + 1 if is_started else start
             numbers[depth:] = [int(attribute(item, "start-value") or following)]
-            if text_of(blocks[0]):
+            if _text_of(blocks[0]):
                 blocks[0].text = f"{_label(levels, numbers)} {blocks[0].text or ''}"
         elif not is_started and item.find(f"{TEXT}list") is not None:
             numbers.append(start)  # a level that is skipped is counted too
         for block in blocks:
-            is_list = block.tag == f"{TEXT}list"
-            yield from (
-                _numbered_paragraphs(block, levels, numbers, depth + 1) if is_list else [block]
-            )
+            if block.tag == f"{TEXT}list":
+                yield from _numbered_paragraphs(block, levels, numbers, depth + 1)
+            else:
+                yield block
 
 
 def _label(levels: list[Element], numbers: list[int]) -> str:

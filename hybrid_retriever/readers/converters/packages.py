@@ -64,6 +64,13 @@ class Package:
     def related(self, name: str, kind: str) -> list[str]:
         return list(self.links(name, kind).values())
 
+    def related_trees(self, name: str, *kinds: str) -> list[Element]:
+        return [self.tree(part) for kind in kinds for part in self.related(name, kind)]
+
+    def related_tree(self, name: str, kind: str) -> Element:
+        """Of a kind that a part has at most one of. It is empty if there is none."""
+        return self.tree(next(iter(self.related(name, kind)), ""))
+
     def packed(self) -> bytes:
         parts = self._parts | {
             name: etree.tostring(tree, encoding="utf-8") for name, tree in self._trees.items()

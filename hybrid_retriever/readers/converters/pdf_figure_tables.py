@@ -80,22 +80,22 @@ def figure_tables(
     rows: list[Row], rules: PageRules, prose: list[Box]
 ) -> Iterator[tuple[FlatTable, Row]]:
     """Each table with its phrases. `prose` has the boxes of the lines of paragraphs."""
-    floor = end = 0  # the rows above the floor belong to an earlier table
+    taken = end = 0  # the rows before `taken` belong to an earlier table
     for at, row in enumerate(rows):
         if at >= end and _is_data(row):
             own = _beside_prose(rows, at, prose)
             body = _body(own[at:])
             end = at + len(body)
-            table = FigureTable(list(filter(None, own[floor:at])), list(filter(None, body)), rules)
-            if table.is_sure():
+            table = FigureTable(list(filter(None, own[taken:at])), list(filter(None, body)), rules)
+            if table.is_table():
                 found = grid.flatten(table.header_cells() + table.body_cells(), len(table.header))
-                if _is_well_named(found):
-                    floor = end
+                if _is_long_or_headed(found):
+                    taken = end
                     yield found, list(chain(*table.header, *table.body))
 
 
-def _is_well_named(table: FlatTable) -> bool:
-    """A row or two of figures may be a formula or a chart's axis, unless the names fit them."""
+def _is_long_or_headed(table: FlatTable) -> bool:
+    """One or two rows of figures may be a formula or a chart's axis, unless they have a header."""
     names = table.header[1:]
     labels = [row[0] for row in table.rows if any(map(grid.is_figure, row[1:]))]
     has_words = all(label[:1].isalpha() for label in labels)
@@ -161,10 +161,9 @@ def _wraps(above: Row, row: Row, columns: ColumnExtents) -> bool:
     return is_under_words and (_is_continuation(row) or not columns.is_label(row[-1]))
 
 
-def _is_stacked(phrase: Phrase, rows: list[Row]) -> bool:
-    """Whether one of the rows has a phrase with the same centre."""
-    offsets = (abs(each.box.middle - phrase.box.middle) for each in chain(*rows))
-    return any(offset < phrase.box.height / 2 for offset in offsets)
+def _is_stacked(phrase: Phrase, row: Row) -> bool:
+    """Whether the row has a phrase with the same centre."""
+    return any(abs(each.box.middle - phrase.box.middle) < phrase.box.height / 2 for each in row)
 
 
 class FigureTable:
@@ -175,27 +174,27 @@ class FigureTable:
         self.body, self._rules, self._columns = body, rules, ColumnExtents(body)
         if len(self._columns) < 2:
             return
-        while self._starts_with_names(above):
+        while self._body_starts_with_header(above):
             above, self.body = [*above, self.body[0]], self.body[1:]
             self._columns = ColumnExtents(self.body)
         labels: list[Row] = []
         for row, higher in pairwise([*above[::-1][:HEADER_LINES], []]):
-            if not self._is_attached(row, (self.header or labels or self.body)[0]):
+            if not self._belongs_to_table(row, (self.header or labels or self.body)[0]):
                 break
-            is_label = not self.header and self._opens_body(row, higher)
+            is_label = not self.header and self._belongs_to_body(row, higher)
             (labels if is_label else self.header).insert(0, row)
         if not self.header:
             labels = labels[-1:] if _is_continuation(self.body[0]) else []
         self.body = labels + self.body
 
-    def is_sure(self) -> bool:
+    def is_table(self) -> bool:
+        """Forms, charts, tables of contents and prose have figures in columns too."""
         data, columns = list(filter(_is_data, self.body)), self._columns
         if not 2 <= len(columns) <= MOST_COLUMNS:
             return False
         if len(data) + bool(self.header) < 2 or len(data) * len(columns) < 3:
             return False
-        figures = [each.text for row in data for each in row[1:] if each.is_figure]
-        if self._is_contents(data):
+        if self._is_contents(data) or any(RIGHT_TO_LEFT.search(p.text) for p in chain(*self.body)):
             return False
         if not self.header and len(data) < 3 and any(row[0].is_figure for row in data):
             return False  # such as the axes of a chart
@@ -203,10 +202,9 @@ class FigureTable:
         labelled = sum(len(row) > 1 and columns.is_label(row[0]) for row in self.header)
         if labelled > 2 and not (is_bold or self._is_ruled_off(self.header[-1], self.body[0])):
             return False  # the labels and values of a form
-        if any(RIGHT_TO_LEFT.search(each.text) for each in chain(*self.body)):
-            return False
+        figures = sum(each.is_figure for row in data for each in row[1:])
         words = sum(p.word_count for p in chain(*data) if not (p.is_figure or columns.is_label(p)))
-        return 3 * len(figures) > words or (is_bold and len(self.header[-1]) == len(columns) > 2)
+        return 3 * figures > words or (is_bold and len(self.header[-1]) == len(columns) > 2)
 
     def _is_contents(self, data: list[Row]) -> bool:
         """Whether it is a table of contents or an index: page numbers after dots, or rising."""
@@ -224,8 +222,8 @@ class FigureTable:
         found = self._rules.under(self._columns.middle(0, 0), top, bottom)
         return any(rule.end > self._columns.middle(-1, -1) for rule in found)
 
-    def _starts_with_names(self, above: list[Row]) -> bool:
-        """Names may look like figures, as ages do. The rule under the header tells them apart."""
+    def _body_starts_with_header(self, above: list[Row]) -> bool:
+        """Columns' names may be figures, such as ages. The rule under a header tells them apart."""
         first = self.body[0]
         ruled = [self._is_ruled_off(a, b) for a, b in pairwise(self.body[:4])]
         if not any(ruled) or sum(map(_is_data, self.body[ruled.index(True) + 1 :])) < 2:
@@ -238,7 +236,7 @@ class FigureTable:
         has_words = not all(each.is_figure for each in first[1:])
         return not has_header and (has_words or ruled[:2] == [True, False])
 
-    def _is_attached(self, row: Row, below: Row) -> bool:
+    def _belongs_to_table(self, row: Row, below: Row) -> bool:
         """Whether a line above the table belongs to it, and is no title, caption or text."""
         first, columns = row[0], self._columns
         is_label = len(row) == 1 and columns.is_label(first)
@@ -259,7 +257,7 @@ class FigureTable:
         is_title = is_centred and (first.word_count > 2 or not columns.under(first))
         return not is_title or 0 not in columns.between(*self._ruled_extent(first, [row]))
 
-    def _opens_body(self, row: Row, higher: Row) -> bool:
+    def _belongs_to_body(self, row: Row, higher: Row) -> bool:
         """Whether a line without figures is a section's label or a row of words, not the header."""
         is_label = self._columns.is_label(row[0])
         if is_label and len(row) == 1:
@@ -285,10 +283,9 @@ class FigureTable:
             for phrase in row:
                 span = self._span(phrase, rows[at:], names)
                 is_unit = len(row) == 1 and UNIT.fullmatch(phrase.text)
-                if is_unit and (
-                    columns.is_subheading(row) or not _is_stacked(phrase, rows[:at][-1:])
-                ):
-                    span = [0]  # it is the whole table's
+                is_under_name = at > 0 and _is_stacked(phrase, rows[at - 1])
+                if is_unit and (columns.is_subheading(row) or not is_under_name):
+                    span = [0]  # the unit is the whole table's
                 for column in span:
                     texts[column] = f"{texts[column]} {phrase.text}".strip()
             cells.insert(0, [Cell(text) for text in texts])
@@ -343,12 +340,12 @@ class FigureTable:
             return [0] if len(own) == 1 or middle < columns.extents[1][0] else own[1:]
         if len(columns.under(phrase)) == 1 and names.count(names[own[0]]) == 1:
             return own  # one more line of a name that needs no group to tell it from others
-        if len(own) == 1 and _is_stacked(phrase, rows[1:2]):
+        if len(own) == 1 and len(rows) > 1 and _is_stacked(phrase, rows[1]):
             middle = columns.middle(own[0], own[0])  # names are centred in cells, and figures not
         free = set(own)
-        for at in filter(None, within):
+        rivals = [each for each in rows[0] if each is not phrase and columns.nearest(each) > 0]
+        for at in set(within) - {0}:
             x = columns.middle(at, at)
-            rivals = (each for each in rows[0] if each is not phrase and columns.nearest(each))
             is_taken = any(
                 at in columns.under(p) or abs(p.box.middle - x) < abs(middle - x) - em
                 for p in rivals

@@ -33,7 +33,7 @@ COVER_CHARACTERS = 200  # the most body text that a title page has
 UNNUMBERED = 9  # a depth below that of any numbered heading
 LABEL_CHARACTERS = 60  # more text between two tables introduces the second
 MARGIN_LINES = 3  # the most that a running header or footer has
-ROMAN = {markdown.numeral(number, "i"): number for number in range(1, 50)}
+ROMAN_PAGES = {markdown.numeral(number, "i"): number for number in range(1, 50)}
 CHAPTER_NUMBER = re.compile(r"^(chapter |appendix )?([\d.]+|[a-z])[.:]? ", re.IGNORECASE)
 
 
@@ -41,7 +41,7 @@ class HeadingRank(NamedTuple):
     """A heading's prominence. Headings of a lower rank nest under it."""
 
     style: Style
-    by_number: int  # 2 ranks above 2.1
+    negated_depth: int  # of its number, so that 2 ranks above 2.1
 
 
 class Block(NamedTuple):
@@ -91,12 +91,10 @@ def _continue_tables(pages: list[list[Line]]) -> None:
         header, (titles, own, rows) = first.table.header, second.table
         is_aligned = abs(first.box.right - second.box.right) < first.box.width / 5
         between = " ".join(line.text for _, line in lines[start + 1 : end])
-        if (
-            not (rows and len(rows[0]) == len(header) and is_aligned)
-            or len(between) > LABEL_CHARACTERS
-        ):
+        has_same_columns = rows and len(rows[0]) == len(header) and is_aligned
+        if not has_same_columns or len(between) > LABEL_CHARACTERS:
             continue
-        # In a table of words, only the type tells a header from a row.
+        # In a table of words, only the font tells a header from a row.
         is_row = first.style > second.style and next_page > page and not between
         if not own or (is_row and own != header):
             second.table = grid.FlatTable(titles, header, [own, *rows] if own else rows)
@@ -123,7 +121,7 @@ def _blocks(lines: list[Line], body: Style) -> list[Block]:
 
 
 def _demote_cover_headings(page: list[Block]) -> list[Block]:
-    """On a title page, the subtitle and the authors are in large type too, but are no headings."""
+    """On a title page, the subtitle and the authors are large too, but are no headings."""
     ranks = [block.rank for block in page if block.rank]
     rest = " ".join(block.text for block in page if not block.rank)
     if not ranks or len(rest) > COVER_CHARACTERS or rest.endswith("."):
@@ -260,13 +258,12 @@ def _unwrap(lines: list[Line], widest: float) -> str:
         width, size = above.box.width, above.style.size
         next_word = (len(line.text.partition(" ")[0]) + 4) * size / 2
         is_full = width + next_word > widest and len(above.text) > 16
-        is_ended = (
-            text[-1] in SENTENCE_ENDS or LIST_MARK.match(line.text) or LEADER.search(above.text)
-        )
+        is_item = LIST_MARK.match(line.text) or LEADER.search(above.text)
+        is_wrapped = is_full and not is_item and text[-1] not in SENTENCE_ENDS
         if text[-1] == SOFT_HYPHEN or (is_full and NO_SPACE.match(text[-2:] + line.text[0])):
             text += line.text
         else:
-            text += (" " if is_full and not is_ended else "\n") + line.text
+            text += (" " if is_wrapped else "\n") + line.text
     return LEADER.sub(" ..... ", text)
 
 
@@ -277,7 +274,7 @@ def _is_heading(lines: list[Line], text: str, body: Style) -> bool:
     is_words = sum(map(str.isalpha, text)) > max(1, len(text) // 3)
     first, last = lines[0].runs, lines[-1].runs
     is_row = len(first) > 2 or (len(last) > 1 and last[-1].text.isdigit())
-    return is_words and not (is_row or NO_HEADING.search(text) or markdown.BOX.fullmatch(text))
+    return is_words and not (is_row or NO_HEADING.search(text) or markdown.CALLOUT.fullmatch(text))
 
 
 def _in_reading_order(blocks: list[Block]) -> list[Block]:
@@ -324,7 +321,7 @@ def _remove_running_lines(
 
 
 def _remove_repeated_headings(pages: list[list[Line]], body: Style) -> None:
-    """A heading at the top of one page after another heads them all from the first."""
+    """A heading that the next page repeats at its top is kept only on the first."""
     tops = [sorted(lines, key=lambda line: -line.box.top)[: MARGIN_LINES + 1] for lines in pages]
     for lines, (before, top) in zip(pages[1:], pairwise(tops), strict=True):
         repeated: list[Line] = []
@@ -381,7 +378,7 @@ def _split_page_number(line: Line) -> tuple[str, int]:
         if found := markdown.PAGE_NUMBER.search(text):
             number = int(found[1] or found[2])
             texts[at] = text.replace(found[0], "", 1).strip(" -–·,")
-        elif number := ROMAN.get(text, 0):
+        elif number := ROMAN_PAGES.get(text, 0):
             texts[at] = ""
         if number:
             break

@@ -46,8 +46,8 @@ def with_tables(
     free = [each for each in phrases if each not in taken and each.line not in prose]
     marks = attach_marks(free)
     rows = rows_of(each for each in free if each not in marks)
-    for edge in (0, -1):
-        if len(rows) > 2 and _is_margin(rows[edge], rows[3 * edge + 1]):
+    for edge, inner in ((0, 1), (-1, -2)):
+        if len(rows) > 2 and _is_margin(rows[edge], rows[inner]):
             del rows[edge]
     tables += figure_tables(rows, rules, [line.box for line in prose])
     replacements: dict[Phrase, Line] = {}
@@ -102,7 +102,7 @@ def _prose(lines: list[Line]) -> set[Line]:
 
 
 def _ruled_table(ruled: RuledGrid, phrases: list[Phrase]) -> tuple[FlatTable, Row] | None:
-    """None for a chart or a frame, and where the rules part only some of the rows or columns."""
+    """None for a chart or a frame, and where rules separate only some of the rows or columns."""
     contents: dict[Cell, Row] = defaultdict(list)
     for phrase in phrases:
         if cell := ruled.cell_at(phrase.box):

@@ -26,14 +26,14 @@ def from_pptx(data: bytes) -> Converted:
     notes = []
     for name in package.related(main, "slide"):
         slide = package.tree(name)
-        for part in [slide, *map(package.tree, package.related(name, "notesSlide"))]:
+        for part in [slide, *package.related_trees(name, "notesSlide")]:
             notes += apply_formatting(part, _formatting, FORMATTED)
         shapes = slide.find(".//{*}spTree")
-        _sort_shapes(shapes, package.tree(next(iter(package.related(name, "slideLayout")), "")))
+        _sort_shapes(shapes, package.related_tree(name, "slideLayout"))
         start = office.NEXT_SLIDE + office.HIDDEN_SLIDE * (slide.get("show") in FALSE)
         for shape in [*filter(_is_title, shapes.findall("{*}sp")[::-1]), _text_box(shapes, start)]:
             shapes.insert(0, shape)
-        for part in map(package.tree, package.related(name, "comments")):
+        for part in package.related_trees(name, "comments"):
             for comment in part.iter("{*}cm"):  # with its replies
                 lines = ("".join(each.itertext()) for each in comment.iter("{*}text", "{*}p"))
                 shapes.append(_text_box(shapes, markdown.comment(" ".join(lines))))
@@ -113,13 +113,11 @@ def _formatting(element: Element) -> Formatting:
     formatting: Formatting = {}
     if any(each.get("hidden") in TRUE for each in element.iterfind("*/{*}cNvPr")):
         formatting["hidden"] = True
-    for properties in element.findall("{*}lstStyle/{*}lvl1pPr/{*}defRPr") + element.findall(
-        "{*}rPr"
-    ):
+    defaults = element.findall("{*}lstStyle/{*}lvl1pPr/{*}defRPr")
+    for properties in defaults + element.findall("{*}rPr"):
         for font in properties.iterchildren("{*}latin", "{*}sym"):
-            formatting["font" if font.tag.endswith("latin") else "symbol_font"] = font.get(
-                "typeface", ""
-            )
+            key = "font" if font.tag.endswith("latin") else "symbol_font"
+            formatting[key] = font.get("typeface", "")
         if shift := float(properties.get("baseline", "0").rstrip("%")):
             formatting["script"] = "superscript" if shift > 0 else "subscript"
     return formatting

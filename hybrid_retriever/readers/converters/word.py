@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 
 from lxml import etree
 
@@ -36,15 +37,16 @@ class Styles:
         style = self._styles.get(id)
         return {} if style is None else {"parent": _value(style, "basedOn"), **_properties(style)}
 
+    def _of_style(self, paragraph: Element | None) -> Formatting:
+        return self._inherited(_value(paragraph, "pPr/{*}pStyle", self._normal))
+
     def of_paragraph(self, paragraph: Element) -> Formatting:
-        name = _value(paragraph, "pPr/{*}pStyle", self._normal)
-        return self._inherited(name) | _properties(paragraph)
+        return self._of_style(paragraph) | _properties(paragraph)
 
     def of_run(self, run: Element) -> Formatting:
         if not run.tag.endswith("}r"):
             return {}
-        paragraph = next(run.iterancestors("{*}p"), None)
-        outer = self._inherited(_value(paragraph, "pPr/{*}pStyle", self._normal))
+        outer = self._of_style(next(run.iterancestors("{*}p"), None))
         formatting = outer | self._inherited(_value(run, "rPr/{*}rStyle")) | _properties(run)
         if list(run.iterchildren("{*}fldChar", "{*}commentReference")):
             formatting.pop("hidden", None)  # a field needs its end, and a comment is shown anyway
@@ -112,18 +114,11 @@ class Numbering:
 def from_docx(data: bytes) -> Converted:
     package = Package(data)
     [main] = package.related("", "officeDocument") or ["word/document.xml"]
-
-    def trees(*kinds: str) -> list[Element]:
-        return [package.tree(name) for kind in kinds for name in package.related(main, kind)]
-
-    def tree(kind: str) -> Element:
-        return package.tree(next(iter(package.related(main, kind)), ""))
-
     for name in package.related(main, "styles"):
         package.write(name, _without_table_styles(package.read(name)))
-    body, styles = package.tree(main), Styles(tree("styles"))
-    notes = []
-    for part in [body, *trees("footnotes", "endnotes", "header", "footer", "comments")]:
+    body, styles = package.tree(main), Styles(package.related_tree(main, "styles"))
+    margins, notes = package.related_trees(main, "header", "footer"), []
+    for part in [body, *margins, *package.related_trees(main, "footnotes", "endnotes", "comments")]:
         for moved in part.findall(".//{*}moveFrom/{*}r"):  # from its old place
             moved.clear()
         _write_ruby_and_symbols(part)
@@ -131,11 +126,10 @@ def from_docx(data: bytes) -> Converted:
         _write_check_boxes(part)
     office.prepare_charts(package)
     _remove_contents(body, styles)
-    for numbering in trees("numbering"):
+    for numbering in package.related_trees(main, "numbering"):
         _write_numbers(body, styles, Numbering(numbering))
-    _add_comments(body, tree("comments"))
-    margins = (text for part in trees("header", "footer") for text in _paragraphs(part))
-    return office.convert(package.packed(), "docx", notes, margins)
+    _add_comments(body, package.related_tree(main, "comments"))
+    return office.convert(package.packed(), "docx", notes, chain(*map(_paragraphs, margins)))
 
 
 def _properties(element: Element) -> Formatting:
@@ -199,15 +193,13 @@ def _write_numbers(body: Element, styles: Styles, numbering: Numbering) -> None:
         list_id, level = formatting.get("numId"), formatting.get("ilvl", "0")
         if not list_id or paragraph.find("{*}pPr/{*}rPr/{*}del") is not None:
             continue
-        if (label := numbering.next_label(list_id, int(level))) is None:
-            continue
-        if (properties := paragraph.find("{*}pPr")) is None:
+        label, properties = numbering.next_label(list_id, int(level)), paragraph.find("{*}pPr")
+        if label is None or properties is None:
             continue
         etree.strip_elements(properties, "{*}numPr")
         unnumbered = etree.SubElement(properties, tag_like(paragraph, "numPr"))
-        etree.SubElement(
-            unnumbered, tag_like(paragraph, "numId"), {tag_like(paragraph, "val"): "0"}
-        )
+        no_list = etree.SubElement(unnumbered, tag_like(paragraph, "numId"))
+        no_list.set(tag_like(paragraph, "val"), "0")
         if label and any(text.text for text in paragraph.iter("{*}t")):
             properties.addnext(_run(paragraph, f"{label} "))
 

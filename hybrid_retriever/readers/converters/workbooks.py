@@ -39,7 +39,7 @@ Workbook: TypeAlias = tuple[dict[str, Grid], list[str]]  # cells by sheet, and r
 class Sheet(NamedTuple):
     name: str
     is_visible: bool
-    comments: list[str]  # its comments, text boxes, page headers and footers, which anydoc skips
+    other_texts: list[str]  # comments, text boxes, page headers and footers, which anydoc skips
 
 
 def from_xlsx(data: bytes) -> Workbook:
@@ -49,8 +49,7 @@ def from_xlsx(data: bytes) -> Workbook:
     for part in package.related(main, "sharedStrings"):
         if re.search(rb"vertAlign|Symbol|Wingdings", package.read(part)):
             apply_formatting(package.tree(part), _run_formatting, ("{*}r", "{*}t"))
-    for part in package.related(main, "styles"):
-        _use_known_date_formats(package.tree(part))
+    _use_known_date_formats(package.related_tree(main, "styles"))
     parts = package.links(main, "worksheet")
     sheets, remarks = [], []
     for sheet in package.tree(main).iter("{*}sheet"):
@@ -65,7 +64,7 @@ def from_xlsx(data: bytes) -> Workbook:
         is_visible = sheet.get("state", "visible") == "visible"
         codes = MARGIN.findall(cells, cells.rfind(b"sheetData>"))
         margins = margin_lines(html.unescape(each.decode()) for each in codes)
-        sheets.append(Sheet(name, is_visible, [*_comments(package, part), *margins]))
+        sheets.append(Sheet(name, is_visible, [*_drawings_and_comments(package, part), *margins]))
     try:
         return _read_cells(package.packed(), "xlsx", sheets, remarks)
     except InputError:  # it may be large only because of a stray cell
@@ -78,7 +77,7 @@ def from_xls(data: bytes) -> Workbook:
     from hybrid_retriever.readers.converters.legacy_office import unhide_xls
 
     data, sheets, remarks = unhide_xls(data)
-    return _read_cells(data, "xlsx", sheets, remarks)
+    return _read_cells(data, "xlsx", sheets, remarks)  # anydoc's name for both of Excel's formats
 
 
 def from_ods(data: bytes) -> Workbook:
@@ -94,7 +93,7 @@ def from_ods(data: bytes) -> Workbook:
     for table in content.iterfind(".//{*}spreadsheet/{*}table"):
         comments = []
         for node in list(table.iter("{*}annotation", "{*}text-box", "{*}custom-shape")):
-            text = " ".join(map(opendocument.text_of, node.iter("{*}p")))
+            text = opendocument.joined_paragraphs(node)
             comments.append(markdown.comment(text) if node.tag.endswith("annotation") else text)
             node.clear()
         style = styles.get(attribute(table, "style-name"), table)
@@ -117,11 +116,12 @@ def _without_gaps(sheet: bytes) -> bytes:
     columns, rows = zip(*REFERENCE.findall(sheet), (b"A", b"1"), strict=True)
     letters = (bytes(each) for size in (1, 2, 3) for each in product(LETTERS, repeat=size))
     numbers = (b"%d" % number for number in range(1, max(map(int, rows)) + 1))
-    moves = _moves(letters, set(columns)) | _moves(numbers, set(rows))
-    return REFERENCE.sub(lambda at: b"".join(moves.get(each, each) for each in at.groups()), sheet)
+    new = _renumbered(letters, set(columns)) | _renumbered(numbers, set(rows))
+    return REFERENCE.sub(lambda at: b"".join(new.get(each, each) for each in at.groups()), sheet)
 
 
-def _moves(names: Iterable[bytes], used: set[bytes]) -> dict[bytes, bytes]:
+def _renumbered(names: Iterable[bytes], used: set[bytes]) -> dict[bytes, bytes]:
+    """The new name of each row or column that is used, or that follows one."""
     old, new = tee(names)
     kept = (name for before, name in pairwise(chain([b""], old)) if used & {before, name})
     return dict(zip(kept, new, strict=False))
@@ -138,14 +138,13 @@ def _run_formatting(run: Element) -> Formatting:
     return {name: each.get("val", "") for name, each in found.items() if each is not None}
 
 
-def _comments(package: Package, sheet: str) -> Iterator[str]:
+def _drawings_and_comments(package: Package, sheet: str) -> Iterator[str]:
     for drawing in package.related(sheet, "drawing"):
         for part in (drawing, *package.related(drawing, "diagramData")):
             for paragraph in package.tree(part).iter("{*}p"):
                 yield "".join(paragraph.itertext("{*}t", with_tail=False))
-    for part in package.related(sheet, "comments"):
-        for comment in package.tree(part).iter("{*}comment"):
-            yield markdown.comment("".join(comment.itertext("{*}t", with_tail=False)))
+    for comment in package.related_tree(sheet, "comments").iter("{*}comment"):
+        yield markdown.comment("".join(comment.itertext("{*}t", with_tail=False)))
 
 
 def _cell_text(cell: str) -> str:
@@ -167,7 +166,7 @@ def _read_cells(
     cells = {}
     for sheet in visible:
         rows = grids.get(markdown.one_line(sheet.name), [])
-        rows += [[], *([Cell(text)] for text in sheet.comments)]
+        rows += [[], *([Cell(text)] for text in sheet.other_texts)]
         for cell in filter(lambda cell: cell.text, chain(*rows)):
             cell.text = _cell_text(cell.text)
             cells[sheet.name] = rows
