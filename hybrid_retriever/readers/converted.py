@@ -131,6 +131,8 @@ def _best_title(name: str, format: str, own: str, heading: str) -> str:
     if format in ("srt", "vtt"):  # their headings are times
         return own
     former = ""
+    if own.endswith((f"| {heading}", f"- {heading}")):  # then the heading names the whole site
+        heading = ""
     # The name of the file that this one was made from counts for less than its present name.
     if saved_as := SAVED_AS.fullmatch(own.strip()[:LONGEST_PATH]):
         own, former = "", saved_as["stem"] or saved_as["printed"] or ""

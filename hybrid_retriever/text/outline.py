@@ -55,6 +55,8 @@ UNSHOWN = regex.compile(
     r"`(?P<kept>[^`]*)`|!\[[^\]]*\]\([^)]*\)|(?<=\])(?:\([^)]*\)|\[[^\]]*\])|</?[A-Za-z][^<>]*>"
     r"|\b(?P<mark>__?)(?P<kept>[^_].*?)(?P=mark)\b"
 )
+PICTURE = r"!\[[^\]]*\]\([^)]*\)"
+LINK = re.compile(rf"(`[^`]*`)|{PICTURE}|(?<!\w)\[(?:{PICTURE})?([^\[\]]*)\]\([^)]*\)")
 NOT_IN_SLUG = regex.compile(r"[^\p{L}\p{M}\p{Nd}\p{Nl}\p{Pc} -]")
 
 # Each has a `header` that ends in a line end. Its rows follow, to the end of the match.
@@ -93,8 +95,13 @@ class Heading(NamedTuple):
     start: int
     end: int
     level: int
-    name: str
+    written: str
     anchor: str = ""  # as written after it, in {#...}
+
+    @property
+    def name(self) -> str:
+        """A link's address is no part of it. In a changelog, that holds another version."""
+        return LINK.sub(r"\1\2", self.written).strip() if "](" in self.written else self.written
 
 
 def find_headings(text: str, syntax: str) -> Iterator[Heading]:
@@ -228,7 +235,7 @@ def _with_anchors(
 def with_slugs(headings: Iterable[Heading]) -> Iterator[Heading]:
     repeats: dict[str, int] = {}
     for heading in headings:
-        shown = html.unescape(UNSHOWN.sub(lambda match: match["kept"] or "", heading.name))
+        shown = html.unescape(UNSHOWN.sub(lambda match: match["kept"] or "", heading.written))
         slug = base = NOT_IN_SLUG.sub("", shown.lower()).replace(" ", "-")
         while slug in repeats:
             repeats[base] += 1

@@ -61,3 +61,11 @@ def test_the_rule_holds_for_other_formats_but_not_for_a_subject(saved):
 )
 def test_the_first_of_a_series_of_sections_is_no_title(saved, text, title):
     assert saved("a.md", text)[0].title == title
+
+
+def test_a_title_has_no_badge_and_is_not_the_name_of_its_site(saved):
+    badges = "# [semver](https://a.io) [![Build](https://a.io/b.svg)](https://a.io/b)\n\nIt parses."
+    assert saved("a.md", badges)[0].title == "semver"
+    page = "<html><head><title>Path | Node docs</title></head><body><h1>{}</h1><p>It joins.</p>"
+    assert saved("a.html", page.format("Node docs"))[0].title == "Path | Node docs"
+    assert saved("a.html", page.format("Path"))[0].title == "Path"

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.origin import Origin
 from hybrid_retriever.text.chunking import Chunker
+from hybrid_retriever.text.outline import find_headings, with_slugs
 from hybrid_retriever.text.tokens import estimate_tokens
 
 # In each, `area` is a method of `Shape` under a comment, and `draw` calls it.
@@ -193,3 +194,17 @@ def test_a_packing_list_is_found_by_both_legs(heading, line, rest):
     document = Document(text, "kit.md", origin=Origin("kit.md", "markdown"))
     hits = index(document, model=WordEncoder()).search("axles bolts", k=99)
     assert next(hit for hit in hits if listing in hit.text).legs.keys() == {"sparse", "dense"}
+
+
+@pytest.mark.parametrize(
+    ("written", "name", "anchor"),
+    [
+        ("[2.1](https://a.io/v2.0...v2.1) (May)", "2.1 (May)", "21-may"),
+        ("Semver ![Build](b.svg)", "Semver", "semver-"),
+        ("`emitter[name](error)`", "`emitter[name](error)`", "emitternameerror"),
+        ("handlers[0](event)", "handlers[0](event)", "handlers0"),
+    ],
+)
+def test_a_heading_is_named_without_its_addresses(written, name, anchor):
+    [heading] = with_slugs(find_headings(f"## {written}\n", "markdown"))
+    assert (heading.name, heading.anchor) == (name, anchor)
