@@ -12,9 +12,7 @@ from typing import Any
 
 from benchmarks.processes import COMMAND, run, serving
 from hybrid_retriever import Document, HybridRetriever, evaluate, tune
-from hybrid_retriever.models.encoders import Embedder
 from hybrid_retriever.readers import read
-from hybrid_retriever.settings import Recipe
 from hybrid_retriever.sync import sync
 
 os.environ.setdefault("HAYSTACK_TELEMETRY_ENABLED", "False")
@@ -23,7 +21,10 @@ Jobs = dict[str, Callable[[int], object]]
 
 # With no model, or the encoder's time would hide the interface's.
 INDEX_ALL = "index all, keywords only"
+OCR = "read a scanned page"
+HISTORY = "search with history"
 K = 10
+BOOK = "files/book.md"  # the one document with sections
 SCOPE = {"source": {"$lt": "files/5"}}  # about half
 
 
@@ -41,6 +42,16 @@ class Workspace:
         """A document's text that the index has not seen."""
         return f"{interface} {round}. {self.documents[round].text}"
 
+    def word(self, round: int) -> str:
+        return max(self.questions[round].split(), key=len)
+
+    def history(self, interface: str, round: int) -> list[str]:
+        """Two turns that have not been embedded."""
+        return [f"{interface} {round}: {question}" for question in self.questions[-2:]]
+
+    def link(self, round: int) -> str:
+        return f"{BOOK}#section-{round}"
+
     def edit_file(self, interface: str, round: int) -> None:
         (self.root / "files" / "edited.txt").write_text(self.fresh(interface, round), "utf-8")
 
@@ -49,8 +60,6 @@ class Workspace:
 def python(space: Workspace) -> Iterator[Jobs]:
     retriever, documents, questions = space.retriever, space.documents, space.questions
     answers = [document.id for document in documents[: len(questions)]]
-    chunker = Embedder(Recipe(space.model)).chunker()
-    book = Document("\n\n".join(document.text for document in documents))
 
     def index_all(round: int) -> int:
         with HybridRetriever(space.root / f"python-{round}", model=None) as new:
@@ -60,11 +69,15 @@ def python(space: Workspace) -> Iterator[Jobs]:
         space.edit_file("python", round)
         return sync(retriever).files_read
 
+    def compact(round: int) -> bool:
+        retriever.add(Document(space.fresh("compact", round), "compacted"))
+        retriever.compact()
+        return bool(retriever.info()["segments"])
+
     yield {
         "read text files": lambda _: list(read(space.root / "files")),
         "read one CSV": lambda _: list(read(space.root / "table.csv")),
-        "chunk each document": lambda _: list(map(chunker.split, documents)),
-        "chunk all as one": lambda _: chunker.split(book),
+        OCR: lambda _: list(read(space.root / "scan.pdf")),
         INDEX_ALL: index_all,
         "upsert one": lambda n: retriever.add(Document(space.fresh("python", n), f"new-{n}")).added,
         "delete one": lambda n: retriever.delete(f"new-{n}"),
@@ -73,8 +86,11 @@ def python(space: Workspace) -> Iterator[Jobs]:
         "list all": lambda _: list(retriever.ids()),
         "get": lambda n: retriever.get(answers[n]),
         "metadata keys": lambda _: retriever.metadata_keys(),
-        "grep": lambda n: retriever.grep(max(questions[n].split(), key=len)),
+        "grep": lambda n: retriever.grep(space.word(n)).total,
+        "outline": lambda _: retriever.outline(BOOK),
+        "excerpt": lambda n: retriever.excerpt(space.link(n)),
         "search": lambda n: retriever.search(questions[n], K),
+        HISTORY: lambda n: retriever.search(questions[n], K, history=space.history("python", n)),
         "search with typos": lambda n: retriever.search(questions[n].replace("e", "ee"), K),
         "search in a scope": lambda n: retriever.scoped(SCOPE).search(questions[n], K),
         "rerank": lambda n: retriever.search(questions[n], K, rerank=True),
@@ -82,6 +98,7 @@ def python(space: Workspace) -> Iterator[Jobs]:
         "explain": lambda n: str(retriever.explain(questions[n], answers[n])),
         "evaluate": lambda _: evaluate(retriever, questions, answers).means,
         "tune": lambda _: str(tune(retriever, questions, answers)),
+        "compact": compact,
     }
 
 
@@ -96,19 +113,33 @@ def command(space: Workspace) -> Iterator[Jobs]:
         space.edit_file("command", round)
         return call("index")
 
+    def search_with_history(round: int) -> str:
+        turns = [f"--history={turn}" for turn in space.history("command", round)]
+        return call("search", *turns, "--", questions[round])
+
+    def compact(round: int) -> str:
+        space.retriever.add(Document(space.fresh("command", round), "compacted"))
+        return call("compact")
+
     yield {
+        OCR: lambda n: call("index", root / "scan.pdf", "--model", "none", index=f"scan-{n}"),
         INDEX_ALL: lambda n: call("index", root / "files", "--model", "none", index=f"command-{n}"),
         "sync, no change": lambda _: call("index"),
         "sync, one file changed": sync_edit,
         "list all": lambda _: call("list"),
         "get": lambda n: call("get", space.documents[n].id),
         "metadata keys": lambda _: call("list", "--keys"),
+        "grep": lambda n: call("grep", "--", space.word(n)),
+        "outline": lambda _: call("outline", BOOK),
+        "excerpt": lambda n: call("excerpt", space.link(n)),
         "search": lambda n: call("search", "--", questions[n]),
+        HISTORY: search_with_history,
         "rerank": lambda n: call("search", "--rerank", "--", questions[n]),
         "context": lambda n: call("context", "--", questions[n]),
         "explain": lambda n: call("explain", "--", questions[n], space.documents[n].id),
         "evaluate": lambda _: call("eval", root / "labels.csv"),
         "tune": lambda _: call("tune", root / "labels.csv"),
+        "compact": compact,
     }
 
 
@@ -178,8 +209,12 @@ def mcp(space: Workspace) -> Iterator[Jobs]:
             return not result.is_error and result.structured_content[field]
 
         yield {
+            "list all": lambda _: call("list", "ids", prefix="files/"),
             "get": lambda n: call("get", "text", id=space.documents[n].id),
             "metadata keys": lambda _: call("describe", "keys"),
+            "grep": lambda n: call("grep", "total", pattern=space.word(n)),
+            "outline": lambda _: call("outline", "sections", id=BOOK),
+            "excerpt": lambda n: call("get", "text", id=space.link(n)),
             "search": lambda n: call("search", "hits", query=space.questions[n], k=K),
             "context": lambda n: call("context", "text", query=space.questions[n]),
         }
@@ -204,8 +239,15 @@ def service(space: Workspace) -> Iterator[Jobs]:
         yield {
             "upsert one": upsert,
             "delete one": lambda n: call("/delete", "deleted", ids=[f"served-{n}"]),
+            "list all": lambda _: call("/ids", "ids"),
             "get": lambda n: call("/get", "text", id=space.documents[n].id),
+            "grep": lambda n: call("/grep", "total", pattern=space.word(n)),
+            "outline": lambda _: call("/outline", "sections", id=BOOK),
+            "excerpt": lambda n: call("/excerpt", "text", link=space.link(n)),
             "search": lambda n: call("/search", "hits", query=questions[n], k=K),
+            HISTORY: lambda n: call(
+                "/search", "hits", query=questions[n], k=K, history=space.history("service", n)
+            ),
             "context": lambda n: call("/context", "text", query=questions[n]),
             "explain": lambda n: call(
                 "/explain", "summary", query=questions[n], id=space.documents[n].id
@@ -238,5 +280,6 @@ def _adapter_jobs(
         "upsert one": partial(change, upsert),
         **({"delete one": partial(change, delete)} if delete else {}),
         "search": lambda n: search(space.questions[n]),
+        HISTORY: lambda n: search(space.questions[n], history=space.history(name, n)),
         "rerank": lambda n: search(space.questions[n], rerank=True),
     }

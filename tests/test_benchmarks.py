@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from conftest import MINILM
 
-from benchmarks import size, weights
+from benchmarks import pdf_tables, size, weights
 
 for library in ("matplotlib", "psutil", "threadpoolctl"):
     pytest.importorskip(library)
@@ -204,10 +204,13 @@ def test_features_do_their_work(folder, capsys):
         for day in range(3)
     ]
     (folder / "corpus.jsonl").write_text("\n".join(lines))
-    features.main([str(folder), "--only", "python", "--no-rerank"])  # raises if a job is idle
+    skipped = ["--skip", "rerank", "read a scanned page"]
+    features.main(
+        [str(folder), "--model", MINILM, "--only", "python", *skipped]
+    )  # raises if a job is idle
     printed = capsys.readouterr().out
     assert "with 12 documents" in printed
-    assert all(f"| {name} | " in printed for name in ("delete one", "context", "tune"))
+    assert all(f"| {name} | " in printed for name in ("delete one", "outline", "tune", "compact"))
 
 
 @pytest.mark.skipif(not shutil.which("rg"), reason="needs ripgrep")
@@ -215,6 +218,16 @@ def test_grep_and_ripgrep_count_the_same_lines(tmp_path, monkeypatch):
     monkeypatch.setattr(grep, "ROUNDS", 1)
     rows = list(grep.measure(["Insulin, the hormone.\nNo insulin.", "IL-6 levels"] * 6, tmp_path))
     assert [row[2] for row in rows[1:]] == [0, 6, 12, 6, 6]
+
+
+def test_a_figure_is_right_only_under_its_own_header():
+    cells = list(
+        pdf_tables.cells_of("| | 2021 | 2022 |\n| --- | --- | --- |\n| Sales | 7 | 1,200 |")
+    )
+    years = [pdf_tables.years_over(cells, "Sales", value) for value in ("7", "1,200", "200")]
+    assert years == [{"2021"}, {"2022"}, set()]
+    truth = [("Sales", ["2021"], "7"), ("Sales", ["2021"], "1,200"), ("Costs", ["2022"], "1,200")]
+    assert list(pdf_tables.are_placed(cells, truth)) == [True, False, False]
 
 
 def test_the_size_benchmark_counts_every_passage(folder, capsys):
