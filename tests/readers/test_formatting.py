@@ -1,7 +1,7 @@
 """Hidden text, tracked changes, symbol fonts and footers, in each format that can have them."""
 
 import pytest
-from sample_documents import SAMPLES, docx, indexed, odt, pptx, rtf, text_box
+from sample_documents import SAMPLES, docx, indexed, odt, pptx, rtf, text_box, xlsx
 
 from hybrid_retriever.readers import read
 from hybrid_retriever.readers.converters.formatting import symbols
@@ -25,10 +25,10 @@ def styled(name):
     return f'<w:rStyle w:val="{name}"/>'
 
 
-def field(code):
+def field(code, result="2"):
     mark = '<w:r><w:fldChar w:fldCharType="{}"/></w:r>'.format
     code = f"<w:r><w:instrText> {code} </w:instrText></w:r>"
-    return mark("begin") + code + mark("separate") + run("2") + mark("end")
+    return mark("begin") + code + mark("separate") + (result and run(result)) + mark("end")
 
 
 def writer(body, footer=""):
@@ -55,6 +55,11 @@ def slide(*runs):
     return pptx(text_box("").replace("<a:p>", "<a:p>" + "".join(runs)))
 
 
+def sheet(*runs):
+    runs = (f'<r><rPr>{own}</rPr><t xml:space="preserve">{text}</t></r>' for text, own in runs)
+    return xlsx(f"</t>{''.join(runs)}<t>")
+
+
 GREEK = '<w:rFonts w:ascii="Symbol" w:hAnsi="Symbol"/>'
 SHOWN = "<text:p>Fee 40</text:p>"
 NOTE = "<text:note><text:note-body><text:p>25</text:p></text:note-body></text:note>"
@@ -63,11 +68,15 @@ MICROGRAMS = {
     "private.docx": word(run("50 "), run("\uf06d", GREEK), run("g")),
     "style.docx": word(run("50 "), run("m", styled("Greek2")), run("g")),
     "paragraph.docx": word(run("50 m"), run("g", '<w:rFonts w:ascii="Arial"/>'), style="Greek2"),
+    "field.docx": word(run("50 "), field(r'SYMBOL 109 \f "Symbol" \s 12', ""), run("g")),
+    "result.docx": word(run("50 "), field(r"SYMBOL 109 \f Symbol", "µ"), run("g")),
+    "simple.docx": word(run("50 "), r'<w:fldSimple w:instr="SYMBOL 109 \f Symbol"/>', run("g")),
     "span.odt": writer(f"<text:p>50 {span('Greek2', 'm')}g</text:p>"),
     "group.rtf": rtf(r"50 {\f1 m}g"),
     "switch.rtf": rtf(r"50 \f1\'6d\f0 g"),
     "private.rtf": rtf(r"50 {\f1\u-3987\'3f}g"),
     "field.rtf": rtf(r'50 {\field{\*\fldinst SYMBOL 109 \\f "Symbol" \\s 12}{\fldrslt\f1\fs24}}g'),
+    "unquoted.rtf": rtf(r"50 {\field{\*\fldinst SYMBOL 109 \\f Symbol}{\fldrslt }}g"),
     "font.html": "50 <FONT FACE=symbol><font size=2><b>m</b></font></FONT><font>g",
     "style.html": "<p style=\"font-family:'Symbol', serif\">50 m<i style='font:9pt Arial'>g</i>",
     "class.html": "<style>.a, span.b{font-family:Symbol}</style>50 <span class=a>m</span>g",
@@ -182,3 +191,21 @@ def test_an_embedded_file_is_named(saved, caplog):
 @pytest.mark.parametrize("name", FOOTERS)
 def test_a_footer_loses_only_its_page_number_and_its_menu(saved, name):
     assert saved(name, FOOTERS[name])[0].text == f"Fee\n\n{TERMS}"
+
+
+@pytest.mark.parametrize(
+    ("runs", "text"),
+    [
+        ([("50 ", ""), ("m", '<rFont val="Symbol"/>'), ("g", "")], "50 \N{MICRO SIGN}g"),
+        ([("10", ""), ("5", '<vertAlign val="superscript"/>')], "10^5"),
+        ([("30", "<strike/>"), ("60", '<strike val="0"/>')], "~~30~~60"),
+    ],
+)
+def test_the_parts_of_a_cell_keep_their_formatting(saved, runs, text):
+    assert saved("a.xlsx", sheet(*runs))[0].text == f"# Data\n\n{text}"
+
+
+@pytest.mark.parametrize(("half_points", "text"), [(8, "10^4"), (1, "104")])
+def test_raised_text_is_a_superscript(saved, half_points, text):
+    raised = run("4", f'<w:position w:val="{half_points}"/>')
+    assert saved("a.docx", word(run("10"), raised))[0].text == text

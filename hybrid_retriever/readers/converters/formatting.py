@@ -20,8 +20,8 @@ FONTS: dict[str, dict[int, Any]] = {
     "wingdings": str.maketrans("JKLlnoqx§¨àèûüýþ", "☺😐☹•■☐☐☒•☐→→✗✓☒☒"),
 }
 
-# Any of `hidden`, `font`, `script` (a key of SCRIPTS), and `symbol_font`, which is the font of
-# the private codes from F000 only.
+# Any of `hidden`, `struck`, `font`, `script` (a key of SCRIPTS), and `symbol_font`, which is the
+# font of the private codes from F000 only.
 Formatting: TypeAlias = dict[str, Any]
 
 
@@ -49,21 +49,22 @@ def apply_formatting(
             stack.append(stack[-1] | formatting_of(element))
             if stack[-1].get("hidden"):
                 hidden[element] = any(map(str.strip, element.itertext(*tags)))
-            element.text = element.text and shown(element.text, stack[-1])
+            element.text = element.text and _shown(element.text, stack[-1])
         else:
             stack.pop()
-            element.tail = element.tail and shown(element.tail, stack[-1])
+            element.tail = element.tail and _shown(element.tail, stack[-1])
     for element in hidden:
         if all(each in hidden for each in element.iter(*tags)):
             element.clear(keep_tail=True)  # with its footnotes, comments and charts
     return [HIDDEN_NOTE] if any(hidden.values()) else []
 
 
-def shown(text: str, formatting: Formatting) -> str:
+def _shown(text: str, formatting: Formatting) -> str:
     if formatting.get("hidden"):
         return ""
     text = text.translate(symbols(formatting.get("font", ""), formatting.get("symbol_font", "")))
-    return markdown.SCRIPTS.get(formatting.get("script", ""), "{}").format(text)
+    text = markdown.SCRIPTS.get(formatting.get("script", ""), "{}").format(text)
+    return markdown.struck(text) if formatting.get("struck") else text
 
 
 @functools.lru_cache(256)

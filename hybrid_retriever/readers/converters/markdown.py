@@ -56,6 +56,10 @@ def heading(text: str, level: int) -> str:
     return f"{'#' * min(level, 6)} {one_line(text)}" if text.strip() else ""
 
 
+def struck(text: str) -> str:
+    return f"~~{text}~~" if text.strip() else text
+
+
 def comment(text: str) -> str:
     return f"[Comment: {one_line(text)}]"
 

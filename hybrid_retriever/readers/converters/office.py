@@ -163,8 +163,7 @@ def _cell(blocks: list[Any]) -> str:
 def _inline(inline: Any) -> str:
     match inline.kind:
         case "text":
-            text = str(inline.text)
-            return f"~~{text}~~" if inline.style.strike and text.strip() else text
+            return markdown.struck(inline.text) if inline.style.strike else str(inline.text)
         case "link":
             return "".join(map(_inline, inline.content))
         case "note_ref":

@@ -43,6 +43,7 @@ class Package:
 
     def write(self, name: str, content: bytes) -> None:
         self._parts[name] = content
+        self._trees.pop(name, None)
 
     def tree(self, name: str) -> Element:
         """Changes to it are part of `packed`. A missing part has an empty tree."""

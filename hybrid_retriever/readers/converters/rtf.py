@@ -18,7 +18,7 @@ BINARY = re.compile(rb"\\bin(\d+) ?")
 FONT = re.compile(rb"\\f(\d+)(?:\\[a-z]+-?\d* ?|\s|\{[^{}]*\})*+([^\\{};]+)(?:\{[^{}]*\})?;")
 # Word's Insert Symbol, whose result is empty.
 SYMBOL_FIELD = re.compile(
-    rb'\\fldinst\b[^}]{0,500}?SYMBOL (\d+) \\\\f "([^"]+)"[^{}]*\}+\s*\{\\fldrslt[^{}]*\}'
+    rb'\\fldinst\b[^}]{0,500}?SYMBOL (\d+) \\\\f "?([^"\\{}]+)[^{}]*\}+\s*\{\\fldrslt[^{}]*\}'
 )
 PAGE_FIELD = re.compile(
     rb"\\chpgn\b ?|\\fldinst\b[^}]{0,500}?%s(?s:.){0,500}?\\fldrslt\b ?"

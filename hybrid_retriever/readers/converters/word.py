@@ -19,6 +19,8 @@ from hybrid_retriever.readers.converters.packages import Element, Package, attri
 
 CONTENTS_STYLE = re.compile(r"(toc|contents) (\d|heading)", re.IGNORECASE)
 NUMERALS = {"lowerLetter": "a", "upperLetter": "A", "lowerRoman": "i", "upperRoman": "I"}
+RAISED = re.compile(r"[4-9]|[1-9]\d")  # in half points; less only corrects a line's look
+SYMBOL_FIELD = re.compile(r'\bSYMBOL (\d{2,4}) \\f "?([^"\\]+)')
 OFF = ("0", "false", "off")
 
 
@@ -124,6 +126,7 @@ def from_docx(data: bytes) -> Converted:
         _write_ruby_and_symbols(part)
         notes += apply_formatting(part, styles.of_run, ("{*}r", "{*}t"))
         _write_check_boxes(part)
+        _write_symbol_fields(part)
     office.prepare_charts(package)
     _remove_contents(body, styles)
     for numbering in package.related_trees(main, "numbering"):
@@ -141,6 +144,8 @@ def _properties(element: Element) -> Formatting:
                 properties["hidden"] = attribute(each, "val") not in OFF
             case "vertAlign":
                 properties["script"] = attribute(each, "val")
+            case "position" if element.tag.endswith("}r") and RAISED.match(attribute(each, "val")):
+                properties["script"] = "superscript"
             case "rFonts" if font := attribute(each, "asciiTheme") or attribute(each, "ascii"):
                 properties["font"] = font
             case "rFonts":
@@ -166,6 +171,19 @@ def _write_ruby_and_symbols(part: Element) -> None:
         code = int(attribute(symbol, "char", "2D"), 16)
         symbol.tag = tag_like(symbol, "t")
         symbol.text = chr(code).translate(symbols(attribute(symbol, "font")))
+
+
+def _write_symbol_fields(part: Element) -> None:
+    """Old versions of Word insert a symbol as a field, and may store no result for it."""
+    for code in list(part.iter("{*}instrText", "{*}fldSimple")):
+        if field := SYMBOL_FIELD.search(_field_code(code)):
+            runs = [code] if code.tag.endswith("Simple") else code.getparent().itersiblings()
+            for run in runs:
+                if run.find(".//{*}t") is not None:
+                    break
+                if run is code or attribute(run.find("{*}fldChar"), "fldCharType") == "end":
+                    run.addnext(_run(run, chr(int(field[1])).translate(symbols(field[2].strip()))))
+                    break
 
 
 def _write_check_boxes(part: Element) -> None:
@@ -228,9 +246,12 @@ def _paragraphs(part: Element) -> Iterator[str]:
 
 def _text(element: Element) -> str:
     if element.tag.endswith(("instrText", "fldSimple")):
-        is_page = re.search(office.PAGE_FIELD_CODE, attribute(element, "instr", element.text or ""))
-        return office.PAGE_FIELD if is_page else ""
+        return office.PAGE_FIELD if re.search(office.PAGE_FIELD_CODE, _field_code(element)) else ""
     return element.text or " "
+
+
+def _field_code(element: Element) -> str:
+    return attribute(element, "instr", element.text or "")
 
 
 def _value(element: Element | None, name: str, default: str = "") -> str:

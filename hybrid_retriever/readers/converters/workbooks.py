@@ -17,6 +17,7 @@ from hybrid_retriever.readers.converters.grid import Cell, Grid
 from hybrid_retriever.readers.converters.packages import Element, Package, attribute
 
 HIDDEN = re.compile(rb"""(<(?:\w+:)?(?:row|col)\s[^<>]*?\b)hidden=["'](?:1|true)["']""")
+RUN_FORMATS = re.compile(rb"vertAlign|strike|Symbol|Wingdings")
 CONTROL_CODE = re.compile(r"_x00[01][\dA-F]_(\s?)")
 UNCALCULATED = re.compile(rb"</(?:\w+:)?f>(?:<(?:\w+:)?v\s*/>|<v></v>)?</(?:\w+:)?c>")
 EMPTY_STRING = re.compile(rb't="str"[^<>]*><f[^<>]*>[^<>]*</f>')
@@ -46,11 +47,12 @@ def from_xlsx(data: bytes) -> Workbook:
     """Rows that a filter hides are read, as they are in the sheet's CSV."""
     package = Package(data)
     [main] = package.related("", "officeDocument")
-    for part in package.related(main, "sharedStrings"):
-        if re.search(rb"vertAlign|Symbol|Wingdings", package.read(part)):
-            apply_formatting(package.tree(part), _run_formatting, ("{*}r", "{*}t"))
-    _use_known_date_formats(package.related_tree(main, "styles"))
     parts = package.links(main, "worksheet")
+    for part in [*package.related(main, "sharedStrings"), *parts.values()]:
+        if b"rPr>" in package.read(part) and RUN_FORMATS.search(package.read(part)):
+            apply_formatting(package.tree(part), _run_formatting, ("{*}r", "{*}t"))
+            package.write(part, etree.tostring(package.tree(part), encoding="utf-8"))
+    _use_known_date_formats(package.related_tree(main, "styles"))
     sheets, remarks = [], []
     for sheet in package.tree(main).iter("{*}sheet"):
         name, part = sheet.get("name"), parts.get(attribute(sheet, "id"), "")
@@ -134,8 +136,10 @@ def margin_lines(codes: Iterable[str]) -> list[str]:
 
 
 def _run_formatting(run: Element) -> Formatting:
-    found = {"script": run.find("{*}rPr/{*}vertAlign"), "font": run.find("{*}rPr/{*}rFont")}
-    return {name: each.get("val", "") for name, each in found.items() if each is not None}
+    values = {etree.QName(each).localname: each.get("val") for each in run.iterfind("{*}rPr/*")}
+    formatting = {"script": values.get("vertAlign"), "font": values.get("rFont")}
+    formatting["struck"] = values.get("strike", "0") not in ("0", "false")
+    return {name: value for name, value in formatting.items() if value}
 
 
 def _drawings_and_comments(package: Package, sheet: str) -> Iterator[str]:
