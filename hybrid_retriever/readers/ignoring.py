@@ -23,11 +23,11 @@ class Pattern(NamedTuple):
 
 
 class Rules:
-    """The patterns of one file, which apply under `folder`."""
+    """The patterns of `exclude` or of one of git's files, which apply under `folder`."""
 
-    def __init__(self, folder: str | Path, lines: Iterable[str]) -> None:
+    def __init__(self, folder: Path, lines: Iterable[str], is_git: bool = False) -> None:
         self._start = len(os.path.join(folder, ""))
-        self._lines = tuple(lines)
+        self._lines = tuple(lines if is_git else (_within(folder, line) for line in lines))
 
     def ignores(self, entry: os.DirEntry[str], ignores_case: bool) -> bool | None:
         """What the last pattern that matches says, if one does."""
@@ -76,6 +76,18 @@ class GitIgnores(NamedTuple):
         return False
 
 
+def _within(folder: Path, pattern: str) -> str:
+    """A path as a shell completes it, such as ./hr or docs/hr for `docs`, would match nothing."""
+    sign, path = "!" * pattern.startswith("!"), normal_path(pattern.removeprefix("!"))
+    bare = path.removeprefix("./")
+    for first, name in enumerate(folder.parts):
+        lead = normal_path(Path(*folder.parts[first:]).as_posix()) + "/"
+        is_ambiguous = first and os.path.lexists(folder / name)
+        if bare.startswith(lead) and bare != lead and not is_ambiguous:
+            return f"{sign}/{bare.removeprefix(lead)}"
+    return pattern if bare == path else f"{sign}/{bare}"
+
+
 def _git_folder(top: Path) -> Path:
     """In a submodule or a worktree, .git is a file that says where the folder is."""
     folder = top / ".git"
@@ -87,7 +99,7 @@ def _git_folder(top: Path) -> Path:
 
 
 def _rules_of(file: Path, folder: Path) -> list[Rules]:
-    return [Rules(folder, lines)] if (lines := _lines(file)) else []
+    return [Rules(folder, lines, is_git=True)] if (lines := _lines(file)) else []
 
 
 def _lines(file: Path) -> list[str]:

@@ -27,6 +27,7 @@ STRING_OR_LAST_COMMA = re.compile(rf"({STRING})|,(?=\s*[\]}}])")
 OPENS_A_LIST = re.compile(r'\[[\s{"\]]')  # unlike a stray "[ERROR] timed out"
 # The group passes over an escaped backslash, and a whole pair.
 LONE_SURROGATE = re.compile(r"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f][\da-f]{2}", re.I)
+SPACE_ESCAPE, SPACES = re.compile(r"\\[\\nrt]"), {r"\n": "\n", r"\r": "", r"\t": "\t"}
 
 _decode = json.JSONDecoder(parse_constant=lambda name: None, strict=False).decode  # NaN is a gap
 
@@ -113,6 +114,8 @@ def _wrapped_table(value: dict[str, Any]) -> dict[str, Any]:
 
 def _whole(file: File, value: Any) -> Items:
     readable = json.dumps(value, ensure_ascii=False, indent=1) if value else ""
+    # After an escape such as \n, the next word could not be found.
+    readable = SPACE_ESCAPE.sub(lambda escape: SPACES.get(escape[0], escape[0]), readable)
     return file.document(readable, "json", file.name, markup=False)
 
 

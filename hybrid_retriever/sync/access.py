@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
+from posixpath import dirname
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -159,10 +160,17 @@ def _most_alike(changed: ChangedFile, by_words: dict[int, str]) -> list[str]:
     return [name for name, count in shared.items() if 2 * count > len(pairs)]
 
 
-def _copied_folders(new: list[str], known: Iterable[str], losses: Losses) -> dict[str, str]:
-    """New folders in which at least half of the files were recognised, each with a former file."""
+def _copied_folders(new: list[str], known: Collection[str], losses: Losses) -> dict[str, str]:
+    """New folders, each with a former file. Half of either one's folder must be recognised."""
     old = {folder for name in known for folder in folders_of(name)}
     files = Counter(folder for name in new for folder in folders_of(name) if folder not in old)
     found = [(folder, losses[name].former_file) for name in losses for folder in folders_of(name)]
     recognised = Counter(folder for folder, _ in found)
-    return {folder: file for folder, file in found if 2 * recognised[folder] >= files[folder] > 0}
+    copied = {folder: file for folder, file in found if 2 * recognised[folder] >= files[folder]}
+    moves = {(dirname(name), loss.former_file) for name, loss in losses.items()}
+    had = Counter(map(dirname, known))
+    moved = Counter((folder, dirname(file)) for folder, file in moves)
+    for folder, file in moves:
+        if 2 * moved[folder, dirname(file)] >= had[dirname(file)] > 0:
+            copied[folder] = file
+    return {folder: file for folder, file in copied.items() if files[folder]}

@@ -188,3 +188,16 @@ def test_a_junction_is_a_link():
     status = SimpleNamespace(st_reparse_tag=folders.JUNCTION)
     entry = SimpleNamespace(is_symlink=bool, is_dir=lambda: True, stat=lambda **_: status)
     assert folders._is_link(entry)
+
+
+@pytest.mark.parametrize("lead", ["./", "docs/", "./docs/", "site/docs/", "{}/site/docs/"])
+def test_exclude_takes_a_path_as_a_shell_completes_it(tmp_path, lead):
+    tree(tmp_path / "site/docs", dict.fromkeys(["hr/a.md", "hr/open.md", "b/hr/c.md"], "x"))
+    lead = lead.format(tmp_path)
+    found = read(tmp_path / "site/docs", exclude=[f"{lead}hr/*", f"!{lead}hr/open.md"])
+    assert [each.id for each in found] == ["docs/b/hr/c.md", "docs/hr/open.md"]
+
+
+def test_exclude_names_a_subfolder_before_the_source_of_that_name(tmp_path):
+    tree(tmp_path / "app", dict.fromkeys(["app/tests/a.md", "tests/b.md"], "x"))
+    assert [each.id for each in read(tmp_path / "app", exclude="app/tests")] == ["app/tests/b.md"]

@@ -159,3 +159,8 @@ def test_plain_records_in_a_wrapper_are_read_one_by_one(saved):
 )
 def test_an_exported_text_is_read_as_it_shows(saved, record, text):
     assert saved("a.json", json.dumps([{"text": "x"}, record]))[1].text == text
+
+
+def test_no_escape_runs_into_a_word_of_whole_json(saved):
+    [document] = saved("a.json", r'{"help": "Stops.\r\nalways\tquiet", "path": "C:\\new"}')
+    assert document.text.split()[2:-1] == ['"Stops.', "always", 'quiet",', '"path":', r'"C:\\new"']

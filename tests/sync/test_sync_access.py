@@ -375,3 +375,13 @@ def test_a_file_that_is_moved_renamed_and_edited_is_told_by_its_words(retriever)
     for _ in range(2):
         assert list(sync(retriever).failed) == ["docs/a.md"]
     assert visible(retriever) == {"x open", "The canteen was closed for most of May."}
+
+
+def test_a_renamed_folder_shows_no_file_however_many_are_new(retriever):
+    sync(retriever, "docs")
+    sync(retriever, "docs/hr", metadata=HR)
+    write({f"docs/hr/{n}.md": f"secret {n}" for n in range(3)})
+    os.rename("docs/hr", "docs/people")
+    os.mkdir("docs/hr")
+    for _ in range(2):
+        assert (len(sync(retriever).failed), visible(retriever)) == (4, {"x open"})
