@@ -49,11 +49,9 @@ def opening_title(text: str, syntax: str = "markdown") -> str:
     heading = next(find_headings(text[:2000], syntax), None)
     if not heading or PROSE.search(text, 0, heading.start):
         return ""
-    stem = UP_TO_NUMBER.match(heading.name)
-    if stem or heading.level > 1:  # some writers give a title and its sections the same level
+    if stem := UP_TO_NUMBER.match(heading.name):
         later = islice(find_headings(text, syntax), 1, None)
-        peer = next((each for each in later if each.level <= heading.level), None)
-        other = UP_TO_NUMBER.match(peer.name) if peer else None
-        if peer and (heading.level > 1 or (stem and other and stem[0] == other[0])):
+        peer = next((each.name for each in later if each.level <= heading.level), "")
+        if (other := UP_TO_NUMBER.match(peer)) and other[0] == stem[0]:
             return ""
-    return heading.name
+    return "" if heading.name.strip("[]").lower() == "unreleased" else heading.name

@@ -55,7 +55,7 @@ def test_the_rule_holds_for_other_formats_but_not_for_a_subject(saved):
         ("# 1. Scope\n\nAll.\n\n# 2. Terms\n\nNone.", "a.md"),
         ("# Release 5.34\n\n## Fixes\n\nA fix.", "Release 5.34"),
         ("# Policy 2024\n\n# 1. Scope\n\nAll.\n\n# 2. Terms\n\nNone.", "Policy 2024"),
-        ("## Refunds\n\n### Cards\n\nFive days.", "Refunds"),
+        ("## Refunds\n\n## Cards\n\nFive days.", "Refunds"),
     ],
     ids=range(7),
 )
