@@ -166,10 +166,12 @@ class ChangedFile:
 
     def _lost_column(self, first: list[Document], stored: Store) -> str:
         """Any column may be an access list, so to take it from most records is a large deletion."""
+        if self.stamp and self.stamp.split()[:2] == (self.before.stamp or "").split()[:2]:
+            return ""  # the file is as it was, so an option or an upgrade made the change
         missing = self.before.columns - self.file.columns
         olds = filter(None, (stored.get(each.id) for each in first if missing))
         keys = Counter(key for old in olds for key in old.document().metadata)
-        for key in sorted(keys.keys() - first[0].metadata.keys()):
+        for key in sorted(set(keys).difference(*(each.metadata for each in first))):
             if folded(key) in missing and is_large_deletion(keys[key], len(first)):
                 return f"its records have lost the column {key!r:.80}"
         return ""

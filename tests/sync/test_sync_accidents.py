@@ -480,3 +480,10 @@ def test_a_field_that_few_records_had_can_go(retriever):
 def test_a_table_with_no_rows_is_named(retriever):
     write({"a.csv": "502 Bad gateway\n"})
     assert "no row follows" in sync(retriever, "a.csv").notes["a.csv"][0]
+
+
+def test_an_option_can_rename_a_column(retriever):
+    write({"a.csv": "id,text,Größe\n" + "".join(f"{n},x,4\n" for n in range(11))})
+    sync(retriever, "a.csv", encoding="cp1252")
+    assert not sync(retriever, "a.csv", encoding="utf-8").failed
+    assert retriever.count({"Größe": 4}) == 11
