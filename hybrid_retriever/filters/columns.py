@@ -43,10 +43,11 @@ def stored_columns(metadata: Sequence[str]) -> dict[str, Array]:
     sample = map(json.loads, metadata[:: len(metadata) // SAMPLE + 1])
     counts = Counter(key for fields in sample for key in dict.fromkeys(_keys(fields, "")))
     keys = [key for key, _ in counts.most_common(MOST_STORED)]
-    return column_arrays(keys, map(json.loads, metadata)) if keys else {}
+    columns = column_arrays(keys, map(json.loads, metadata)) if keys else {}
+    return {name: values for arrays in columns.values() for name, values in arrays.items()}
 
 
-def column_arrays(keys: Iterable[str], metadata: Iterable[Any]) -> dict[str, Array]:
+def column_arrays(keys: Iterable[str], metadata: Iterable[Any]) -> dict[str, dict[str, Array]]:
     """In one pass that keeps no document's metadata, which would cost memory and collections."""
     columns, size = list(map(_ColumnBuilder, keys)), 0
     by_path = defaultdict(list)
@@ -58,7 +59,7 @@ def column_arrays(keys: Iterable[str], metadata: Iterable[Any]) -> dict[str, Arr
             for column in by_path.get(path, ()):
                 column.add(size, fields)
         size += 1
-    return {name: values for column in columns for name, values in column.arrays(size)}
+    return {column.key: dict(column.arrays(size)) for column in columns}
 
 
 class _ColumnBuilder:
@@ -215,7 +216,7 @@ class ColumnCache:
         if missing := keys - self._built.keys():
             arrays = column_arrays(missing, read_metadata())
             recent = [*list(self._built)[-MOST_COLUMNS:], *keys - missing]
-            built = {key: Column(key, arrays) for key in missing}
+            built = {key: Column(key, arrays[key]) for key in missing}
             self._built = {key: self._built[key] for key in recent} | built
         return {key: self._built[key] for key in keys}
 

@@ -2,14 +2,16 @@
 
 import contextlib
 import logging
+import math
+import re
 import sys
-from collections import Counter
+from bisect import bisect_left, bisect_right
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from itertools import islice
+from itertools import groupby, islice
 from typing import Annotated, Any
 from urllib.parse import unquote
 
-from rapidfuzz import fuzz, process
+from rapidfuzz import fuzz
 
 from hybrid_retriever.calls import MaxTokens, Mode
 from hybrid_retriever.documents import Hit
@@ -52,6 +54,7 @@ TITLE_SIZE = 500
 EXAMPLES, EXAMPLE_SIZE = 10, 100
 MOST_CHECKED = 5  # of a filter's values
 LEAST_SIMILARITY = 75  # percent, for a suggestion
+REGEX_SIGN = re.compile(r"\.[*+]|[\\|^$[]")
 
 INSTRUCTIONS = (
     "A collection of documents: source code, manuals, PDFs, Office files or records. `search` "
@@ -152,6 +155,8 @@ class ToolServer(MCPServer):
         reader = self._reader_for(call)
         warning = _remarks(reader, filter).get("warning", "")
         found = reader.grep(pattern, filter, regex, ignore_case, skip + MOST_LINES)
+        if not (found.total or regex or warning) and REGEX_SIGN.search(pattern):
+            warning = "the pattern was taken as exact text; for an expression, pass regex=true"
         lines = answers.as_many_as_fit(
             ((m.id, answers.numbered_line(m)) for m in found.matches[skip:]), ANSWER_SIZE
         )
@@ -173,15 +178,17 @@ class ToolServer(MCPServer):
         if prefix and not ids and not warning:
             folders = {folder + "/" for id in reader.ids(filter) for folder in folders_of(id)}
             warning = f"no id begins with that{_suggestion(prefix.rstrip('/') + '/', folders)}"
-        entries = Counter(ids)
+        names = ids
         if len(ids) > MOST_LISTED:  # each is cut after the first slash that they do not all share
             depth = answers.shared_length(ids[0], ids[-1])
-            entries = Counter(id[: id.find("/", depth) + 1] or id for id in ids)
-        shown = answers.as_many_as_fit(islice(entries, skip, skip + MOST_LISTED), ANSWER_SIZE)
-        documents = set(ids)
+            names = [id[: id.find("/", depth) + 1] or id for id in ids]
+        entries = [name for name, _ in groupby(names)]
+        shown = answers.as_many_as_fit(entries[skip : skip + MOST_LISTED], ANSWER_SIZE)
+        counts = {name: bisect_right(names, name) - bisect_left(names, name) for name in shown}
+        documents = [name for name in shown if ids[bisect_left(names, name)] == name]
         return answers.IdList(
-            ids=[name for name in shown if name in documents],
-            folders={name: entries[name] for name in shown if entries[name] > (name in documents)},
+            ids=documents,
+            folders={name: n for name, n in counts.items() if n > (name in documents)},
             more=answers.how_to_go_on(len(entries), skip + len(shown)),
             warning=warning,
         )
@@ -302,13 +309,17 @@ def _remarks(reader: Reader, filter: Mapping[str, Any] | None) -> dict[str, Any]
 
 def _suggestion(wanted: str, choices: Iterable[str]) -> str:
     """The shortest path that ends with `wanted`, or else the choice that is most like it."""
-    ordered, wanted = sorted(sorted(choices), key=len), wanted.lower().lstrip("./")
-    ends = [each for each in ordered if each.lower().endswith("/" + wanted)]
-    cutoff = 0 if ends else LEAST_SIMILARITY
-    best = process.extractOne(
-        wanted, ends or ordered, scorer=fuzz.ratio, processor=str.lower, score_cutoff=cutoff
-    )
-    return f"; did you mean {best[0]!r:.{TITLE_SIZE}}?" if best else ""
+    wanted = wanted.lower().lstrip("./")
+
+    def similarity(choice: str) -> float:
+        if choice.endswith("/" + wanted):
+            return math.inf
+        return fuzz.ratio(wanted, choice, score_cutoff=LEAST_SIMILARITY)
+
+    # One at a time: sorting a million ids would hold the GIL, and so stop all other callers.
+    ranked = ((-similarity(each.lower()), len(each), each) for each in choices)
+    score, _, best = min(ranked, default=(0, 0, ""))
+    return f"; did you mean {best!r:.{TITLE_SIZE}}?" if score else ""
 
 
 def _missing(reader: Reader, link: str) -> InputError:

@@ -104,9 +104,9 @@ def _compile(pattern: str, is_regex: bool, ignore_case: bool) -> Any:
         return re2.compile(f"(?m){source}".encode(), options)
     except re2.error as error:
         cause = error.args[0].decode(errors="replace").replace("(?m)", "")
-        raise InputError(
-            f"RE2 cannot use the pattern ({cause}); it has no lookaround or backreferences"
-        ) from None
+        is_missing = cause.startswith(("invalid perl", "invalid escape", "invalid named"))
+        advice = "; it has no lookaround or backreferences" if is_missing else ""
+        raise InputError(f"RE2 cannot use the pattern ({cause}){advice}") from None
 
 
 def _grep_view(view: View, literal: bytes, find: Finder, limit: int) -> GrepResult:

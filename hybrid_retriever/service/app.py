@@ -1,8 +1,9 @@
 """The routes. Each hands its work to a thread."""
 
 import asyncio
+import contextvars
 import logging
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
@@ -11,9 +12,9 @@ from typing import Any
 
 import anyio.to_thread
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import TypeAdapter
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
@@ -88,9 +89,10 @@ def service_app(
     )
     for name in READING_CALLS:
         _add_reading_route(app, name, reranker)
+    _add_writing_routes(app)
     _add_other_routes(app, retriever, metrics)
     app.router.routes += mcp.routes
-    for kind in (HTTPException, RequestValidationError, InputError, ModelError, StorageError):
+    for kind in (HTTPException, InputError, ModelError, StorageError):
         app.add_exception_handler(kind, _handle_error)
     app.add_exception_handler(Exception, lambda *_: error_response(500, f"it failed; {SEE_LOG}"))
     schema = app.openapi()  # which the app keeps
@@ -125,28 +127,53 @@ def _add_reading_route(app: FastAPI, name: str, reranker: Any) -> None:
             raise HTTPException(404, "there is no document with that id")
         return _json(result if is_record(type(result)) else {call.key or name: result}, **remarks)
 
-    @app.post(
-        f"/{name}", name=name, description=call.summary, response_model=schemas.reply_of(name)
-    )
-    async def route(body: body_type, request: Request) -> Response:  # type: ignore[valid-type]
-        return await asyncio.to_thread(answer, request.state.caller.reader, body)
+    _add_json_route(app, name, call.summary, body_type, schemas.reply_of(name), answer)
+
+
+def _add_json_route(
+    app: FastAPI,
+    name: str,
+    summary: str,
+    body_type: Any,
+    reply_type: Any,
+    answer: Callable[[Any, Any], Response],
+    pool: ThreadPoolExecutor | None = None,
+) -> None:
+    """FastAPI only describes it, as it would parse the body on the loop, where all callers wait."""
+    adapter = TypeAdapter(body_type)
+
+    def parse_and_answer(reader: Reader, body: bytes) -> Response:
+        return answer(reader, schemas.parsed(body, adapter))
+
+    async def route(request: Request) -> Response:
+        reader = request.state.caller.reader
+        return await _run_in(pool, parse_and_answer, reader, await request.body())
+
+    def signature(body: body_type) -> None: ...
+
+    app.add_route(f"/{name}", route, ["POST"])  # the first that matches is taken
+    app.post(f"/{name}", name=name, description=summary, response_model=reply_type)(signature)
+
+
+def _add_writing_routes(app: FastAPI) -> None:
+    pool = ThreadPoolExecutor(4)  # searches must not queue behind writes that wait for a lock
+
+    def add(retriever: HybridRetriever, body: schemas.AddBody) -> Response:
+        result = retriever.add(body["documents"])
+        return _json(result, refused=result.refused) if result.refused else _json(result)
+
+    def delete(retriever: HybridRetriever, body: schemas.DeleteBody) -> Response:
+        return _json({"deleted": retriever.delete(**body)})
+
+    summary = "Upsert by id: all or nothing, and durable once it is answered."
+    _add_json_route(app, "add", summary, schemas.AddBody, schemas.Added, add, pool)
+    summary = "Remove documents by id, or by filter."
+    _add_json_route(app, "delete", summary, schemas.DeleteBody, schemas.Deleted, delete, pool)
 
 
 def _add_other_routes(app: FastAPI, retriever: HybridRetriever, metrics: ServiceMetrics) -> None:
     """Their docstrings go into the schema."""
     monitoring = ThreadPoolExecutor(2)  # its calls must not queue behind searches
-    writing = ThreadPoolExecutor(4)  # nor searches behind writes that wait for a lock
-
-    @app.post("/add", response_model=schemas.Added)
-    async def add(body: schemas.AddBody) -> Response:
-        """Upsert by id: all or nothing, and durable once it is answered."""
-        result = await _run_in(writing, retriever.add, body["documents"])
-        return _json(result, refused=result.refused) if result.refused else _json(result)
-
-    @app.post("/delete", response_model=schemas.Deleted)
-    async def delete(body: schemas.DeleteBody) -> Response:
-        """Remove documents by id, or by filter."""
-        return _json({"deleted": await _run_in(writing, retriever.delete, **body)})
 
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
@@ -176,8 +203,9 @@ def _threads_for(retriever: HybridRetriever) -> int:
     return WAITING_THREADS
 
 
-async def _run_in(pool: ThreadPoolExecutor, call: Any, *arguments: Any, **options: Any) -> Any:
-    return await asyncio.wrap_future(pool.submit(call, *arguments, **options))
+async def _run_in(pool: ThreadPoolExecutor | None, call: Any, *arguments: Any) -> Any:
+    run = contextvars.copy_context().run  # the context has the request's timing
+    return await asyncio.get_running_loop().run_in_executor(pool, run, call, *arguments)
 
 
 @stage("json")
@@ -189,19 +217,9 @@ def _json(result: Any, **remarks: Any) -> Response:
 async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return error_response(error.status_code, error.detail, error.headers)
-    if isinstance(error, RequestValidationError):
-        return error_response(422, "; ".join(map(_validation_message, error.errors()[:10])))
     if isinstance(error, InputError):
         return error_response(422, str(error))
     log.error("%s failed: %s", request.url.path, error)  # it may name paths, or others' documents
     if isinstance(error, ModelError):
         return error_response(502, f"the model failed or cannot be reached; {SEE_LOG}")
     return error_response(503, f"the index is busy or cannot be used; {SEE_LOG}")
-
-
-def _validation_message(error: Mapping[str, Any]) -> str:
-    if error["type"] == "json_invalid":
-        return f"the body is not valid JSON: {error['ctx']['error']}"
-    field = ".".join(map(str, error["loc"][1:])) or "the body"
-    problem = "unknown field" if error["type"] == "extra_forbidden" else error["msg"]
-    return f"{field}: {problem}"

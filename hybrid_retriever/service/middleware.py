@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import math
 import re
 import secrets
 import time
@@ -95,8 +96,7 @@ class RequestChecks:
         self, scope: Scope, headers: Headers, receive: Receive, send: Send
     ) -> None:
         path = scope["path"]
-        own_address = (scope.get("server") or LOOPBACK)[0]
-        self._check_site(headers, own_address, needs_host=path != "/health")
+        self._check_site(scope, headers)
         if path in PUBLIC:  # it answers even under overload
             return await self.app(scope, receive, send)
         caller = scope["state"]["caller"] = self._caller(headers, path)
@@ -108,20 +108,28 @@ class RequestChecks:
         media_type = headers.get("content-type", "").partition(";")[0]
         if media_type.strip().lower() != "application/json":
             raise HTTPException(415, "send JSON, with Content-Type: application/json")
-        with self.scheduler.place(caller.name, is_only_caller=len(self.callers) < 2):
-            body = await _read_body(receive, headers, ADD_BYTES if path == "/add" else BODY_BYTES)
+        most = ADD_BYTES if path == "/add" else BODY_BYTES
+        if (size := int(headers.get("content-length", most))) > most:
+            raise _too_large(most)
+        places = max(1, math.ceil(size / BODY_BYTES))  # so the queue is bounded in bytes too
+        with self.scheduler.place(caller.name, len(self.callers) < 2, places):
+            body = await _read_body(receive, most)
             if self.log_requests == "text":
                 scope["state"]["body"] = body[:LOGGED_BYTES].decode(errors="replace")
-            if path in WRITES:  # they have threads of their own
-                return await self.app(scope, _replaying(body, receive), send)
             wake = scope["state"].get("wake") or asyncio.Event()  # set if the connection is lost
-            async with self.scheduler.turn(caller.name, wake):
+            async with (
+                self.scheduler.turn_to_write(caller.name)
+                if path in WRITES
+                else self.scheduler.turn(caller.name, wake)
+            ):
                 return await self.app(scope, _replaying(body, receive), send)
 
-    def _check_site(self, headers: Headers, own_address: str, needs_host: bool) -> None:
+    def _check_site(self, scope: Scope, headers: Headers) -> None:
         """Stop DNS rebinding and cross-site requests, and proxies in front of an open service."""
-        if not self.callers.need_tokens and any(map(PROXY_HEADER.search, headers)):
-            raise HTTPException(403, "behind a proxy this service needs tokens; see --tokens")
+        own_address, needs_host = (scope.get("server") or LOOPBACK)[0], scope["path"] != "/health"
+        if not self.callers.need_tokens and _is_proxied(scope, headers):
+            message = "behind a proxy, or for HTTP/1.0, this service needs tokens; see --tokens"
+            raise HTTPException(403, message)
         host = _host_name(headers.get("host", ""))
         known = {host} if self.hosts is None else {own_address, *self._names}
         # A load balancer's health check may name no host. A browser always names one.
@@ -154,26 +162,36 @@ def _log_request(facts: dict[str, Any], state: Mapping[str, Any]) -> None:
     request_log.info("%s", json.dumps(line | ({"body": state["body"]} if "body" in state else {})))
 
 
+def _is_proxied(scope: Scope, headers: Headers) -> bool:
+    """nginx adds no header by default, but it speaks HTTP/1.0, which otherwise only probes do."""
+    is_old = scope["http_version"] == "1.0" and scope["path"] != "/health"
+    return is_old or any(map(PROXY_HEADER.search, headers))
+
+
 def _host_name(authority: str) -> str:
     match = AUTHORITY.fullmatch(authority.lower())
     return (match[1] or match[2]) if match else ""
 
 
-async def _read_body(receive: Receive, headers: Headers, most: int) -> bytes:
-    body, declared = bytearray(), int(headers.get("content-length", 0))
+async def _read_body(receive: Receive, most: int) -> bytes:
+    body = bytearray()
     message: Message = {"more_body": True}
     try:
         async with asyncio.timeout(BODY_SECONDS):
-            while message.get("more_body") and max(declared, len(body)) <= most:
+            while message.get("more_body") and len(body) <= most:
                 message = await receive()
                 body += message.get("body", b"")
     except TimeoutError:
         raise HTTPException(408, f"the body took over {BODY_SECONDS} s to arrive") from None
-    if max(declared, len(body)) > most:
-        raise HTTPException(413, f"the body is over the limit of {most:,} bytes")
+    if len(body) > most:
+        raise _too_large(most)
     if message["type"] == "http.disconnect":
         raise HTTPException(400, "the body was cut short")
     return bytes(body)
+
+
+def _too_large(most: int) -> HTTPException:
+    return HTTPException(413, f"the body is over the limit of {most:,} bytes")
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:

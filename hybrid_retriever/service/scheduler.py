@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 
 from starlette.exceptions import HTTPException
 
-MOST_REQUESTS = 256  # running or queued
+MOST_REQUESTS = 256  # running or queued; a large one counts as several
 COSTLY_SECONDS = 0.05  # of CPU, for one request
 MEMORY_SECONDS = 10  # for which a costly request, or another caller's, is remembered
 
@@ -17,7 +17,7 @@ class Scheduler:
     """It runs `threads` requests at once, and one more for a caller who has none running."""
 
     def __init__(self, threads: int) -> None:
-        self.open = 0
+        self.open = self._places_taken = 0
         self._threads = threads
         self._places: Counter[str] = Counter()
         self._running: list[str] = []
@@ -25,22 +25,25 @@ class Scheduler:
         self._costly_until: dict[str, float] = {}
         self._last_caller: str | None = None
         self._shared_until = 0.0
+        self._writing: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @contextmanager
-    def place(self, caller: str, is_only_caller: bool) -> Iterator[None]:
-        """A place in the queue. A caller gets none if it holds as many as are still free."""
-        if MOST_REQUESTS - self.open <= (0 if is_only_caller else self._places[caller]):
+    def place(self, caller: str, is_only_caller: bool, size: int = 1) -> Iterator[None]:
+        """`size` places in the queue. A caller gets none if it holds as many as are still free."""
+        if MOST_REQUESTS - self._places_taken <= (0 if is_only_caller else self._places[caller]):
             raise HTTPException(503, "too many requests are waiting", {"Retry-After": "1"})
         if self._last_caller not in (None, caller):
             self._shared_until = time.monotonic() + MEMORY_SECONDS
         self._last_caller = caller
         self.open += 1
-        self._places[caller] += 1
+        self._places_taken += size
+        self._places[caller] += size
         try:
             yield
         finally:
             self.open -= 1
-            self._places[caller] -= 1
+            self._places_taken -= size
+            self._places[caller] -= size
 
     @asynccontextmanager
     async def turn(self, caller: str, wake: asyncio.Event) -> AsyncIterator[None]:
@@ -62,6 +65,10 @@ class Scheduler:
                 self._running.remove(caller)
             self._start_waiting()
 
+    def turn_to_write(self, caller: str) -> AbstractAsyncContextManager[None]:
+        """Writes have threads of their own, of which a caller gets one while others are active."""
+        return self._writing[caller] if time.monotonic() < self._shared_until else nullcontext()
+
     def _start_waiting(self) -> None:
         while callers := list(filter(self._may_start, self._queues)):
             # Those with none running take turns. After them comes whoever asks for least.
@@ -79,6 +86,8 @@ class Scheduler:
         if not own:
             return len(self._running) <= self._threads
         # Costly requests mostly hold the GIL, so each one more slows everybody.
-        is_limited = time.monotonic() < min(self._shared_until, self._costly_until.get(caller, 0))
-        most = self._threads // 4 if is_limited else self._threads
+        # A cost is known only afterwards, so no caller has all threads while others are active.
+        now = time.monotonic()
+        shares = 4 if now < self._costly_until.get(caller, 0) else 2
+        most = self._threads // shares if now < self._shared_until else self._threads
         return own < most and len(self._running) < self._threads

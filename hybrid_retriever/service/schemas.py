@@ -1,21 +1,34 @@
 """What requests may hold, and what answers do. A field left out, or null, has its default."""
 
 import functools
+import json
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from types import UnionType
 from typing import Annotated, Any, NotRequired, get_args, get_origin, get_type_hints
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, with_config
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    create_model,
+    with_config,
+)
+from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict  # pydantic refuses that of Python 3.11
 
 from hybrid_retriever.calls import READING_CALLS, REQUIRED, Option, first_type, parameters_of
+from hybrid_retriever.errors import InputError
 from hybrid_retriever.integrations.serving import CallFilter, QueryText, Text, bounds
 from hybrid_retriever.plain import field_types, is_record
 from hybrid_retriever.reader import Reader
 
 MOST_ITEMS = 8  # of a list or a mapping, unless its option has a limit of its own
 NOT_SERVED = ("rankings",)
+MOST_MISTAKES = 2_000  # in a body; listing more would hold the GIL for too long
 
 
 def _number_as_text(id: Any) -> Any:
@@ -48,14 +61,14 @@ class NewDocument(TypedDict):
 
 @exact
 class AddBody(TypedDict):
-    documents: list[NewDocument]
+    documents: Annotated[list[NewDocument], Field(fail_fast=True)]
 
 
 @exact
 class DeleteBody(TypedDict, total=False):
     """Either `ids` or `filter`."""
 
-    ids: list[Id]
+    ids: Annotated[list[Id], Field(fail_fast=True)]
     filter: dict[str, Any]
 
 
@@ -91,6 +104,24 @@ class Remarks(Reply):
     pending: int = Field(
         default_factory=int, description="Passages that only keywords find as yet, if any."
     )
+
+
+def parsed(body: bytes, adapter: TypeAdapter[Any]) -> Any:
+    try:
+        # A hook in Python lets other threads run between the objects of a long body.
+        return adapter.validate_python(json.loads(body, object_hook=lambda fields: fields))
+    except ValidationError as error:
+        if error.error_count() > MOST_MISTAKES:
+            raise InputError(f"{error.error_count():,} fields are unknown or wrong") from None
+        raise InputError("; ".join(map(_mistake, error.errors()[:10]))) from None
+    except (ValueError, RecursionError) as error:
+        status = 422 if isinstance(error, json.JSONDecodeError) else 400
+        raise HTTPException(status, f"the body is not valid JSON: {error}") from None
+
+
+def _mistake(error: Mapping[str, Any]) -> str:
+    field = ".".join(map(str, error["loc"])) or "the body"
+    return f"{field}: {'unknown field' if error['type'] == 'extra_forbidden' else error['msg']}"
 
 
 def body_of(call: str) -> Any:

@@ -346,6 +346,7 @@ async def test_the_exact_tools_say_what_is_left_and_how_to_get_it(project):
             "ids": [],
             "folders": {"app/docs/": 1, "app/logs/": 120, "app/src/": 1},
         }
+        assert "regex=true" in (await call(client, "grep", pattern=r"prime\("))["warning"]
         assert await call(client, "grep", pattern=r"prime\(", regex=True) == {
             "total": 1,
             "matches": {"app/src/pump.py": ["3: return prime()"]},

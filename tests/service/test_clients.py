@@ -9,7 +9,7 @@ import threading
 from contextlib import ExitStack, closing, suppress
 
 import pytest
-from test_service import ACME, BOLT, READER, RESET, TOKENS, Remote, eventually, running
+from test_service import ACME, BOLT, READER, RESET, TOKENS, WRITER, Remote, eventually, running
 
 from hybrid_retriever.service import app, connections, scheduler
 from hybrid_retriever.service.scheduler import Scheduler
@@ -81,6 +81,13 @@ def test_an_offer_to_upgrade_is_ignored(service, offer):
 def test_only_a_health_check_needs_no_host(service, line, status):
     with connect(service, f"{line}\r\n\r\n".encode()) as client:
         assert reply_to(client, line.split()[0])[0] == status
+
+
+def test_without_tokens_a_request_as_nginx_sends_it_by_default_is_refused():
+    with running() as service:
+        for sent, status in [(request("/search", RESET), 403), (HEALTH, 200)]:
+            with connect(service, sent.replace(b"HTTP/1.1", b"HTTP/1.0")) as client:
+                assert reply_to(client)[0] == status
 
 
 def test_a_prefix_and_a_last_slash_change_nothing(service):
@@ -200,7 +207,7 @@ async def test_callers_take_turns_and_a_costly_one_gets_fewer_threads(
     costly_seconds, at_once, monkeypatch
 ):
     monkeypatch.setattr(scheduler, "COSTLY_SECONDS", costly_seconds)
-    turns, begun, go = Scheduler(3), [], asyncio.Event()
+    turns, begun, go = Scheduler(6), [], asyncio.Event()
 
     async def call(caller):
         with turns.place(caller, is_only_caller=False):
@@ -214,10 +221,44 @@ async def test_callers_take_turns_and_a_costly_one_gets_fewer_threads(
     go.clear()
     calls = asyncio.gather(*map(call, "a" * 20 + "bbb"))
     await asyncio.sleep(0)
-    assert begun == [*"a" * at_once, "b"]
+    assert begun == [*"a" * at_once, *"b" * at_once]
     go.set()
     await calls
     assert len(begun) == 23 and "b" not in begun[12:]
+
+
+async def test_a_caller_writes_one_at_a_time_only_while_another_is_active():
+    turns, begun, go = Scheduler(3), [], asyncio.Event()
+
+    async def write(caller):
+        with turns.place(caller, is_only_caller=False):
+            async with turns.turn_to_write(caller):
+                begun.append(caller)
+                await go.wait()
+
+    calls = asyncio.gather(*map(write, "aabbb"))
+    await asyncio.sleep(0)
+    assert begun == [*"aab"]
+    go.set()
+    await calls
+    assert begun == [*"aabbb"]
+
+
+def test_a_large_body_takes_several_places(monkeypatch):
+    monkeypatch.setattr(scheduler, "MOST_REQUESTS", 32)
+    head = request("/add", {}, WRITER).replace(b"Length: 2", b"Length: 16000000")
+    with running(tokens=TOKENS, writable=True) as service, connect(service, head):
+        eventually(lambda: service.scheduler.open)
+        assert service.send("/search", RESET, WRITER)[0] == 503
+        assert service.ok("/search", RESET, ACME)["hits"]
+
+
+def test_a_body_of_many_mistakes_gets_its_first_or_their_count():
+    with running(writable=True) as service:
+        reply = service.send("/add", {"documents": [{"txt": "a"}] * 5000})[1]
+        assert reply["error"] == "documents.0.text: Field required; documents.0.txt: unknown field"
+        reply = service.send("/search", RESET | dict.fromkeys(map(str, range(5000))))[1]
+        assert reply["error"] == "5,000 fields are unknown or wrong"
 
 
 def test_tokens_change_without_a_restart(tmp_path, monkeypatch, caplog):
