@@ -13,7 +13,7 @@ TREES = {path.relative_to(PACKAGE): ast.parse(path.read_bytes()) for path in PAC
 LAYERS = """
     origin cache parallel forks
     errors documents merge_policy jit timing
-    limits calls
+    limits calls processes
     fusion metadata text
     filters sparse readers
     settings

@@ -14,8 +14,8 @@ import numpy as np
 from hybrid_retriever.dense.scan import SCANS_UNSKETCHED, SKETCH_FROM
 from hybrid_retriever.documents import Document
 from hybrid_retriever.jit import ANY_PROCESSOR, KernelCache
-from hybrid_retriever.models.child_process import call_in_child
 from hybrid_retriever.parallel import map_threads
+from hybrid_retriever.processes import call_in_child
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store import files
 

@@ -23,7 +23,6 @@ from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import ModelError
 from hybrid_retriever.forks import limit_inherited_torch
 from hybrid_retriever.models.base import WINDOW, ModelKind
-from hybrid_retriever.models.child_process import call_in_child, can_start_child
 from hybrid_retriever.models.loading import (
     check_weights,
     float32_copy,
@@ -34,6 +33,7 @@ from hybrid_retriever.models.loading import (
 )
 from hybrid_retriever.models.session import Input, Runner, is_out_of_resources
 from hybrid_retriever.parallel import ThreadLock
+from hybrid_retriever.processes import call_in_child, can_start_child
 
 log = logging.getLogger(__name__)
 

@@ -92,6 +92,7 @@ class File:
     labels: dict[str, Any] = field(default_factory=dict)  # the metadata that its sync gives it
     url: str = ""  # likewise
     recognise: Recogniser | None = None  # its sync's way to run OCR
+    ahead: "Callable[[File], Items | None] | None" = None  # its items, if it was read ahead
     renamed: dict[str, str] = field(default_factory=dict)  # its own keys that had to give way
     columns: set[str] = field(default_factory=set)  # of the records that were read, folded
     open_end: set[str] = field(default_factory=set)  # a table's last id, if the row may go on

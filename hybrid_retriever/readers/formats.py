@@ -105,12 +105,22 @@ def _format_of(path: Path) -> str:
     return named if (named, found) == ("eml", "mbox") else found  # one message may open as many do
 
 
+def is_converted(path: Path, by_content: bool) -> bool:
+    """Whether it is one document that is converted to Markdown, which is the slow kind to read."""
+    name = _format_of(path) if by_content else ENDINGS.get(ending(path), "text")
+    return FORMATS[name].read is read_converted
+
+
 def documents_in(file: File) -> Iterator[Document]:
     return (item for item in read_file(file) if isinstance(item, Document))
 
 
 def read_file(file: File) -> Items:
     """Never raises for a bad file: the error is the last item."""
+    ahead, file.ahead = file.ahead, None
+    if ahead and (items := ahead(file)):
+        yield from items
+        return
     prefix = file.options.get("id_prefix")
     for item in _read_without_prefix(file):
         if prefix and isinstance(item, Document) and item.origin:

@@ -9,6 +9,8 @@ from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.files import (
     BinaryFile,
+    Converter,
+    File,
     Note,
     ReadOptions,
     checked_options,
@@ -16,6 +18,7 @@ from hybrid_retriever.readers.files import (
 )
 from hybrid_retriever.readers.folders import as_named, list_files, locate
 from hybrid_retriever.readers.formats import ending, read_file
+from hybrid_retriever.readers.read_ahead import reading_ahead
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +44,13 @@ class SourceReader(Iterator[Document]):
             log.warning("%s: %s", name, remark)
         if listing.skipped:
             log.info("Left out %s", ", ".join(listing.skipped))
-        converters = converters_in(options)
-        for file in listing.files:
+        with reading_ahead(listing.files):
+            yield from self._read_files(listing.files, converters_in(options))
+
+    def _read_files(
+        self, files: list[File], converters: dict[str, Converter | None]
+    ) -> Iterator[Document]:
+        for file in files:
             file.converter = converters.get(ending(file.path))
             for item in read_file(file):
                 if isinstance(item, Document):

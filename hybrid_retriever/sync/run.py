@@ -5,10 +5,11 @@ import logging
 import random
 import secrets
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from typing import NamedTuple, TypeAlias
 
 from xxhash import xxh3_128_hexdigest
@@ -18,6 +19,7 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.readers.files import MODIFIED, File
 from hybrid_retriever.readers.folders import Listing
 from hybrid_retriever.readers.formats import documents_in, has_converter, reader_version
+from hybrid_retriever.readers.read_ahead import reading_ahead
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.schema import Labels, encode_labels
@@ -97,9 +99,15 @@ class Run:
         suspects = access.suspects(self._changed)
         for each in suspects:  # they are judged by all their text
             each.scans.waits = False
-        with self._retriever.loading(_sample(self._changed)):
-            # The others first, since a suspect may be a copy of one of them.
-            self._index(sorted(set(self._changed) - set(suspects), key=lambda each: each.name))
+        # The others first, since a suspect may be a copy of one of them.
+        others = sorted(set(self._changed) - set(suspects), key=lambda each: each.name)
+        sampled = _sampled(self._changed)
+        ahead = sorted(others, key=lambda each: each not in sampled)
+        with (
+            reading_ahead(each.file for each in ahead),
+            self._retriever.loading(_documents_of(sampled)),
+        ):
+            self._index(others)
             self._index_scans()
             losses = access.losses(suspects, self.known, self.deletions.gone) if suspects else {}
             self.result.failed |= {name: str(loss) for name, loss in losses.items()}
@@ -262,18 +270,20 @@ class Run:
         self._bytes_unreported = 0
 
 
-def _sample(files: list[ChangedFile]) -> Iterator[Document]:
-    """Documents from all over the sources. Of a lone file, the first batch is as good a sample."""
+def _sampled(files: list[ChangedFile]) -> list[ChangedFile]:
+    """Files from all over the sources. Of a lone file, the first batch is as good a sample."""
     files = [each for each in files if not has_converter(each.file)]  # it may take minutes
     if len(files) < 2:
-        return
-    budget = SAMPLE_BYTES  # as these files are read twice
-    for each in random.Random(0).sample(files, min(len(files), SAMPLE_FILES)):
-        without_ocr = replace(each.file, recognise=lambda draw: None)
-        yield from islice(documents_in(without_ocr), SAMPLE_RECORDS)
-        budget -= each.file.size
-        if budget < 0:
-            return
+        return []
+    some = random.Random(0).sample(files, min(len(files), SAMPLE_FILES))
+    sizes = list(accumulate(each.file.size for each in some))
+    return some[: bisect_right(sizes, SAMPLE_BYTES) + 1]
+
+
+def _documents_of(sampled: list[ChangedFile]) -> Iterator[Document]:
+    """The copies are made at once, so that a file that is read ahead is not read twice."""
+    copies = [replace(each.file, recognise=lambda draw: None) for each in sampled]
+    return chain.from_iterable(islice(documents_in(file), SAMPLE_RECORDS) for file in copies)
 
 
 def _stamp(file: File, labels: Labels, began: float) -> str | None:

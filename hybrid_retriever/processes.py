@@ -1,0 +1,229 @@
+"""Runs calls in new Python processes, whose imports and memory go when they end.
+
+`multiprocessing` would import the program's main module again. Its pools, and loky's, are refused
+to daemons, and lose all their tasks when one worker crashes.
+"""
+
+import logging
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+from base64 import b64decode, b64encode
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from hybrid_retriever.errors import HybridRetrieverError
+from hybrid_retriever.forks import hold_during_forks
+from hybrid_retriever.parallel import cores, limit_libraries
+
+log = logging.getLogger(__name__)
+
+R = TypeVar("R")
+Task = Callable[[], Any]
+
+REPLY_PREFIX = b"hybrid-retriever says "  # tells the child's replies from whatever else it prints
+# Ctrl-C goes to a terminal's children too, but it is the parent that decides whether to stop.
+PROGRAM = f"""\
+import pickle, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+sys.path[:] = pickle.load(sys.stdin.buffer)
+from {__name__} import child_main
+child_main()
+"""
+START_SECONDS = 0.25  # about what a worker costs to start
+MOST_WORKERS = 8  # more would only wait for the one thread that takes their results
+MOST_WAITING_BYTES = 32 << 20  # of results that have not been taken
+
+_starting = threading.Lock()
+hold_during_forks(_starting)  # a fork that inherited the child's pipes would keep them open
+
+
+class ChildCrashed(ChildProcessError):
+    """The child ended in the middle of a call."""
+
+
+def can_start_child() -> bool:
+    """Not in a frozen program, or one that embeds Python: its executable is not Python."""
+    is_python = Path(sys.executable or "").name.lower().startswith("python")
+    return is_python and not getattr(sys, "frozen", False)
+
+
+class ChildProcess:
+    """It takes one call at a time, and ends with its parent, even if that is killed."""
+
+    def __init__(self, **environment: str) -> None:
+        with _starting:
+            self._process: Any = subprocess.Popen(
+                [sys.executable, "-P", "-c", PROGRAM],
+                bufsize=1 << 16,  # each read waits for the GIL, so they had better be few
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=os.environ | environment,
+            )
+        self._process.stdin.write(pickle.dumps(sys.path))
+        self.reply_bytes = 0  # of the last call
+
+    def call(self, function: Callable[[], R]) -> R:
+        """Its messages are logged here, and the package's own errors are raised here."""
+        request, last_line = pickle.dumps(function), ""
+        with suppress(OSError):  # it has ended, and its output says why
+            pickle.dump(request, self._process.stdin)
+            self._process.stdin.flush()
+        for line in self._process.stdout:
+            if REPLY_PREFIX not in line or not line.endswith(b"\n"):
+                log.debug("%s", last_line := line.decode(errors="replace").strip())
+                continue
+            kind, content = pickle.loads(b64decode(line.partition(REPLY_PREFIX)[2]))
+            if kind == "result":
+                self.reply_bytes = len(line)
+                return cast(R, content)
+            if kind == "error":
+                raise content
+            log.log(kind, "%s", content)
+        if (status := self._process.wait()) < 0:
+            raise ChildCrashed(f"its process was ended by signal {-status}")
+        raise ChildCrashed(f"its process ended with status {status} {last_line:.200}".strip())
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def kill(self) -> None:
+        """From any thread."""
+        self._process.kill()
+
+    def close(self) -> None:
+        with suppress(OSError), self._process:  # which closes its pipes, and waits for it
+            self.kill()
+
+
+def call_in_child(function: Callable[[], R], **environment: str) -> R:
+    with closing(ChildProcess(**environment)) as child:
+        return child.call(function)
+
+
+def child_main() -> None:
+    limit_libraries()
+    package = logging.getLogger("hybrid_retriever")
+    package.addHandler(_LogToParent())
+    package.setLevel(logging.DEBUG)
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_receive, args=[requests], daemon=True).start()
+    while True:
+        try:
+            _reply("result", pickle.loads(requests.get())())
+        except HybridRetrieverError as error:
+            _reply("error", error)
+        except Exception as error:  # the parent need not import its class
+            _reply("error", ChildProcessError(f"{type(error).__name__}: {error}"))
+
+
+def _receive(requests: queue.SimpleQueue[bytes]) -> None:
+    try:
+        while True:
+            requests.put(pickle.load(sys.stdin.buffer))
+    finally:  # the parent has gone
+        os._exit(0)
+
+
+def _reply(kind: str | int, content: object) -> None:
+    sys.stdout.buffer.write(REPLY_PREFIX + b64encode(pickle.dumps((kind, content))) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+class _LogToParent(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _reply(record.levelno, self.format(record))
+
+
+class WorkerPool:
+    """Does tasks in child processes, ahead of the one thread that needs their results.
+
+    That thread itself does any task that no worker has begun, or could do. So it never waits for a
+    worker to start, and a short job starts none: one more comes after each `START_SECONDS`.
+    """
+
+    def __init__(self, tasks: Iterable[Task]) -> None:
+        self._changed = threading.Condition()
+        self._queued = OrderedDict.fromkeys(tasks)
+        self._running: set[Task] = set()
+        self._done: dict[Task, tuple[Any, int]] = {}  # a result, and its size in bytes
+        self._waiting_bytes = 0
+        self._children: list[ChildProcess] = []
+        self._closed = threading.Event()
+        most = min(cores(), MOST_WORKERS) if cores() > 1 and can_start_child() else 0
+        self._threads = [
+            threading.Thread(target=self._work, args=[(number + 1) * START_SECONDS], daemon=True)
+            for number in range(min(most, len(self._queued) - 1))
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def result(self, task: Callable[[], R]) -> R:
+        """Raises `ChildCrashed` if the task was the end of its worker."""
+        with self._changed:
+            self._queued.pop(task, None)
+            self._changed.wait_for(lambda: task not in self._running)
+            result, size = self._done.pop(task, (task, 0))
+            self._waiting_bytes -= size
+            self._changed.notify_all()
+        if isinstance(result, ChildCrashed):
+            raise result
+        return task() if result is task else cast(R, result)
+
+    def close(self) -> None:
+        with self._changed:
+            self._queued.clear()
+            self._closed.set()
+            self._changed.notify_all()
+            for child in self._children:
+                child.kill()
+        for thread in self._threads:
+            thread.join()
+
+    def _work(self, delay: float) -> None:
+        self._closed.wait(delay)
+        with suppress(OSError):  # no child can start
+            while child := self._start_child():
+                with closing(child):
+                    child.call(int)  # so that a failure to start is blamed on no task
+                    while task := self._next_task(child):
+                        self._do(task, child)
+
+    def _start_child(self) -> ChildProcess | None:
+        with self._changed:
+            if not self._queued:
+                return None
+            self._children.append(ChildProcess())
+            return self._children[-1]
+
+    def _next_task(self, child: ChildProcess) -> Task | None:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: not self._queued or self._waiting_bytes < MOST_WAITING_BYTES
+            )
+            if not self._queued or child.has_ended():
+                return None
+            self._running.add(task := self._queued.popitem(last=False)[0])
+            return task
+
+    def _do(self, task: Task, child: ChildProcess) -> None:
+        result: Any = task  # which leaves it to the thread that needs it
+        size = 0
+        try:
+            result, size = child.call(task), child.reply_bytes
+        except ChildCrashed as crash:
+            result = crash
+        except Exception:  # such as an object that cannot be pickled
+            log.debug("A worker could not do its task", exc_info=True)
+        with self._changed:
+            self._running.remove(task)
+            self._done[task] = result, size
+            self._waiting_bytes += size
+            self._changed.notify_all()
