@@ -194,11 +194,8 @@ class ShardedBackend(Backend):
     def _model(self) -> Any:
         """The model as shards get it: a name to load, or else an object in Ray's store."""
         source = self._embedder.source
-        if (
-            source is None
-            or isinstance(source, str | os.PathLike)
-            or hasattr(source, "library_class")
-        ):
+        is_name = isinstance(source, str | os.PathLike | None)
+        if is_name or hasattr(source, "library_class"):  # a local model loads by its name too
             return recipe_fields(source)["model"]
         check_connected()
         try:

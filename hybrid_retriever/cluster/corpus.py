@@ -126,9 +126,8 @@ class ShardedCorpus:
         return self._ask(shard_of(id, len(self._links)), View.entry, id).result()
 
     def _ask(self, shard: int, method: Callable[..., R], *arguments: Any) -> Call[R]:
-        return self._links[shard].read(
-            Shard.read_view, self._token, pickle.dumps((method, arguments))
-        )
+        message = pickle.dumps((method, arguments))
+        return self._links[shard].read(Shard.read_view, self._token, message)
 
     def _ask_owners(
         self, method: Callable[..., Any], candidates: Sequence[Candidate], *before: Any
@@ -153,17 +152,13 @@ def _both_legs(
     cutoff: Cutoff,
     prefetch: tuple[Array, Cutoff] | None,
 ) -> tuple[list[Candidate], list[tuple[Candidate, float]], list[Candidate]]:
-    """The cluster's leaders, whose proximity is asked for next, are among the shards' own."""
+    """With the proximity of the best hits, which include the cluster's best from this shard."""
     found, proximity = view.sparse(query, statistics, formula, cutoff), []
     if found and formula.proximity and len(query.sequence) > 1:
-        proximity = view.proximity(
-            query, query.weights(formula, statistics), found[:PROXIMITY_DEPTH]
-        )
-    return (
-        found,
-        list(zip(found, proximity, strict=False)),
-        view.dense(*prefetch) if prefetch else [],
-    )
+        weights = query.weights(formula, statistics)
+        proximity = view.proximity(query, weights, found[:PROXIMITY_DEPTH])
+    dense = view.dense(*prefetch) if prefetch else []
+    return found, list(zip(found, proximity, strict=False)), dense
 
 
 def _merge(lists: Iterable[list[Candidate]]) -> list[Candidate]:

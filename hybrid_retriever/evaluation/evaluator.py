@@ -123,7 +123,7 @@ class Evaluation(LabelledReport):
     def _title(self, metric: Metric) -> str:
         return TITLES[metric].format(k=self.k, max_tokens=self.max_tokens)
 
-    def _table(self, corner: str, of_answers: bool) -> Table:
+    def _table(self, corner: str, of_answers: bool = False) -> Table:
         metrics = [metric for metric in TITLES if is_answer_metric(metric) == of_answers]
         rows = [[mode, *(f"{means[m]:.4f}" for m in metrics)] for mode, means in self.means.items()]
         return Table([corner, *map(self._title, metrics)], rows)
@@ -133,9 +133,9 @@ class Evaluation(LabelledReport):
 
     def _blocks(self) -> list[str | Table]:
         measure = self._title(choose_metric(None, self._is_answered))
-        blocks: list[str | Table] = [self._table(f"queries: {len(self.queries):,}", False)]
+        blocks: list[str | Table] = [self._table(f"queries: {len(self.queries):,}")]
         if answered := self._is_answered.sum():
-            blocks.append(self._table(f"with an answer: {answered:,}", True))
+            blocks.append(self._table(f"with an answer: {answered:,}", of_answers=True))
         if tests := self._against_legs():
             header = ["hybrid against", measure, "p", "wins", "losses", "ties"]
             rows = [[leg, *format_gain(test), *test[2:]] for leg, test in tests.items()]
@@ -183,7 +183,7 @@ def evaluate(
     labelled = LabelledQueries(retriever, queries, qrels, k)
     asked = options.pop("mode", None)
     if asked != "sparse" or embeddings is not None:
-        labelled.embed(embeddings, **options)
+        labelled.embed(embeddings, options.get("filter"), options.get("typos") is not False)
     available = ["sparse"] if labelled.vectors is None else ["sparse", "dense", "hybrid"]
     modes = [asked] if asked else available
 

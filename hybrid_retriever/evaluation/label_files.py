@@ -47,7 +47,7 @@ WORD_GRADES = {"yes": 1, "true": 1, "no": 0, "false": 0}
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Roles: TypeAlias = Mapping[str, str]  # each role's usual names, folded, the likeliest first
-Rows: TypeAlias = Iterator[tuple[int, dict[str, Any]]]  # with their line numbers
+Rows: TypeAlias = Iterable[tuple[int, dict[str, Any]]]  # with their line numbers
 
 # What a spreadsheet would run as a formula, or rewrite as a number or date, like 007 or 3.10.
 UNSAFE_CELL = re.compile(r"'*(?:[-=+@－＝＋＠\s]|(?![1-9]\d{0,10}\Z|0\Z)\d[\d.,:/eE-]*\Z)")
@@ -126,10 +126,11 @@ def read_labels(path: PathLike) -> Labels:
             row = {role: unescape_cell(cell) for role, cell in row.items()}
             text = " ".join(row["query"].split())
             # The same words may follow two histories, so those are part of the id.
-            id = text and " > ".join([*row.get("history", "").splitlines(), text])
-            queries[id := " ".join(id.split())] = _query(text, row)
+            turns = [*row.get("history", "").splitlines(), text] if text else []
+            id = " ".join(" > ".join(turns).split())
+            queries[id] = _query(text, row)
             labels.append((line, row | {"query": id}))
-        return Labels(queries, _qrels(iter(labels)))
+        return Labels(queries, _qrels(labels))
 
 
 def write_trec(

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from hybrid_retriever import limits
-from hybrid_retriever.calls import History
+from hybrid_retriever.calls import History, Where
 from hybrid_retriever.documents import Array, Hit, Vector
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.evaluation.metrics import (
@@ -32,7 +32,6 @@ Embeddings: TypeAlias = Array | Sequence[Vector]
 Rankings: TypeAlias = list[list[Any]]  # for each query, documents' ids or passages' spans
 
 HITS_AT_ONCE = 50_000  # hits carry their text, and only their places are kept
-SPELLING_OPTIONS = {"filter", "typos"}  # they decide how a query is corrected, and so embedded
 
 
 class FollowUp(str):
@@ -68,6 +67,7 @@ class LabelledQueries:
                 f"and those in qrels {list(labels)[:3]}"
             )
         self.scorer = RankingScorer(list(self.qrels.values()), limits.whole_number("k", k))
+        self.relevant = list(dict.fromkeys(id for grades in self.scorer.grades for id in grades))
         self.vectors: list[Any] | None = None
         self.answer_scorer = AnswerScorer(self.labels, retriever.get)
         self.is_answered = self.answer_scorer.is_answered
@@ -85,8 +85,7 @@ class LabelledQueries:
 
     def _missing(self) -> list[str]:
         """The relevant documents that the index lacks. If it lacks all, the ids must be wrong."""
-        ids = list(dict.fromkeys(id for grades in self.scorer.grades for id in grades))
-        if not ids:
+        if not (ids := self.relevant):
             raise InputError("no document is labelled relevant; that takes a grade of 1 or more")
         present = self.retriever.present(ids)
         if not present:
@@ -97,9 +96,9 @@ class LabelledQueries:
             )
         return [id for id in ids if id not in present]
 
-    def embed(self, given: Embeddings | None, **options: Any) -> None:
-        """Take the user's vectors, or else make them, if the index has a model."""
-        if pending := self.retriever.pending(options.get("filter")):
+    def embed(self, given: Embeddings | None, filter: Where = None, typos: bool = True) -> None:
+        """Take the user's vectors, or else make them as a search with these options would."""
+        if pending := self.retriever.pending(filter):
             cause = f"{pending:,} passages are not embedded yet, so scores would mislead; "
             raise InputError.with_advice(cause, *REMEDIES)
         if given is not None:
@@ -107,8 +106,8 @@ class LabelledQueries:
                 raise InputError(f"got {len(given)} embeddings for {count} queries")
             self.vectors = [given[row] for row in self._rows]
         elif self.retriever.has_model:
-            texts, spelling = self.queries.values(), options.keys() & SPELLING_OPTIONS
-            made = self.retriever.embed(texts, **{name: options[name] for name in spelling})
+            texts = self._texts
+            made = self.retriever.embed(texts, filter=filter, typos=typos)
             # A blank query finds nothing in a search, so it must find nothing here.
             self.vectors = [v if t.strip() else None for t, v in zip(texts, made, strict=True)]
 

@@ -1,11 +1,10 @@
 """Tries several embedding models on the same documents and questions."""
 
-import dataclasses
 import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,9 +122,8 @@ def compare_models(
             "model-labelled questions favour keywords, so they cannot show that an index needs "
             "no model; compare models, or use real questions"
         )
-    relevant = {id: None for grades in labelled.scorer.grades for id in grades}
-    sample = sample_documents(retriever, relevant, size)
-    documents = [dataclasses.replace(each, embedding=None) for each in sample]
+    sample = sample_documents(retriever, labelled.relevant, size)
+    documents = [replace(each, embedding=None) for each in sample]
 
     def advance(count: int) -> None:
         if progress:
@@ -136,7 +134,7 @@ def compare_models(
             return tried.answer_in_context(max_tokens=max_tokens, mode=mode)
         return tried.score(metric, tried.rankings(metric, k, mode=mode))
 
-    entrants: list[ModelResult] = []
+    results: list[ModelResult] = []
     hybrid: list[Array] = []
     with ExitStack() as stack:
         # Every model loads first, so that a mistyped name fails before the long work.
@@ -150,12 +148,12 @@ def compare_models(
             texts = list(labelled.queries.values())[:TIMED_QUERIES]
             query_ms = 1000 * float(np.median([_seconds(trial.search, text, k) for text in texts]))
             test = compare(hybrid[-1], hybrid[0])
-            entrants.append(ModelResult(name, _mean(hybrid[-1]), dense, test, seconds, query_ms))
+            results.append(ModelResult(name, _mean(hybrid[-1]), dense, test, seconds, query_ms))
             trial.close()
     measure = TITLES[metric].format(k=k, max_tokens=max_tokens)
     scored = int(np.sum(~np.isnan(hybrid[0])))
     return ModelComparison(
-        measure, scored, len(documents), len(retriever), entrants, **labelled.caveats
+        measure, scored, len(documents), len(retriever), results, **labelled.caveats
     )
 
 

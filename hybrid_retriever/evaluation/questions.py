@@ -117,12 +117,12 @@ def write_questions(
     retriever, path = within(retriever, filter), Path(path).expanduser()
     count = limits.whole_number("count", count, most=MOST_QUESTIONS)
     seed = limits.whole_number("seed", seed, least=0, most=2**32)
-    ask, rows = language_model(llm), _existing_rows(path)
+    ask, rows = _language_model(llm), _existing_rows(path)
     result = QuestionFile(path, count, len(rows))
     if not (passages := sample_passages(retriever, TRIES * count, seed)):
         raise InputError("there is no passage to ask about; check the index, and any filter")
 
-    asked, analyzer = {letters_of(row[0]) for row in rows}, retriever.analyzer
+    asked, analyzer = {_letters_of(row[0]) for row in rows}, retriever.analyzer
     _append(path, [])  # a path that cannot be written must fail before the model is paid
     for passage in _remaining_passages(passages, rows)[: TRIES * result.lacking]:
         try:
@@ -132,11 +132,11 @@ def write_questions(
             advice = f"; {path} keeps its {kept:,} questions, and the same call goes on from there"
             raise type(error)(f"{error}{advice if kept else ''}") from None
         reason = rejection_reason(question, passage, analyzer)
-        if reason or letters_of(question) in asked:
+        if reason or _letters_of(question) in asked:
             result.dropped[reason or "repeats a question"] += 1
             continue
         _append(path, [[question, passage.id, passage.text, MODEL_LABELLED]])
-        asked.add(letters_of(question))
+        asked.add(_letters_of(question))
         result.written += 1
         if progress:
             progress(1 / (count - result.earlier))
@@ -187,7 +187,7 @@ def _append(path: Path, rows: Sequence[Sequence[str]]) -> None:
         stream.write(text.getvalue().encode())
 
 
-def language_model(llm: LanguageModel | str) -> LanguageModel:
+def _language_model(llm: LanguageModel | str) -> LanguageModel:
     """The user's function, or one that calls the model "openai:NAME"."""
     if callable(llm):
         return llm
@@ -230,16 +230,16 @@ def rejection_reason(question: str, passage: SampledPassage, analyzer: Analyzer)
         return "no question"
     if REFERS_TO_PASSAGE.search(question) or not _has_subject(question, passage, analyzer):
         return "needs the passage"
-    asked = letters_of(question)
+    asked = _letters_of(question)
     for source in (passage.text, passage.caption):
-        run = SequenceMatcher(None, asked, letters_of(source), autojunk=False).find_longest_match()
+        run = SequenceMatcher(None, asked, _letters_of(source), autojunk=False).find_longest_match()
         copied = asked[run.a : run.a + run.size]
         if len(copied) > MOST_COPIED * len(asked) and len(copied.encode()) > LONGEST_NAME:
             return "copies the passage"
     return ""
 
 
-def letters_of(text: str) -> str:
+def _letters_of(text: str) -> str:
     return str(NOT_LETTER.sub("", text.casefold()))
 
 

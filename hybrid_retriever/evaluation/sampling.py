@@ -31,20 +31,18 @@ class SampledPassage(NamedTuple):
 def sample_passages(retriever: Reader, count: int, seed: int) -> list[SampledPassage]:
     """One from each document, then a second, and so on. A larger sample begins with a smaller."""
     seen: set[str] = set()
-    by_document = (
-        _passages(document, seed, seen)[:count] for document in _shuffled(retriever, seed)
-    )
+    by_document = (_passages(each, seed, seen)[:count] for each in _shuffled(retriever, seed))
     rounds = zip_longest(*islice(filter(None, by_document), count))
     return list(islice(filter(None, chain.from_iterable(rounds)), count))
 
 
 def sample_documents(retriever: Reader, kept: Collection[str], characters: int) -> list[Document]:
     """Those in `kept`, and others until they have so many `characters` too."""
-    documents = list(filter(None, map(retriever.get, kept)))
+    documents, taken = list(filter(None, map(retriever.get, kept))), set(kept)
     for document in _shuffled(retriever, seed=0):
         if characters <= 0:
             break
-        if document.id not in kept:
+        if document.id not in taken:
             documents.append(document)
             characters -= len(document.text)
     return documents
@@ -69,9 +67,8 @@ def _passages(document: Document, seed: int, seen: set[str]) -> list[SampledPass
         text = " ".join(written.split())
         if text not in seen and _is_prose(text):
             seen.add(text)
-            chosen.append(
-                SampledPassage(document.id, caption(document.title, passage.headings), text)
-            )
+            name = caption(document.title, passage.headings)
+            chosen.append(SampledPassage(document.id, name, text))
     return chosen
 
 

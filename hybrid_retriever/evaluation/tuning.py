@@ -270,7 +270,7 @@ def tune(
             "tune cannot use a metric of contexts; use answer_recall, with k set to the number of "
             "passages that your contexts hold"
         )
-    labelled.embed(embeddings, filter=filter)
+    labelled.embed(embeddings, filter)
     tuner = GridSearch(labelled, metric, filter)
     advance = progress or (lambda share: None)
 

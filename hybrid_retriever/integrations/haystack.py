@@ -70,9 +70,9 @@ class HaystackRetriever:
             _translated(filters)  # the policy takes a malformed filter for none
             given = [apply_filter_policy(self.filter_policy, self.filters, filters)]
         filter = combined(self.search_kwargs.get("filter"), *map(_translated, given))
-        options = (
-            self.search_kwargs | {"filter": filter} | ({"history": history} if history else {})
-        )
+        options = self.search_kwargs | {"filter": filter}
+        if history:
+            options["history"] = history
         hits = chunks.find(self.retriever, query, self.top_k if top_k is None else top_k, **options)
         return {"documents": list(map(_document, hits))}
 
@@ -170,9 +170,8 @@ def _to_chunk(document: Document) -> Stored:
         raise InputError(
             f"document {document.id!r} must have content and no blob; convert it first"
         )
-    moments = {
-        key: m for key, value in chunks.dotted_fields(document.meta) if (m := as_datetime(value))
-    }
+    fields = chunks.dotted_fields(document.meta)
+    moments = {key: moment for key, value in fields if (moment := as_datetime(value))}
     notes: dict[str, Any] = {}
     if moments:  # for filters on dates
         notes["clock"] = {key: moment.replace(tzinfo=None) for key, moment in moments.items()}

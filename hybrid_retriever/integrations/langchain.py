@@ -300,10 +300,8 @@ def _search_options(options: Mapping[str, Any], strategy: str = DISTANCE) -> dic
         raise InputError("give score_threshold or min_similarity, not both")
     if strategy == INNER_PRODUCT:
         return rest | {"min_similarity": limits.number("score_threshold", threshold, -1, 1)}
-    distance = limits.number(
-        "score_threshold, a squared distance of unit vectors,", threshold, 0, 4
-    )
-    return rest | {"min_similarity": 1 - distance / 2}
+    name = "score_threshold, a squared distance of unit vectors,"
+    return rest | {"min_similarity": 1 - limits.number(name, threshold, 0, 4) / 2}
 
 
 def _name_of(embeddings: Any) -> str:

@@ -89,9 +89,8 @@ class LlamaIndexRetriever(BaseRetriever):
         # The bundle's own embedding may be another retriever's, and so another model's.
         query, options = query_bundle.query_str, dict(self.search_kwargs)
         if rewrites := [text for text in query_bundle.custom_embedding_strs or () if text != query]:
-            options["phrasings"] = (
-                limits.texts("phrasings", options.get("phrasings", ())) + rewrites
-            )
+            given = limits.texts("phrasings", options.get("phrasings", ()))
+            options["phrasings"] = given + rewrites
         if self.memory is not None:
             options["history"] = self.memory.get_all()
         self._refuse_substrings(query, options)

@@ -164,3 +164,11 @@ def test_the_authors_on_a_title_page_head_nothing(text_of):
     cover = line("Kiln manual", size=30) + line("Stoke Pottery Team", y=500, size=20)
     page = line("1 Firing", y=740, size=16) + lines(*["Heat it slowly, and keep it shut."] * 5)
     assert text_of(cover, page).startswith("# Kiln manual\n\nStoke Pottery Team\f## 1 Firing\n")
+
+
+@pytest.mark.usefixtures("no_ocr")
+def test_a_page_of_check_boxes_is_not_taken_for_unreadable_glyphs(saved):
+    page = pdf(lines(*["@ Yes @ No"] * 15))
+    wingdings = b"/Helvetica/Encoding<</Differences[64/uniF0A8]>>>>"
+    [document] = saved("a.pdf", page.replace(b"/Helvetica>>", wingdings))
+    assert document.text.count("☐ Yes ☐ No") == 15
