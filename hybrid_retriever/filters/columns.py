@@ -123,15 +123,16 @@ def _keys(fields: dict[str, Any], prefix: str) -> Iterator[str]:
 class SortedValues(NamedTuple):
     """A key's values of one kind. They are numbered in order, so a test is a range of codes."""
 
-    values: list[Any]
+    values: tuple[Any, ...]  # the garbage collector would walk a list each time
     codes: Array
     documents: Array  # of each code; empty if each document has exactly one
 
     def passes(self, operator: str, operands: Sequence[Any]) -> Array:
         """A mask over the codes."""
-        spans = [self._span(operator, comparable(operand)) for operand in operands]
-        if len(spans) == 1:
-            inside: Array = (self.codes >= spans[0].start) & (self.codes < spans[0].stop)
+        spans = (self._span(operator, comparable(operand)) for operand in operands)
+        if len(operands) == 1:
+            [span] = spans
+            inside: Array = (self.codes >= span.start) & (self.codes < span.stop)
             return inside
         wanted = np.zeros(len(self.values), np.bool_)
         for span in spans:
@@ -176,7 +177,8 @@ class Column:
             if kind not in self._kinds:
                 names = (array_name(self._key, part, kind) for part in SortedValues._fields)
                 values, codes, documents = map(self._arrays.__getitem__, names)
-                self._kinds[kind] = SortedValues(json.loads(values.tobytes()), codes, documents)
+                parsed = tuple(json.loads(values.tobytes()))
+                self._kinds[kind] = SortedValues(parsed, codes, documents)
             return self._kinds[kind]
 
 

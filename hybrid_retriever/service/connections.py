@@ -73,6 +73,10 @@ class LimitedConnection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
             super().on_message_complete()
+            if (
+                not self.pipeline
+            ):  # a large body pauses reading, which would hide a client's leaving
+                self.flow.resume_reading()
 
     def pause_writing(self) -> None:
         """Never: each answer goes into the transport's buffer, where it is counted."""

@@ -32,7 +32,7 @@ class Scheduler:
         """`size` places in the queue. A caller gets none if it holds as many as are still free."""
         if MOST_REQUESTS - self._places_taken <= (0 if is_only_caller else self._places[caller]):
             raise HTTPException(503, "too many requests are waiting", {"Retry-After": "1"})
-        if self._last_caller not in (None, caller):
+        if self._last_caller not in (None, caller) or self._places_taken > self._places[caller]:
             self._shared_until = time.monotonic() + MEMORY_SECONDS
         self._last_caller = caller
         self.open += 1
@@ -50,24 +50,43 @@ class Scheduler:
         """Wait for a thread. If another sets `wake` before then, the request is dropped."""
         (queue := self._queues.setdefault(caller, [])).append(wake)
         self._start_waiting()
+        pause = 0.0
         try:
             await wake.wait()
             if wake in queue:
                 raise HTTPException(499, "the client has left")
             started = time.process_time()
             yield
-            if (time.process_time() - started) / len(self._running) > COSTLY_SECONDS:
-                self._costly_until[caller] = time.monotonic() + MEMORY_SECONDS
+            pause = self._charge(caller, (time.process_time() - started) / len(self._running))
         finally:
             if wake in queue:
                 queue.remove(wake)
+                if not queue:
+                    del self._queues[caller]
+                self._start_waiting()
+            elif pause:
+                asyncio.get_running_loop().call_later(pause, self._release, caller)
             else:
-                self._running.remove(caller)
-            self._start_waiting()
+                self._release(caller)
 
     def turn_to_write(self, caller: str) -> AbstractAsyncContextManager[None]:
         """Writes have threads of their own, of which a caller gets one while others are active."""
         return self._writing[caller] if time.monotonic() < self._shared_until else nullcontext()
+
+    def _charge(self, caller: str, seconds: float) -> float:
+        """Returns for how long a heavy caller's thread rests, to let a light caller finish.
+
+        A call that holds the GIL, such as compiling a pattern, then delays that caller only once.
+        """
+        if is_costly := seconds > COSTLY_SECONDS:
+            self._costly_until[caller] = time.monotonic() + MEMORY_SECONDS
+        is_heavy = is_costly or caller in self._queues
+        light = set(self._running) - self._queues.keys() - {caller}
+        return min(seconds, COSTLY_SECONDS) if is_heavy and light else 0
+
+    def _release(self, caller: str) -> None:
+        self._running.remove(caller)
+        self._start_waiting()
 
     def _start_waiting(self) -> None:
         while callers := list(filter(self._may_start, self._queues)):
@@ -81,7 +100,7 @@ class Scheduler:
 
     def _may_start(self, caller: str) -> bool:
         queue, own = self._queues[caller], self._running.count(caller)
-        if not queue or queue[0].is_set():  # one that has left is about to remove itself
+        if queue[0].is_set():  # one that has left is about to remove itself
             return False
         if not own:
             return len(self._running) <= self._threads

@@ -52,6 +52,8 @@ def serve(
 
     `rerank` is what `search` gets as that option, when a request asks for it.
     """
+    if not isinstance(retriever, HybridRetriever):
+        raise InputError('serve needs a HybridRetriever; to serve a part, give a token a "scope"')
     callers = Callers(retriever, tokens, writable)
     family, address = _resolve(host, limits.whole_number("port", port, 0, 65535))
     is_local = ipaddress.ip_address(address[0]).is_loopback

@@ -2,10 +2,12 @@
 
 import asyncio
 import http.client
+import itertools
 import json
 import logging
 import socket
 import threading
+import time
 from contextlib import ExitStack, closing, suppress
 
 import pytest
@@ -182,14 +184,15 @@ def test_unread_answers_are_bounded_in_bytes_and_time(monkeypatch):
         eventually(lambda: not service.connections)
 
 
-def test_a_token_holds_half_the_queue_and_its_abandoned_requests_never_run(monkeypatch):
+@pytest.mark.parametrize("history", [[], [" " * 10_000] * 90], ids=["small", "large"])
+def test_a_token_holds_half_the_queue_and_its_abandoned_requests_never_run(history, monkeypatch):
     monkeypatch.setattr(scheduler, "MOST_REQUESTS", 12)
     monkeypatch.setattr(app, "WAITING_THREADS", 2)
     model, go, begun = Remote(), threading.Event(), []
     with running(model, TOKENS) as service, ExitStack() as stack:
         stack.callback(go.set)
         model.hook = lambda: (begun.append(1), go.wait(60))
-        asked = (request("/search", {"query": f"q{number}"}, ACME) for number in range(6))
+        asked = (request("/search", {"query": f"q{n}", "history": history}, ACME) for n in range(6))
         clients = [stack.enter_context(connect(service, each)) for each in asked]
         eventually(lambda: service.scheduler.open == 6 and len(begun) == 2)
         assert service.send("/search", RESET, ACME)[0] == 503
@@ -225,6 +228,27 @@ async def test_callers_take_turns_and_a_costly_one_gets_fewer_threads(
     go.set()
     await calls
     assert len(begun) == 23 and "b" not in begun[12:]
+
+
+async def test_a_caller_with_a_backlog_rests_while_a_light_caller_runs(monkeypatch):
+    monkeypatch.setattr(scheduler, "COSTLY_SECONDS", 1000)
+    monkeypatch.setattr(time, "process_time", itertools.count(step=500).__next__)
+    turns, begun, done = Scheduler(2), [], {name: asyncio.Event() for name in "ab"}
+
+    async def call(caller):
+        with turns.place(caller, is_only_caller=False):
+            async with turns.turn(caller, asyncio.Event()):
+                begun.append(caller)
+                await done[caller].wait()
+
+    light, first, *backlog = (asyncio.create_task(call(each)) for each in "baaa")
+    await asyncio.sleep(0)
+    done["a"].set()
+    await first
+    await asyncio.sleep(0)
+    assert begun == [*"ba"]
+    for task in (light, *backlog):
+        task.cancel()
 
 
 async def test_a_caller_writes_one_at_a_time_only_while_another_is_active():

@@ -344,6 +344,11 @@ def test_a_whole_number_is_an_id(guarded):
     jsonschema.validate({"id": 17}, guarded.ok("/openapi.json")["components"]["schemas"]["GetBody"])
 
 
+def test_a_scope_is_served_through_a_token():
+    with pytest.raises(InputError, match='a token a "scope"'):
+        serve(HybridRetriever(model=None).scoped({"tenant": "acme"}))
+
+
 def test_a_tenant_may_have_a_token_before_it_has_documents():
     retriever = HybridRetriever(model=None)
     retriever.add("A note of no tenant.")
