@@ -1,16 +1,16 @@
 """Reciprocal Rank Fusion (Cormack, Clarke and Büttcher, 2009). It sees ranks, never scores."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TypeVar
+
+import numpy as np
 
 from hybrid_retriever import limits
+from hybrid_retriever.documents import Array
 from hybrid_retriever.errors import InputError
 
-if TYPE_CHECKING:
-    from hybrid_retriever.documents import Array
-
 Id = TypeVar("Id", bound=Hashable)
-Rank = TypeVar("Rank", float, "Array")
+Rank = TypeVar("Rank", float, Array)
 
 
 def reciprocal_rank_fusion(
@@ -28,8 +28,13 @@ def reciprocal_rank_fusion(
     if len(weights) != len(lists):
         raise InputError(f"got {len(weights)} weights for {len(lists)} rankings")
     checked = [limits.number("a weight", weight) for weight in weights]
-    scores = fuse([ranks_of(ids) for ids in lists], limits.number("k", k), checked)
-    return sorted(scores.items(), key=lambda item: -item[1])
+    k, ranked = limits.number("k", k), list(map(ranks_of, lists))
+    numbers: dict[Id, int] = {}
+    entries = [numbers.setdefault(id, len(numbers)) for ranks in ranked for id in ranks]
+    if not entries:
+        return []
+    scores = fuse(np.array(entries), [np.arange(1, len(each) + 1) for each in ranked], k, checked)
+    return sorted(zip(numbers, scores.tolist(), strict=True), key=lambda item: -item[1])
 
 
 def ranks_of(ids: Iterable[Id]) -> dict[Id, int]:
@@ -44,12 +49,14 @@ def share(rank: Rank, k: float, weight: float) -> Rank:
     return weight / (k + rank)
 
 
-def fuse(lists: Sequence[Mapping[Id, int]], k: float, weights: Sequence[float]) -> dict[Id, float]:
-    """The fused score of each id, from lists given as ranks, which may be shared."""
-    scores: dict[Id, float] = {}
-    for ranks, weight in zip(lists, weights, strict=True):
-        for id, rank in ranks.items():
-            scores[id] = scores.get(id, 0.0) + weight / (k + rank)  # `share`, without a call
-    if len(lists) > 2:  # with three shares, the order of addition would break ties by rounding
-        return {id: (up := 129 * s) - (up - s) for id, s in scores.items()}  # rounds to 46 bits
+def fuse(numbers: Array, ranks: Sequence[Array], k: float, weights: Sequence[float]) -> Array:
+    """The fused score of each id, by its number.
+
+    `numbers` has the ids of one list after another. `ranks` has each list's ranks for those, which
+    may be shared.
+    """
+    shares = [share(each, k, weight) for each, weight in zip(ranks, weights, strict=True)]
+    scores = np.bincount(numbers, np.concatenate(shares))
+    if len(ranks) > 2:  # with three shares, the order of addition would break ties by rounding
+        scores = 129 * scores - (129 * scores - scores)  # rounds to 46 bits
     return scores

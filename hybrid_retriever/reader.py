@@ -233,7 +233,8 @@ class Reader:
     def present(self, ids: Iterable[str]) -> set[str]:
         """Those of `ids` that the index holds."""
         wanted = list(map(check_id, ids))
-        return {each.id.decode() for each in self._read(lambda corpus: corpus.passages_of(wanted))}
+        held = self._read(lambda corpus: corpus.ids_of(corpus.passages_of(wanted)))
+        return set(map(bytes.decode, held.tolist()))
 
     def ids(self, filter: calls.Where = None, prefix: calls.Prefix = "") -> Iterator[str]:
         """The ids inside `filter` and under `prefix`, in order. Later writes do not change them."""

@@ -214,7 +214,7 @@ class ShardedBackend(Backend):
         self._finished -= finished
         try:
             pins = [
-                link.read(Shard.pin, token, filter, phrases, finished, link.number == 0)
+                link.read(Shard.pin, token, filter, phrases, finished, link.number)
                 for link in self.links
             ]
             return call(ShardedCorpus(self.links, token, results(pins), self._store.analyzer_for))

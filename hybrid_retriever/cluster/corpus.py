@@ -3,7 +3,7 @@
 import copy
 import pickle
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, Self, TypeVar, cast
 
@@ -14,7 +14,8 @@ from hybrid_retriever.cluster.link import Call, Link, results
 from hybrid_retriever.cluster.shard import Shard, ViewSummary
 from hybrid_retriever.documents import Array, Hit
 from hybrid_retriever.filters.key_counts import KeyCounts
-from hybrid_retriever.search.corpus import Candidate, Cutoff, View
+from hybrid_retriever.search.candidates import SHARD, Candidates, best_first, join
+from hybrid_retriever.search.corpus import Cutoff, View
 from hybrid_retriever.search.legs import PROXIMITY_DEPTH
 from hybrid_retriever.settings import Recipe, Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
@@ -46,8 +47,9 @@ class ShardedCorpus:
         self.pending = sum(shard.pending for shard in shards)
         # Answers that came early, with another call's, to save a round trip each.
         self._prefetch: tuple[Array, Cutoff] | None = None
-        self._dense: dict[tuple[bytes, Cutoff], list[Candidate]] = {}
-        self._proximity: tuple[KeywordQuery | None, dict[Candidate, float]] = None, {}
+        self._dense: dict[tuple[bytes, Cutoff], Candidates] = {}
+        self._proximity: tuple[KeywordQuery | None, dict[int, float]] = None, {}
+        self._ids: dict[int, bytes] = {}  # by address
 
     def prefetching(self, vector: Array, cutoff: Cutoff) -> Self:
         """The same corpus, which fetches this dense list along with the sparse one."""
@@ -76,51 +78,49 @@ class ShardedCorpus:
 
     def sparse(
         self, query: KeywordQuery, statistics: Statistics, formula: Formula, cutoff: Cutoff
-    ) -> list[Candidate]:
+    ) -> Candidates:
         answers = self.map_views(_both_legs, query, statistics, formula, cutoff, self._prefetch)
         sparse, proximity, dense = zip(*answers, strict=True)
-        self._proximity = query, {each: value for known in proximity for each, value in known}
+        self._proximity = query, dict(chain(*proximity))
         if self._prefetch:
             vector, dense_cutoff = self._prefetch
-            self._dense = {(vector.tobytes(), dense_cutoff): _merge(dense)}
-        return _merge(sparse)
+            self._dense = {(vector.tobytes(), dense_cutoff): self._merge(dense)}
+        return self._merge(sparse)
 
-    def proximity(
-        self, query: KeywordQuery, weights: Array, candidates: Sequence[Candidate]
-    ) -> list[float]:
+    def proximity(self, query: KeywordQuery, weights: Array, found: Candidates) -> Array:
         asked, known = self._proximity
-        if asked is query and all(map(known.__contains__, candidates)):
-            return [known[candidate] for candidate in candidates]
-        return self._ask_owners(View.proximity, candidates, query, weights)
+        return self._values(known if asked is query else {}, View.proximity, found, query, weights)
 
-    def dense(self, vector: Array, cutoff: Cutoff) -> list[Candidate]:
+    def dense(self, vector: Array, cutoff: Cutoff) -> Candidates:
         known = self._dense.get((vector.tobytes(), cutoff))
-        return known or _merge(self.map_views(View.dense, vector, cutoff))
+        return known or self._merge(self.map_views(_with_ids, View.dense, vector, cutoff))
 
-    def passages_of(self, ids: Sequence[str]) -> list[Candidate]:
-        groups = by_shard(ids, len(self._links), str)
-        calls = [self._ask(shard, View.passages_of, group) for shard, group in groups.items()]
-        return _merge(results(calls))
+    def passages_of(self, ids: Sequence[str]) -> Candidates:
+        groups = by_shard(ids, len(self._links), str).items()
+        calls = [self._ask(shard, _with_ids, View.passages_of, group) for shard, group in groups]
+        return self._merge(results(calls))
 
-    def read(self, candidates: Sequence[Candidate]) -> list[Hit]:
-        return self._ask_owners(View.read, candidates)
+    def ids_of(self, found: Candidates) -> Array:
+        return self._values(self._ids, View.ids_of, found)
 
-    def vectors(self, candidates: Sequence[Candidate]) -> Array:
-        vectors = np.zeros((len(candidates), self.settings.space.dimension or 0), np.float32)
-        for vector, found in zip(vectors, self._ask_owners(View.vectors, candidates), strict=True):
-            if len(found) == len(vector):  # a shard without vectors knows no dimension
-                vector[:] = found
+    def read(self, found: Candidates) -> list[Hit]:
+        return self._ask_owners(View.read, found)
+
+    def vectors(self, found: Candidates) -> Array:
+        vectors = np.zeros((len(found), self.settings.space.dimension or 0), np.float32)
+        for vector, stored in zip(vectors, self._ask_owners(View.vectors, found), strict=True):
+            if len(stored) == len(vector):  # a shard without vectors knows no dimension
+                vector[:] = stored
         return vectors
 
-    def are_foreign(self, candidates: Sequence[Candidate]) -> list[bool]:
-        return self._ask_owners(View.are_foreign, candidates)
+    def are_foreign(self, found: Candidates) -> Array:
+        return np.array(self._ask_owners(View.are_foreign, found))
 
-    def are_pending(self, candidates: Sequence[Candidate]) -> list[bool]:
-        return self._ask_owners(View.are_pending, candidates)
+    def are_pending(self, found: Candidates) -> Array:
+        return np.array(self._ask_owners(View.are_pending, found))
 
-    def shapes(self, terms: Array, candidate: Candidate) -> Array:
-        shard = shard_of(candidate.id, len(self._links))
-        return self._ask(shard, View.shapes, terms, candidate).result()
+    def shapes(self, terms: Array, address: int) -> Array:
+        return self._ask(address // SHARD, View.shapes, terms, address).result()
 
     def entry(self, id: str) -> Entry | None:
         return self._ask(shard_of(id, len(self._links)), View.entry, id).result()
@@ -129,19 +129,35 @@ class ShardedCorpus:
         message = pickle.dumps((method, arguments))
         return self._links[shard].read(Shard.read_view, self._token, message)
 
-    def _ask_owners(
-        self, method: Callable[..., Any], candidates: Sequence[Candidate], *before: Any
-    ) -> list[Any]:
-        """One answer for each candidate, in their order."""
-        groups = by_shard(range(len(candidates)), len(self._links), lambda i: candidates[i].id)
-        calls = [
-            self._ask(shard, method, *before, [candidates[i] for i in group])
-            for shard, group in groups.items()
-        ]
+    def _ask_owners(self, method: Callable[..., Any], found: Candidates, *before: Any) -> list[Any]:
+        """One answer for each passage, in their order."""
+        shards = found.addresses // SHARD
+        groups = {shard: np.flatnonzero(shards == shard) for shard in set(shards.tolist())}
+        calls = [self._ask(shard, method, *before, found[at]) for shard, at in groups.items()]
         answers: dict[int, Any] = {}
-        for group, found in zip(groups.values(), results(calls), strict=True):
-            answers.update(zip(group, found, strict=True))
-        return [answers[i] for i in range(len(candidates))]
+        for group, values in zip(groups.values(), results(calls), strict=True):
+            answers.update(zip(group.tolist(), values, strict=True))
+        return [answers[at] for at in range(len(found))]
+
+    def _values(
+        self, known: dict[int, Any], method: Callable[..., Array], found: Candidates, *before: Any
+    ) -> Array:
+        """`_ask_owners`, unless the answers for all these addresses are `known`."""
+        values = list(map(known.get, found.addresses.tolist()))
+        return np.array(self._ask_owners(method, found, *before) if None in values else values)
+
+    def _merge(self, answers: Sequence[tuple[Candidates, Array]]) -> Candidates:
+        for found, ids in answers:
+            self._ids.update(zip(found.addresses.tolist(), ids.tolist(), strict=True))
+        return best_first(join([found for found, _ in answers]), self.ids_of)
+
+
+def _with_ids(
+    view: View, method: Callable[..., Candidates], *arguments: Any
+) -> tuple[Candidates, Array]:
+    """The ids break ties between shards."""
+    found = method(view, *arguments)
+    return found, view.ids_of(found)
 
 
 def _both_legs(
@@ -151,15 +167,11 @@ def _both_legs(
     formula: Formula,
     cutoff: Cutoff,
     prefetch: tuple[Array, Cutoff] | None,
-) -> tuple[list[Candidate], list[tuple[Candidate, float]], list[Candidate]]:
+) -> tuple[Any, list[tuple[int, float]], Any]:
     """With the proximity of the best hits, which include the cluster's best from this shard."""
-    found, proximity = view.sparse(query, statistics, formula, cutoff), []
-    if found and formula.proximity and len(query.sequence) > 1:
-        weights = query.weights(formula, statistics)
-        proximity = view.proximity(query, weights, found[:PROXIMITY_DEPTH])
-    dense = view.dense(*prefetch) if prefetch else []
-    return found, list(zip(found, proximity, strict=False)), dense
-
-
-def _merge(lists: Iterable[list[Candidate]]) -> list[Candidate]:
-    return sorted(chain(*lists))
+    sparse = _with_ids(view, View.sparse, query, statistics, formula, cutoff)
+    top, proximity = sparse[0][:PROXIMITY_DEPTH], []
+    if top and formula.proximity and len(query.sequence) > 1:
+        values = view.proximity(query, query.weights(formula, statistics), top)
+        proximity = list(zip(top.addresses.tolist(), values.tolist(), strict=True))
+    return sparse, proximity, prefetch and _with_ids(view, View.dense, *prefetch)

@@ -102,16 +102,21 @@ class Shard:
         filter: Filter | None,
         phrases: Sequence[str],
         finished: set[bytes],
-        with_settings: bool,
+        number: int,
     ) -> ViewSummary:
-        """Keep the present state for the search `token`, and let go of those that are over."""
+        """Keep the present state for the search `token`, and let go of those that are over.
+
+        `number` is this shard's. Only the first sends its settings.
+        """
         now = time.monotonic()
         stale = [key for key, (_, at) in self._views.copy().items() if now - at > ABANDONED_AFTER]
         for key in (*finished, *stale):
             self._views.pop(key, None)
         # A message that was sent twice must not move a read to another state.
-        view, _ = self._views.setdefault(token, (View(self._published, filter, phrases), now))
-        settings = view.settings if with_settings else None
+        view, _ = self._views.setdefault(
+            token, (View(self._published, filter, phrases, number), now)
+        )
+        settings = None if number else view.settings
         return ViewSummary(settings, view.documents, view.passages, view.foreign, view.pending)
 
     def read_view(self, token: bytes, call: bytes) -> Any:

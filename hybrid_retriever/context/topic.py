@@ -8,7 +8,8 @@ import numpy as np
 from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.models.encoders import SHORT_NAMES
-from hybrid_retriever.search.corpus import Candidate, Corpus
+from hybrid_retriever.search.candidates import NO_CANDIDATES, Candidates
+from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.history import MOST_HISTORY_SHARE
 from hybrid_retriever.search.legs import dense_leg, sparse_leg
 from hybrid_retriever.search.pipeline import Fused
@@ -33,20 +34,20 @@ def on_topic(
     coefficients = _coefficients(corpus.settings.recipe)
     if not (coefficients and all(map(request.runs, LEGS))):
         return None
-    if not fused.order:
+    if not fused.found:
         return 0.0
-    found = {leg.name: list(leg.candidates.values()) for leg in fused.legs}
+    found = {leg.name: leg.found for leg in fused.legs}
     if corpus.pending or not found.get("dense") or readable_share(corpus, found["dense"]) < 0.5:
         return None
 
-    def log_odds(query: Query, lists: Sequence[list[Candidate]]) -> float:
-        match, cosine = (each[0].score if each else 0.0 for each in lists)
+    def log_odds(query: Query, lists: Sequence[Candidates]) -> float:
+        match, cosine = (each.scores.item(0) if each else 0.0 for each in lists)
         return float(np.dot(coefficients, features(query, request, match, cosine)))
 
     odds = -math.inf
     for number, query in enumerate(phrasings, 1):
         suffix = f":{number}" if number > 1 else ""
-        own = log_odds(query, [found.get(leg + suffix, []) for leg in LEGS])
+        own = log_odds(query, [found.get(leg + suffix, NO_CANDIDATES) for leg in LEGS])
         if query.history and (alone := query.history.alone).vector is not None:
             lists = (
                 sparse_leg(corpus, alone, request, 1),

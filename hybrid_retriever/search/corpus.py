@@ -2,10 +2,8 @@
 
 import copy
 import functools
-from bisect import bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from itertools import count, repeat
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -16,41 +14,22 @@ from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.key_counts import KeyCounts
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.filters.values import values_at
-from hybrid_retriever.metadata.encoding import decode_metadata
-from hybrid_retriever.origin import Origin
+from hybrid_retriever.search.candidates import PART, SHARD, Candidates, best_first, join, positions
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics, Totals
 from hybrid_retriever.sparse.postings import WordPattern
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
 from hybrid_retriever.sparse.scoring import best_rows, sum_totals
 from hybrid_retriever.sparse.whole_documents import Profiles
-from hybrid_retriever.store.segment import Entry
-from hybrid_retriever.store.snapshot import Snapshot
+from hybrid_retriever.store.segment import Entry, Head
+from hybrid_retriever.store.snapshot import Part, Snapshot
 from hybrid_retriever.text.analyzers import Analyzer
 
 R = TypeVar("R")
 
-PART = 1 << 32  # a row's id in a ranked list is its part's number times this, plus the row
 PRESENCE = Formula(k1=0)  # a term counts once, in a text of any length
 
 Masks: TypeAlias = list[Array | None]  # for each part, the rows that may be returned
-
-
-class Candidate(NamedTuple):
-    """A passage in a leg's list. Tuples sort best first, with ties by (id, start)."""
-
-    negated_score: float
-    id: bytes
-    start: int
-    part: int
-    row: int
-
-    @property
-    def score(self) -> float:
-        return -self.negated_score
-
-    def with_score(self, score: float) -> "Candidate":
-        return self._replace(negated_score=-score)
 
 
 class Cutoff(NamedTuple):
@@ -59,19 +38,6 @@ class Cutoff(NamedTuple):
     depth: int
     most: int | None = None
     head: int = 0
-
-
-def per_document(candidates: Sequence[Candidate], most: int | None) -> Sequence[Candidate]:
-    """`candidates` with at most `most` of each document."""
-    if most is None:
-        return candidates
-    if most == 1:
-        first: dict[bytes, Candidate] = {}
-        for candidate in candidates:
-            first.setdefault(candidate.id, candidate)
-        return list(first.values())
-    seen: defaultdict[bytes, Iterator[int]] = defaultdict(count)
-    return [candidate for candidate in candidates if next(seen[candidate.id]) < most]
 
 
 class Corpus(Protocol):
@@ -96,25 +62,25 @@ class Corpus(Protocol):
 
     def sparse(
         self, query: KeywordQuery, statistics: Statistics, formula: Formula, cutoff: Cutoff
-    ) -> list[Candidate]: ...
+    ) -> Candidates: ...
 
-    def proximity(
-        self, query: KeywordQuery, weights: Array, candidates: Sequence[Candidate]
-    ) -> list[float]: ...
+    def proximity(self, query: KeywordQuery, weights: Array, found: Candidates) -> Array: ...
 
-    def dense(self, vector: Array, cutoff: Cutoff) -> list[Candidate]: ...
+    def dense(self, vector: Array, cutoff: Cutoff) -> Candidates: ...
 
-    def passages_of(self, ids: Sequence[str]) -> list[Candidate]: ...
+    def passages_of(self, ids: Sequence[str]) -> Candidates: ...
 
-    def read(self, candidates: Sequence[Candidate]) -> list[Hit]: ...
+    def ids_of(self, found: Candidates) -> Array: ...
 
-    def vectors(self, candidates: Sequence[Candidate]) -> Array: ...
+    def read(self, found: Candidates) -> list[Hit]: ...
 
-    def are_foreign(self, candidates: Sequence[Candidate]) -> list[bool]: ...
+    def vectors(self, found: Candidates) -> Array: ...
 
-    def are_pending(self, candidates: Sequence[Candidate]) -> list[bool]: ...
+    def are_foreign(self, found: Candidates) -> Array: ...
 
-    def shapes(self, terms: Array, candidate: Candidate) -> Array: ...
+    def are_pending(self, found: Candidates) -> Array: ...
+
+    def shapes(self, terms: Array, address: int) -> Array: ...
 
     def entry(self, id: str) -> Entry | None: ...
 
@@ -122,12 +88,15 @@ class Corpus(Protocol):
 class View:
     """A snapshot under a filter and required phrases. No result depends on what is outside."""
 
-    def __init__(self, snapshot: Snapshot, filter: Filter | None, phrases: Sequence[str]) -> None:
+    def __init__(
+        self, snapshot: Snapshot, filter: Filter | None, phrases: Sequence[str], shard: int = 0
+    ) -> None:
         self.snapshot = snapshot
         self.settings = snapshot.settings
         self.analyzer = snapshot.analyzer
         self.parts = [part.within(filter) if filter else part for part in snapshot.parts]
         self._masks = self._with_phrases(phrases)
+        self._firsts = range(shard * SHARD, shard * SHARD + len(self.parts) * PART, PART)
         self.documents = sum(part.documents for part in self.parts)
         self.passages = sum(part.passages for part in self.parts)
         self.foreign = sum(part.foreign for part in self.parts)
@@ -178,71 +147,63 @@ class View:
 
     def sparse(
         self, query: KeywordQuery, statistics: Statistics, formula: Formula, cutoff: Cutoff
-    ) -> list[Candidate]:
+    ) -> Candidates:
         parts = [part.keywords for part in self.parts]
         numbers = [part.look_up(query.terms) for part in parts]
         weights, totals = query.weights(formula, statistics), statistics.totals
 
         def best(masks: Masks, k: int) -> RankedList:
-            return best_rows(parts, numbers, masks, count(0, PART), weights, formula, totals, k)
+            return best_rows(parts, numbers, masks, self._firsts, weights, formula, totals, k)
 
         return self._top(best, cutoff)
 
-    def proximity(
-        self, query: KeywordQuery, weights: Array, candidates: Sequence[Candidate]
-    ) -> list[float]:
-        *_, parts, rows = zip(*candidates, strict=True)
-        owners, all_rows, result = np.array(parts), np.array(rows), np.empty(len(rows))
-        for number in set(parts):
-            here = owners == number
-            result[here] = self.parts[number].keywords.proximity(query, weights, all_rows[here])
-        return result.tolist()
+    def proximity(self, query: KeywordQuery, weights: Array, found: Candidates) -> Array:
+        return self._gather(found, lambda part, rows: part.keywords.proximity(query, weights, rows))
 
-    def dense(self, vector: Array, cutoff: Cutoff) -> list[Candidate]:
+    def dense(self, vector: Array, cutoff: Cutoff) -> Candidates:
         return self._top(functools.partial(self._nearest, vector), cutoff)
 
-    def passages_of(self, ids: Sequence[str]) -> list[Candidate]:
+    def passages_of(self, ids: Sequence[str]) -> Candidates:
         """All that the view allows of these documents, in order of (id, start)."""
         found = [np.empty(0, np.int64)]
-        for number, (part, mask) in enumerate(zip(self.parts, self._masks, strict=True)):
+        for first, part, mask in zip(self._firsts, self.parts, self._masks, strict=True):
             rows = part.segment.rows(part.find(ids).tolist())
-            found.append(number * PART + (rows if mask is None else rows[mask[rows]]))
+            found.append(first + (rows if mask is None else rows[mask[rows]]))
         addresses = np.concatenate(found)
-        return self._candidates(RankedList(addresses, np.zeros(len(addresses), np.float32)))
+        unsorted = self._candidates(RankedList(addresses, np.zeros(len(addresses), np.float32)))
+        return best_first(unsorted, self.ids_of)
 
-    def read(self, candidates: Sequence[Candidate]) -> list[Hit]:
+    def ids_of(self, found: Candidates) -> Array:
+        """The id of each passage's document, as bytes."""
+        return self._gather(found, lambda part, rows: part.segment.ids[part.segment.owners[rows]])
+
+    def read(self, found: Candidates) -> list[Hit]:
         """Hits without their scores and legs. A document's metadata is decoded once."""
         hits = []
-        heads: dict[bytes, tuple[str, dict[str, Any], Origin | None]] = {}
-        for _, id, _, part, row in candidates:
+        heads: dict[int, Head] = {}
+        for (part, row), document in zip(self._rows(found), found.documents.tolist(), strict=True):
             segment = self.parts[part].segment
-            if id not in heads:
-                title, stored = segment.head(row)
-                heads[id] = title, *decode_metadata(stored)
-            title, metadata, origin = heads[id]
-            (start, end, headings, page, lines, anchor, header, *_), text = segment.read(row)
-            hit = Hit(id.decode(), text, start, end, title, {**metadata}, headings, page, 0, {})
-            hit.lines, hit.anchor, hit.table_header, hit.origin = lines, anchor, header, origin
-            hit.revision = segment.revision(row)
-            hits.append(hit)
+            head = heads.get(document) or heads.setdefault(document, segment.head(row))
+            hits.append(segment.hit(row, head))
         return hits
 
-    def vectors(self, candidates: Sequence[Candidate]) -> Array:
+    def vectors(self, found: Candidates) -> Array:
         """A row for each; zeros for a passage without a vector."""
-        vectors = np.zeros((len(candidates), self.settings.space.dimension or 0), np.float32)
-        for vector, candidate in zip(vectors, candidates, strict=True):
-            if (segment := self.parts[candidate.part].segment).has_vector[candidate.row]:
-                vector[:] = segment.vector(candidate.row)
+        vectors = np.zeros((len(found), self.settings.space.dimension or 0), np.float32)
+        for vector, (part, row) in zip(vectors, self._rows(found), strict=True):
+            if (segment := self.parts[part].segment).has_vector[row]:
+                vector[:] = segment.vector(row)
         return vectors
 
-    def are_foreign(self, candidates: Sequence[Candidate]) -> list[bool]:
-        return [bool(self.parts[each.part].segment.foreign[each.row]) for each in candidates]
+    def are_foreign(self, found: Candidates) -> Array:
+        return self._gather(found, lambda part, rows: part.segment.foreign[rows])
 
-    def are_pending(self, candidates: Sequence[Candidate]) -> list[bool]:
-        return [bool(self.parts[each.part].segment.is_pending[each.row]) for each in candidates]
+    def are_pending(self, found: Candidates) -> Array:
+        return self._gather(found, lambda part, rows: part.segment.is_pending[rows])
 
-    def shapes(self, terms: Array, candidate: Candidate) -> Array:
-        return self.parts[candidate.part].keywords.shapes(terms, candidate.row)
+    def shapes(self, terms: Array, address: int) -> Array:
+        part, row = divmod(address % SHARD, PART)
+        return self.parts[part].keywords.shapes(terms, row)
 
     def entry(self, id: str) -> Entry | None:
         """A whole document with its passages."""
@@ -252,9 +213,9 @@ class View:
         return None
 
     def profiles(
-        self, terms: Array, weights: Array, ids: Sequence[bytes], most: int, any_size: bool
+        self, terms: Array, weights: Array, documents: Array, most: int, any_size: bool
     ) -> list[Profiles]:
-        """Of `ids`, and of the `most` documents whose names hold the most weight, part by part.
+        """Of `documents`, and of the `most` whose names hold the most weight, part by part.
 
         Documents of one passage are left out, unless `any_size`.
         """
@@ -262,13 +223,13 @@ class View:
         masks = [part.live if any_size else part.has_several_passages for part in parts]
         names = [part.names for part in parts]
         numbers, totals = [each.look_up(terms) for each in names], Totals(self.documents)
-        named = best_rows(names, numbers, masks, count(0, PART), weights, PRESENCE, totals, most)
-        owners, rows = np.divmod(named.ids, PART)
+        named = best_rows(names, numbers, masks, self._firsts, weights, PRESENCE, totals, most).ids
         profiles = []
-        for number, (part, mask) in enumerate(zip(self.parts, masks, strict=True)):
-            found = part.segment.find_encoded(ids)
-            if documents := {*found[mask[found]].tolist(), *rows[owners == number].tolist()}:
-                profiles.append(part.whole_documents.profiles(terms, np.array([*documents])))
+        for first, part, mask in zip(self._firsts, self.parts, masks, strict=True):
+            found = part.segment.owners[documents[documents // PART == first // PART] - first]
+            by_name = named[named // PART == first // PART] - first
+            if chosen := {*found[mask[found]].tolist(), *by_name.tolist()}:
+                profiles.append(part.whole_documents.profiles(terms, np.array([*chosen]), first))
         return profiles
 
     def document_frequencies(self, terms: Array) -> Array:
@@ -278,14 +239,16 @@ class View:
             part.whole_documents.count(terms, frequencies)
         return frequencies
 
-    def only(self, id: bytes) -> "View":
+    def only(self, document: int) -> "View":
         """This view, in which the legs find passages of one document alone."""
         view = copy.copy(self)
         view._masks = []
-        for part, mask in zip(self.parts, self._masks, strict=True):
+        for first, part, mask in zip(self._firsts, self.parts, self._masks, strict=True):
             narrower = np.zeros(part.keywords.size, np.bool_)
-            narrower[part.segment.rows(part.find([id.decode()]).tolist())] = True
-            view._masks.append(narrower if mask is None else narrower & mask)
+            if first <= document < first + PART:
+                rows = part.segment.rows_around(document - first)
+                narrower[rows] = True if mask is None else mask[rows]
+            view._masks.append(narrower)
         return view
 
     def _with_phrases(self, phrases: Sequence[str]) -> Masks:
@@ -303,56 +266,74 @@ class View:
 
     def _nearest(self, vector: Array, allowed: Masks, k: int) -> RankedList:
         scanners, masks, first_ids = [], [], []
-        for number, (part, mask) in enumerate(zip(self.parts, allowed, strict=True)):
+        for first, part, mask in zip(self._firsts, self.parts, allowed, strict=True):
             for scanner, held in part.segment.scanners():
                 scanners.append(scanner)
                 masks.append(mask if held is None else held if mask is None else mask & held)
-                first_ids.append(number * PART)
+                first_ids.append(first)
         return nearest(scanners, masks, first_ids, vector, k)
 
-    def _top(self, best: Callable[[Masks, int], RankedList], cutoff: Cutoff) -> list[Candidate]:
+    def _top(self, best: Callable[[Masks, int], RankedList], cutoff: Cutoff) -> Candidates:
         """Until the list is deep enough, search again without documents that have `most` hits."""
+
+        def search(masks: Masks, size: int) -> Candidates:
+            found = self._candidates(best(masks, size))
+            return (best_first(found, self.ids_of) if len(self.parts) > 1 else found)[:size]
+
         depth, most, head = cutoff
         if most is None or self.passages == self.documents:
-            size = max(depth, head)
-            return self._candidates(best(self._masks, size))[:size]
+            return search(self._masks, max(depth, head))
         surplus = min(2.0, 1.1 * self.passages / self.documents)  # so one search is usually enough
         size, masks = max(int(surplus * depth), head), self._masks
-        first = latest = self._candidates(best(masks, size))[:size]
-        kept = per_document(first, most)
+        first = latest = search(masks, size)
+        kept = first.per_document(most)
         while len(latest) == size and len(kept) < depth:
             masks = self._without(masks, kept, most)
-            latest = self._candidates(best(masks, size))[:size]
-            kept = per_document(sorted([*kept, *latest]), most)
+            latest = search(masks, size)
+            kept = best_first(join([kept, latest]), self.ids_of).per_document(most)
         top = first[:head]
-        return [*top, *kept[bisect_right(kept, top[-1]) if top else 0 :]]
+        return join([top, kept[positions(top.addresses, kept.addresses) < 0]])
 
-    def _without(self, masks: Masks, taken: Sequence[Candidate], most: int) -> Masks:
+    def _without(self, masks: Masks, taken: Candidates, most: int) -> Masks:
         """`masks` less the `taken` passages, and less each document that has `most` of those."""
         narrower = [
             np.ones(part.keywords.size, np.bool_) if mask is None else mask.copy()
             for part, mask in zip(self.parts, masks, strict=True)
         ]
-        times = Counter(each.id for each in taken)
-        for _, id, _, part, row in taken:
-            rows = self.parts[part].segment.rows_around(row) if times[id] >= most else row
+        times = Counter(documents := taken.documents.tolist())
+        for (part, row), document in zip(self._rows(taken), documents, strict=True):
+            rows = self.parts[part].segment.rows_around(row) if times[document] >= most else row
             narrower[part][rows] = False
         return list(narrower)
 
-    def _candidates(self, found: RankedList) -> list[Candidate]:
-        numbers, all_rows = np.divmod(found.ids, PART)
-        present = set(numbers.tolist())
-        candidates: list[Candidate] = []
-        for number in present:
-            here = numbers == number if len(present) > 1 else slice(None)
-            segment, rows = self.parts[number].segment, all_rows[here]
-            fields = zip(
-                (-found.scores[here]).tolist(),
-                segment.ids[segment.owners[rows]].tolist(),
-                segment.spans[rows, 0].tolist(),
-                repeat(number),
-                rows.tolist(),
-            )
-            candidates += map(tuple.__new__, repeat(Candidate), fields)  # no Python call for each
-        candidates.sort()
-        return candidates
+    def _candidates(self, ranked: RankedList) -> Candidates:
+        found = Candidates(ranked.ids, ranked.ids, ranked.scores.astype(np.float64))
+        if self.passages > self.documents:
+            found.documents = ranked.ids - self._gather(found, _passages_before)
+        return found
+
+    def _rows(self, found: Candidates) -> list[tuple[int, int]]:
+        """Each passage's part and row."""
+        return [divmod(address % SHARD, PART) for address in found.addresses.tolist()]
+
+    def _gather(self, found: Candidates, read: Callable[[Part, Array], Array]) -> Array:
+        """A value for each passage, from `read(part, rows)` of the parts that they are in."""
+        if len(self.parts) == 1:
+            return read(self.parts[0], found.addresses - self._firsts[0])
+        if not found:
+            return np.empty(0, np.bool_)
+        order = found.addresses.argsort()
+        addresses = found.addresses[order]
+        edges = [*addresses.searchsorted(self._firsts).tolist(), len(addresses)]
+        pieces = zip(self.parts, self._firsts, edges, edges[1:], strict=False)
+        values = np.concatenate(
+            [read(part, addresses[at:end] - first) for part, first, at, end in pieces if at < end]
+        )
+        values[order] = values.copy()
+        return values
+
+
+def _passages_before(part: Part, rows: Array) -> Array:
+    """In the same document."""
+    before: Array = rows - part.segment.first_rows[part.segment.owners[rows]]
+    return before

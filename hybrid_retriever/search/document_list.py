@@ -1,14 +1,14 @@
 """The list of the best documents, in which each passage has its document's rank."""
 
 from collections.abc import Sequence
-from itertools import chain, count
 
 import numpy as np
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.search.corpus import Candidate, Corpus, Cutoff, View
+from hybrid_retriever.search.candidates import Candidates, best_first, join
+from hybrid_retriever.search.corpus import Corpus, Cutoff, View
 from hybrid_retriever.search.document_ranking import LEAST_IDF, Named, rank_documents
-from hybrid_retriever.search.legs import Key, Leg, cutoff_of
+from hybrid_retriever.search.legs import Leg, cutoff_of
 from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import DOCUMENT, LEGS, Request
 from hybrid_retriever.sparse.formula import Formula, Statistics
@@ -34,17 +34,18 @@ def with_document_list(
     if weight is None:
         weight = WEIGHT * ranking.evidence * sum(leg.weight for leg in lists if leg.is_search)
 
-    opening: set[Key] = set()
     lead = min(len(ranking.named), 2)
-    for inside in _legs_inside(corpus, phrasings[0], request, ranking.named) if lead else ():
+    opening = _legs_inside(corpus, phrasings[0], request, ranking.named) if lead else []
+    for inside in opening:
         lists = [_extended(leg, inside) if leg.name == inside.name else leg for leg in lists]
-        opening.update(inside.ranks)
-    passages: dict[Key, Candidate] = {}
-    for leg in reversed(lists):
-        passages |= leg.candidates
-    ranks = {key: lead + ranking.ranks.get(key[0], 1) for key in passages}
-    ranks |= dict.fromkeys(opening & ranks.keys(), 1)
-    return [*lists, Leg(DOCUMENT, weight, passages, ranks, ranking.scores)]
+    every = Leg.of(DOCUMENT, weight, join([leg.found for leg in lists]), request)
+    found = every.found[every.positions(every.found) == every.ranks - 1]  # each once
+    documents = found.documents.tolist()
+    ranks = lead + np.array([ranking.ranks.get(each, 1) for each in documents], int)
+    for inside in opening:
+        ranks[inside.positions(found) >= 0] = 1
+    scores = np.array([ranking.scores.get(each, 0.0) for each in documents])
+    return [*lists, every._replace(found=found.with_scores(scores), ranks=ranks)]
 
 
 def _legs_inside(corpus: Corpus, query: Query, request: Request, named: Named) -> list[Leg]:
@@ -56,7 +57,7 @@ def _legs_inside(corpus: Corpus, query: Query, request: Request, named: Named) -
     )
     vector = query.vector if request.runs("dense") else None
     answers = corpus.map_views(_search_inside, named, keywords, vector, Cutoff(size))
-    found = (sorted(chain(*each)) for each in zip(*answers, strict=True))
+    found = (best_first(join(each), corpus.ids_of) for each in zip(*answers, strict=True))
     return [Leg.of(name, 0, each, request) for name, each in zip(LEGS, found, strict=True)]
 
 
@@ -66,25 +67,25 @@ def _search_inside(
     keywords: tuple[KeywordQuery, Statistics, Formula] | None,
     vector: Array | None,
     cutoff: Cutoff,
-) -> tuple[list[Candidate], list[Candidate]]:
+) -> tuple[Candidates, Candidates]:
     """A word counts by how rare it is inside the document, so the name no longer counts."""
-    sparse: list[Candidate] = []
-    dense: list[Candidate] = []
-    for id, shares in named.items():
-        inside = view.only(id)
+    sparse: list[Candidates] = []
+    dense: list[Candidates] = []
+    for document, shares in named.items():
+        inside = view.only(document)
         if keywords:
             query, (totals, _), formula = keywords
             held = [shares.get(term, 1) * totals.passages for term in query.terms.tolist()]
             found = inside.sparse(query, Statistics(totals, np.array(held)), formula, cutoff)
-            sparse += [each for each in found if each.score > LEAST_IDF]
+            sparse.append(found[found.scores > LEAST_IDF])
         # The dense leg's best often just repeat the name, so in one document it only fills in.
-        if vector is not None and (len(named) > 1 or len(sparse) < cutoff.depth):
-            dense += inside.dense(vector, cutoff)
-    return sparse, dense
+        if vector is not None and (len(named) > 1 or sum(map(len, sparse)) < cutoff.depth):
+            dense.append(inside.dense(vector, cutoff))
+    return join(sparse), join(dense)
 
 
 def _extended(leg: Leg, more: Leg) -> Leg:
     """`leg`, which goes on past its end with the passages of `more` that it lacks."""
-    tail = {key: each for key, each in more.candidates.items() if key not in leg.ranks}
-    ranks = dict(zip(tail, count(max(leg.ranks.values(), default=0) + 1)))
-    return Leg(leg.name, leg.weight, leg.candidates | tail, leg.ranks | ranks)
+    tail = more.found[leg.positions(more.found) < 0]
+    ranks = np.concatenate([leg.ranks, leg.ranks.max(initial=0) + 1 + np.arange(len(tail))])
+    return leg._replace(found=join([leg.found, tail]), ranks=ranks)

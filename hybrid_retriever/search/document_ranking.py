@@ -6,12 +6,13 @@ loses one rank to each look-alike that the question names in its place. The othe
 
 import re
 from collections.abc import Sequence
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from hybrid_retriever.documents import Array
+from hybrid_retriever.search.candidates import positions
 from hybrid_retriever.search.corpus import Corpus, View
 from hybrid_retriever.search.legs import Leg
 from hybrid_retriever.search.query_rewriting import Query
@@ -31,14 +32,14 @@ LEAST_EVIDENCE = 0.1
 COMPARING = re.compile(r"^compar|\b(?:vs|versus)\b")  # in the question's terms
 MOST_SIDES = 4  # of a comparison
 
-# For each document, the share of its passages that hold each term.
-Named: TypeAlias = dict[bytes, dict[int, float]]
+# For each document, by its address, the share of its passages that hold each term.
+Named: TypeAlias = dict[int, dict[int, float]]
 
 
 class DocumentRanking(NamedTuple):
     evidence: float  # from 0 to 1, that the question names a document
-    ranks: dict[bytes, int]
-    scores: dict[bytes, float]
+    ranks: dict[int, int]
+    scores: dict[int, float]
     named: Named  # one, or each side of a comparison; none for a group, such as a version's folder
 
 
@@ -57,15 +58,14 @@ def rank_documents(
     counts = np.where(is_latest, counts, counts.clip(max=PART_WEIGHT))
     if not (documents := _profiles(corpus, terms, weights, found, any_size=compares)):
         return None
-    ids, sizes, words, sketches, held = documents
+    addresses, ids, sizes, words, sketches, held = documents
     held[:, 2] = np.where(held[:, 0], sizes[:, None], held[:, 2])  # a name is about all passages
     matched = np.bitwise_or.reduce((held[:, 0] > 0) << terms % 64, axis=1)  # of each name's words
     coverage = _share(matched, words)
     similarity = similarities(sketches)
     length = np.minimum(sizes / LONG, 1) ** 2 * _flatness(lists[0])
     # Keywords may pass over a document that is asked for by name, for others that cite it.
-    matching = {id for id, _ in lists[0].ranks}
-    is_missed = (coverage > 0.5) & [id not in matching for id in ids.tolist()]
+    is_missed = (coverage > 0.5) & (positions(lists[0].found.documents, addresses) < 0)
     may_matter = (similarity.max(axis=1) > ALIKE_FROM) | (length > LEAST_EVIDENCE) | is_missed
     if not (compares or may_matter.any()):
         return None
@@ -102,25 +102,24 @@ def rank_documents(
     shares = (held[named, 2] + 0.5) / (sizes[named, None] + 1)
     return DocumentRanking(
         evidence,
-        dict.fromkeys(beyond, int(ranks.max())) | _mapping(ids[at], ranks),
-        _mapping(ids, scores),
-        {id: _mapping(terms, each) for id, each in zip(ids[named].tolist(), shares, strict=True)},
+        dict.fromkeys(beyond.tolist(), int(ranks.max())) | _mapping(addresses[at], ranks),
+        _mapping(addresses, scores),
+        {addresses.item(at): _mapping(terms, each) for at, each in zip(named, shares, strict=True)},
     )
 
 
-def _documents_in(lists: Sequence[Leg]) -> tuple[set[bytes], set[bytes]]:
+def _documents_in(lists: Sequence[Leg]) -> tuple[Array, Array]:
     """Those that are compared, and those too far down a deep list to be worth it."""
-    every = {id for leg in lists for id, _ in leg.ranks}
-    if len(every) <= MOST_COMPARED:
-        return every, set()
-    by_rank = sorted((rank, id) for leg in lists for (id, _), rank in leg.ranks.items())
-    first = set(islice(dict.fromkeys(id for _, id in by_rank), MOST_COMPARED))
-    return first, every - first
+    every = np.concatenate([leg.found.documents for leg in lists])
+    if len(every) > MOST_COMPARED:
+        every = every[np.concatenate([leg.ranks for leg in lists]).argsort(kind="stable")]
+        every = every[positions(every, every) == np.arange(len(every))]
+    return every[:MOST_COMPARED], every[MOST_COMPARED:]
 
 
 def _flatness(leg: Leg) -> float:
     """Up to 1: how alike the keyword leg's first hits score. One that stands out needs no help."""
-    scores = [each.score for each in islice(leg.candidates.values(), HEAD)]
+    scores = leg.found.scores[:HEAD].tolist()
     return min(scores[-1] / scores[0] / FLAT, 1) ** 4 if scores and leg.name == "sparse" else 1
 
 
@@ -179,16 +178,17 @@ def _terms_of(phrasings: Sequence[Query], formula: Formula) -> tuple[Array, Arra
 
 
 def _profiles(
-    corpus: Corpus, terms: Array, weights: Array, found: set[bytes], any_size: bool
+    corpus: Corpus, terms: Array, weights: Array, found: Array, any_size: bool
 ) -> Profiles | None:
-    parts = corpus.map_views(View.profiles, terms, weights, [*found], MOST_NAMED, any_size)
+    parts = corpus.map_views(View.profiles, terms, weights, found, MOST_NAMED, any_size)
     if not (len(terms) and any(parts)):
         return None
     profiles = Profiles._make(map(np.concatenate, zip(*chain(*parts), strict=True)))
     # Each shard gave its own best names, so they are cut again.
     by_name = np.lexsort([profiles.ids, -(profiles.counts[:, 0].clip(max=1) * weights).sum(axis=1)])
-    ids = profiles.ids[by_name].tolist()
-    kept = by_name[[at < MOST_NAMED or id in found for at, id in enumerate(ids)]]
+    is_kept = positions(found, profiles.addresses[by_name]) >= 0
+    is_kept[:MOST_NAMED] = True
+    kept = by_name[is_kept]
     return Profiles._make(field[kept] for field in profiles)
 
 

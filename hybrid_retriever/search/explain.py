@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hybrid_retriever import limits
-from hybrid_retriever.documents import Array, Hit
+from hybrid_retriever.documents import Array, Hit, LegRank
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.fusion import share
 from hybrid_retriever.search import legs, pipeline
-from hybrid_retriever.search.corpus import Candidate, Corpus
+from hybrid_retriever.search.candidates import NO_CANDIDATES, Candidates, positions
+from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.pipeline import Fused
 from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import Request
@@ -102,31 +105,40 @@ def explain(
         if not (passages := _with_quote(corpus, id, quote, passages)):
             return Explanation(id, "that passage is filtered out, by a required phrase")
 
-    is_pending = corpus.pending > 0 and any(corpus.are_pending(passages))
+    is_pending = corpus.pending > 0 and bool(corpus.are_pending(passages).any())
     fused = pipeline.rank(corpus, phrasings, request)
-    starts = {legs.WHOLE, *(each.start for each in passages)}
-    key = next((key for key in fused.order if key[0] == id.encode() and key[1] in starts), None)
-    sparse = next((leg.candidates for leg in fused.legs if leg.name == "sparse"), {})
-    if key and (key in sparse or request.unit == "passage"):
-        passages = [sparse.get(key) or fused.passage(key)]
+    places = np.flatnonzero(positions(passages.addresses, fused.found.addresses) >= 0)[:1]
+    best = fused.found[places]
+    ranks = fused.ranks(best)[0] if best else {}
+    starts = {hit.start for hit in corpus.read(passages)} if quote is not None else None
+    if "sparse" in ranks:
+        [sparse] = (leg for leg in fused.legs if leg.name == "sparse")
+        passages = sparse.found[sparse.positions(best)]
+    elif best and request.unit == "passage":
+        passages = best
     passage, terms = _best_match(corpus, phrasings[0], request, passages)
 
-    result = Explanation(id, "", passage=corpus.read([passage])[0], terms=terms)
+    result = Explanation(id, "", passage=corpus.read(passage)[0], terms=terms)
     result.corrections = pipeline.corrections_used(phrasings, request)
     result.fell_back = phrasings[0].fell_back
     result.history_weight = phrasings[0].history.weight if phrasings[0].history else 0.0
     result.pending, result.is_pending = corpus.pending, is_pending
     bm25 = sum(term.contribution for term in terms)
-    if key in sparse and sparse[key].score > bm25 * (1 + 1e-5):  # beyond float32 rounding
-        result.proximity = sparse[key].score - bm25
-    result.lists = [_list_share(fused, leg, key, request, matches=bm25 > 0) for leg in fused.legs]
-    if key is None:
+    if "sparse" in ranks and ranks["sparse"].score > bm25 * (1 + 1e-5):  # beyond float32 rounding
+        result.proximity = ranks["sparse"].score - bm25
+    result.lists = [
+        _list_share(fused, leg, ranks.get(leg.name), request, matches=bm25 > 0)
+        for leg in fused.legs
+    ]
+    if not best:
         reasons = "; ".join(f"{each.name}: {each.why_absent}" for each in result.lists)
         result.summary = f"not found ({reasons or 'no leg ran'})"
         return result
-    result.rank, result.score = fused.order.index(key) + 1, fused.scores[key]
+    result.rank, result.score = places.item() + 1, best.scores.item()
     hits = pipeline.select_hits(corpus, phrasings, request, fused)
-    returned = [n for n, hit in enumerate(hits, 1) if hit.id == id and hit.start in starts]
+    returned = [
+        n for n, hit in enumerate(hits, 1) if hit.id == id and (not starts or hit.start in starts)
+    ]
     result.summary = f"rank {result.rank} with score {result.score:.4g}, "
     if returned:
         result.summary += f"returned as hit {returned[0]}"
@@ -137,17 +149,17 @@ def explain(
     return result
 
 
-def _with_quote(corpus: Corpus, id: str, quote: Any, passages: list[Candidate]) -> list[Candidate]:
+def _with_quote(corpus: Corpus, id: str, quote: Any, passages: Candidates) -> Candidates:
     """For each place that has the quote, the passages that hold the most of it."""
     if not (entry := corpus.entry(id)):
-        return []
-    starts: set[int] = set()
+        return NO_CANDIDATES
+    holds = np.zeros(len(entry.passages), np.bool_)
     spans = [(passage.start, passage.end) for passage in entry.passages]
     for place in _find_quote(id, entry.text, quote):
         firsts, lasts = place.searchsorted(spans).T
         held = lasts - firsts
-        starts.update(spans[at][0] for at in (held == held.max()).nonzero()[0])
-    return [each for each in passages if each.start in starts]
+        holds |= held == held.max()
+    return passages[holds[passages.addresses - passages.documents]]
 
 
 def _find_quote(id: str, text: str, quote: Any) -> list[Array]:
@@ -165,13 +177,13 @@ def _find_quote(id: str, text: str, quote: Any) -> list[Array]:
 
 
 def _best_match(
-    corpus: Corpus, phrasing: Query, request: Request, passages: list[Candidate]
-) -> tuple[Candidate, list[TermScore]]:
+    corpus: Corpus, phrasing: Query, request: Request, passages: Candidates
+) -> tuple[Candidates, list[TermScore]]:
     query, statistics, formula = phrasing.keywords, phrasing.statistics, request.ranking
     weights, totals = query.weights(formula, statistics), statistics.totals
-    shapes, passage = max(
-        ((corpus.shapes(query.terms, passage), passage) for passage in passages),
-        key=lambda pair: weights @ formula.saturation(pair[0], totals),
+    best, shapes = max(
+        enumerate(corpus.shapes(query.terms, each) for each in passages.addresses.tolist()),
+        key=lambda pair: weights @ formula.saturation(pair[1], totals),
     )
     columns = (
         query.boosted_counts(statistics),
@@ -185,14 +197,14 @@ def _best_match(
     rows = zip(query.labels, *(column.tolist() for column in columns), strict=True)
     # Of a history's many terms, only those that match are listed.
     own = len((phrasing.history.alone.keywords if phrasing.history else query).terms)
-    return passage, [TermScore(*row) for at, row in enumerate(rows) if at < own or row[-1]]
+    return passages[[best]], [TermScore(*row) for at, row in enumerate(rows) if at < own or row[-1]]
 
 
 def _list_share(
-    fused: Fused, leg: legs.Leg, key: legs.Key | None, request: Request, matches: bool
+    fused: Fused, leg: legs.Leg, place: LegRank | None, request: Request, matches: bool
 ) -> ListShare:
-    if key is not None and key in leg.ranks:
-        rank, score = fused.ranks(key)[leg.name]
+    if place:
+        rank, score = place
         part = share(rank, request.ranking.rrf_k, leg.weight) if fused.is_fused else score
         return ListShare(leg.name, leg.weight, rank, score, part)
     depth = pipeline.leg_depth(request, fused.is_fused)

@@ -166,13 +166,13 @@ class History:
         """To the nearest passage, and to the tenth. In a small index, that would be unrelated."""
         depth = min(10, max(2, self._corpus.passages // 10))
         found = self._corpus.dense(vector, Cutoff(depth))[:depth]
-        distances = [max(1 - each.score, 1e-6) for each in found] or [1.0]
+        distances = [max(1 - score, 1e-6) for score in found.scores.tolist()] or [1.0]
         return distances[0], distances[-1]
 
     def _best_match(self, keywords: KeywordQuery) -> float:
         statistics = self._corpus.statistics(keywords.terms)
         found = self._corpus.sparse(keywords, statistics, self._formula, Cutoff(1))
-        return found[0].score if found else 0.0
+        return found.scores.item(0) if found else 0.0
 
 
 def vector_for_floor(query: Query) -> Any:

@@ -2,15 +2,21 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
-from itertools import count
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.filters.values import magnitudes, values_at
-from hybrid_retriever.search.corpus import Candidate, Corpus, Cutoff, per_document
+from hybrid_retriever.search.candidates import (
+    NO_CANDIDATES,
+    Candidates,
+    best_first,
+    join,
+    positions,
+)
+from hybrid_retriever.search.corpus import Corpus, Cutoff
 from hybrid_retriever.search.history import MOST_HISTORY_SHARE
 from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import DEFINITION, LEGS, RERANK, Request
@@ -26,35 +32,31 @@ NAME = re.compile(
 MOST_DEFINITIONS = 5  # a name that many classes have leaves room for other hits
 DEFINITION_WEIGHT = 2  # times the legs' sum, so that every definition ranks above their hits
 
-# What a list ranks: a document's id, and where the passage starts or, for all of them, WHOLE.
-Key: TypeAlias = tuple[bytes, int]
-WHOLE = -1
-
 
 class Leg(NamedTuple):
     name: str
     weight: float
-    candidates: dict[Key, Candidate]
-    ranks: dict[Key, int]
-    document_scores: dict[bytes, float] | None = None  # in place of the candidates' own
+    found: Candidates
+    ranks: Array
+    by_document: bool  # it ranks documents, each of which has one passage to stand for it
 
-    def score(self, key: Key) -> float:
-        scores = self.document_scores
-        return self.candidates[key].score if scores is None else scores.get(key[0], 0.0)
+    @classmethod
+    def of(cls, name: str, weight: float, found: Candidates, request: Request) -> "Leg":
+        return cls(name, weight, found, np.arange(1, len(found) + 1), request.unit == "document")
 
     @property
     def is_search(self) -> bool:
         return self.name.partition(":")[0] in (*LEGS, DEFINITION)
 
-    @classmethod
-    def of(cls, name: str, weight: float, found: Iterable[Candidate], request: Request) -> "Leg":
-        by_document = request.unit == "document"
-        candidates = {(each.id, WHOLE if by_document else each.start): each for each in found}
-        return cls(name, weight, candidates, dict(zip(candidates, count(1))))
+    def positions(self, wanted: Candidates) -> Array:
+        """Where this list has each passage, or its document if it ranks those; or else -1."""
+        if self.by_document:
+            return positions(self.found.documents, wanted.documents)
+        return positions(self.found.addresses, wanted.addresses)
 
 
 @stage("sparse")
-def sparse_leg(corpus: Corpus, phrasing: Query, request: Request, depth: int) -> list[Candidate]:
+def sparse_leg(corpus: Corpus, phrasing: Query, request: Request, depth: int) -> Candidates:
     query, statistics, ranking = phrasing.keywords, phrasing.statistics, request.ranking
     rescored = PROXIMITY_DEPTH if ranking.proximity and len(query.sequence) > 1 else 0
 
@@ -63,29 +65,27 @@ def sparse_leg(corpus: Corpus, phrasing: Query, request: Request, depth: int) ->
     if top := found[:rescored]:
         # A bonus is never negative, so these stay ahead of the rest.
         bonuses = corpus.proximity(query, query.weights(ranking, statistics), top)
-        found[:rescored] = sorted(
-            Candidate(negated_score - ranking.proximity * bonus, id, start, part, row)
-            for (negated_score, id, start, part, row), bonus in zip(top, bonuses, strict=True)
-        )
-    return list(per_document(found, cutoff.most)[:depth])
+        found.scores[:rescored] += ranking.proximity * bonuses
+        found = best_first(found, corpus.ids_of)
+    return found.per_document(cutoff.most)[:depth]
 
 
 @stage("dense")
-def dense_leg(corpus: Corpus, vector: Array, request: Request, depth: int) -> list[Candidate]:
+def dense_leg(corpus: Corpus, vector: Array, request: Request, depth: int) -> Candidates:
     return corpus.dense(vector, cutoff_of(request, depth))[:depth]
 
 
-def definition_leg(corpus: Corpus, query: str, request: Request) -> list[Candidate]:
+def definition_leg(corpus: Corpus, query: str, request: Request) -> Candidates:
     """A query that is only a name in source code asks for that name's definition."""
     if not (request.runs("sparse") and (match := NAME.fullmatch(query))):
-        return []
+        return NO_CANDIDATES
     mark = parse_query(corpus.analyzer, definition_mark(match["name"]))
     statistics = corpus.statistics(mark.terms)
     # A custom analyzer may cut the mark into pieces, which any number could match.
     if len(mark.terms) != 1 or not statistics.frequencies[0]:
-        return []
+        return NO_CANDIDATES
     found = corpus.sparse(mark, statistics, request.ranking, Cutoff(MOST_DEFINITIONS))
-    return list(per_document(found[:MOST_DEFINITIONS], 1 if request.unit == "document" else None))
+    return found[:MOST_DEFINITIONS].per_document(1 if request.unit == "document" else None)
 
 
 def cutoff_of(request: Request, depth: int, head: int = 0) -> Cutoff:
@@ -93,41 +93,37 @@ def cutoff_of(request: Request, depth: int, head: int = 0) -> Cutoff:
     return Cutoff(depth, 1 if request.unit == "document" else request.max_per_document, head)
 
 
-def custom_leg(corpus: Corpus, name: str, request: Request, best: dict[bytes, Candidate]) -> Leg:
+def custom_leg(corpus: Corpus, name: str, request: Request, best: Candidates) -> Leg:
     """The user's list of documents, each as its `best` passage so far, or else its first."""
     ids = [*dict.fromkeys(request.rankings[name])]
-    passages = {each.id: each for each in reversed(corpus.passages_of(ids))} | best
-    found = [passages[id].with_score(0.0) for id in map(str.encode, ids) if id in passages]
+    firsts = corpus.passages_of(ids).per_document(1)
+    held = dict(zip(corpus.ids_of(firsts).tolist(), firsts.documents.tolist(), strict=True))
+    documents = np.array([held[id] for id in map(str.encode, ids) if id in held], np.int64)
+    passages = join([best, firsts])
+    found = passages[positions(passages.documents, documents)].with_scores(np.zeros(len(documents)))
     return Leg.of(name, request.ranking.weights.get(name, 1.0), found, request)
 
 
-def boost_legs(corpus: Corpus, request: Request, found: dict[Key, Candidate]) -> list[Leg]:
+def boost_legs(corpus: Corpus, request: Request, found: Candidates) -> list[Leg]:
     """What the legs found, by metadata: largest or latest first. Equal values share a rank."""
-    hits = corpus.read(list(found.values()))
+    hits = corpus.read(found)
     legs = []
     for field, weight in request.boost.items():
         values = {
-            key: max(numbers)
-            for key, hit in zip(found, hits, strict=True)
+            at: max(numbers)
+            for at, hit in enumerate(hits)
             if (numbers := magnitudes(values_at(hit.metadata, field)))
         }
-        by_document = sorted({key[0]: value for key, value in values.items()}.values())
-        ranks = {
-            key: len(by_document) - bisect_right(by_document, value) + 1
-            for key, value in values.items()
-        }
-        candidates = {key: found[key].with_score(value) for key, value in values.items()}
-        legs.append(Leg(field, weight, candidates, ranks))
+        by_document = sorted({hits[at].id: value for at, value in values.items()}.values())
+        ranks = [len(by_document) - bisect_right(by_document, each) + 1 for each in values.values()]
+        listed = found[list(values)].with_scores(np.array([*values.values()]))
+        legs.append(Leg.of(field, weight, listed, request)._replace(ranks=np.array(ranks, int)))
     return legs
 
 
 @stage("rerank")
 def rerank_leg(
-    corpus: Corpus,
-    phrasings: Sequence[Query],
-    request: Request,
-    found: dict[Key, Candidate],
-    weight: float,
+    corpus: Corpus, phrasings: Sequence[Query], request: Request, found: Candidates, weight: float
 ) -> Leg:
     """The best of what the legs found, in the order of a model that reads each beside the query.
 
@@ -142,8 +138,7 @@ def rerank_leg(
             scores += min(query.history.continuity, MOST_HISTORY_SHARE) * (together - scores)
         return scores
 
-    hits = corpus.read(list(found.values()))
-    scores = np.max(list(map(scores_for, phrasings)), axis=0).tolist() if found else []
-    scored = [each.with_score(score) for each, score in zip(found.values(), scores, strict=True)]
-    scored.sort(key=lambda each: each.negated_score)  # ties keep the fused order
-    return Leg.of(RERANK, request.ranking.weights.get(RERANK, weight), scored, request)
+    if hits := corpus.read(found):
+        scores = np.max(list(map(scores_for, phrasings)), axis=0)
+        found = found.with_scores(scores)[(-scores).argsort(kind="stable")]  # ties keep their order
+    return Leg.of(RERANK, request.ranking.weights.get(RERANK, weight), found, request)

@@ -1,15 +1,14 @@
 """Searching while some passages still wait for their vectors."""
 
-from collections.abc import Sequence
 from contextlib import suppress
-from itertools import compress, count
 
 import numpy as np
 
 from hybrid_retriever.documents import Array, Passage
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.models.base import TextRefused
-from hybrid_retriever.search.corpus import Candidate, Corpus
+from hybrid_retriever.search.candidates import Candidates
+from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.legs import Leg
 from hybrid_retriever.search.request import Request
 
@@ -30,28 +29,24 @@ def notice(corpus: Corpus, request: Request) -> str:
 
 def adjust_for_pending(corpus: Corpus, sparse: Leg, dense: Leg) -> list[Leg]:
     """The lists to fuse. Unadjusted, any passage with a vector would beat those without one."""
-    if not dense.ranks:
+    if not dense.found:
         return [sparse, dense]
     share = 1 - corpus.pending / corpus.passages
     weight = dense.weight * share**2  # the model can order only the pairs that both have a vector
     scale = (sparse.weight + dense.weight) / (sparse.weight + weight)  # the sum stays the same
     sparse, weight = sparse._replace(weight=sparse.weight * scale), weight * scale
     # A pending passage has its keyword rank in place of a dense one.
-    keys = list(compress(sparse.ranks, corpus.are_pending(list(sparse.candidates.values()))))
-    substitutes = {key: sparse.ranks[key] for key in keys}
+    at = np.flatnonzero(corpus.are_pending(sparse.found))
+    name = f"{dense.name}:pending"
+    substitutes = Leg(name, weight, sparse.found[at], sparse.ranks[at], sparse.by_document)
     # The others take the ranks that are left. Rank r among a share of all is at best r / share.
-    taken = set(substitutes.values())
-    left = (rank for rank in count(1) if rank not in taken)
-    embedded = (key for key in dense.ranks if key not in substitutes)
-    ranks = {key: max(next(left), round(dense.ranks[key] / share)) for key in embedded}
-    return [
-        sparse,
-        Leg(dense.name, weight, {key: dense.candidates[key] for key in ranks}, ranks),
-        Leg(f"{dense.name}:pending", weight, {k: sparse.candidates[k] for k in keys}, substitutes),
-    ]
+    at = np.flatnonzero(substitutes.positions(dense.found) < 0)
+    left = np.setdiff1d(np.arange(1, len(sparse.found) + len(at) + 1), substitutes.ranks)
+    ranks = np.maximum(left[: len(at)], np.rint(dense.ranks[at] / share).astype(int))
+    return [sparse, dense._replace(weight=weight, found=dense.found[at], ranks=ranks), substitutes]
 
 
-def vectors_of(corpus: Corpus, request: Request, passages: Sequence[Candidate], most: int) -> Array:
+def vectors_of(corpus: Corpus, request: Request, passages: Candidates, most: int) -> Array:
     """`corpus.vectors`, with the first `most` that are pending embedded on the spot."""
     vectors = corpus.vectors(passages)
     if not request.embedder:
@@ -64,7 +59,7 @@ def vectors_of(corpus: Corpus, request: Request, passages: Sequence[Candidate], 
         chunker.encoder_input_of(
             hit.title, Passage(0, 0, hit.headings, table_header=hit.table_header), hit.text
         )
-        for hit in corpus.read([passages[row] for row in rows])
+        for hit in corpus.read(passages[rows])
     ]
     embed = request.embedder.embed_unless_down if request.may_fall_back else request.embedder.embed
     made = None

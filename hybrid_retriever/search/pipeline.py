@@ -1,7 +1,6 @@
 """From a query to its hits: the legs, fusion, the optional stages, and reading the text."""
 
 from collections.abc import Sequence
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +9,18 @@ from hybrid_retriever.documents import Array, Hit, LegRank
 from hybrid_retriever.fusion import fuse
 from hybrid_retriever.parallel import run_in_background
 from hybrid_retriever.search import legs, pending
-from hybrid_retriever.search.corpus import Candidate, Corpus, per_document
+from hybrid_retriever.search.candidates import (
+    NO_CANDIDATES,
+    Candidates,
+    best_first,
+    join,
+    positions,
+)
+from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.document_list import with_document_list
 from hybrid_retriever.search.highlighting import Highlighter
 from hybrid_retriever.search.history import vector_for_floor
-from hybrid_retriever.search.legs import WHOLE, Key, Leg
+from hybrid_retriever.search.legs import Leg
 from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.search.request import DEFINITION, LEGS, RERANK, Request
 from hybrid_retriever.search.weights import leg_weights
@@ -28,24 +34,17 @@ RERANK_WEIGHT, LONE_LEG_RERANK_WEIGHT = 0.5, 2.0
 
 class Fused(NamedTuple):
     legs: list[Leg]
-    scores: dict[Key, float]
-    order: list[Key]
+    found: Candidates  # best first; for a document, the passage from the leg that ranks it best
     is_fused: bool  # a single leg that was asked for by name keeps its own scores
 
-    def passage(self, key: Key) -> Candidate:
-        """For a document: the passage from the leg that added most to its score."""
-        holders = [leg for leg in self.legs if key in leg.ranks]
-        _, start = key
-        if start == WHOLE:
-            holders.sort(key=lambda leg: (not leg.is_search, leg.ranks[key] / leg.weight))
-        return holders[0].candidates[key]
-
-    def ranks(self, key: Key) -> dict[str, LegRank]:
-        return {
-            leg.name: LegRank(leg.ranks[key], leg.score(key))
-            for leg in self.legs
-            if key in leg.ranks
-        }
+    def ranks(self, wanted: Candidates) -> list[dict[str, LegRank]]:
+        """For each passage, where the lists that have it put it."""
+        ranks: list[dict[str, LegRank]] = [{} for _ in range(len(wanted))]
+        for leg in self.legs:
+            for own, at in zip(ranks, leg.positions(wanted).tolist(), strict=True):
+                if at >= 0:
+                    own[leg.name] = LegRank(leg.ranks.item(at), leg.found.scores.item(at))
+        return ranks
 
 
 def start_sparse_leg(corpus: Corpus, query: Query, request: Request) -> Query:
@@ -72,24 +71,22 @@ def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
         weight = legs.DEFINITION_WEIGHT * sum(leg.weight for leg in lists)
         lists.append(Leg.of(DEFINITION, weight, definitions, request))
     if not is_fused:
-        scores = {key: found.score for leg in lists for key, found in leg.candidates.items()}
-        return Fused(lists, scores, list(scores), False)
+        return Fused(lists, join([leg.found for leg in lists]), False)
 
     rerank_weight = RERANK_WEIGHT if len(lists) > 1 else LONE_LEG_RERANK_WEIGHT
     if request.rankings:
-        fused = _fuse(lists, request)
-        best = {key[0]: fused.passage(key) for key in reversed(fused.order)}
+        best = _fuse(corpus, lists, request).found
         lists += [legs.custom_leg(corpus, name, request, best) for name in request.rankings]
     if not definitions:
         lists = with_document_list(corpus, phrasings, request, lists)
-    fused = _fuse(lists, request)
+    fused = _fuse(corpus, lists, request)
     if request.boost:
-        passages = {key: fused.passage(key) for key in fused.order}
-        fused = _fuse([*fused.legs, *legs.boost_legs(corpus, request, passages)], request)
+        boosts = legs.boost_legs(corpus, request, fused.found)
+        fused = _fuse(corpus, [*fused.legs, *boosts], request)
     if request.rerank:
-        shortlist = _shortlist(corpus, phrasings[0], request, fused)
+        shortlist = _shortlist(corpus, phrasings[0], request, fused.found)
         reranked = legs.rerank_leg(corpus, phrasings, request, shortlist, rerank_weight)
-        fused = _fuse([*fused.legs, reranked], request)
+        fused = _fuse(corpus, [*fused.legs, reranked], request)
     return fused
 
 
@@ -100,20 +97,20 @@ def select_hits(
     """The hits: the head of the fused order, after the optional stages."""
     query, corrections = phrasings[0], corrections_used(phrasings, request)
     if request.rerank:  # its list is the last, and is the shortlist
-        reranked, floor = fused.legs[-1].candidates, request.min_rerank_score
-        keys = [key for key in fused.order if key in reranked]
-        passages = {k: reranked[k] for k in keys if floor is None or reranked[k].score >= floor}
+        reranked, floor = fused.legs[-1], request.min_rerank_score
+        if floor is not None:
+            reranked = reranked._replace(found=reranked.found[reranked.found.scores >= floor])
+        found = fused.found[reranked.positions(fused.found) >= 0]
     else:
-        passages = _shortlist(corpus, query, request, fused)
-    keys = list(passages)
-    if request.diversity and keys:
-        vectors = pending.vectors_of(corpus, request, list(passages.values()), len(keys))
-        keys = [keys[at] for at in diversify(vectors, request.diversity, request.k)]
-    keys = keys[: request.k]
-    hits = corpus.read([passages[key] for key in keys])
+        found = _shortlist(corpus, query, request, fused.found)
+    if request.diversity and found:
+        vectors = pending.vectors_of(corpus, request, found, len(found))
+        found = found[diversify(vectors, request.diversity, request.k)]
+    found = found[: request.k]
+    hits = corpus.read(found)
     highlighter = Highlighter(corpus, phrasings) if request.highlight else None
-    for hit, key in zip(hits, keys, strict=True):
-        hit.score, hit.legs, hit.highlighter = fused.scores[key], fused.ranks(key), highlighter
+    for hit, score, ranks in zip(hits, found.scores.tolist(), fused.ranks(found), strict=True):
+        hit.score, hit.legs, hit.highlighter = score, ranks, highlighter
         hit.corrections, hit.fell_back = dict(corrections), query.fell_back
     return hits
 
@@ -149,7 +146,7 @@ def diversify(vectors: Array, diversity: float, k: int) -> list[int]:
 
 
 def _legs(corpus: Corpus, query: Query, request: Request, depth: int, suffix: str) -> list[Leg]:
-    found: dict[str, list[Candidate]] = {}
+    found: dict[str, Candidates] = {}
     if request.runs("sparse"):
         found["sparse"] = _sparse_results(corpus, query, request, depth)
     if request.runs("dense") and query.vector is not None:
@@ -165,26 +162,19 @@ def _legs(corpus: Corpus, query: Query, request: Request, depth: int, suffix: st
     return lists
 
 
-def _sparse_results(corpus: Corpus, query: Query, request: Request, depth: int) -> list[Candidate]:
+def _sparse_results(corpus: Corpus, query: Query, request: Request, depth: int) -> Candidates:
     if query.running_sparse and query.running_sparse[0] == depth:
         return query.running_sparse[1]()
     return legs.sparse_leg(corpus, query, request, depth)
 
 
-def _shortlist(
-    corpus: Corpus, query: Query, request: Request, fused: Fused
-) -> dict[Key, Candidate]:
+def _shortlist(corpus: Corpus, query: Query, request: Request, found: Candidates) -> Candidates:
     """The head of the fused order, less what is too unlike the query or repeats a document."""
-    is_narrowed = request.min_similarity is not None or request.max_per_document
-    head = fused.order if is_narrowed else fused.order[: _shortlist_size(request)]
-    keys = {fused.passage(key): key for key in head}
-    passages: Sequence[Candidate] = list(keys)
-    if request.min_similarity is not None and query.vector is not None and passages:
-        vectors = pending.vectors_of(corpus, request, passages, _shortlist_size(request))
-        near = np.vecdot(vectors, vector_for_floor(query)) >= request.min_similarity
-        passages = list(compress(passages, near))
-    passages = per_document(passages, request.max_per_document)[: _shortlist_size(request)]
-    return {keys[passage]: passage for passage in passages}
+    size = _shortlist_size(request)
+    if request.min_similarity is not None and query.vector is not None and found:
+        vectors = pending.vectors_of(corpus, request, found, size)
+        found = found[np.vecdot(vectors, vector_for_floor(query)) >= request.min_similarity]
+    return found.per_document(request.max_per_document)[:size]
 
 
 def leg_depth(request: Request, is_fused: bool) -> int:
@@ -199,11 +189,28 @@ def _shortlist_size(request: Request) -> int:
 
 
 @stage("fusion")
-def _fuse(lists: list[Leg], request: Request) -> Fused:
+def _fuse(corpus: Corpus, lists: list[Leg], request: Request) -> Fused:
     lists = [leg for leg in lists if leg.weight or leg.name == RERANK]
-    ranks, weights = [leg.ranks for leg in lists], [leg.weight for leg in lists]
-    scores = fuse(ranks, request.ranking.rrf_k, weights)
-    matched = set().union(*(leg.ranks for leg in lists if leg.name.partition(":")[0] == "sparse"))
+    if not any(leg.found for leg in lists):
+        return Fused(lists, NO_CANDIDATES, True)
+    by_keywords = [leg for leg in lists if leg.name.partition(":")[0] == "sparse"]
+    ordered = by_keywords + [leg for leg in lists if leg.name.partition(":")[0] != "sparse"]
+    entries = join([leg.found for leg in ordered])
+    keys = entries.documents if request.unit == "document" else entries.addresses
+    numbers = positions(keys, keys)  # of a passage or document: where it first stands
+    ranks, weights = [leg.ranks for leg in ordered], [leg.weight for leg in ordered]
+    scores = fuse(numbers, ranks, request.ranking.rrf_k, weights)
+    distinct = chosen = (numbers == np.arange(len(keys))).nonzero()[0]
+    if request.unit == "document":
+        order = _by_preference(ordered)
+        chosen = order[positions(keys[order], keys[distinct])]
+    found = Candidates(entries.addresses[chosen], entries.documents[chosen], scores[distinct])
     # On a tie a keyword match wins: it may be the exact code that the model cannot tell apart.
-    order = sorted([(-score, key not in matched, key) for key, score in scores.items()])
-    return Fused(lists, scores, [key for _, _, key in order], True)
+    is_unmatched = distinct >= sum(len(leg.found) for leg in by_keywords)
+    return Fused(lists, best_first(found, corpus.ids_of, is_unmatched), True)
+
+
+def _by_preference(lists: list[Leg]) -> Array:
+    """The entries of all lists: the searches' first, and by their weight over their rank."""
+    is_other = np.repeat([not leg.is_search for leg in lists], [len(leg.found) for leg in lists])
+    return np.lexsort([np.concatenate([-leg.weight / leg.ranks for leg in lists]), is_other])

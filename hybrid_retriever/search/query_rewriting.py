@@ -10,7 +10,8 @@ import regex
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.parallel import ThreadLock
-from hybrid_retriever.search.corpus import Candidate, Corpus
+from hybrid_retriever.search.candidates import Candidates
+from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.sparse.formula import Statistics
 from hybrid_retriever.sparse.postings import WordPattern, term_hash
 from hybrid_retriever.sparse.query import PART_WEIGHT, KeywordQuery, parse_query
@@ -49,7 +50,7 @@ class Query(NamedTuple):
     history: "AddedHistory | None" = None  # if `keywords` and `vector` hold a chat's earlier turns
     fell_back: bool = False  # it has no vector, as the hosted model is down
     # The keyword leg, if it has been started: its depth, and a call that waits for its results.
-    running_sparse: tuple[int, Callable[[], list[Candidate]]] | None = None
+    running_sparse: tuple[int, Callable[[], Candidates]] | None = None
 
 
 class AddedHistory(NamedTuple):

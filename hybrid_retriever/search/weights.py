@@ -6,16 +6,13 @@ weights come from scores: fusion still sees nothing but ranks.
 
 import math
 import re
-from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 
-from hybrid_retriever.search.corpus import Candidate, Corpus
+from hybrid_retriever.search.candidates import Candidates
+from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.sparse.formula import Formula
-
-Found: TypeAlias = Sequence[Candidate]
 
 HEAD = 10  # a list's fall is from its first hit to this one
 # Fitted by `python -m benchmarks.weights`: what each of `features` adds to ln(dense / sparse).
@@ -26,7 +23,7 @@ LEAST_RATIO = 0.02  # so light that a list cannot displace the other's best hit,
 
 
 def leg_weights(
-    corpus: Corpus, query: Query, formula: Formula, sparse: Found, dense: Found
+    corpus: Corpus, query: Query, formula: Formula, sparse: Candidates, dense: Candidates
 ) -> dict[str, float]:
     if not sparse or len(dense) < 2:  # nothing to compare, or no fall to see
         return weights_with_ratio(1)
@@ -42,12 +39,12 @@ def weights_with_ratio(ratio: float) -> dict[str, float]:
     return {"sparse": 2 / (1 + ratio), "dense": 2 * ratio / (1 + ratio)}
 
 
-def features(query: Query, formula: Formula, sparse: Found, dense: Found) -> list[float]:
+def features(query: Query, formula: Formula, sparse: Candidates, dense: Candidates) -> list[float]:
     """A constant, how far each list falls, and the share of codes."""
     # In a small index, the tenth hit would be unrelated to the query, so an earlier one is used.
     last = min(HEAD, len(dense), max(2, query.statistics.totals.passages // HEAD)) - 1
-    best_match, last_match = (sparse[at].score if at < len(sparse) else 0.0 for at in (0, last))
-    best_distance, last_distance = (1 - dense[at].score for at in (0, last))
+    best_match, last_match = _score_at(sparse, 0), _score_at(sparse, last)
+    best_distance, last_distance = 1 - _score_at(dense, 0), 1 - _score_at(dense, last)
     keywords, statistics = query.keywords, query.statistics
     term_weights = keywords.weights(formula, statistics)
     held = term_weights * (statistics.frequencies > 0)
@@ -63,28 +60,33 @@ def features(query: Query, formula: Formula, sparse: Found, dense: Found) -> lis
     ]
 
 
-def stands_on_one_word(corpus: Corpus, query: Query, formula: Formula, sparse: Found) -> bool:
+def stands_on_one_word(corpus: Corpus, query: Query, formula: Formula, sparse: Candidates) -> bool:
     """Whether the best keyword hit owes its whole lead to one word of several, and to no code.
 
     That word may be the point of the question, or an aside, as in "for my mom, who is 70".
     """
     keywords, statistics = query.keywords, query.statistics
     held = keywords.weights(formula, statistics) * (statistics.frequencies > 0)
-    lead = sparse[0].score - (sparse[HEAD - 1].score if len(sparse) >= HEAD else 0)
+    lead = _score_at(sparse, 0) - _score_at(sparse, HEAD - 1)
     if keywords.length < 2 or held.max() * (formula.k1 + 1) < lead:
         return False
     numbers = [at for at, label in enumerate(keywords.labels) if LONG_NUMBER.search(label)]
     if held[keywords.codes + numbers].any():
         return False
-    scores = held * formula.saturation(corpus.shapes(keywords.terms, sparse[0]), statistics.totals)
+    shapes = corpus.shapes(keywords.terms, sparse.addresses.item(0))
+    scores = held * formula.saturation(shapes, statistics.totals)
     return bool(scores.max() * ROUNDING >= lead)
 
 
-def readable_share(corpus: Corpus, dense: Found) -> float:
+def readable_share(corpus: Corpus, dense: Candidates) -> float:
     """The share of the best hits in a language that the model reads. It scores others as high."""
     if not corpus.foreign:
         return 1.0
     return 1 - float(np.mean(corpus.are_foreign(dense[:3])))
+
+
+def _score_at(found: Candidates, at: int) -> float:
+    return found.scores.item(at) if at < len(found) else 0.0
 
 
 def _ratio(smaller: float, larger: float) -> float:

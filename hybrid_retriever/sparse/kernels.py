@@ -121,7 +121,7 @@ def collect(
             heap[i] = floor
 
     base: Integer = np.int64(0)
-    width: Integer = WINDOW if first_id else WINDOW // 8  # a small start raises the threshold early
+    width: Integer = WINDOW if count else WINDOW // 8  # a small start raises the threshold early
     while base <= last_row:
         scanned = size
         while scanned and bounds[scanned - 1] < PROBED_SHARE * heap[0]:

@@ -25,6 +25,7 @@ SERIAL = re.compile(r"(?:^|#)\d+$|[0-9a-f-]{16,}")  # a row's number or a digest
 class Profiles(NamedTuple):
     """What some documents hold of a query's terms. Each field has a row for each document."""
 
+    addresses: Array
     ids: Array
     sizes: Array  # in passages
     name_words: Array  # 64 bits, of which each word of the name sets one
@@ -73,7 +74,7 @@ class LiveDocuments:
         self.has_several_passages = live & (stored("sketch_slots") > 0)
         self._known = np.zeros(len(text.postings.terms), np.uint32)
 
-    def profiles(self, terms: Array, documents: Array) -> Profiles:
+    def profiles(self, terms: Array, documents: Array, first_address: int) -> Profiles:
         stored, names = self._stored, self.names
         firsts, ends = stored("first_rows")[np.stack([documents, documents + 1])].astype(np.int64)
         opening_ends = np.minimum(ends, firsts + OPENING_PASSAGES)
@@ -83,8 +84,8 @@ class LiveDocuments:
         _count_in_ranges(*by_text, firsts, opening_ends, counts, 1)
         _count_in_ranges(*by_text, firsts, ends, counts, 2)
         sketches = stored("sketches")[stored("sketch_slots")[documents]]
-        name_words = stored("name_words")[documents]
-        return Profiles(stored("ids")[documents], ends - firsts, name_words, sketches, counts)
+        ids, name_words = stored("ids")[documents], stored("name_words")[documents]
+        return Profiles(first_address + firsts, ids, ends - firsts, name_words, sketches, counts)
 
     def count(self, terms: Array, frequencies: Array) -> None:
         """Add how many documents hold each term: in their name, then in any passage."""

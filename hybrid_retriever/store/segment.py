@@ -16,10 +16,11 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from hybrid_retriever.dense.scan import Scanner, Vectors
-from hybrid_retriever.documents import Array, Passage
+from hybrid_retriever.documents import Array, Hit, Passage
 from hybrid_retriever.filters.columns import ColumnCache, stored_columns
 from hybrid_retriever.metadata.cells import as_written
 from hybrid_retriever.metadata.encoding import ORIGIN_IN_JSON, decode_metadata
+from hybrid_retriever.origin import Origin
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.sparse.postings import Chunks, Postings, Vocabulary
 from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
@@ -69,6 +70,16 @@ class Entry(NamedTuple):
     residual: bytes = b""  # of the user's own embedding; see `embedding_residual`
 
 
+class Head(NamedTuple):
+    """What the hits of one document share."""
+
+    id: str
+    title: str
+    metadata: dict[str, Any]
+    origin: Origin | None
+    revision: str
+
+
 def build_arrays(entries: Iterable[Entry], analyzer: Analyzer) -> dict[str, Array]:
     entries = sorted(entries, key=lambda entry: entry.id)  # code point order is UTF-8's too
     rows = [row for entry in entries for row in _passages_with_fields(entry)]
@@ -111,6 +122,7 @@ class Segment:
     def __init__(self, arrays: Arrays) -> None:
         self.arrays = arrays
         self.ids, self.owners, self.spans = arrays["ids"], arrays["owners"], arrays["spans"]
+        self.first_rows, self._revisions = arrays["first_rows"], arrays["revisions"]
         self.has_vector, self.foreign = arrays["has_vector"], arrays["foreign"]
         self.is_pending = ~self.has_vector
         if self.is_pending.any():
@@ -226,13 +238,23 @@ class Segment:
     def title(self, row: int) -> str:
         return self.documents.titles[self.owners.item(row)].decode()
 
-    def head(self, row: int) -> tuple[str, str]:
-        """The title and metadata of a passage's document."""
+    def head(self, row: int) -> Head:
         documents, number = self.documents, self.owners.item(row)
-        return documents.titles[number].decode(), documents.metadata[number][:-1].decode()
+        return Head(
+            self.ids.item(number).decode(),
+            documents.titles[number].decode(),
+            *decode_metadata(documents.metadata[number][:-1].decode()),
+            f"{self._revisions.item(number):016x}",
+        )
 
-    def revision(self, row: int) -> str:
-        return f"{self.arrays['revisions'].item(self.owners[row]):016x}"
+    def hit(self, row: int, head: Head) -> Hit:
+        """Without a score or legs. Lists in its metadata are `head`'s own."""
+        id, title, metadata, origin, revision = head
+        (start, end, headings, page, lines, anchor, header, _, _), text = self.read(row)
+        hit = Hit(id, text, start, end, title, metadata.copy(), headings, page, 0, {})
+        hit.lines, hit.anchor, hit.table_header = lines, anchor, header
+        hit.origin, hit.revision = origin, revision
+        return hit
 
     @cached_property
     def text_starts(self) -> Array:
@@ -271,7 +293,7 @@ class Segment:
         return self.arrays.unverified[name] if name in READ_IN_PART else self.arrays[name]
 
     def _rows(self, document: int) -> range:
-        return range(*self.arrays["first_rows"][document : document + 2].tolist())
+        return range(*self.first_rows[document : document + 2].tolist())
 
     def _passage(self, row: int, start: int, end: int) -> Passage:
         if place := self._places[row]:

@@ -276,7 +276,8 @@ def test_the_counts_equal_those_of_the_texts():
         ]
         for id, own in passages.items()
     }
-    parts = view.profiles(query.terms, query.counts, list(map(str.encode, passages)), 2, True)
+    documents = view.passages_of(list(passages)).documents
+    parts = view.profiles(query.terms, query.counts, documents, 2, True)
     found = {id.decode(): c.tolist() for p in parts for id, c in zip(p.ids, p.counts, strict=True)}
     assert found == expected
     frequencies = (np.array(list(expected.values())) > 0).sum(axis=0)[[0, 2]]
@@ -292,7 +293,8 @@ def test_the_sketches_estimate_the_share_of_common_terms(shared):
     view = indexed({"id": id, "text": text} for id, text in texts.items()).local.read(
         None, (), lambda v: v
     )
-    [profiles] = view.profiles(np.zeros(1, np.uint64), np.ones(1), [b"a", b"b"], 1, False)
+    documents = view.passages_of(["a", "b"]).documents
+    [profiles] = view.profiles(np.zeros(1, np.uint64), np.ones(1), documents, 1, False)
     assert similarities(profiles.sketches)[0, 1] == pytest.approx(shared / (800 - shared), abs=0.1)
 
 
