@@ -112,7 +112,7 @@ class Scanner:
         return Sketch(self.vectors)
 
     def shortlist(self, padded: Array, allowed: Array | None, size: int) -> tuple[Array, Array]:
-        """Approximate distances, and rows. Padding has row -1, and the largest distance."""
+        """Approximate distances, and rows."""
         parameters = None
         if allowed is not None:
             # The selector goes to the bare index: FAISS's own refining wrapper ignores it.
@@ -120,7 +120,8 @@ class Scanner:
             selector = faiss.IDSelectorBitmap(len(bitmap), faiss.swig_ptr(bitmap))
             parameters = faiss.SearchParameters(sel=selector)
         distances, rows = self._index.search(padded, size, params=parameters)
-        return distances[0], rows[0]
+        end = size if rows[0, -1] >= 0 else rows.argmin()  # FAISS pads with row -1
+        return distances[0, :end], rows[0, :end]
 
     @cached_property
     def _index(self) -> Any:
@@ -145,64 +146,68 @@ def nearest(
     size = 3 * k + 100  # of the shortlist that is scored exactly
     with _one_thread():
         while True:
-            chosen, estimates = _shortlist(scanners, masks, query, k, size)
-            pairs = zip(scanners, chosen, strict=True)
-            scores = np.concatenate([scanner.scores(query, rows) for scanner, rows in pairs])
-            if estimates is None or _is_well_ordered(estimates, scores):
+            shortlists = _shortlists(scanners, masks, query, size)
+            rows = [
+                shortlists[n][1] if n in shortlists else scanner.candidates(query, masks[n], k)
+                for n, scanner in enumerate(scanners)
+            ]
+            scores = [each.scores(query, own) for each, own in zip(scanners, rows, strict=True)]
+            if not shortlists or _is_well_ordered(
+                _joined([distances for distances, _ in shortlists.values()]),
+                _joined([scores[n] for n in shortlists]),
+            ):
                 break
             size *= 4
-    ids = np.concatenate([rows + first for rows, first in zip(chosen, first_ids, strict=False)])
+    ids = _joined([own + first for own, first in zip(rows, first_ids, strict=False)])
+    return _best(ids, _joined(scores), k)
+
+
+def _best(ids: Array, scores: Array, k: int) -> RankedList:
     if len(scores) > k:
-        near = np.flatnonzero(scores >= np.partition(scores, -k)[-k])
+        [near] = (scores >= np.partition(scores, -k)[-k]).nonzero()
         ids, scores = ids[near], scores[near]
-    best = (-scores).argsort(kind="stable")
-    return RankedList(ids[best], scores[best])
+    order = np.lexsort((ids, -scores))
+    return RankedList(ids[order], scores[order])
 
 
-def _shortlist(
-    scanners: Sequence[Scanner], masks: Sequence[Array | None], query: Array, k: int, size: int
-) -> tuple[list[Array], Array | None]:
-    """Each scanner's rows to score, and their distances by the codes: NaN where none were used."""
-    chosen: list[Array] = []
-    compressed = []
-    for number, (scanner, mask) in enumerate(zip(scanners, masks, strict=True)):
-        allowed = scanner.size if mask is None else np.count_nonzero(mask)
-        if scanner.is_compressed and allowed > max(EXACT_UP_TO, 4 * size):
-            compressed.append(number)
-            chosen.append(NO_CODES)
-        else:
-            chosen.append(scanner.candidates(query, mask, k))
-    if not compressed:
-        return chosen, None
+def _shortlists(
+    scanners: Sequence[Scanner], masks: Sequence[Array | None], query: Array, size: int
+) -> dict[int, tuple[Array, Array]]:
+    """By number, for the scanners with many allowed rows: distances by the codes, and rows."""
+    compressed = [
+        number
+        for number, (scanner, mask) in enumerate(zip(scanners, masks, strict=True))
+        if scanner.is_compressed
+        and (scanner.size if mask is None else np.count_nonzero(mask)) > max(EXACT_UP_TO, 4 * size)
+    ]
 
     def scan(number: int) -> tuple[Array, Array]:
-        with _one_thread():
-            return scanners[number].shortlist(_pad_to_even(query[None]), masks[number], size)
+        return scanners[number].shortlist(_pad_to_even(query[None]), masks[number], size)
 
     is_long = sum(scanners[number].size for number in compressed) >= THREADS_FROM
-    others = {n: run_in_background(partial(scan, n)) for n in compressed[:0:-1] if is_long}
-    approximate = {n: others[n]() if n in others else scan(n) for n in compressed}
-    distances = np.concatenate([distances for distances, _ in approximate.values()])
+    others = {
+        n: run_in_background(_one_thread()(partial(scan, n))) for n in compressed[:0:-1] if is_long
+    }
+    found = {n: others[n]() if n in others else scan(n) for n in compressed}
+    if len(found) <= 2:
+        return found
     # Each scanner has its own codebook and error, so the common cut is a generous one.
-    cut = min(2 * size, len(distances)) - 1
-    farthest = np.partition(distances, cut)[cut]
-    estimates = [np.full(len(rows), np.nan, np.float32) for rows in chosen]
-    for number, (distances, rows) in approximate.items():
-        near = np.flatnonzero((distances <= farthest) & (rows >= 0))
-        near = near[rows[near].argsort()]
-        chosen[number], estimates[number] = rows[near], distances[near]
-    return chosen, np.concatenate(estimates)
+    cut = np.sort(np.concatenate([distances for distances, _ in found.values()]))[2 * size - 1]
+    return {n: (each[each <= cut], rows[each <= cut]) for n, (each, rows) in found.items()}
 
 
-def _is_well_ordered(estimates: Array, scores: Array) -> bool:
+def _is_well_ordered(distances: Array, scores: Array) -> bool:
     """Whether the codes could order the shortlist. Among near copies they cannot.
 
     By chance, half of the best quarter would lie in the half that the codes put last.
     """
-    by_estimate = scores[estimates.argsort(kind="stable")[: np.isfinite(estimates).sum()]]
-    quarter = len(by_estimate) // 4
-    threshold = np.partition(by_estimate, -quarter)[-quarter] if quarter else np.inf
-    return bool(np.count_nonzero(by_estimate[2 * quarter :] > threshold) <= MISPLACED * quarter)
+    quarter = len(scores) // 4
+    last_half = scores[distances.argsort()[2 * quarter :]]
+    return bool(np.count_nonzero(last_half > np.sort(scores)[-quarter]) <= MISPLACED * quarter)
+
+
+def _joined(arrays: list[Array]) -> Array:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
 def _empty_index(dimension: int) -> Any:

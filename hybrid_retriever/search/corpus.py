@@ -253,7 +253,7 @@ class View:
 
     def _with_phrases(self, phrases: Sequence[str]) -> Masks:
         parsed = [parse_query(self.analyzer, phrase) for phrase in phrases]
-        if not all(phrase.sequence for phrase in parsed):
+        if not all(len(phrase.sequence) for phrase in parsed):
             raise InputError("a required phrase must hold at least one word")
         masks = []
         for part in self.parts:

@@ -66,7 +66,7 @@ def rewrite_query(corpus: Corpus, text: str, typos: bool) -> Query:
     language = corpus.settings.recipe.language
     typed = parse_query(corpus.analyzer, text)
     statistics = corpus.statistics(typed.terms)
-    rare = _rare_words(corpus, text, typed, statistics.frequencies) if typos else {}
+    rare = _rare_words(corpus, typed, statistics.frequencies) if typos else {}
     unknown = [word for word, passages in rare.items() if not passages]
     corrected, corrections = _apply_corrections(text, _corrections(corpus, unknown))
     keywords = parse_query(corpus.analyzer, corrected) if corrections else typed
@@ -100,19 +100,20 @@ def _with_dates(corpus: Corpus, text: str, keywords: KeywordQuery) -> KeywordQue
     return keywords.with_terms(held, are_codes=bool(days)) if held else keywords
 
 
-def _rare_words(corpus: Corpus, text: str, query: KeywordQuery, passages: Array) -> dict[str, int]:
+def _rare_words(corpus: Corpus, query: KeywordQuery, passages: Array) -> dict[str, float]:
     """Words, identifiers and their parts that few passages hold, and how many. No codes."""
-    is_rare = (passages <= RARE_PASSAGES) & (query.counts > 0)
-    if not is_rare.any():
+    terms = zip(query.counts_by_term.items(), passages.tolist(), strict=True)
+    by_term = {term: held for (term, count), held in terms if held <= RARE_PASSAGES and count}
+    if not by_term:
         return {}
-    by_stem = dict(compress(zip(query.labels, passages, strict=True), is_rare))
-    words = (w for name in CORRECTABLE.findall(text) for w in (name, *NAME_SEPARATORS.split(name)))
+    names = CORRECTABLE.findall(" ".join(query.texts_with(by_term.keys())))
+    words = (word for name in names for word in (name, *NAME_SEPARATORS.split(name)))
     rare = {
-        word: by_stem[stem]
+        word: by_term[term]
         for word in dict.fromkeys(words)
         if SHORTEST_TYPO <= len(word) <= LONGEST_WORD
         and not word.removesuffix("s").isupper()
-        and (stem := _stem(corpus, word)) in by_stem
+        and (term := term_hash(_stem(corpus, word))) in by_term
     }
     return {word: rare[word] for word in sorted(rare, key=rare.__getitem__)[:MOST_WORDS]}
 
@@ -149,7 +150,7 @@ def _nearest(corpus: Corpus, typo: str) -> str | None:
     return None
 
 
-def _commoner_spellings(corpus: Corpus, rare: dict[str, int]) -> dict[str, str]:
+def _commoner_spellings(corpus: Corpus, rare: dict[str, float]) -> dict[str, str]:
     """For a typo that a few passages share with the query, the word that the others have."""
     words = [word for word in rare if rare[word] and len(word) > SHORTEST_TYPO]
     if not words or corpus.settings.recipe.language not in DICTIONARIES:

@@ -6,8 +6,7 @@ weights come from scores: fusion still sees nothing but ranks.
 
 import math
 import re
-
-import numpy as np
+from operator import mul
 
 from hybrid_retriever.search.candidates import Candidates
 from hybrid_retriever.search.corpus import Corpus
@@ -27,7 +26,7 @@ def leg_weights(
 ) -> dict[str, float]:
     if not sparse or len(dense) < 2:  # nothing to compare, or no fall to see
         return weights_with_ratio(1)
-    log_ratio = np.dot(COEFFICIENTS, features(query, formula, sparse, dense))
+    log_ratio = sum(map(mul, COEFFICIENTS, features(query, formula, sparse, dense)))
     if log_ratio < 0 and stands_on_one_word(corpus, query, formula, sparse):
         log_ratio = 0
     return weights_with_ratio(math.exp(log_ratio) * readable_share(corpus, dense))
@@ -47,16 +46,17 @@ def features(query: Query, formula: Formula, sparse: Candidates, dense: Candidat
     best_distance, last_distance = 1 - _score_at(dense, 0), 1 - _score_at(dense, last)
     keywords, statistics = query.keywords, query.statistics
     term_weights = keywords.weights(formula, statistics)
-    held = term_weights * (statistics.frequencies > 0)
+    held = (term_weights * (statistics.frequencies > 0)).tolist()
     # Where most of the query is in no passage, as across languages, a match is an accident.
-    known = 1 - (1 - _ratio(held.sum(), term_weights.sum())) ** 2
+    known = 1 - (1 - _ratio(sum(held), sum(term_weights.tolist()))) ** 2
     # A long query asks for several things and needs both legs, so its weights stay nearer 1.
     scale = 1 / math.sqrt(max(1, keywords.length))
+    codes = sum(held[at] for at in keywords.codes)  # to a model, E1042 is like E1402
     return [
         scale,
         scale * known * (1 - _ratio(last_match, best_match)),
         scale * (1 - _ratio(best_distance, last_distance)),
-        _ratio(held[keywords.codes].sum(), held.sum()) ** 2,  # to a model, E1042 is like E1402
+        _ratio(codes, sum(held)) ** 2,
     ]
 
 
@@ -82,7 +82,8 @@ def readable_share(corpus: Corpus, dense: Candidates) -> float:
     """The share of the best hits in a language that the model reads. It scores others as high."""
     if not corpus.foreign:
         return 1.0
-    return 1 - float(np.mean(corpus.are_foreign(dense[:3])))
+    are_foreign: list[bool] = corpus.are_foreign(dense[:3]).tolist()
+    return 1 - sum(are_foreign) / len(are_foreign)
 
 
 def _score_at(found: Candidates, at: int) -> float:

@@ -2,8 +2,8 @@
 
 import functools
 import re
-from collections.abc import Mapping
-from itertools import chain, compress, starmap
+from collections.abc import Collection, Mapping, Sequence
+from itertools import compress, count, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -23,21 +23,21 @@ LONGEST_CACHED_CHUNK = 64
 class _Chunk(NamedTuple):
     """What lies between two spaces."""
 
-    labels: list[str]
-    terms: list[int]
-    weighted: list[tuple[int, float]]
-    positional: list[int]
-    required: list[int]
-    codes: list[int]
-    is_stop_word: bool
-    ends_sentence: bool
+    text: str
+    labels: dict[int, str]  # by term
+    weighted: Sequence[tuple[int, float]]
+    positional: Sequence[int] = ()
+    required: Sequence[int] = ()
+    codes: Sequence[int] = ()
+    is_stop_word: bool = False
+    ends_sentence: bool = False
 
 
 class KeywordQuery:
     """Its distinct terms are numbered in order of appearance."""
 
     def __init__(self, chunks: list[_Chunk]) -> None:
-        self.has_only_stop_words = all(chunk.is_stop_word or not chunk.terms for chunk in chunks)
+        self.has_only_stop_words = all(chunk.is_stop_word or not chunk.labels for chunk in chunks)
         counts: dict[int, float] = {}
         self._codes: list[int] = []
         for chunk in chunks:
@@ -45,29 +45,34 @@ class KeywordQuery:
             self._codes += chunk.codes
             for term, weight in chunk.weighted:
                 counts[term] = counts.get(term, 0.0) + weight * counted
-        self.terms = np.fromiter(counts, np.uint64, len(counts))  # their hashes
-        self.counts = np.fromiter(counts.values(), np.float64, len(counts))  # 0 for a stop word
+        self.counts_by_term = counts  # by their hashes; 0 for a stop word
         self._chunks = chunks
         self._expands: dict[int, int] = {}  # for an added term, the number of the query's own
+        self._weights: tuple[Formula, Statistics, Array] | None = None
+
+    @cached_property
+    def terms(self) -> Array:
+        return np.fromiter(self.counts_by_term, np.uint64, len(self.counts_by_term))
+
+    @cached_property
+    def counts(self) -> Array:
+        return np.fromiter(self.counts_by_term.values(), np.float64, len(self.counts_by_term))
 
     def expanded(self, stem: str, words: "KeywordQuery") -> "KeywordQuery":
         """A query that also matches `words`, in place of its own `stem` and at less weight."""
         if (own := self._numbers.get(term_hash(stem))) is None:
             return self
-        new = {c.terms[0]: c.labels[0] for c in words._chunks if c.terms[0] not in self._numbers}
-        added = [
-            _Chunk([label], [term], [(term, PART_WEIGHT)], [], [], [], False, False)
-            for term, label in new.items()
-        ]
-        wider = KeywordQuery(self._chunks + added)
+        firsts = (next(iter(chunk.labels.items())) for chunk in words._chunks)
+        new = {term: label for term, label in firsts if term not in self._numbers}
+        wider = KeywordQuery([*self._chunks, _Chunk("", new, [(t, PART_WEIGHT) for t in new])])
         wider._expands = self._expands | {wider._numbers[term]: own for term in new}
         return wider
 
     def with_terms(self, counts: Mapping[str, float], are_codes: bool = False) -> "KeywordQuery":
         """A query that also has these terms. They take no part in its phrases."""
-        labels, terms = list(counts), list(map(term_hash, counts))
-        weighted = list(zip(terms, counts.values(), strict=True))
-        added = _Chunk(labels, terms, weighted, [], [], terms if are_codes else [], False, False)
+        labels = {term_hash(label): label for label in counts}
+        weighted = list(zip(labels, counts.values(), strict=True))
+        added = _Chunk("", labels, weighted, codes=[*labels] if are_codes else ())
         wider = KeywordQuery([*self._chunks, added])
         wider._expands, wider.length = self._expands, self.length + sum(counts.values())
         return wider
@@ -75,33 +80,42 @@ class KeywordQuery:
     @cached_property
     def length(self) -> float:
         """How many terms count. Each from `with_terms` counts for its weight."""
-        return int(np.count_nonzero(self.counts))
+        return sum(map(bool, self.counts_by_term.values()))
 
     def weights(self, formula: Formula, statistics: Statistics) -> Array:
+        """Several stages of a search ask for the same ones, so do not change them."""
+        if (last := self._weights) and last[0] is formula and last[1] is statistics:
+            return last[2]
         idf = formula.idf_values(statistics)
         for added, own in self._expands.items():  # a rare compound must not outweigh the word
             idf[added] = min(idf[added], idf[own])
         weights: Array = self.boosted_counts(statistics) * idf
+        self._weights = formula, statistics, weights
         return weights
 
     def boosted_counts(self, statistics: Statistics) -> Array:
         """`counts`, with more for rare codes."""
-        if not self._codes:
-            return self.counts
-        codes, counts = self.codes, self.counts.copy()
-        counts[codes] += CODE_BONUS / np.maximum(statistics.frequencies[codes], 1)
+        counts = self.counts.copy()
+        for code in self.codes:
+            counts[code] += CODE_BONUS / max(statistics.frequencies[code], 1)
         return counts
 
-    @property
-    def labels(self) -> list[str]:
-        named = (zip(chunk.terms, chunk.labels, strict=True) for chunk in self._chunks)
-        return list(dict(chain(*named)).values())
+    def texts_with(self, terms: Collection[int]) -> list[str]:
+        """The pieces of the text that gave any of these terms."""
+        return [chunk.text for chunk in self._chunks if not chunk.labels.keys().isdisjoint(terms)]
 
     @cached_property
-    def sequence(self) -> list[int]:
+    def labels(self) -> list[str]:
+        labels: dict[int, str] = {}
+        for chunk in self._chunks:
+            labels |= chunk.labels
+        return list(labels.values())
+
+    @cached_property
+    def sequence(self) -> Array:
         """The positional terms, in the query's order."""
         numbers = self._numbers
-        return [numbers[term] for chunk in self._chunks for term in chunk.positional]
+        return np.array([numbers[term] for chunk in self._chunks for term in chunk.positional], int)
 
     @property
     def required(self) -> list[int]:
@@ -110,11 +124,11 @@ class KeywordQuery:
 
     @property
     def codes(self) -> list[int]:
-        return list({self._numbers[term] for term in self._codes})
+        return list({self._numbers[term] for term in self._codes}) if self._codes else []
 
     @cached_property
     def _numbers(self) -> dict[int, int]:
-        return {term: number for number, term in enumerate(self.terms.tolist())}
+        return dict(zip(self.counts_by_term, count()))
 
 
 def parse_query(analyzer: Analyzer, text: str) -> KeywordQuery:
@@ -132,8 +146,8 @@ def _read(analyzer: Analyzer, chunk: str, starts_sentence: bool) -> _Chunk:
     terms = list(map(term_hash, labels))
     weights = [PART_WEIGHT if role in (POSITIONAL, VARIANT) else 1.0 for _, role in analyzed]
     return _Chunk(
-        labels,
-        terms,
+        chunk,
+        dict(zip(terms, labels, strict=True)),
         list(zip(terms, weights, strict=True)),
         list(compress(terms, (role & POSITIONAL for _, role in analyzed))),
         list(compress(terms, (role != VARIANT for _, role in analyzed))),
