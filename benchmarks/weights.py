@@ -84,7 +84,7 @@ def trials(folder: Path, model: str) -> Iterator[Trial]:
             evidence.append(weights.features(query, request.ranking, sparse, dense))
             readable.append(max(weights.readable_share(corpus, dense), 1e-3))
             for ids, found in zip(lists, (sparse, dense), strict=True):
-                ids.append([each.id.decode() for each in found])
+                ids.append([id.decode() for id in corpus.ids_of(found).tolist()])
         judge = RankingScorer([labels.qrels[id] for id in queries], 10)
         fusions = LegRankings(*lists)
         fused = (fusions.best(judge.k, np.exp(tilt), request.ranking.rrf_k) for tilt in TILTS)

@@ -202,8 +202,9 @@ def _is_well_ordered(distances: Array, scores: Array) -> bool:
     By chance, half of the best quarter would lie in the half that the codes put last.
     """
     quarter = len(scores) // 4
-    last_half = scores[distances.argsort()[2 * quarter :]]
-    return bool(np.count_nonzero(last_half > np.sort(scores)[-quarter]) <= MISPLACED * quarter)
+    last_half = scores[distances.argsort(kind="stable")[2 * quarter :]]
+    threshold = np.partition(scores, -quarter)[-quarter]
+    return bool(np.count_nonzero(last_half > threshold) <= MISPLACED * quarter)
 
 
 def _joined(arrays: list[Array]) -> Array:

@@ -309,7 +309,7 @@ def test_a_document_may_span_two_blocks_of_postings():
     terms, frequencies = parse_query(analyzer, "a b c").terms, np.zeros((2, 3))
     documents.count(terms, frequencies)
     assert frequencies.tolist() == [[0, 0, 1], [2, 2, 1]]
-    assert documents.profiles(terms, np.array([1, 2])).counts.tolist() == [
+    assert documents.profiles(terms, np.array([1, 2]), 0).counts.tolist() == [
         [[0, 0, 1], [2, 2, 0], [7, 7, 0]],
         [[0, 0, 0], [0, 1, 1], [0, 1, 1]],
     ]
