@@ -186,7 +186,7 @@ def _best_match(
         key=lambda pair: weights @ formula.saturation(pair[1], totals),
     )
     columns = (
-        query.boosted_counts(statistics),
+        query.boosted_counts(statistics.frequencies),
         shapes[:, 0],
         shapes[:, 1],
         statistics.frequencies.astype(int),

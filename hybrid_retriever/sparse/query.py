@@ -89,15 +89,15 @@ class KeywordQuery:
         idf = formula.idf_values(statistics)
         for added, own in self._expands.items():  # a rare compound must not outweigh the word
             idf[added] = min(idf[added], idf[own])
-        weights: Array = self.boosted_counts(statistics) * idf
+        weights: Array = self.boosted_counts(statistics.frequencies) * idf
         self._weights = formula, statistics, weights
         return weights
 
-    def boosted_counts(self, statistics: Statistics) -> Array:
+    def boosted_counts(self, frequencies: Array) -> Array:
         """`counts`, with more for rare codes."""
         counts = self.counts.copy()
         for code in self.codes:
-            counts[code] += CODE_BONUS / max(statistics.frequencies[code], 1)
+            counts[code] += CODE_BONUS / max(frequencies[code], 1)
         return counts
 
     def texts_with(self, terms: Collection[int]) -> list[str]:

@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain
 from typing import TypeAlias
 
 import numpy as np
@@ -164,23 +164,26 @@ def best_rows_of_each(
     part: LivePostings, queries: Sequence[KeywordQuery], formula: Formula, k: int
 ) -> list[RankedList]:
     """`best_rows` for many queries, where one part is the whole collection, in one kernel."""
-    terms = np.concatenate([query.terms for query in queries])
-    ends = list(accumulate([len(query.terms) for query in queries], initial=0))
-    numbers, frequencies = part.look_up(terms), np.zeros(len(terms))
-    part.count(numbers, frequencies)
-    boosted = [
-        query.boosted_counts(Statistics(part.totals, frequencies[start:end]))
-        for query, (start, end) in zip(queries, pairwise(ends), strict=True)
-    ]
-    weights = np.concatenate(boosted) * formula.idf_values(Statistics(part.totals, frequencies))
+    counted = [query.counts_by_term for query in queries]
+    ends = list(accumulate(map(len, counted), initial=0))
+    numbers = part.look_up(np.fromiter(chain(*counted), np.uint64, ends[-1]))
+    counts = np.fromiter(chain(*map(dict.values, counted)), np.float64, ends[-1])
+    part.count(numbers, frequencies := np.zeros(ends[-1]))
+    for query, start, end in zip(queries, ends, ends[1:], strict=False):
+        if query.codes:
+            counts[start:end] = query.boosted_counts(frequencies[start:end])
+    weights = counts * formula.idf_values(Statistics(part.totals, frequencies))
     k = min(k, part.size)
     scratch, table = _scratch(2 * k), part.table(formula, part.totals)
     [(_, inverted)] = part.inverted(numbers)
-    ids, scores, counts = kernels.collect_each(
+    ids, scores, sizes = kernels.collect_each(
         inverted, *table, numbers, weights, np.array(ends), k, scratch
     )
     _thread.scratch = scratch
-    return [RankedList(ids[at, :n], scores[at, :n]) for at, n in enumerate(counts.tolist())]
+    return [
+        each.head(size)
+        for each, size in zip(map(RankedList, ids, scores), sizes.tolist(), strict=True)
+    ]
 
 
 def _scratch(results: int) -> tuple[Array, Array, Array, Array]:
