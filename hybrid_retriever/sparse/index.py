@@ -49,7 +49,7 @@ class BM25Index:
                 merged = [part.postings.stream for part in parts[1 - count :]]
                 stream = concatenate([*merged, stream])
                 del parts[1 - count :]
-            parts.append(LivePostings(Postings.build(stream)))
+            parts.append(LivePostings(Postings.build(stream).in_blocks()))
         self._state = parts, sum_totals([part.totals for part in parts])
 
     def search(self, query: str, k: int = 10) -> RankedList:

@@ -12,10 +12,8 @@ from hybrid_retriever.text.analyzers import POSITIONAL
 
 Integer: TypeAlias = Any  # a machine integer; numba compiles once for each width
 
-WINDOW = 1 << 15  # rows that are scored together; their sums stay in the processor's cache
-WORDS = WINDOW // 64  # in a bitmap of a window
-SLACK = 1.001  # on upper bounds: more than float32 rounding can add over a query's terms
-PROBED_SHARE = 0.15  # of the k-th score; beyond it, probing so many rows costs more than a scan
+RUN = 64  # rows whose sums are compared and cleared in a few vector instructions
+LEAST_SCORE = np.float32(1e-30)  # of a row that matches
 
 QUERY_SPAN = 3  # query words up to this far apart make a pair
 PASSAGE_SPAN = 5  # and count in a passage up to this far apart
@@ -83,81 +81,46 @@ def totals(lengths: Array, allowed: Array) -> tuple[int, int, int, int]:
 def collect(
     postings: tuple[Array, Array, Array],
     table: Array,
-    maximum: float,
     numbers: Array,
     weights: Array,
     allowed: Array,
     first_id: Integer,
     heap: Array,
-    scratch: tuple[Array, Array, Array, Array],
+    scratch: tuple[Array, Array, Array],
     count: Integer,
 ) -> Integer:
     """Add to the `count` results so far the rows that may be among the best k. Return the count.
 
     `heap` is a min-heap of the k best scores. `numbers` and `weights` give the terms, heaviest
-    first. `maximum` is the table's maximum. An empty `allowed` allows every row.
+    first. An empty `allowed` allows every row.
 
-    Each window is summed term by term. The lightest terms, which together cannot lift a row far,
-    are only probed for rows that come close without them (MaxScore; Turtle and Flood, 1995).
+    Each block is summed term by term, in an array that stays in the processor's cache. Skipping
+    light terms (MaxScore) costs more in branches than it saves, once stop words are left out.
     """
     starts, rows, codes = postings
-    sums, marks, ids, scores = scratch
-    size = len(numbers)
-    cursors, ends, bounds = np.zeros(size, np.int64), np.zeros(size, np.int64), np.zeros(size + 1)
-    last_row = -1
-    for term in range(size - 1, -1, -1):
-        bounds[term] = bounds[term + 1]  # the most that this term and the later ones can add
-        if numbers[term] >= 0 and weights[term] > 0:
-            cursors[term], ends[term] = starts[numbers[term]], starts[numbers[term] + 1]
-        if cursors[term] < ends[term]:
-            bounds[term] += weights[term] * maximum
-            last_row = max(last_row, rows[ends[term] - 1])
-
-    if heap[0] == 0 and not len(allowed):  # one term alone may assure k scores: start there
-        floor = np.float32(0)
-        for term in range(min(size, 4)):
-            bound = _lower_bound(codes[cursors[term] : ends[term]], table, len(heap))
-            floor = max(floor, weights[term] * bound)
+    sums, ids, scores = scratch
+    for block in range(len(starts)):
+        mask = allowed[block * BLOCK_ROWS :][:BLOCK_ROWS]
+        first, end = _span(mask)
+        is_narrow = end - first < len(mask) // 2  # such as one document, or one folder
+        needs_floor, floor, last = heap[0] == 0 and not len(mask), np.float32(0), -1
+        for term, number in enumerate(numbers):
+            if number < 0 or weights[term] <= 0:
+                continue
+            low, high = np.int64(starts[block, number]), np.int64(starts[block, number + 1])
+            if is_narrow:
+                low, high = seek(rows, low, high, first), seek(rows, low, high, end)
+            if low < high:
+                _add_term(rows[low:high], codes[low:high], table, weights[term], sums)
+                first, last = min(first, rows[low]), max(last, rows[high - 1])
+            if needs_floor and term < 4:  # one term alone may assure k scores: start there
+                floor = max(floor, weights[term] * _lower_bound(codes[low:high], table, len(heap)))
         for i in range(len(heap) if floor else 0):
             heap[i] = floor
-
-    base: Integer = np.int64(0)
-    width: Integer = WINDOW if count else WINDOW // 8  # a small start raises the threshold early
-    while base <= last_row:
-        scanned = size
-        while scanned and bounds[scanned - 1] < PROBED_SHARE * heap[0]:
-            scanned -= 1
-        least = np.float32(max(heap[0] / SLACK - bounds[scanned], 1e-30))
-        for term in range(scanned):
-            low = cursors[term]
-            high = cursors[term] = seek(rows, low, min(ends[term], low + width), base + width)
-            _add_term(rows[low:high], codes[low:high], table, weights[term], sums, least, marks)
-
-        for word in range(base // 64, (base + width) // 64):
-            bits, marks[word % WORDS] = marks[word % WORDS], 0
-            while bits:
-                row = 64 * word + np.int64(trailing_zeros(bits))
-                bits &= bits - 1
-                if len(allowed) and not allowed[row]:
-                    continue
-                score = sums[row % WINDOW]
-                for term in range(scanned, size):
-                    if (score + bounds[term]) * SLACK < heap[0]:
-                        break
-                    at = cursors[term] = seek(rows, cursors[term], ends[term], row)
-                    if at < ends[term] and rows[at] == row:
-                        score += weights[term] * table[codes[at]]
-                if score >= heap[0]:
-                    ids[count], scores[count] = first_id + row, score
-                    count += 1
-                    _replace_least(heap, score)
-        if count + WINDOW > len(ids):
+        block_id = first_id + block * BLOCK_ROWS
+        count = _take_sums(first, last, mask, block_id, heap, scratch, count)
+        if count + BLOCK_ROWS > len(ids):
             count = _keep_best(ids, scores, count, heap, first_id)
-        used = sums[base % WINDOW :][: min(width, last_row + 1 - base)]
-        for i in range(len(used)):  # becomes a memset; slice assignment does not
-            used[i] = 0
-        base += width
-        width = min(base, WINDOW)
     return _keep_best(ids, scores, count, heap, first_id)
 
 
@@ -165,12 +128,11 @@ def collect(
 def collect_each(
     postings: tuple[Array, Array, Array],
     table: Array,
-    maximum: float,
     numbers: Array,
     weights: Array,
     ends: Array,
     k: int,
-    scratch: tuple[Array, Array, Array, Array],
+    scratch: tuple[Array, Array, Array],
 ) -> tuple[Array, Array, Array]:
     """`collect` for the queries whose terms lie between `ends`: ids, scores, and how many."""
     size, every_row = len(ends) - 1, np.empty(0, np.bool_)
@@ -180,12 +142,10 @@ def collect_each(
         order = ends[query] + np.argsort(-weights[ends[query] : ends[query + 1]], kind="mergesort")
         terms, heaviest = numbers[order], weights[order].astype(np.float32)
         heap, zero = np.zeros(k, np.float32), np.int64(0)
-        count = collect(
-            postings, table, maximum, terms, heaviest, every_row, zero, heap, scratch, zero
-        )
+        count = collect(postings, table, terms, heaviest, every_row, zero, heap, scratch, zero)
         counts[query] = min(count, k)
-        for rank, at in enumerate(np.argsort(-scratch[3][:count], kind="mergesort")[:k]):
-            ids[query, rank], scores[query, rank] = scratch[2][at], scratch[3][at]
+        for rank, at in enumerate(np.argsort(-scratch[2][:count], kind="mergesort")[:k]):
+            ids[query, rank], scores[query, rank] = scratch[1][at], scratch[2][at]
     return ids, scores, counts
 
 
@@ -203,16 +163,49 @@ def _lower_bound(codes: Array, table: Array, k: int) -> Any:
 
 
 @unchecked_kernel
-def _add_term(
-    rows: Array, codes: Array, table: Array, weight: float, sums: Array, least: Any, marks: Array
-) -> None:
-    """Add a term's scores to `sums`, and set the bits in `marks` of those that reach `least`."""
+def _span(mask: Array) -> tuple[int, int]:
+    """From the first row that is set to the end of the last."""
+    first, end = 0, len(mask)
+    while first < end and not mask[np.uint64(first)]:
+        first += 1
+    while first < end and not mask[np.uint64(end - 1)]:
+        end -= 1
+    return first, end
+
+
+@unchecked_kernel
+def _add_term(rows: Array, codes: Array, table: Array, weight: float, sums: Array) -> None:
     last_code = np.uint32(len(table) - 1)
     for i in range(min(len(rows), len(codes))):
-        place = np.uint32(rows[i] & (WINDOW - 1))
-        sums[place] = total = sums[place] + weight * table[min(codes[i], last_code)]
-        if total >= least:
-            marks[place >> 6] |= 1 << np.int64(place & 63)
+        sums[np.uint16(rows[i])] += weight * table[min(codes[i], last_code)]
+
+
+@unchecked_kernel
+def _take_sums(
+    first: Integer,
+    last: Integer,
+    allowed: Array,
+    first_id: Integer,
+    heap: Array,
+    scratch: tuple[Array, Array, Array],
+    count: Integer,
+) -> Integer:
+    """Move the sums that reach the k-th best to the results, and clear all from first to last."""
+    sums, ids, scores = scratch
+    for run in range(first - first % RUN, last + 1, RUN):
+        least, reached = max(heap[0], LEAST_SCORE), np.int32(0)
+        for i in range(RUN):
+            reached = np.int32(reached + (sums[np.uint64(run + i)] >= least))
+        for row in range(run, run + RUN if reached else run):
+            score = sums[np.uint64(row)]
+            if score >= least and (not len(allowed) or allowed[min(row, len(allowed) - 1)]):
+                ids[count], scores[count] = first_id + row, score
+                count += 1
+                _replace_least(heap, score)
+                least = max(heap[0], LEAST_SCORE)
+        for i in range(RUN):
+            sums[np.uint64(run + i)] = 0
+    return count
 
 
 @kernel

@@ -18,7 +18,7 @@ IN_TITLE = 4
 ROLE_BITS = 3
 
 BUCKETS = 1 << 16
-BLOCK_ROWS = 1 << 16  # of packed postings, so that a row's number within its block has 16 bits
+BLOCK_ROWS = 1 << 16  # so that a row's number within its block has 16 bits
 NO_VALUES = np.empty(0, np.uint32)
 
 
@@ -155,7 +155,7 @@ class Postings(NamedTuple):
 
     Scores depend on the whole collection, so they cannot be stored. Each posting has a code
     instead: a row of `shapes`, which a search turns into a small table of scores.
-    There is only one block until the postings are `packed`.
+    There is only one block until the postings are put `in_blocks`.
     """
 
     terms: Array
@@ -176,17 +176,22 @@ class Postings(NamedTuple):
             codes = codes.astype(np.uint16)
         return cls(*map(_read_only, (*stream, starts[None], rows, codes, shapes.copy(), lengths)))
 
+    def in_blocks(self) -> "Postings":
+        """As a search reads them."""
+        arrays = _in_blocks(self.starts[0], self.rows, self.codes, len(self.lengths))
+        starts, rows, codes = map(_read_only, arrays)
+        return self._replace(starts=starts, rows=rows, codes=codes)
+
     def packed(self) -> "Postings":
-        """With rows in blocks, and each token as its rank by frequency: both in about 16 bits."""
+        """In blocks, and with each token as its rank by frequency, in about 16 bits."""
         counts = np.bincount(self.tokens)
         values = np.flatnonzero(counts).astype(np.uint32)
         values = values[np.argsort(-counts[values], kind="stable")]
         ranks = np.zeros(len(counts), np.uint32)
         ranks[values] = np.arange(len(values))
         tokens, offsets = pack_lists(ranks[self.tokens], self.offsets, np.uint16)
-        starts, rows, codes = _in_blocks(self.starts[0], self.rows, self.codes, len(self.lengths))
-        arrays = self.terms, tokens, offsets, starts, rows, codes, self.shapes, self.lengths, values
-        return Postings(*map(_read_only, arrays))
+        values = _read_only(values)
+        return self.in_blocks()._replace(tokens=tokens, offsets=offsets, token_values=values)
 
     @property
     def stream(self) -> Tokens:

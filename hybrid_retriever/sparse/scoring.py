@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, chain
 from typing import TypeAlias
 
@@ -42,7 +42,7 @@ class LivePostings:
         self.blocks = list(zip(range(0, self.size, BLOCK_ROWS), postings.starts, strict=False))
         self._mask = EVERY_ROW if allowed is None else allowed
         self._counts = np.zeros(0 if allowed is None else len(postings.terms), np.uint32)
-        self._table: tuple[object, Array, float] = (None, EVERY_ROW, 0.0)
+        self._table: tuple[object, Array] = None, EVERY_ROW
 
     @cached_property
     def totals(self) -> Totals:
@@ -74,12 +74,12 @@ class LivePostings:
             counts = np.add.reduceat(self.allowed[rows], starts[:-1], dtype=float)
         return Counter(dict(zip(words, counts.tolist(), strict=True)))
 
-    def inverted(self, numbers: Array) -> Iterator[tuple[int, tuple[Array, Array, Array]]]:
-        """Each block's first row, and its starts, rows and codes, to be read for these terms."""
-        for first_row, starts in self.blocks:
+    def inverted(self, numbers: Array) -> tuple[Array, Array, Array]:
+        """The starts, rows and codes, to be read for these terms."""
+        for _, starts in self.blocks:
             self.verify("rows", numbers, starts)
             self.verify("codes", numbers, starts)
-            yield first_row, (starts, self.postings.rows, self.postings.codes)
+        return self.postings.starts, self.postings.rows, self.postings.codes
 
     def streams(self, rows: Array) -> tuple[Array, Array]:
         """The tokens of these rows, and their offsets. The postings must be `packed`."""
@@ -87,14 +87,13 @@ class LivePostings:
         self.verify("tokens", rows, postings.offsets)
         return unpack_lists(postings.tokens, postings.offsets, rows, postings.token_values)
 
-    def table(self, formula: Formula, totals: Totals) -> tuple[Array, float]:
-        """The score of each code, and the largest."""
-        key, table, maximum = self._table
+    def table(self, formula: Formula, totals: Totals) -> Array:
+        """The score of each code."""
+        key, table = self._table
         if key != (formula, totals):
             table = formula.saturation(self.postings.shapes, totals).astype(np.float32)
-            maximum = float(table.max())
-            self._table = ((formula, totals), table, maximum)
-        return table, maximum
+            self._table = (formula, totals), table
+        return table
 
     def proximity(self, query: KeywordQuery, weights: Array, rows: Array) -> Array:
         words = self.look_up(query.terms)[query.sequence]
@@ -107,7 +106,8 @@ class LivePostings:
         mask = np.zeros(self.size, np.bool_)
         if required.min() >= 0:
             held = np.zeros(self.size, np.int32)
-            for first_row, (starts, block_rows, _) in self.inverted(required):
+            _, block_rows, _ = self.inverted(required)
+            for first_row, starts in self.blocks:
                 for number in required:
                     held[first_row:][block_rows[starts[number] : starts[number + 1]]] += 1
             rows = np.flatnonzero(held == len(required))
@@ -118,7 +118,8 @@ class LivePostings:
         """For each term: its counts in the row's two fields, and their lengths."""
         numbers = self.look_up(terms)
         shapes = np.zeros((len(terms), 4), np.int64)
-        for first_row, (starts, rows, codes) in self.inverted(numbers):
+        _, rows, codes = self.inverted(numbers)
+        for first_row, starts in self.blocks:
             for at in np.flatnonzero(numbers >= 0):
                 span = slice(starts[numbers[at]], starts[numbers[at] + 1])
                 for code in codes[span][rows[span] == row - first_row]:
@@ -145,17 +146,14 @@ def best_rows(
     order = (-weights).argsort(kind="stable")
     weights = weights[order].astype(np.float32)
     heap = np.zeros(max(1, min(k, totals.passages)), np.float32)
-    scratch = _scratch(len(heap) * (sum(len(part.blocks) for part in parts) + 1))
-    count = 0
+    scratch, count = _scratch(len(heap) * (len(parts) + 1)), 0
     for part, terms, mask, first_id in zip(parts, numbers, masks, first_ids, strict=False):
-        query = (*part.table(formula, totals), terms[order], weights)
-        for first, inverted in part.inverted(terms):
-            allowed = EVERY_ROW if mask is None else mask[first:]
-            count = kernels.collect(
-                inverted, *query, allowed, first_id + first, heap, scratch, count
-            )
-    best = (-scratch[3][:count]).argsort(kind="stable")
-    found = RankedList(scratch[2][best], scratch[3][best])
+        query = part.inverted(terms), part.table(formula, totals), terms[order], weights
+        allowed = EVERY_ROW if mask is None else mask
+        count = kernels.collect(*query, allowed, first_id, heap, scratch, count)
+    _, ids, scores = scratch
+    best = (-scores[:count]).argsort(kind="stable")
+    found = RankedList(ids[best], scores[best])
     _thread.scratch = scratch
     return found
 
@@ -175,9 +173,8 @@ def best_rows_of_each(
     weights = counts * formula.idf_values(Statistics(part.totals, frequencies))
     k = min(k, part.size)
     scratch, table = _scratch(2 * k), part.table(formula, part.totals)
-    [(_, inverted)] = part.inverted(numbers)
     ids, scores, sizes = kernels.collect_each(
-        inverted, *table, numbers, weights, np.array(ends), k, scratch
+        part.inverted(numbers), table, numbers, weights, np.array(ends), k, scratch
     )
     _thread.scratch = scratch
     return [
@@ -186,13 +183,13 @@ def best_rows_of_each(
     ]
 
 
-def _scratch(results: int) -> tuple[Array, Array, Array, Array]:
-    """This thread's. Put it back after use: an error must not leave a dirty one."""
-    room = results + 2 * kernels.WINDOW
-    scratch: tuple[Array, Array, Array, Array] | None = _thread.__dict__.pop("scratch", None)
-    if scratch is None or len(scratch[2]) < room:
-        window = np.zeros(kernels.WINDOW, np.float32), np.zeros(kernels.WORDS, np.int64)
-        return (*window, np.empty(room, np.int64), np.empty(room, np.float32))
+def _scratch(results: int) -> tuple[Array, Array, Array]:
+    """This thread's sums, ids and scores. Put it back after use: an error may leave it dirty."""
+    room = results + 2 * BLOCK_ROWS
+    scratch: tuple[Array, Array, Array] | None = _thread.__dict__.pop("scratch", None)
+    if scratch is None or len(scratch[1]) < room:
+        sums = np.zeros(BLOCK_ROWS, np.float32)
+        return sums, np.empty(room, np.int64), np.empty(room, np.float32)
     return scratch
 
 

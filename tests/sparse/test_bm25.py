@@ -82,7 +82,7 @@ def test_equals_the_formula(batches, query, k, k1, b):
         assert {i for i in range(row) if texts[i] == texts[row]} <= set(found.ids)
 
 
-def test_equals_the_formula_across_windows_and_parts():
+def test_equals_the_formula_across_blocks_and_parts():
     rng = random.Random(1)
     vocabulary = [f"w{n}" for n in range(3000)]
     frequency = np.cumsum(1 / np.arange(1, 3001)).tolist()
@@ -90,7 +90,7 @@ def test_equals_the_formula_across_windows_and_parts():
     def sample(size):
         return " ".join(rng.choices(vocabulary, cum_weights=frequency, k=size))
 
-    texts = [sample(rng.randint(1, 9)) for _ in range(2 * kernels.WINDOW + 9000)]
+    texts = [sample(rng.randint(1, 9)) for _ in range(2 * kernels.BLOCK_ROWS + 9000)]
     index = index_of(texts[:-5000])
     index.add(texts[-5000:])
     for size in (1, 2, 4, 6, 10, 25):
@@ -101,7 +101,7 @@ def test_equals_the_formula_across_windows_and_parts():
 
 
 def test_a_flood_of_ties_goes_to_the_first_rows():
-    index = index_of(["log line"] * (kernels.WINDOW + 5000))
+    index = index_of(["log line"] * (kernels.BLOCK_ROWS + 5000))
     index.add(["log line"] * 10)
     assert list(index.search("line", 5).ids) == [0, 1, 2, 3, 4]
 
