@@ -165,7 +165,7 @@ class LocalBackend(Backend):
             total += count
             if progress:
                 progress(count)
-        segments.finish_deferred(self.store)
+        segments.finish_deferred(self.store, total)
         if refused:
             raise PassagesRefused(refused)
         return total

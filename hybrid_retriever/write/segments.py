@@ -2,8 +2,10 @@
 
 import secrets
 import tempfile
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import IO
 
@@ -102,11 +104,23 @@ def store_completed(store: Store) -> None:
                         changes.mask(file.name, deleted)
 
 
-def finish_deferred(store: Store) -> None:
-    """Do the merges and rewrites that small or interrupted writes have left."""
-    snapshot = store.snapshot()
-    if any(map(_is_completed, snapshot.parts)) or _parts_due(snapshot, LARGEST_PART):
-        with store.writing():
+def finish_deferred(store: Store, embedded: int = 0) -> None:
+    """Do the merges and rewrites that small or interrupted writes have left.
+
+    Each segment slows a search, and merging a passage costs far less than embedding it. So after
+    `embedded` passages, the smallest segments become one, of up to twice that size.
+    """
+
+    def smallest(snapshot: Snapshot) -> set[Part]:
+        parts, most = sorted(snapshot.parts, key=_size), min(2 * embedded, LARGEST_PART)
+        count = bisect_right([*accumulate(map(_size, parts))], most)
+        return set(parts[:count]) if count > 1 else set()
+
+    now = store.snapshot()
+    if any(map(_is_completed, now.parts)) or _parts_due(now, LARGEST_PART) or smallest(now):
+        with store.writing() as now:
+            with warn_on_error("Segments were left unmerged"):
+                _merge(store, now, smallest(now))
             merge_due(store)
             store_completed(store)
 
