@@ -3,7 +3,6 @@
 from typing import Any, TypeAlias
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.jit import kernel, unchecked_kernel
@@ -18,7 +17,6 @@ LEAST_SCORE = np.float32(1e-30)  # of a row that matches
 QUERY_SPAN = 3  # query words up to this far apart make a pair
 PASSAGE_SPAN = 5  # and count in a passage up to this far apart
 MOST_WORDS = 64  # of a query; a longer one is a document, whose word order says little
-NO_WORD = -2  # unlike any term's number, and the -1 of a term that no passage has
 STOP_WORD_WEIGHT = 0.1  # enough to put "vitamin a" above "vitamin d"
 
 
@@ -241,38 +239,32 @@ def proximity(tokens: Array, offsets: Array, words: Array, weights: Array) -> Ar
     the query puts it. A pair's count c adds c / (c + 1) of its lighter word's weight.
     """
     size = min(len(words), MOST_WORDS)
-    # A set of the query's words is a bit for each. These tables go by a word's hash.
-    same, near = np.zeros(1024, np.int64), np.zeros(1024, np.int64)
+    last_word = np.zeros(1024, np.int8)  # by hash: one look-up rules out most tokens
+    earlier_word = np.zeros(size, np.int8)
     for i in range(size):
-        same[words[i] % 1024] |= 1 << i
-        for j in range(max(0, i - QUERY_SPAN), min(size, i + QUERY_SPAN + 1)):
-            near[words[i] % 1024] |= (words[j] != words[i]) << j
-    passage = np.full(len(tokens) + 2 * PASSAGE_SPAN, NO_WORD)
-    held = np.zeros(len(passage), np.int64)
+        earlier_word[i], last_word[words[i] % 1024] = last_word[words[i] % 1024], i + 1
+    seen_at = np.empty(size, np.int64)
     counts = np.zeros((size, QUERY_SPAN + 1), np.float64)
     result = np.zeros(len(offsets) - 1, np.float64)
     for row in range(len(result)):
-        at, field = PASSAGE_SPAN, IN_TITLE
+        for i in range(size):
+            seen_at[i] = -PASSAGE_SPAN - 1
+        position = field = 0
         for token in tokens[offsets[row] : offsets[row + 1]]:
-            if not token & POSITIONAL:
+            position += token & POSITIONAL
+            i = last_word[(token >> ROLE_BITS) % 1024] - 1
+            if i < 0 or not token & POSITIONAL:
                 continue
-            if token & IN_TITLE != field:  # no pair spans title and body
-                passage[at : at + PASSAGE_SPAN] = NO_WORD
-                at, field = at + PASSAGE_SPAN, token & IN_TITLE
-            slot, before = np.uint64((token >> ROLE_BITS) % 1024), 0
-            passage[np.uint64(at)], held[np.uint64(at)] = token >> ROLE_BITS, same[slot]
-            for back in range(1, PASSAGE_SPAN + 1):
-                before |= held[np.uint64(at - back)]
-            paired = before & near[slot]  # seldom any, so most tokens take no branch
-            while paired:
-                j, distance = np.int64(trailing_zeros(paired)), 0
-                paired &= paired - 1
-                for back in range(PASSAGE_SPAN, 0, -1):  # the nearest counts
-                    distance = back if passage[np.uint64(at - back)] == words[j] else distance
-                for i in range(max(0, j - QUERY_SPAN), min(size, j + QUERY_SPAN + 1)):
-                    if distance and words[i] == passage[at] != words[j]:
-                        counts[max(i, j), abs(i - j)] += 1 / (1 + abs(distance - (i - j))) ** 2
-            at += 1
+            position += PASSAGE_SPAN * (token & IN_TITLE != field)  # no pair spans title and body
+            field = token & IN_TITLE
+            while i >= 0:
+                if words[i] == token >> ROLE_BITS:
+                    for j in range(max(0, i - QUERY_SPAN), min(size, i + QUERY_SPAN + 1)):
+                        if position - seen_at[j] <= PASSAGE_SPAN and words[j] != words[i]:
+                            off = abs(position - seen_at[j] - (i - j))
+                            counts[max(i, j), abs(i - j)] += 1 / (1 + off) ** 2
+                    seen_at[i] = position
+                i = earlier_word[i] - 1
         for i in range(size):
             for gap in range(1, min(i, QUERY_SPAN) + 1):
                 weight = max(min(weights[i], weights[i - gap]), STOP_WORD_WEIGHT)
