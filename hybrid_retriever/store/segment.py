@@ -34,7 +34,7 @@ from hybrid_retriever.text.outline import with_locations
 
 R = TypeVar("R")
 
-LAYOUT = 9  # of the derived arrays; raise it when they change, and they are rebuilt
+LAYOUT = 10  # of the derived arrays; raise it when they change, and they are rebuilt
 NO_FINGERPRINT = b""
 NO_VECTORS = np.empty((0, 0), np.float32)
 PARSED_AT_ONCE = 64  # documents' metadata: few enough to be freed before a garbage collection
