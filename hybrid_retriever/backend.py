@@ -18,6 +18,7 @@ from hybrid_retriever.options import (
     split_options,
     with_undecided_given,
 )
+from hybrid_retriever.processes import WorkerPool
 from hybrid_retriever.search import pipeline
 from hybrid_retriever.search.corpus import Corpus, View
 from hybrid_retriever.search.query_rewriting import Query
@@ -147,10 +148,10 @@ class LocalBackend(Backend):
     def delete(self, ids: Sequence[str], filter: Filter | None) -> int:
         return writing.delete(self.store, ids, filter)
 
-    def add_synced(self, documents: Any, progress: Progress) -> AddResult:
+    def add_synced(self, documents: Any, progress: Progress, pool: WorkerPool) -> AddResult:
         """For `sync`, which alone may change its documents. It leaves their vectors pending."""
         add = partial(writing.add, self.store, self.embedder_for, self.selector)
-        return self.selector.count(add(documents, progress, wait=False, by_sync=True))
+        return self.selector.count(add(documents, progress, wait=False, by_sync=True, pool=pool))
 
     def delete_synced(self, ids: Sequence[str]) -> int:
         return writing.delete(self.store, ids, None, by_sync=True)

@@ -12,9 +12,9 @@ import subprocess
 import sys
 import threading
 from base64 import b64decode, b64encode
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -24,6 +24,7 @@ from hybrid_retriever.parallel import cores, limit_libraries
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 R = TypeVar("R")
 Task = Callable[[], Any]
 
@@ -59,7 +60,7 @@ class ChildProcess:
 
     def __init__(self, **environment: str) -> None:
         with _starting:
-            self._process: Any = subprocess.Popen(
+            self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", PROGRAM],
                 bufsize=1 << 16,  # each read waits for the GIL, so they had better be few
                 stdin=subprocess.PIPE,
@@ -67,16 +68,17 @@ class ChildProcess:
                 stderr=subprocess.STDOUT,
                 env=os.environ | environment,
             )
-        self._process.stdin.write(pickle.dumps(sys.path))
+        self._input, self._output = cast(Any, (self._process.stdin, self._process.stdout))
+        pickle.dump(sys.path, self._input)
         self.reply_bytes = 0  # of the last call
 
     def call(self, function: Callable[[], R]) -> R:
         """Its messages are logged here, and the package's own errors are raised here."""
         request, last_line = pickle.dumps(function), ""
         with suppress(OSError):  # it has ended, and its output says why
-            pickle.dump(request, self._process.stdin)
-            self._process.stdin.flush()
-        for line in self._process.stdout:
+            pickle.dump(request, self._input)
+            self._input.flush()
+        for line in self._output:
             if REPLY_PREFIX not in line or not line.endswith(b"\n"):
                 log.debug("%s", last_line := line.decode(errors="replace").strip())
                 continue
@@ -146,27 +148,32 @@ class WorkerPool:
     """Does tasks in child processes, ahead of the one thread that needs their results.
 
     That thread itself does any task that no worker has begun, or could do. So it never waits for a
-    worker to start, and a short job starts none: one more comes after each `START_SECONDS`.
+    worker to start, and a short job starts none: one more comes for each `START_SECONDS` in which
+    tasks have waited.
     """
 
-    def __init__(self, tasks: Iterable[Task]) -> None:
+    def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._queued = OrderedDict.fromkeys(tasks)
+        self._queued: dict[Task, bool] = {}  # whether each is due; the next one is last
         self._running: set[Task] = set()
         self._done: dict[Task, tuple[Any, int]] = {}  # a result, and its size in bytes
         self._waiting_bytes = 0
+        self._threads: list[threading.Thread] = []
         self._children: list[ChildProcess] = []
         self._closed = threading.Event()
-        most = min(cores(), MOST_WORKERS) if cores() > 1 and can_start_child() else 0
-        self._threads = [
-            threading.Thread(target=self._work, args=[(number + 1) * START_SECONDS], daemon=True)
-            for number in range(min(most, len(self._queued) - 1))
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._size = min(cores(), MOST_WORKERS) if cores() > 1 and can_start_child() else 0
 
-    def result(self, task: Callable[[], R]) -> R:
-        """Raises `ChildCrashed` if the task was the end of its worker."""
+    def add(self, tasks: Sequence[Task], are_due: bool = False) -> None:
+        """Workers take these in order, before all earlier ones."""
+        with self._changed:
+            self._queued |= dict.fromkeys(reversed(tasks), are_due)
+            self._changed.notify_all()
+        for number in range(len(self._threads), min(self._size, len(tasks) - 1)):
+            self._threads.append(threading.Thread(target=self._work, args=[number], daemon=True))
+            self._threads[-1].start()
+
+    def result(self, task: Callable[[], R], here: Callable[[], R] | None = None) -> R:
+        """`here` stands for `task` in this process. Raises `ChildCrashed` if its worker did."""
         with self._changed:
             self._queued.pop(task, None)
             self._changed.wait_for(lambda: task not in self._running)
@@ -175,11 +182,23 @@ class WorkerPool:
             self._changed.notify_all()
         if isinstance(result, ChildCrashed):
             raise result
-        return task() if result is task else cast(R, result)
+        return (here or task)() if result is task else cast(R, result)
+
+    def map(
+        self, function: Callable[[T], R], here: Callable[[T], R], items: Sequence[T]
+    ) -> list[R]:
+        """`function` in the workers from the first item on, and `here` from the last one back."""
+        self.add(tasks := [partial(function, item) for item in items], are_due=True)
+        results = []
+        for task, item in zip(reversed(tasks), reversed(items), strict=True):
+            try:
+                results.append(self.result(task, partial(here, item)))
+            except ChildCrashed:
+                results.append(here(item))
+        return results[::-1]
 
     def close(self) -> None:
         with self._changed:
-            self._queued.clear()
             self._closed.set()
             self._changed.notify_all()
             for child in self._children:
@@ -187,8 +206,10 @@ class WorkerPool:
         for thread in self._threads:
             thread.join()
 
-    def _work(self, delay: float) -> None:
-        self._closed.wait(delay)
+    def _work(self, number: int) -> None:
+        for _ in range(number + 1):
+            self._wait_for_task()
+            self._closed.wait(START_SECONDS)
         with suppress(OSError):  # no child can start
             while child := self._start_child():
                 with closing(child):
@@ -196,21 +217,28 @@ class WorkerPool:
                     while task := self._next_task(child):
                         self._do(task, child)
 
+    def _wait_for_task(self) -> bool:
+        """And, unless it is due, for room for its result. False once the pool is closed."""
+        with self._changed:
+            while not self._closed.is_set():
+                is_due = next(reversed(self._queued.values()), False)
+                if is_due or (self._queued and self._waiting_bytes < MOST_WAITING_BYTES):
+                    return True
+                self._changed.wait()
+        return False
+
     def _start_child(self) -> ChildProcess | None:
         with self._changed:
-            if not self._queued:
+            if not self._wait_for_task():
                 return None
             self._children.append(ChildProcess())
             return self._children[-1]
 
     def _next_task(self, child: ChildProcess) -> Task | None:
         with self._changed:
-            self._changed.wait_for(
-                lambda: not self._queued or self._waiting_bytes < MOST_WAITING_BYTES
-            )
-            if not self._queued or child.has_ended():
+            if not self._wait_for_task() or child.has_ended():
                 return None
-            self._running.add(task := self._queued.popitem(last=False)[0])
+            self._running.add(task := self._queued.popitem()[0])
             return task
 
     def _do(self, task: Task, child: ChildProcess) -> None:

@@ -42,6 +42,7 @@ class BaseEncoder(ABC):
     overrides: dict[str, Any]  # the fields of a `Recipe` that replace the model's own settings
     languages: Sequence[str] = ()  # that it reads; empty for any
     unsuitable: str | None = None  # why a new index must not use it
+    portable_count: Callable[[str], int] | None = None  # `count_tokens`, for another process
 
     @property
     @abstractmethod

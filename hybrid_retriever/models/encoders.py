@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
@@ -223,6 +223,11 @@ class Embedder:
         if not self.recipe.model:  # no window caps the size that was asked for
             return Chunker(estimate_tokens, max(WINDOW, 2 * (size or 0) + 2), size, overlap)
         return Chunker(self.encoder.count_tokens, self.encoder.max_tokens, size, overlap)
+
+    def portable(self, chunker: Chunker) -> Callable[[], Chunker] | None:
+        """A function that makes an equal of this index's `chunker` in another process."""
+        count = self.encoder.portable_count if self.recipe.model else estimate_tokens
+        return count and partial(Chunker, count, chunker.window, chunker.size, chunker.overlap)
 
     @stage("embedding")
     def embed(

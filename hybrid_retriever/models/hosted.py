@@ -63,7 +63,7 @@ class HostedEncoder(BaseEncoder):
             raise InputError(f"a prompt takes over half of the {WINDOW} tokens; shorten it")
         fields = {"model": name.removeprefix(PREFIX), **overrides.get("request_fields", {})}
         self._fields = {"document": fields, "query": fields | overrides.get("query_fields", {})}
-        self._endpoint = Endpoint(name)
+        self._endpoint, self.portable_count = Endpoint(name), cautious_tokens
         # The server's limits, as far as its refusals have shown them.
         self._most_inputs, self._window = REQUEST_TEXTS + 1, WINDOW
         self._most_accepted = 0

@@ -87,6 +87,7 @@ class LocalModel(ABC):
     library_class: str
     facts: dict[str, Any]
     runtime: str
+    _tokenizer_file: Path | None = None  # in the cache
 
     def __init__(self, source: Any, **overrides: Any) -> None:
         self.source = source
@@ -180,6 +181,7 @@ class LocalModel(ABC):
                 self._runner = Runner(graph, self._truncating_tokenizer())
         except Exception:  # absent or damaged: either way it is compiled again
             return False
+        self._tokenizer_file = None if in_memory else folder / "tokenizer.json"
         return True
 
     def _compile(self, folder: Path) -> None:

@@ -6,8 +6,12 @@ text into words, and joins nothing across them, so the count is the sum of the w
 
 import re
 from collections.abc import Callable
+from functools import cache
 from itertools import product
+from pathlib import Path
 from typing import Any
+
+from tokenizers import Tokenizer
 
 Count = Callable[[str], int]
 
@@ -34,6 +38,15 @@ def token_counter(tokenizer: Any) -> Count:
         if _splits_like(tokenizer, pieces):
             count = _CountCache(pieces, count).total
     return count
+
+
+def count_by_file(tokenizer_file: Path, text: str) -> int:
+    return _counter_in(tokenizer_file)(text)
+
+
+@cache
+def _counter_in(tokenizer_file: Path) -> Count:
+    return token_counter(Tokenizer.from_file(str(tokenizer_file)))
 
 
 class _CountCache(dict[str, int]):

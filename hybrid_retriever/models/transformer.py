@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -20,7 +21,7 @@ from hybrid_retriever.models.base import (
 from hybrid_retriever.models.loading import is_saved_classifier, name_of
 from hybrid_retriever.models.local import CALIBRATION_TEXTS, CHECK_TEXTS, LocalModel, Samples
 from hybrid_retriever.models.session import Input
-from hybrid_retriever.models.token_counting import token_counter
+from hybrid_retriever.models.token_counting import count_by_file, token_counter
 from hybrid_retriever.parallel import cached_property
 from hybrid_retriever.settings import Signature
 from hybrid_retriever.text.language_detection import languages_known
@@ -63,6 +64,8 @@ class TransformerEncoder(LocalModel, BaseEncoder):
         given = {name: value for name, value in overrides.items() if value is not None}
         super().__init__(source, **own | given)
         self.languages, self.unsuitable = self.facts["languages"], self.facts["flaw"]
+        if self._tokenizer_json and self._tokenizer_file:
+            self.portable_count = partial(count_by_file, self._tokenizer_file)
 
     def embed(self, texts: Sequence[str], role: str, verify: Verify, keep: Any) -> Array:
         verify()

@@ -4,8 +4,8 @@ Files of records are read in their turn, as streams. So are those with a user's 
 may hold a GPU or a connection, and those whose pages are to go through OCR now.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple, NoReturn
@@ -29,18 +29,16 @@ class _PageWanted(Exception):
     """OCR is to read a page now, which only the file's reader can draw."""
 
 
-@contextmanager
-def reading_ahead(files: Iterable[File]) -> Iterator[None]:
-    """Inside, the first `read_file` of each file, or of a copy, gives what was read ahead."""
+def read_ahead(files: Iterable[File], pool: WorkerPool) -> None:
+    """The first `read_file` of each file, or of a copy, then gives what was read ahead."""
     tasks = [
         (file, partial(_read, replace(file, recognise=None)))
         for file in files
         if is_converted(file.path, by_content=False) and not has_converter(file)
     ]
-    with closing(WorkerPool(task for _, task in tasks)) as pool:
-        for file, task in tasks:
-            file.ahead = partial(_items, cache(partial(_result, pool, task)))
-        yield
+    for file, task in tasks:
+        file.ahead = partial(_items, cache(partial(_result, pool, task)))
+    pool.add([task for _, task in tasks])
 
 
 def _read(file: File) -> Reading | None:

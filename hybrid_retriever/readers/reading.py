@@ -3,10 +3,12 @@
 import logging
 import os
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Unpack
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.processes import WorkerPool
 from hybrid_retriever.readers.files import (
     BinaryFile,
     Converter,
@@ -18,7 +20,7 @@ from hybrid_retriever.readers.files import (
 )
 from hybrid_retriever.readers.folders import as_named, list_files, locate
 from hybrid_retriever.readers.formats import ending, read_file
-from hybrid_retriever.readers.read_ahead import reading_ahead
+from hybrid_retriever.readers.read_ahead import read_ahead
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,8 @@ class SourceReader(Iterator[Document]):
             log.warning("%s: %s", name, remark)
         if listing.skipped:
             log.info("Left out %s", ", ".join(listing.skipped))
-        with reading_ahead(listing.files):
+        with closing(WorkerPool()) as pool:
+            read_ahead(listing.files, pool)
             yield from self._read_files(listing.files, converters_in(options))
 
     def _read_files(

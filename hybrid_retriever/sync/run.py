@@ -7,6 +7,7 @@ import secrets
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain, islice
@@ -16,10 +17,11 @@ from xxhash import xxh3_128_hexdigest
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
+from hybrid_retriever.processes import WorkerPool
 from hybrid_retriever.readers.files import MODIFIED, File
 from hybrid_retriever.readers.folders import Listing
 from hybrid_retriever.readers.formats import documents_in, has_converter, reader_version
-from hybrid_retriever.readers.read_ahead import reading_ahead
+from hybrid_retriever.readers.read_ahead import read_ahead
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.schema import Labels, encode_labels
@@ -65,6 +67,7 @@ class Run:
         self._progress = progress
         self._changed: list[ChangedFile] = []
         self._finished: list[ChangedFile] = []
+        self._pool = WorkerPool()  # once it is closed, this process does all the work
         self._began = time.time()
         self._number = 0  # marks the claims of this reading
         self._bytes_unreported = 0
@@ -103,10 +106,8 @@ class Run:
         others = sorted(set(self._changed) - set(suspects), key=lambda each: each.name)
         sampled = _sampled(self._changed)
         ahead = sorted(others, key=lambda each: each not in sampled)
-        with (
-            reading_ahead(each.file for each in ahead),
-            self._retriever.loading(_documents_of(sampled)),
-        ):
+        read_ahead((each.file for each in ahead), self._pool)
+        with closing(self._pool), self._retriever.loading(_documents_of(sampled)):
             self._index(others)
             self._index_scans()
             losses = access.losses(suspects, self.known, self.deletions.gone) if suspects else {}
@@ -171,7 +172,7 @@ class Run:
                 self.result.updated = updated
 
     def _add(self, documents: Iterator[Document | Record]) -> None:
-        result = self._retriever.local.add_synced(documents, lambda count: self._report())
+        result = self._retriever.local.add_synced(documents, lambda _: self._report(), self._pool)
         self.result.added += result.added
         self.result.updated += result.updated
 

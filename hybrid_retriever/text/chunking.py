@@ -219,6 +219,13 @@ class Chunker:
         return tokens // pieces if 0 < pieces <= 4 else room
 
 
+def split_each(
+    new_chunker: Callable[[], Chunker], documents: list[Document]
+) -> list[list[Passage]]:
+    """In a form that a worker process can be sent."""
+    return list(map(new_chunker().split, documents))
+
+
 def _prefix(title: str, passage: Passage) -> str:
     """What the model reads before a passage: its caption, and the names of its table's columns."""
     columns = outline.column_names(passage.table_header)

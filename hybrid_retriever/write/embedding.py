@@ -5,17 +5,20 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
+from itertools import accumulate, chain, groupby
 from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from hybrid_retriever.dense.vectors import unit_vector
-from hybrid_retriever.documents import Array, Passage
+from hybrid_retriever.documents import Array, Document, Passage
 from hybrid_retriever.errors import InputError, PassagesRefused, StorageError
 from hybrid_retriever.models.base import PROBE, Outcome, TextRefused
 from hybrid_retriever.models.encoders import Embedder
 from hybrid_retriever.parallel import cached_property
+from hybrid_retriever.processes import WorkerPool
 from hybrid_retriever.settings import Recipe, Settings, Space
 from hybrid_retriever.store import embedding_cache
 from hybrid_retriever.store.catalogue import Changes
@@ -24,7 +27,7 @@ from hybrid_retriever.store.records import Record
 from hybrid_retriever.store.segment import NO_FINGERPRINT, Embedded, Entry, fingerprint
 from hybrid_retriever.store.snapshot import Part, Snapshot
 from hybrid_retriever.store.store import Store
-from hybrid_retriever.text.chunking import Chunker
+from hybrid_retriever.text.chunking import Chunker, split_each
 from hybrid_retriever.text.language_detection import is_foreign
 from hybrid_retriever.write.segments import SegmentWriter, store_completed
 
@@ -38,6 +41,7 @@ FIRST_STEP, LARGEST_STEP = 8_000, 8_000_000  # characters
 HOSTED_STEP = 1_000_000  # enough for all parallel requests; the cache outlasts an interruption
 PASSAGE_OVERHEAD = 100  # characters: its title, and what an encoder spends on any text
 FASTEST_GROWTH = 4
+SPLIT_CHARACTERS = 50_000  # in one task of a worker: enough to outweigh handing it over
 
 
 class EntryBuilder:
@@ -48,13 +52,20 @@ class EntryBuilder:
     """
 
     def __init__(
-        self, store: Store, embedder: Embedder, space: Space, parts: list[Part], wait: bool = True
+        self,
+        store: Store,
+        embedder: Embedder,
+        space: Space,
+        parts: list[Part],
+        wait: bool = True,
+        pool: WorkerPool | None = None,
     ) -> None:
         self._database = store.catalogue.writer
         self._embedder = embedder
         self._space = space
         self._parts = parts
         self._wait = wait
+        self._pool = pool
         self._cache_owner = ""
         self._cached_keys: list[bytes] = []
         self._has_left_pending = False
@@ -64,7 +75,14 @@ class EntryBuilder:
 
     def entries(self, records: Sequence[Record]) -> list[Entry]:
         texts: dict[bytes, str] = {}
-        entries = [self._split(record, texts) for record in records]
+        documents = [record.document() for record in records if not record.embedding]
+        split = zip(documents, self._split(documents), strict=True)
+        entries = [
+            self._own_entry(record)
+            if record.embedding
+            else self._entry(record, *next(split), texts)
+            for record in records
+        ]
         made = self.embed(texts)
         return [self.completed(entry, made) for entry in entries]
 
@@ -124,16 +142,29 @@ class EntryBuilder:
         """It needs the model, which documents with their own vectors do not."""
         return self._embedder.chunker()
 
-    def _split(self, record: Record, texts: dict[bytes, str]) -> Entry:
+    def _split(self, documents: list[Document]) -> list[list[Passage]]:
+        if not documents:
+            return []
+        here = partial(split_each, lambda: self._chunker)
+        if not self._pool or not (new_chunker := self._embedder.portable(self._chunker)):
+            return here(documents)
+        starts = accumulate((len(each.text) for each in documents), initial=0)
+        by_start = groupby(documents, lambda _: next(starts) // SPLIT_CHARACTERS)
+        groups = [list(group) for _, group in by_start]
+        return list(chain(*self._pool.map(partial(split_each, new_chunker), here, groups)))
+
+    def _own_entry(self, record: Record) -> Entry:
+        id, _, markup, _, title, metadata, text = record
+        unit = self._own_vector(record)
+        passages, residual = [Passage(0, len(text))], embedding_residual(record, unit)
+        return Entry(id, title, metadata, text, passages, [Embedded(unit)], markup, residual)
+
+    def _entry(
+        self, record: Record, document: Document, passages: list[Passage], texts: dict[bytes, str]
+    ) -> Entry:
         """An entry whose passages are pending. Their encoder inputs are added to `texts`."""
         id, _, markup, _, title, metadata, text = record
-        if record.embedding:
-            unit = self._own_vector(record)
-            passages, own = [Passage(0, len(text))], [Embedded(unit)]
-            residual = embedding_residual(record, unit)
-            return Entry(id, title, metadata, text, passages, own, markup, residual)
-        chunker, document = self._chunker, record.document()
-        passages, embedded = chunker.split(document), []
+        chunker, embedded = self._chunker, []
         for passage in passages:
             key = NO_FINGERPRINT
             if self._embedder.recipe.model and (given := chunker.encoder_input(document, passage)):

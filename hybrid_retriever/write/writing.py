@@ -11,6 +11,7 @@ from hybrid_retriever.documents import AddResult
 from hybrid_retriever.errors import InputError, StorageError
 from hybrid_retriever.filters.language import Filter
 from hybrid_retriever.models.encoders import Embedder
+from hybrid_retriever.processes import WorkerPool
 from hybrid_retriever.settings import Choice, Settings, Space
 from hybrid_retriever.store.catalogue import Changes, refuse_synced
 from hybrid_retriever.store.files import damaged, os_errors
@@ -57,13 +58,14 @@ def add(
     wait: bool = True,
     replacement: Replacement | None = None,
     by_sync: bool = False,
+    pool: WorkerPool | None = None,
 ) -> AddResult:
     before = store.snapshot_for_write()
     stream = batches(checked_records(items, "; nothing was added"))
     stream = replacement.track(stream) if replacement else stream
     planned, stream = selector.select(before.settings, items, stream)
     embedder = embedder_for(planned.recipe)
-    builder = EntryBuilder(store, embedder, planned.space, before.parts, wait)
+    builder = EntryBuilder(store, embedder, planned.space, before.parts, wait, pool)
     total, refused = 0, dict[str, str]()
     with SegmentWriter(store.path, store.analyzer_for(planned.recipe)) as writer:
         written, skipped = (RecordSpool(writer.temporary_file(), store.path) for _ in range(2))

@@ -1,9 +1,12 @@
-"""Files that workers read ahead give just what they give in their turn."""
+"""Worker processes read and split files, and give just what this process would."""
 
 import os
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 from contextlib import closing
 from functools import partial
@@ -19,6 +22,8 @@ from hybrid_retriever.readers import converted, read
 from hybrid_retriever.readers.converters import ocr
 from hybrid_retriever.readers.files import Scan
 from hybrid_retriever.sync import sync
+from hybrid_retriever.text.chunking import Chunker
+from hybrid_retriever.write import embedding
 
 # Children run this as they start.
 ON_OPENING = """
@@ -75,9 +80,9 @@ def use_workers(monkeypatch):
     """Once called, workers do every task, however quick it is."""
     result = WorkerPool.result
 
-    def patient_result(pool, task):
-        until(lambda: task not in pool._queued)
-        return result(pool, task)
+    def patient_result(pool, task, *here):
+        until(lambda: task not in pool._queued or not pool._threads)
+        return result(pool, task, *here)
 
     def use():
         monkeypatch.setattr(processes, "cores", lambda: 2)
@@ -130,6 +135,28 @@ def test_workers_give_the_same_documents_notes_and_failures_in_the_same_order(
     assert set(converted_here) == {"own.rtf", "scan.pdf"}
 
 
+@pytest.mark.parametrize("model", ["minilm", "encoder", None])
+def test_workers_split_as_this_process_does(tmp_path, use_workers, monkeypatch, request, model):
+    for name, module in {"a.py": textwrap, "b.txt": textwrap, "c.py": shlex}.items():
+        shutil.copy(module.__file__, tmp_path / name)
+    monkeypatch.setattr(embedding, "SPLIT_CHARACTERS", 1)
+    split_here, split = [], Chunker.split
+    monkeypatch.setattr(Chunker, "split", lambda *given: split_here.append(1) or split(*given))
+
+    def passages():
+        split_here.clear()
+        options = {"model": model and request.getfixturevalue(model), "overlap": 10}
+        sync(retriever := HybridRetriever(**options), tmp_path, wait=False)
+        [part] = retriever.local.store.snapshot().parts
+        return [part.segment.entry(number) for number in range(3)]
+
+    monkeypatch.setattr(processes, "cores", lambda: 1)
+    expected = passages()
+    use_workers()
+    assert passages() == expected
+    assert len(split_here) == (3 if model == "encoder" else 0)  # a user's object is never sent
+
+
 def test_a_new_index_converts_each_file_once(folder, converted_here, monkeypatch):
     monkeypatch.setattr(processes, "cores", lambda: 1)
     sync(HybridRetriever(model=None), folder)  # which chooses its language by a sample
@@ -166,7 +193,8 @@ def test_tasks_are_done_here_if_no_worker_can_start(monkeypatch):
     monkeypatch.setattr(processes, "START_SECONDS", 0)
     monkeypatch.setattr(processes, "PROGRAM", "import no_such_module")
     tasks = [partial(os.getpid) for _ in range(3)]
-    with closing(WorkerPool(tasks)) as pool:
+    with closing(WorkerPool()) as pool:
+        pool.add(tasks)
         until(lambda: not any(thread.is_alive() for thread in pool._threads))
         assert list(map(pool.result, tasks)) == [os.getpid()] * 3
 
@@ -174,7 +202,8 @@ def test_tasks_are_done_here_if_no_worker_can_start(monkeypatch):
 def test_a_task_that_a_worker_cannot_take_is_done_here(use_workers):
     use_workers()
     tasks = [lambda: os.getpid(), partial(os.getpid), partial(int, "x")]
-    with closing(WorkerPool(tasks)) as pool:
+    with closing(WorkerPool()) as pool:
+        pool.add(tasks)
         assert pool.result(tasks[0]) == os.getpid() != pool.result(tasks[1])
         with pytest.raises(ValueError, match="invalid literal"):
             pool.result(tasks[2])
@@ -184,11 +213,13 @@ def test_workers_wait_while_many_results_are_not_taken(use_workers, monkeypatch)
     use_workers()
     monkeypatch.setattr(processes, "MOST_WAITING_BYTES", 1000)
     tasks = [partial(bytes, 1000) for _ in range(20)]
-    with closing(WorkerPool(tasks)) as pool:
+    with closing(WorkerPool()) as pool:
+        pool.add(tasks)
         for task in tasks:
             until(lambda: pool._done)
             time.sleep(0.01)
             assert len(pool._done) <= 2
+            assert pool.map(str, float, [1, 2]) == ["1", "2"]  # what is due does not wait
             assert pool.result(task) == bytes(1000)
 
 
