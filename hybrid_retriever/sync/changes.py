@@ -1,21 +1,19 @@
 """What a sync finds in each changed file, and in all. It takes nothing that an accident made."""
 
 from array import array
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError, PassagesRefused
-from hybrid_retriever.metadata.keys import folded
 from hybrid_retriever.readers.delimited import CUT_OFF
 from hybrid_retriever.readers.files import BadRecord, BinaryFile, File, Note
 from hybrid_retriever.readers.formats import documents_in, read_file
 from hybrid_retriever.readers.tables import is_shortened
 from hybrid_retriever.retriever import HybridRetriever
 from hybrid_retriever.store.records import Record, to_record
-from hybrid_retriever.store.schema import Labels, fingerprints, whole_file_column
+from hybrid_retriever.store.schema import Labels, whole_file_column
 from hybrid_retriever.store.store import Store
 from hybrid_retriever.store.sync_state import FileState
 from hybrid_retriever.sync.scans import ScanReader
@@ -83,6 +81,10 @@ class ChangedFile:
         held = "; deletions from this file are held back until that is mended" if is_held else ""
         return self.first_problem + more + held
 
+    @property
+    def is_edited(self) -> bool:
+        return not self.stamp or self.stamp.split()[:2] != (self.before.stamp or "").split()[:2]
+
     def after(self, lacks_ids: bool) -> FileState:
         """If it `lacks_ids` that it had, it gets its stamp only when those are removed."""
         columns = frozenset(self.file.columns)
@@ -102,12 +104,14 @@ class ChangedFile:
         self.problems += 1
         self.first_problem = self.first_problem or problem
 
-    def read(self, stored: Store, had: int, allow_deletes: bool) -> Iterator[Record]:
+    def read(
+        self, stored: Store, had: int, allow_deletes: bool
+    ) -> Iterator[tuple[Document, Record]]:
         """The documents to index. The file `had` so many."""
         documents = self._documents()
         first = list(islice(documents, LOOK_AHEAD))
         if first and had and not allow_deletes:
-            self.doubt = self._doubt(first[0], had) or self._lost_column(first, stored)
+            self.doubt = self._doubt(first[0], had)
         has_old_end = False
         for document in () if self.doubt else chain(first, documents):
             if had and self.scans.waiting:  # it keeps its old text until its scans are read
@@ -116,19 +120,18 @@ class ChangedFile:
             try:
                 record, _ = to_record(document)  # here, or one bad document refuses a batch
             except InputError as error:
-                self._fail(f"id {document.id!r:.80}: {error}", document.own_id)
+                self.fail(f"id {document.id!r:.80}: {error}", document.own_id)
                 continue
             if document.own_id in self.file.open_end:
                 self.open_end = document.own_id
                 if self._may_be_cut(document, record.digest, stored, has_old_end):
                     self.bad_ids.add(document.own_id)
-                    self._fail(f"{CUT_OFF}; if not, add a line end, or forget it and sync", None)
+                    self.fail(f"{CUT_OFF}; if not, add a line end, or forget it and sync", None)
                     continue
             if document.id in self.refused_ids:
-                self._fail(self.refusal, document.own_id)
+                self.fail(self.refusal, document.own_id)
                 continue
-            self.hashes.extend(fingerprints(document, self.name))
-            yield record
+            yield document, record
 
     def _documents(self) -> Iterator[Document]:
         for item in read_file(self.file):
@@ -141,16 +144,16 @@ class ChangedFile:
             elif isinstance(item, BinaryFile) and not (self.file.is_source or self.before.columns):
                 self.is_whole, self.is_skipped = False, True
             else:
-                self._fail(str(item), item.id if isinstance(item, BadRecord) else None)
+                self.fail(str(item), item.id if isinstance(item, BadRecord) else None)
 
-    def _fail(self, problem: str, id: str | None) -> None:
+    def fail(self, problem: str, id: str | None) -> None:
         self.add_problem(problem)
-        if id and not self._is_numbered(id):
+        if id and not self.is_numbered(id):
             self.bad_ids.add(id)
         else:
             self.is_whole = False
 
-    def _is_numbered(self, id: str) -> bool:
+    def is_numbered(self, id: str) -> bool:
         """A number is a place in the file, which another record may have had before."""
         return id.startswith(f"{self.name}#")
 
@@ -159,21 +162,9 @@ class ChangedFile:
         if old and old.isdisjoint(new) and (_has_records(old) or not _has_records(new)):
             return "it holds something else now, such as an error message"
         has_grown = self.file.size >= int((self.before.stamp or "0").split()[0]) > 0
-        if self._is_numbered(first.own_id) and not has_grown:  # its records would overwrite others
+        if self.is_numbered(first.own_id) and not has_grown:  # its records would overwrite others
             found = sum(1 for _ in islice(documents_in(self.file), had // 2 + 1))
             return "most of it is missing" if is_large_deletion(had - found, had) else ""
-        return ""
-
-    def _lost_column(self, first: list[Document], stored: Store) -> str:
-        """Any column may be an access list, so to take it from most records is a large deletion."""
-        if self.stamp and self.stamp.split()[:2] == (self.before.stamp or "").split()[:2]:
-            return ""  # the file is as it was, so an option or an upgrade made the change
-        missing = self.before.columns - self.file.columns
-        olds = filter(None, (stored.get(each.id) for each in first if missing))
-        keys = Counter(key for old in olds for key in old.document().metadata)
-        for key in sorted(set(keys).difference(*(each.metadata for each in first))):
-            if folded(key) in missing and is_large_deletion(keys[key], len(first)):
-                return f"its records have lost the column {key!r:.80}"
         return ""
 
     def _may_be_cut(self, last: Document, digest: bytes, stored: Store, has_old_end: bool) -> bool:

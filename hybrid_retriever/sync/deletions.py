@@ -16,6 +16,7 @@ from hybrid_retriever.sync.changes import ChangedFile, SyncResult
 from hybrid_retriever.sync.sources import Sources
 from hybrid_retriever.write.replacement import is_large_deletion
 
+CONFIRM = "sync with allow_deletes=True (--allow-deletes)"
 REPLACED = "0"  # the stamp of a deleted file whose successor lacks most of its records
 
 
@@ -66,11 +67,21 @@ class Deletions:
         replaced = self._replaced(read, lost)
         held = set() if yes else self._held(lost, replaced)
         deleted = moved.union(*(missing[name] for name in missing.keys() - held))
+        for each in read:
+            deleted.update(self._renamed(each, run) if each.name not in whole else ())
         done = (each for each in whole.values() if missing[each.name] and each.name not in held)
         stamps = {each.name: each.stamp for each in done if not (each.failure or each.doubt)}
         stamps |= dict.fromkeys(replaced & held, REPLACED)
         self._delete([*deleted], self.gone - held, stamps)
         self.gone = set()
+
+    def _renamed(self, broken: ChangedFile, run: int) -> Iterator[str]:
+        """Those of its records that it has now under a new prefix too."""
+        prefix = broken.file.options.get("id_prefix") or ""
+        unseen = self._state.ids([broken.name], except_run=run)[broken.name]
+        seen = set(self._state.ids([broken.name])[broken.name]).difference(unseen)
+        stored = map(self._retriever.get, unseen if seen else ())
+        return (old.id for old in stored if old and prefix + old.own_id in seen)
 
     def _namesakes(self) -> Iterator[Document]:
         """Of files that are gone, and that an earlier sync may have read under their new name."""
@@ -123,8 +134,7 @@ class Deletions:
         what = "1 document is" if documents == 1 else f"{documents:,} documents are"
         cause = self._empty.get(place, "most of it is missing")
         forget = f"forget {self._sources.path_of(place)}, or " if place in self._empty else ""
-        confirm = "sync with allow_deletes=True (--allow-deletes)"
-        return f"{cause}, so its {what} kept; if that was meant, {forget}{confirm}"
+        return f"{cause}, so its {what} kept; if that was meant, {forget}{CONFIRM}"
 
     def _delete(self, ids: list[str], gone: Iterable[str], stamps: dict[str, str | None]) -> None:
         if ids:

@@ -29,6 +29,7 @@ from hybrid_retriever.store.sync_state import Claim, FileState, SyncState
 from hybrid_retriever.sync.access import AccessCheck
 from hybrid_retriever.sync.changes import ChangedFile, SyncResult
 from hybrid_retriever.sync.deletions import Deletions
+from hybrid_retriever.sync.lost_keys import KeyCheck
 from hybrid_retriever.sync.scans import ScanReader
 from hybrid_retriever.sync.sources import Sources, overlaid
 
@@ -64,6 +65,8 @@ class Run:
         self.bytes_in_all = 0
         self._retriever, self._state = retriever, state
         self._allow_deletes = allow_deletes
+        store, gone = retriever.local.store, self.deletions.gone
+        self._keys = KeyCheck(store, state, self.known, gone, allow_deletes)
         self._progress = progress
         self._changed: list[ChangedFile] = []
         self._finished: list[ChangedFile] = []
@@ -117,6 +120,7 @@ class Run:
         read = [each for each in self._changed if each.name not in losses]
         self.result.files_read = len(read)
         self._state.prune_scans({each.name: each.scans.digests for each in read if each.is_whole})
+        self.deletions.gone -= self._keys.kept
         # Only now, so that a renamed file finds its vectors still there.
         self.deletions.remove_missing(read, self._number, self._allow_deletes)
         # A record may have moved here from a file that has just let go of it.
@@ -177,10 +181,8 @@ class Run:
         self.result.updated += result.updated
 
     def _steps(self, files: Sequence[ChangedFile]) -> Iterator[Step]:
-        stored = self._retriever.local.store
         for each in files:
-            had = self.deletions.counts.get(each.name, 0)
-            for record in each.read(stored, had, self._allow_deletes):
+            for record in self._keys.records(each, self.deletions.counts.get(each.name, 0)):
                 yield Step(each, record, len(record.text) + len(record.metadata))
             yield Step(each, None)
 

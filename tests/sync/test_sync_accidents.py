@@ -11,7 +11,7 @@ from reading import tree
 
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.sync import forget, run, sync
+from hybrid_retriever.sync import forget, lost_keys, run, sync
 
 
 @pytest.fixture
@@ -487,3 +487,84 @@ def test_an_option_can_rename_a_column(retriever):
     sync(retriever, "a.csv", encoding="cp1252")
     assert not sync(retriever, "a.csv", encoding="utf-8").failed
     assert retriever.count({"Größe": 4}) == 11
+
+
+def table(count=24, header="id,text,access", cell=lambda n: "hr"):
+    """With the columns of `header`, of which `name` stands for a table that has no text column."""
+    cells = ({"id": n, "text": f"x {n}", "name": f"x {n}", "year": 1} for n in range(count))
+    names = header.split(",")
+    body = (",".join(str(row.get(name, cell(row["id"]))) for name in names) for row in cells)
+    return "\n".join([header, *body, ""])
+
+
+@pytest.mark.parametrize("name", ["a.csv", "b.csv", "new/a.csv"])
+@pytest.mark.parametrize("start", ["id,text", "text", "name,year"])
+@pytest.mark.parametrize(("count", "end"), [(3, ""), (24, ",acl"), (24, ",access")])
+def test_a_key_leaves_most_records_only_after_a_yes(retriever, name, start, count, end):
+    write({"docs/a.csv": table(count, f"{start},access")})
+    sync(retriever, "docs")
+    os.remove("docs/a.csv")
+    write({f"docs/{name}": table(count + 1, start + end, lambda n: "")})
+    for _ in range(2):
+        assert "'access'" in sync(retriever).failed[f"docs/{name}"]
+        assert retriever.count({"access": "hr"}) == len(retriever) == count
+    assert not sync(retriever, allow_deletes=True).failed
+    assert (retriever.count({"access": "hr"}), len(retriever)) == (0, count + 1)
+
+
+def test_cells_that_are_emptied_late_in_a_long_export_wait_too(retriever, monkeypatch):
+    monkeypatch.setattr(lost_keys, "JUDGED_TOGETHER", 20)
+    write({"a.csv": table(60)})
+    sync(retriever, "a.csv")
+    write({"a.csv": table(60, cell=lambda n: "hr" * (n < 20))})
+    for _ in range(2):
+        assert (list(sync(retriever).failed), retriever.count({"access": "hr"})) == (["a.csv"], 60)
+
+
+@pytest.mark.parametrize("above", ["<!-- generated -->\n", "<<<<<<< HEAD\n", None])
+@pytest.mark.parametrize("head", ["---\naccess: hr\n---\n", "+++\naccess = 'hr'\n+++\n"])
+def test_front_matter_leaves_only_after_a_yes(retriever, head, above):
+    write({"a.md": head + "x"})
+    sync(retriever, "a.md")
+    write({"a.md": f"{above}{head}x" if above else "x"})
+    for _ in range(2):
+        assert "front matter" in sync(retriever).failed["a.md"]
+        assert retriever.count({"access": "hr"}) == 1
+    assert "'access'" in sync(retriever, allow_deletes=True).notes["a.md"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after", "key"),
+    [
+        ("a.md", "---\ntitle: A\ndraft: true\n---\nx", "---\ntitle: A\n---\nx", "draft"),
+        ("a.md", "---\ntags: [a]\n---\nx", "---\n---\nx", "tags"),
+        ("a.md", "---\ntags: [a, b]\n---\nx", "---\ntags: [a]\n---\nx", None),
+        ("a.md", "---\ntitle: A\n---\nx", "x", None),
+        ("a.csv", table(), table(cell=lambda n: "hr" * (n != 5)), "access"),
+        ("a.csv", table(), table(cell=lambda n: "hr" if n != 5 else "all"), None),
+        ("a.csv", table(), table(20).removesuffix("r\n") + "\n", "access"),
+        ("a.csv", table(), table().removesuffix("r\n") + "ERROR: timed out\n", "access"),
+        ("a.jsonl", '{"text": "x", "metadata": {"acl": 1}}', '{"text": "x"}', "acl"),
+    ],
+    ids=range(9),
+)
+def test_what_may_be_an_edit_goes_through_and_is_named(retriever, name, before, after, key):
+    write({name: before})
+    sync(retriever, name)
+    write({name: after})
+    result = sync(retriever)
+    assert (result.failed, result.updated) == ({}, 1)
+    assert repr(key) in result.notes[name][0] if key else not result.notes
+
+
+def test_numbered_records_that_shift_lose_no_key(retriever):
+    whole = table(90, "text,flag", lambda n: "y" * (n % 3 == 0))
+    write({"docs/a.csv": whole, "docs/b.csv": whole.replace("flag", "mark")})
+    sync(retriever, "docs")
+    write({"docs/a.csv": whole.replace("x 0,y\n", "")})
+    for folder in ("new", None):
+        result = sync(retriever)
+        assert (result.failed, result.notes, len(retriever)) == ({}, {}, 179)
+        if folder:
+            os.renames("docs", "away")
+            os.renames("away", f"docs/{folder}")
