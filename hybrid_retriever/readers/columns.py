@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hybrid_retriever import limits
 from hybrid_retriever.documents import Document
 from hybrid_retriever.errors import InputError
-from hybrid_retriever.metadata.keys import folded
+from hybrid_retriever.metadata.keys import OWN, folded, root_key
 from hybrid_retriever.readers.files import File, ReadOptions
 
 # The usual names. One in the first group settles it, whatever else is there.
@@ -80,7 +80,15 @@ class Columns(NamedTuple):
         metadata.update(typed or {})
         if isinstance(metadata.get("metadata"), dict):  # as in BEIR's files
             nested = metadata.pop("metadata")
-            metadata |= nested
+            file.columns.update(map(folded, nested))
+            taken = {
+                root_key(key): each for key, each in metadata.items() if each not in (None, "")
+            }
+            for key, value in nested.items():
+                name = key
+                while taken.get(root_key(name), value) != value or (name != key and name in nested):
+                    name = file.renamed[f"metadata.{key}"] = OWN + name
+                metadata[name] = value
         file.columns.update(map(folded, record))
         id = _cell(record, self.id) or f"{file.name}#{number}"
         text, title = self._text(record), self._title(record)

@@ -385,3 +385,14 @@ def test_a_renamed_folder_shows_no_file_however_many_are_new(retriever):
     os.mkdir("docs/hr")
     for _ in range(2):
         assert (len(sync(retriever).failed), visible(retriever)) == (4, {"x open"})
+
+
+@pytest.mark.parametrize(
+    ("top", "nested"),
+    [(HR, STAFF), ({"Access": "hr"}, STAFF), (HR, {"access": None}), ({"access": None}, HR)],
+)
+def test_a_nested_key_does_not_override_a_column(retriever, top, nested):
+    write({"a.jsonl": lines({"id": "1", "text": "x", **top, "metadata": nested})})
+    notes = sync(retriever, "a.jsonl").notes
+    assert (visible(retriever), retriever.count(HR)) == (set(), 1)
+    assert ("own_access" in str(notes)) == (nested != HR)
