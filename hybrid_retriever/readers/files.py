@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import inspect
 import io
 import os
 import re
@@ -11,6 +12,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TextIO, TypeAlias, TypedDict, cast
+
+from xxhash import xxh3_64_hexdigest
 
 from hybrid_retriever import limits
 from hybrid_retriever.documents import Array, Document
@@ -229,7 +232,14 @@ def converters_in(options: Mapping[str, Any]) -> dict[str, Converter | None]:
 
 
 def _name_of(converter: Converter | None) -> str | None:
-    return None if converter is None else getattr(converter, "__name__", type(converter).__name__)
+    """With a hash of its source, so that its files are read again after an edit."""
+    if converter is None:
+        return None
+    function = converter.func if isinstance(converter, functools.partial) else converter
+    named: Any = function if hasattr(function, "__name__") else type(function)
+    with suppress(OSError, TypeError):  # it is built in, or was typed at a prompt
+        return f"{named.__name__} {xxh3_64_hexdigest(inspect.getsource(named).encode())}"
+    return str(named.__name__)
 
 
 def merged_options(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:

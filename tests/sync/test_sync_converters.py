@@ -106,3 +106,17 @@ def test_one_more_record_changes_no_other(folder, name, head, record):
     write(folder / name, head + record.format(1) + record.format(2), YEAR_2024)
     assert sync(retriever).added == 1
     assert [retriever.get(each.id) for each in before] == before
+
+
+def test_an_edited_converter_reads_its_files_again(folder):
+    def convert(path):
+        return "First."
+
+    retriever = HybridRetriever(model=None)
+    sync(retriever, folder, converters={".plan": convert})
+
+    def convert(path):
+        return "Second."
+
+    sync(retriever, converters={".plan": convert})
+    assert retriever.get("d/a.PLAN").text == "Second."
