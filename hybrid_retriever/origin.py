@@ -3,13 +3,14 @@
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, islice, product
 from typing import Any, NamedTuple, Self
 from urllib.parse import quote, urljoin
 
 URL_SYNTAX = "%/:?#[]@!$&'*+,;=~"  # brackets are encoded: in Markdown they would end the link
 WEB_ADDRESS = re.compile(r"https?://", re.IGNORECASE)
 SCRIPT = re.compile(r"(?:javascript|vbscript|data):", re.IGNORECASE)
+FORMS, MOST_SPELLINGS = ("NFC", "NFD"), 16
 
 
 class Origin(NamedTuple):
@@ -41,6 +42,15 @@ def folders_of(path: str) -> list[str]:
 def normal_path(path: str, ignores_case: bool = False) -> str:
     """One spelling for paths that look the same. A Mac stores é as two characters."""
     return unicodedata.normalize("NFC", path.lower() if ignores_case else path)
+
+
+def spellings(path: str) -> list[str]:
+    """`path` first, then with its names in either Unicode form: each may have been typed apart."""
+    if path.isascii():
+        return [path]
+    names = zip(*(unicodedata.normalize(form, path).split("/") for form in FORMS), strict=True)
+    mixed = map("/".join, islice(product(*map(dict.fromkeys, names)), MOST_SPELLINGS))
+    return list(dict.fromkeys([path, *mixed, unicodedata.normalize("NFD", path)]))
 
 
 def link_to(

@@ -18,6 +18,7 @@ from hybrid_retriever.filters.columns import matches
 from hybrid_retriever.filters.key_counts import MetadataKey
 from hybrid_retriever.filters.language import Filter, Scoped, keys_of, optional_filter, parse_filter
 from hybrid_retriever.options import RecipeOptions
+from hybrid_retriever.origin import spellings
 from hybrid_retriever.parallel import in_thread, map_threads
 from hybrid_retriever.search import excerpts, pending, pipeline
 from hybrid_retriever.search.corpus import Corpus, View
@@ -198,12 +199,14 @@ class Reader:
         return vectors
 
     def get(self, id: calls.Id) -> Document | None:
-        """The document as it was added, or None."""
-        if not self._filter:
-            return self._backend.get(check_id(id))
-        document = self._backend.get(check_id(id)) if self.present([id]) else None
-        # A write between those two reads may have moved it outside the filter.
-        return document if document and matches(self._filter, document) else None
+        """The document as it was added, or None. A file's id may be in any Unicode form."""
+        exact, *others = spellings(check_id(id))
+        files = (
+            each
+            for each in map(self._get, others)
+            if each and each.origin and each.origin.path in each.id
+        )
+        return self._get(exact) or next(files, None)
 
     def grep(
         self,
@@ -238,10 +241,11 @@ class Reader:
 
     def ids(self, filter: calls.Where = None, prefix: calls.Prefix = "") -> Iterator[str]:
         """The ids inside `filter` and under `prefix`, in order. Later writes do not change them."""
-        first = check_id(prefix).encode()
-        bounds = [first, first + b"\xff"]  # a byte that UTF-8 never has
+        firsts = map(str.encode, spellings(check_id(prefix)))
+        bounds = [[first, first + b"\xff"] for first in firsts]  # a byte that UTF-8 never has
         runs = self._read(lambda corpus: corpus.ids(), filter)
-        return map(bytes.decode, heapq.merge(*(r[slice(*r.searchsorted(bounds))] for r in runs)))
+        found = (run[slice(*run.searchsorted(each))] for run in runs for each in bounds)
+        return map(bytes.decode, heapq.merge(*found))
 
     def count(self, filter: calls.Where = None) -> int:
         """How many documents are inside `filter`."""
@@ -320,6 +324,14 @@ class Reader:
 
     def __bool__(self) -> bool:
         return True  # even when empty: `retriever or default` must not pick the default
+
+    def _get(self, id: str) -> Document | None:
+        if not self._filter:
+            return self._backend.get(id)
+        is_inside = self._read(lambda corpus: corpus.passages_of([id]))
+        document = self._backend.get(id) if is_inside else None
+        # A write between those two reads may have moved it outside the filter.
+        return document if document and matches(self._filter, document) else None
 
     def _read(
         self,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from unicodedata import normalize
 
 import pytest
 
@@ -96,3 +97,26 @@ def test_read_and_the_command_take_a_prefix(tmp_path, monkeypatch):
     write("in/more.md", "Elm chairs.")
     assert run(["index", "--index", "kb"]) == 0
     assert list(HybridRetriever("kb").ids()) == ["a:in/guide.md", "a:in/more.md"]
+
+
+def test_a_bad_line_leaves_no_record_under_both_prefixes(retriever):
+    write("a.jsonl", '{"id": 1, "text": "oak"}\n{"id": 2, "text": "elm"}\n')
+    sync(retriever, "a.jsonl")
+    write("a.jsonl", '{"id": 1, "text": "oak"}\ntimed out\n')
+    assert sync(retriever, "a.jsonl", id_prefix="p/").failed
+    assert list(retriever.ids()) == ["2", "p/1"]
+
+
+@pytest.mark.parametrize("forms", [("NFC", "NFC"), ("NFD", "NFD"), ("NFC", "NFD")])
+@pytest.mark.parametrize("typed", ["NFC", "NFD"])
+def test_a_file_is_found_in_any_unicode_form(retriever, forms, typed):
+    stored = "/".join(map(normalize, forms, ("été", "café.md")))
+    write(stored, GUIDE)
+    sync(retriever, Path(stored).parent, id_prefix="p/")
+    retriever.add({"id": "é", "text": "An id that is no path."})
+    id = normalize(typed, "p/été/café.md")
+    for reader in (retriever, retriever.scoped({"format": "markdown"})):
+        assert [reader.get(id).id] == list(reader.ids(prefix=id[:-2])) == [f"p/{stored}"]
+        assert reader.outline(id) and reader.excerpt(f"{id}#care").text.startswith("## Care")
+    assert retriever.scoped({"format": "pdf"}).get(id) is None
+    assert retriever.get(normalize("NFD", "é")) is None
