@@ -135,8 +135,8 @@ def _receive(requests: queue.SimpleQueue[bytes]) -> None:
 
 
 def _reply(kind: str | int, content: object) -> None:
-    sys.stdout.buffer.write(REPLY_PREFIX + b64encode(pickle.dumps((kind, content))) + b"\n")
-    sys.stdout.buffer.flush()
+    with open(sys.stdout.fileno(), "wb", closefd=False) as pipe:  # a raw write may stop halfway
+        pipe.write(REPLY_PREFIX + b64encode(pickle.dumps((kind, content))) + b"\n")
 
 
 class _LogToParent(logging.Handler):

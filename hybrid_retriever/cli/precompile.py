@@ -17,6 +17,7 @@ from hybrid_retriever.jit import ANY_PROCESSOR, KernelCache
 from hybrid_retriever.parallel import map_threads
 from hybrid_retriever.processes import call_in_child
 from hybrid_retriever.retriever import HybridRetriever
+from hybrid_retriever.sparse.index import BM25Index
 from hybrid_retriever.store import files
 
 DOCUMENTS = SKETCH_FROM + 100
@@ -50,6 +51,10 @@ def run_every_kernel() -> None:
         ):
             retriever.add(_documents(words))
             _read(retriever, np.ones(DIMENSION))
+        index = BM25Index()
+        index.add(document.text for document in _documents(words))
+        index.search_many(QUERIES)
+        index.search(QUERIES[0])
 
 
 def _documents(words: int) -> Iterator[Document]:
@@ -69,6 +74,8 @@ def _read(retriever: HybridRetriever, vector: Any) -> None:
         for query in QUERIES:
             retriever.search(query, **options)
         retriever.search(QUERIES[0], phrases=QUERIES[0], diversity=0.5, **options)
+        retriever.search(QUERIES[0], max_per_document=1, **options)
+        retriever.search_many(QUERIES, filter=filter, mode="sparse")
         retriever.context(QUERIES[0], neighbours=1, **options)
         retriever.explain(QUERIES[0], "1", **options)
         retriever.grep(QUERIES[0], filter)

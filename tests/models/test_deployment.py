@@ -27,19 +27,29 @@ print(double(21), "compiled" if double.stats.cache_misses else "loaded")
 """
 READING = """
 import gc, sys
+from importlib import import_module
+from pathlib import Path
 import numpy as np
+import hybrid_retriever
 from hybrid_retriever import HybridRetriever
 from hybrid_retriever.cli.precompile import run_every_kernel
 from hybrid_retriever.store import files
 
+package = Path(hybrid_retriever.__file__).parent
+for file in package.rglob("*.py"):
+    if b"hybrid_retriever.jit import" in file.read_bytes():
+        import_module(".".join(file.relative_to(package.parent).with_suffix("").parts))
+kernels = [each for each in gc.get_objects() if type(each).__name__ == "CPUDispatcher"]
+ours = [each for each in kernels if each.__module__.startswith("hybrid_retriever")]
+
 def signatures():
-    kernels = [each for each in gc.get_objects() if type(each).__name__ == "CPUDispatcher"]
-    ours = [each for each in kernels if each.__module__.startswith("hybrid_retriever")]
     return {(each.__name__, types) for each in ours for types in each.signatures}
 
 run_every_kernel()
 precompiled = signatures()
 names = {name for name, _ in precompiled}
+inner = {name for each in ours for name in each.py_func.__code__.co_names}  # part of their callers
+assert not (missed := {each.__name__ for each in ours} - inner - names), missed
 assert names >= {"_bounds", "_unverified_blocks", "_similar", "collect", "has_phrase"}, names
 assert sum(name == "collect" for name, _ in precompiled) == 2  # for codes of 16 and 32 bits
 for files.READ_WHOLE_UP_TO in (1 << 30, 0):
@@ -59,6 +69,9 @@ for files.READ_WHOLE_UP_TO in (1 << 30, 0):
             reader.search_many([query, "index"])
         reader.grep("index"), reader.grep("Index", ignore_case=True), reader.grep("a.", regex=True)
         reader.count(), reader.metadata_keys(), reader.get("storage.md"), list(reader.ids())
+index = hybrid_retriever.BM25Index()
+for texts in (["an index", "no index"], ["a third"] * 300):
+    index.add(texts), index.search("index"), index.search_many(["index", "", "third"])
 print(*signatures() - precompiled)
 """
 
