@@ -3,6 +3,9 @@
 Two tenants' documents are files, which are edited throughout and kept in sync. Clients on loopback
 search with the two tenants' tokens, and every answer is checked. `search_many` then gets the same
 queries and scopes, under the same edits and sync. It fails on any error or leak.
+
+An answer has each hit's matches and snippet, which `search_many` finds only when they are read. So
+the service is also timed with `"highlight": false`.
 """
 
 import argparse
@@ -42,7 +45,7 @@ def main() -> None:
     parser.add_argument("--model", default="english", help="or none")
     parser.add_argument("--documents", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--seconds", type=float, default=60, help="for each of the two")
+    parser.add_argument("--seconds", type=float, default=60, help="for each of the three")
     given = parser.parse_args()
     collection = Collection(given.folder)
     queries = list(collection.queries().values())
@@ -54,18 +57,21 @@ def main() -> None:
         (work / "tokens.json").write_text(json.dumps(entries))
         words = ["--index", f"{work}/kb", "--tokens", f"{work}/tokens.json"]
         with serving(*words, f"--sync-every={SYNC_EVERY}") as port, editing(files, f"{EDITED}a"):
-            load = Load(port, queries, given.seconds)
-            served = asyncio.run(load.run(tokens, given.clients))
+            loads = [Load(port, queries, given.seconds, highlight) for highlight in (False, True)]
+            rates = [asyncio.run(load.run(tokens, given.clients)) for load in loads]
             served_edits = edits_seen(work, f"{EDITED}a")
         with editing(files, f"{EDITED}b"):
             direct = search_many_rate(work, queries, given.seconds)
             direct_edits = edits_seen(work, f"{EDITED}b")
-    median, slow = 1000 * np.percentile(load.seconds, [50, 99])
     print(f"search_many: {direct:.0f} queries/s, with {direct_edits} edits synced")
-    print(f"service:     {served:.0f} queries/s, with {served_edits} edits synced")
-    print(f"ratio {served / direct:.0%}; median {median:.0f} ms, 99th percentile {slow:.0f} ms")
-    print(f"{len(load.seconds):,} answers to {given.clients} clients; faults: {dict(load.faults)}")
-    sys.exit(bool(load.faults))
+    print(f"service, to {given.clients} clients, with {served_edits} edits synced in both runs:")
+    for load, rate in zip(loads, rates, strict=True):
+        median, slow = 1000 * np.percentile(load.seconds, [50, 99])
+        print(
+            f"  highlight={load.highlight}: {rate:.0f} queries/s, ratio {rate / direct:.0%}; "
+            f"median {median:.0f} ms, 99th percentile {slow:.0f} ms; faults: {dict(load.faults)}"
+        )
+    sys.exit(any(load.faults for load in loads))
 
 
 def build(work: Path, texts: list[str], model: str) -> list[Path]:
@@ -106,7 +112,8 @@ def edits_seen(work: Path, word: str) -> int:
 class Load:
     """Plain sockets, since the clients share the service's cores."""
 
-    def __init__(self, port: int, queries: list[str], seconds: float) -> None:
+    def __init__(self, port: int, queries: list[str], seconds: float, highlight: bool) -> None:
+        self.highlight = highlight
         self.seconds: list[float] = []
         self.faults: Counter[str] = Counter()
         self._port = port
@@ -127,7 +134,7 @@ class Load:
         head = f"POST /search HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {token}\r\n"
         head += "Content-Type: application/json\r\nContent-Length: "
         while (started := time.perf_counter()) < end:
-            body = json.dumps({"query": next(queries), "k": 10})
+            body = json.dumps({"query": next(queries), "k": 10, "highlight": self.highlight})
             writer.write(f"{head}{len(body)}\r\n\r\n{body}".encode())
             headers = await reader.readuntil(b"\r\n\r\n")
             size = headers.partition(b"content-length:")[2].split()[0]

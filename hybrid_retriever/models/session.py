@@ -27,6 +27,9 @@ onnxruntime.disable_telemetry_events()  # Windows ignores the variable
 
 Input = str | tuple[str, str]
 MOST_THREADS_PER_TEXT = 4  # a query's matrices are too small to keep more busy
+CALLS_AFTER_OVERLAP = (
+    32  # on one thread each; a busy server's calls often miss each other by chance
+)
 SLOWER_FUSIONS = ["SkipLayerNormFusion"]  # several times the cost of its two parts
 # torch and ONNX Runtime have no error class for these.
 NO_RESOURCES = re.compile(
@@ -101,7 +104,7 @@ class Runner:
 
         A one-off search then never pays for a second session, nor does a forked worker.
         """
-        self._lone_calls = self._lone_calls + 1 if len(self._callers) == 1 else 0
+        self._lone_calls = self._lone_calls + 1 if len(self._callers) == 1 else -CALLS_AFTER_OVERLAP
         return self._lone_calls > 3 and not self._is_forked and cores() > 1
 
     def _open_threaded(self) -> Any:
