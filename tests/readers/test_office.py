@@ -137,18 +137,21 @@ def test_cells_are_as_their_sheet_shows_them(format, caplog):
         "| Rent | 0.3 | 12 | Stray | note second"
     )
     assert "hidden sheets are left out: 'Secret'" in caplog.text
+    assert caplog.text.count("hidden rows and columns are read") == 1
 
 
 @pytest.mark.parametrize("format", ["xls", "ods"])
-def test_a_sheets_page_header_and_footer_are_kept_without_their_fields(format):
+def test_a_sheets_page_header_and_footer_are_kept_without_their_fields(format, caplog):
     [document] = read(SAMPLES / f"margins.{format}")
     assert document.text == "# Data\n\nPlan\n\nR&D only\nŁódź office"
+    assert "hidden" not in caplog.text
 
 
 def test_an_xls_has_the_rows_of_its_xlsx(caplog):
     old, new = ([each.text for each in read(SAMPLES / f"book.{end}")] for end in ("xls", "xlsx"))
     assert old == [text for text in new if "Comment" not in text]
     assert "book.xls: hidden sheets are left out: 'Secret'" in caplog.text
+    assert "book.xls: its hidden rows and columns are read" in caplog.text
     assert "book.xls: its comments and text boxes are left out" in caplog.text
 
 

@@ -28,7 +28,7 @@ from hybrid_retriever.readers.converters import mail, office
 from hybrid_retriever.readers.converters.markdown import Converted
 from hybrid_retriever.readers.converters.slides import from_pptx
 from hybrid_retriever.readers.converters.word import from_docx
-from hybrid_retriever.readers.converters.workbooks import Sheet, margin_lines
+from hybrid_retriever.readers.converters.workbooks import HIDDEN_CELLS, Sheet, margin_lines
 
 # The two libraries' warnings that text is lost. Their others are about its looks.
 LOST_TEXT = re.compile(
@@ -76,13 +76,14 @@ def unhide_xls(data: bytes) -> tuple[bytes, list[Sheet], list[str]]:
         for kind, at, _ in _records(records):
             if kind in HIDDEN_FLAGS:
                 offset, bit = HIDDEN_FLAGS[kind]
+                notes += [HIDDEN_CELLS] if records[at + offset] & bit else []
                 records[at + offset] &= ~bit
             elif kind == SHEET and not records[at + 5]:  # of cells, not a chart
                 start, state, _, length = struct.unpack_from("<IBBB", records, at)
                 name, is_visible = _string(records, at + 7, length), not state & 3
                 sheets.append(Sheet(name, is_visible, margin_lines(_margins(records, start))))
             elif kind == TEXT_OBJECT:
-                notes = ["its comments and text boxes are left out; save it as .xlsx"]
+                notes += ["its comments and text boxes are left out; save it as .xlsx"]
         container.write_stream("Workbook", bytes(records))
     return file.getvalue(), sheets, notes
 

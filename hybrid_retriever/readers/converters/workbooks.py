@@ -17,6 +17,7 @@ from hybrid_retriever.readers.converters.grid import Cell, Grid
 from hybrid_retriever.readers.converters.packages import Element, Package, attribute
 
 HIDDEN = re.compile(rb"""(<(?:\w+:)?(?:row|col)\s[^<>]*?\b)hidden=["'](?:1|true)["']""")
+HIDDEN_CELLS = "its hidden rows and columns are read too, so a search can show them"
 RUN_FORMATS = re.compile(rb"vertAlign|strike|Symbol|Wingdings")
 CONTROL_CODE = re.compile(r"_x00[01][\dA-F]_(\s?)")
 UNCALCULATED = re.compile(rb"</(?:\w+:)?f>(?:<(?:\w+:)?v\s*/>|<v></v>)?</(?:\w+:)?c>")
@@ -62,8 +63,10 @@ def from_xlsx(data: bytes) -> Workbook:
         cells = package.read(part)
         if UNCALCULATED.search(cells) and UNCALCULATED.search(EMPTY_STRING.sub(b"", cells)):
             remarks.append(f"formulas in {name!r} have no values yet; open and save it in Excel")
-        package.write(part, HIDDEN.sub(rb"\1", cells))
+        shown, hidden = HIDDEN.subn(rb"\1", cells)
+        package.write(part, shown)
         is_visible = sheet.get("state", "visible") == "visible"
+        remarks += [HIDDEN_CELLS] if hidden and is_visible else []
         codes = MARGIN.findall(cells, cells.rfind(b"sheetData>"))
         margins = margin_lines(html.unescape(each.decode()) for each in codes)
         sheets.append(Sheet(name, is_visible, [*_drawings_and_comments(package, part), *margins]))
@@ -100,6 +103,8 @@ def from_ods(data: bytes) -> Workbook:
             node.clear()
         style = styles.get(attribute(table, "style-name"), table)
         is_visible = attribute(style.find("{*}table-properties"), "display") != "false"
+        is_hidden = is_visible and table.xpath(".//@*[local-name() = 'visibility'][. != 'visible']")
+        remarks += [HIDDEN_CELLS] if is_hidden else []
         margins = pages.get(attribute(style, "master-page-name"), [])
         sheets.append(Sheet(attribute(table, "name"), is_visible, comments + margins))
     return _read_cells(package.packed(), "ods", sheets, remarks)
@@ -176,4 +181,4 @@ def _read_cells(
             cells[sheet.name] = rows
     if hidden := [sheet.name for sheet in sheets if not sheet.is_visible]:
         remarks.append(f"hidden sheets are left out: {', '.join(map(repr, hidden))}")
-    return cells, remarks
+    return cells, list(dict.fromkeys(remarks))
