@@ -16,6 +16,7 @@ from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.query_rewriting import Query
 from hybrid_retriever.text.analyzers import TOKEN, UNSPACED, Analyzer
 from hybrid_retriever.text.boundaries import LINE, SENTENCE, STOP, WORD, Span
+from hybrid_retriever.text.outline import body_start
 
 T = TypeVar("T")
 
@@ -52,7 +53,7 @@ class Highlighter:
 
     def snippet(self, text: str, is_code: bool) -> str:
         """The best sentence; or the best row or line, with as many around it as fit."""
-        body = 0 if is_code else HEADINGS.match(text).end()  # type: ignore[union-attr]
+        body = 0 if is_code else HEADINGS.match(text, body_start(text)).end()  # type: ignore[union-attr]
         within = (body if text[body:].strip() else 0, len(text))
         for pattern in (LINE, WORD) if is_code else (SENTENCE, LINE, WORD):
             spans = self._widening_spans(text, pattern, within)

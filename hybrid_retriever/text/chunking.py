@@ -92,7 +92,8 @@ class Chunker:
         headings = outline.find_headings(text, outline.syntax_of(document))
         for section in outline.sections(text, headings):
             room = self._section_capacity(document, section, tables)
-            for start, end in self._spans(document, section, room, tokens):
+            spans = self._spans if section.start else self._opening_spans
+            for start, end in spans(document, section, room, tokens):
                 header = outline.header_at(tables, start)
                 yield section._replace(start=start, end=end, table_header=header)
 
@@ -153,6 +154,18 @@ class Chunker:
                 for before, span in pairwise(spans)
             ]
         return spans
+
+    def _opening_spans(
+        self, document: Document, section: Passage, room: int, tokens: int
+    ) -> list[Span]:
+        """Front matter says what a page is about. Alone, it would outrank the text that answers."""
+        text = document.text
+        body = min(outline.body_start(text), section.end) if document.markup else 0
+        left = room - self._measure(text[:body], room) - 1 if body else 0
+        if 4 * left < room or not text[body : section.end].strip():
+            return self._spans(document, section, room, tokens)
+        (_, end), *others = self._spans(document, section._replace(start=body), left, tokens)
+        return [(0, end), *others]
 
     def _join_small(self, text: str, spans: list[Span], room: int, until: int) -> list[Span]:
         """Where there is room, join stubs, the halves of a row, and all that is before `until`."""

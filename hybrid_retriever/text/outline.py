@@ -16,13 +16,17 @@ MARKUPS = {"adoc": "asciidoc", "asciidoc": "asciidoc", "org": "org"}
 FENCE = re.compile(
     r"^[ ]{0,3}(?P<fence>`{3,}+(?=[^`\n]*$)|~{3,}+(?=[ ]?\w)|~~~(?=\r?$))", re.MULTILINE
 )
-# Code and front matter are matched too, so that a comment inside them is not taken for a heading.
+FRONT_MATTER = re.compile(
+    r"""\s*+(---|\+\+\+)[ \t]*\r?\n (?:\#.*\n)*+ ["']?[\w.-]++["']?[ \t]*[:=]
+        (?:.*+\n){1,2000}? (?:\1|\.\.\.)[ \t]*\r?$""",
+    re.MULTILINE | re.VERBOSE,
+)
+# Code is matched too, so that a comment inside it is not taken for a heading.
 # Just three backticks are a fence, and so are three tildes, unless under a title that short.
 HEADING = re.compile(
     "^(?:"  # which each branch implies; said once, the rest of a line is passed over quickly
     + FENCE.pattern
     + r"""(?s:.*?)(?:^[ ]{0,3}(?P=fence)|\Z)
-      | \A---\r?\n(?:[\w-]+:.*\n)(?:.*\n){0,60}?---\r?$
       | ^(?P<hashes>\#{1,6})[ \t]+(?P<hashed>\S.{0,200}(?:[ ]\{\#\S{1,300}\}\r?)?)$
       | (?:\A|(?<=\A\n)|(?<=\A\r\n)|(?<=\n\n)|(?<=\n\r\n))
         (?P<over>[=\-~^*\#"+]{3,}+\r?\n[ ]*)?
@@ -112,13 +116,18 @@ def find_headings(text: str, syntax: str) -> Iterator[Heading]:
         yield from _asciidoc(text) if syntax == "asciidoc" else _org(text)
 
 
+def body_start(text: str) -> int:
+    """Where its front matter ends."""
+    return match.end() if (match := FRONT_MATTER.match(text)) else 0
+
+
 def without_anchors(text: str) -> str:
     """An anchor is for links. To a ranking or a language model it is noise."""
     return ANCHORED.sub(r"\g<heading>", text) if " {#" in text else text
 
 
 def sections(text: str, headings: Iterable[Heading]) -> Iterator[Passage]:
-    """Cover `text`. A heading that is directly followed by a subheading stays with that one."""
+    """Cover `text`. Front matter, or a heading with no text, stays with the heading under it."""
     paged = "\f" in text
     page = 1
     for start, end, path in under_headings(text, headings):
@@ -133,7 +142,7 @@ def under_headings(
     text: str, headings: Iterable[Heading]
 ) -> Iterator[tuple[int, int, list[Heading]]]:
     path: list[Heading] = []
-    start = body = 0
+    start, body = 0, body_start(text)
     for heading in headings:
         closes_section = path and heading.level <= path[-1].level
         if closes_section or text[body : heading.start].strip():
@@ -147,7 +156,7 @@ def under_headings(
 def _markdown(text: str, is_plain: bool) -> Iterator[Heading]:
     """With reStructuredText's, which ranks its underlines as they first appear."""
     styles: dict[tuple[str, bool], int] = {}
-    for match in HEADING.finditer(text):
+    for match in HEADING.finditer(text, body_start(text)):
         if is_plain and not _is_plain_heading(match):
             continue
         if match["hashes"]:

@@ -85,3 +85,19 @@ def test_a_file_that_opens_with_a_rule_is_text(saved, text):
 def test_bad_front_matter_is_reported(saved, block, cause):
     with pytest.raises(InputError, match=f"a.md: its front matter cannot be read: .*{cause}"):
         saved("a.md", f"---\n{block}\n---\nText.")
+
+
+@pytest.mark.parametrize("heading", ["", "## Steps\n\n"])
+@pytest.mark.parametrize("paragraphs", [3, 12, 60])
+@pytest.mark.parametrize(
+    "head", ["---\n# a comment\nauthor: Quill\n---\n\n", "+++\nauthor = 'Quill'\n+++\n\n"]
+)
+def test_front_matter_is_no_passage_of_its_own(saved, head, heading, paragraphs):
+    body = ("Hold the button down. " * 12 + "\n\n") * paragraphs
+    [document] = saved("a.md", f"{head}{heading}{body}## More\n\n{body}{body}")
+    retriever = HybridRetriever(model=None)
+    retriever.add(document)
+    [hit] = retriever.search("quill")
+    assert hit.text.startswith(f"{head}{heading}Hold the button")
+    assert (hit.snippet, hit.lines[0]) == ("Hold the button down.", 1)
+    assert hit.headings == ("Steps",) * bool(heading)

@@ -192,7 +192,7 @@ def test_a_passage_is_embedded_with_its_title_and_headings():
         ("#hashtag\nx\n####### seven\nx", [""]),
         ("# A\nx\n\nB\n---\nx\n\nC\n===\nx", ["A", "A B", "C"]),
         ("# A\nx\f# B\fx", ["A", "A", "B", "B"]),
-        ("---\ntitle: x\n# comment\n\nkey: y\n---\n# A\nx", ["", "A"]),
+        ("---\ntitle: x\n# comment\n\nkey: y\n---\n# A\nx", ["A"]),
         ("# A\n```sh\n# comment\n```\n# B\nx", ["A", "B"]),
         ("# A\n\nRun this:\n```\n# comment\n```\n# B\nx", ["A", "B"]),
         ("# A\n\nRun this:\n~~~\n# comment\n~~~\n# B\nx", ["A", "B"]),
