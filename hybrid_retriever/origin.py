@@ -10,7 +10,7 @@ from urllib.parse import quote, urljoin
 URL_SYNTAX = "%/:?#[]@!$&'*+,;=~"  # brackets are encoded: in Markdown they would end the link
 WEB_ADDRESS = re.compile(r"https?://", re.IGNORECASE)
 SCRIPT = re.compile(r"(?:javascript|vbscript|data):", re.IGNORECASE)
-FORMS, MOST_SPELLINGS = ("NFC", "NFD"), 16
+MOST_SPELLINGS = 16
 
 
 class Origin(NamedTuple):
@@ -48,9 +48,10 @@ def spellings(path: str) -> list[str]:
     """`path` first, then with its names in either Unicode form: each may have been typed apart."""
     if path.isascii():
         return [path]
-    names = zip(*(unicodedata.normalize(form, path).split("/") for form in FORMS), strict=True)
+    composed, decomposed = normal_path(path), unicodedata.normalize("NFD", path)
+    names = zip(composed.split("/"), decomposed.split("/"), strict=True)
     mixed = map("/".join, islice(product(*map(dict.fromkeys, names)), MOST_SPELLINGS))
-    return list(dict.fromkeys([path, *mixed, unicodedata.normalize("NFD", path)]))
+    return list(dict.fromkeys([path, *mixed, decomposed]))
 
 
 def link_to(

@@ -523,14 +523,26 @@ def test_cells_that_are_emptied_late_in_a_long_export_wait_too(retriever, monkey
 
 @pytest.mark.parametrize("above", ["<!-- generated -->\n", "<<<<<<< HEAD\n", None])
 @pytest.mark.parametrize("head", ["---\naccess: hr\n---\n", "+++\naccess = 'hr'\n+++\n"])
-def test_front_matter_leaves_only_after_a_yes(retriever, head, above):
-    write({"a.md": head + "x"})
-    sync(retriever, "a.md")
-    write({"a.md": f"{above}{head}x" if above else "x"})
+@pytest.mark.parametrize("name", ["docs/a.md", "docs/b.md"])
+def test_front_matter_leaves_only_after_a_yes(retriever, name, head, above):
+    write({"docs/a.md": head + "x"})
+    sync(retriever, "docs")
+    os.remove("docs/a.md")
+    write({name: f"{above}{head}x" if above else "x"})
     for _ in range(2):
-        assert "front matter" in sync(retriever).failed["a.md"]
-        assert retriever.count({"access": "hr"}) == 1
-    assert "'access'" in sync(retriever, allow_deletes=True).notes["a.md"][0]
+        assert "front matter" in sync(retriever).failed[name]
+        assert retriever.count({"access": "hr"}) == len(retriever) == 1
+    assert "'access'" in sync(retriever, allow_deletes=True).notes[name][0]
+
+
+def test_a_value_that_few_records_have_is_emptied_only_after_a_yes(retriever):
+    whole = table(60, cell=lambda n: "hr" if n < 11 else "all")
+    write({"a.csv": whole})
+    sync(retriever, "a.csv")
+    write({"a.csv": whole.replace(",hr", ",")})
+    assert (list(sync(retriever).failed), retriever.count({"access": "hr"})) == (["a.csv"], 11)
+    write({"a.csv": whole.replace(",hr", ",people")})
+    assert sync(retriever).updated == 11
 
 
 @pytest.mark.parametrize(
