@@ -226,18 +226,20 @@ class View:
         named = best_rows(names, numbers, masks, self._firsts, weights, PRESENCE, totals, most).ids
         profiles = []
         for first, part, mask in zip(self._firsts, self.parts, masks, strict=True):
-            found = part.segment.owners[documents[documents // PART == first // PART] - first]
-            by_name = named[named // PART == first // PART] - first
-            if chosen := {*found[mask[found]].tolist(), *by_name.tolist()}:
+            found = part.segment.owners[_rows_from(first, documents)]
+            if chosen := {*found[mask[found]].tolist(), *_rows_from(first, named).tolist()}:
                 profiles.append(part.whole_documents.profiles(terms, np.array([*chosen]), first))
         return profiles
 
-    def document_frequencies(self, terms: Array) -> Array:
-        """Two rows: how many documents hold each term in their name, and in any passage."""
+    def document_counts(self, terms: Array, documents: Array) -> tuple[Array, Array]:
+        """`LiveDocuments.counts`, with zeros for other shards' `documents`, and its frequencies."""
+        counts = np.zeros((len(documents), 2, len(terms)), np.int32)
         frequencies = np.zeros((2, len(terms)))
-        for part in self.parts:
-            part.whole_documents.count(terms, frequencies)
-        return frequencies
+        for first, part in zip(self._firsts, self.parts, strict=True):
+            here = documents // PART == first // PART
+            numbers = part.segment.owners[documents[here] - first]
+            counts[here] = part.whole_documents.counts(terms, numbers, frequencies)
+        return counts, frequencies
 
     def only(self, document: int) -> "View":
         """This view, in which the legs find passages of one document alone."""
@@ -331,6 +333,12 @@ class View:
         )
         values[order] = values.copy()
         return values
+
+
+def _rows_from(first: int, addresses: Array) -> Array:
+    """The rows of those that are in the part whose first address this is."""
+    rows: Array = addresses[addresses // PART == first // PART] - first
+    return rows
 
 
 def _passages_before(part: Part, rows: Array) -> Array:

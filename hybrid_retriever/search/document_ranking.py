@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from hybrid_retriever.documents import Array
+from hybrid_retriever.jit import kernel
 from hybrid_retriever.search.candidates import positions
 from hybrid_retriever.search.corpus import Corpus, View
 from hybrid_retriever.search.legs import Leg
@@ -53,16 +54,12 @@ def rank_documents(
         return None
     found, beyond = _documents_in(lists)
     terms, counts, weights = _terms_of(phrasings, formula)
-    latest = {term for keywords in asked for term in keywords.terms.tolist()}
-    is_latest = np.array([term in latest for term in terms.tolist()], np.bool_)
-    counts = np.where(is_latest, counts, counts.clip(max=PART_WEIGHT))
     if not (documents := _profiles(corpus, terms, weights, found, any_size=compares)):
         return None
-    addresses, ids, sizes, words, sketches, held = documents
-    held[:, 2] = np.where(held[:, 0], sizes[:, None], held[:, 2])  # a name is about all passages
-    matched = np.bitwise_or.reduce((held[:, 0] > 0) << terms % 64, axis=1)  # of each name's words
+    addresses, ids, sizes, words, sketches, in_name = documents
+    matched = np.bitwise_or.reduce(in_name << terms % 64, axis=1)  # of each name's words
     coverage = _share(matched, words)
-    similarity = similarities(sketches)
+    similarity = similarities(sketches, ALIKE_FROM)
     length = np.minimum(sizes / LONG, 1) ** 2 * _flatness(lists[0])
     # Keywords may pass over a document that is asked for by name, for others that cite it.
     is_missed = (coverage > 0.5) & (positions(lists[0].found.documents, addresses) < 0)
@@ -70,12 +67,14 @@ def rank_documents(
     if not (compares or may_matter.any()):
         return None
 
-    name, opening, text, idf = _term_scores(corpus, documents, terms, counts)
+    latest = {term for keywords in asked for term in keywords.counts_by_term}
+    is_latest = np.array([term in latest for term in terms.tolist()], np.bool_)
+    counts = np.minimum(counts, np.where(is_latest, 1, PART_WEIGHT))
+    name, opening, text, idf, passages = _term_scores(corpus, documents, terms, counts)
     scores = name.sum(axis=1) * (1 + coverage / 2) + (opening + text).sum(axis=1)
     order = np.lexsort([ids, -scores])
     at = order[may_matter[order] | compares]  # only these are compared, best first
-    alike = (similarity[at][:, at] - ALIKE_FROM).clip(0, ALIKE_AT - ALIKE_FROM)
-    alike /= ALIKE_AT - ALIKE_FROM
+    alike = np.interp(similarity[at][:, at], (ALIKE_FROM, ALIKE_AT), (0, 1))
     if name.max() > LEAST_IDF:
         # Where two names differ in many words, one of those in the question is no sign.
         alike *= np.minimum(2 * _share(matched[at, None], words[at, None] & ~words[at]), 1) ** 2
@@ -99,7 +98,7 @@ def rank_documents(
     if (evidence := max(float(wins.max()), sureness)) < LEAST_EVIDENCE:
         return None
     named = at[sides if sureness > evidence / 2 else []]
-    shares = (held[named, 2] + 0.5) / (sizes[named, None] + 1)
+    shares = (passages[named] + 0.5) / (sizes[named, None] + 1)
     return DocumentRanking(
         evidence,
         dict.fromkeys(beyond.tolist(), int(ranks.max())) | _mapping(addresses[at], ranks),
@@ -125,28 +124,53 @@ def _flatness(leg: Leg) -> float:
 
 def _term_scores(
     corpus: Corpus, documents: Profiles, terms: Array, counts: Array
-) -> tuple[Array, Array, Array, Array]:
-    """What each term scores in each document's name, opening and text; and its IDF in texts."""
-    frequencies = np.sum(corpus.map_views(View.document_frequencies, terms), axis=0)
+) -> tuple[Array, Array, Array, Array, Array]:
+    """What each term scores in each document's name, opening and text.
+
+    Then its IDF in texts, and how many of each document's passages are about it.
+    """
+    shards = corpus.map_views(View.document_counts, terms, documents.addresses)
+    held, frequencies = map(sum, zip(*shards, strict=True))
     name_idf, idf = counts * np.log((corpus.documents + 1) / (frequencies + 0.5))
-    in_name, in_opening, passages = documents.counts.transpose(1, 0, 2)
-    length = 1 - TEXT_B + TEXT_B * documents.sizes[:, None] * corpus.documents / corpus.passages
-    saturation = passages * (TEXT_K1 + 1) / (passages + TEXT_K1 * length)
-    weights = TEXT_SHARE * idf
-    return (in_name > 0) * name_idf, (in_opening > 0) * weights, saturation * weights, idf
+    sizes, weights = documents.sizes[:, None], TEXT_SHARE * idf
+    passages = np.where(documents.in_name, sizes, held[:, 1])  # a name is about all of them
+    length = 1 - TEXT_B + sizes * (TEXT_B * corpus.documents / corpus.passages)
+    text = weights * (TEXT_K1 + 1) * passages / (passages + TEXT_K1 * length)
+    return documents.in_name * name_idf, (held[:, 0] > 0) * weights, text, idf, passages
 
 
+@kernel
 def _naming(name: Array, idf: Array, is_latest: Array) -> tuple[Array, Array]:
     """For each two documents, best first: is one named in the other's place? Are both named?"""
-    is_naming = name.max(axis=0) > LEAST_IDF
-    has = name[:, is_naming] > 0
-    own = has[:, None] > has  # the words of one name that are not in the other
-    rarest = (own * (idf[is_naming] + LEAST_IDF)).max(axis=2, initial=0)
-    # One word that most texts hold, such as a year, may be in the question for another reason.
-    is_stray = (own.sum(axis=2) == 1) & (2 * rarest < rarest.T) & ~(has[:, None] & has).any(axis=2)
-    is_asked = (own & is_latest[is_naming]).any(axis=2)  # the last turn outranks the history
-    is_named = (rarest > 0) & np.where(is_asked == is_asked.T, ~is_stray, is_asked)
-    return np.triu(is_named & ~is_named.T), is_named & is_named.T
+    size = len(name)
+    # Of the words in one name that are not in the other: how many, the rarest's IDF, and whether
+    # the last turn has any.
+    own, rarest = np.zeros((size, size), np.int64), np.zeros((size, size))
+    is_asked, have_common = np.zeros((size, size), np.bool_), np.zeros((size, size), np.bool_)
+    for term in range(len(idf)):
+        for i in range(size if name[:, term].max() > LEAST_IDF else 0):
+            for j in range(size if name[i, term] > 0 else 0):
+                if name[j, term] > 0:
+                    have_common[i, j] = True
+                else:
+                    own[i, j] += 1
+                    rarest[i, j] = max(rarest[i, j], idf[term] + LEAST_IDF)
+                    is_asked[i, j] |= is_latest[term]
+
+    def is_named(i: int, j: int) -> Any:
+        if is_asked[i, j] != is_asked[j, i]:  # the last turn outranks the history
+            return is_asked[i, j]
+        # One word that most texts hold, such as a year, may be in the question for another reason.
+        is_stray = own[i, j] == 1 and 2 * rarest[i, j] < rarest[j, i] and not have_common[i, j]
+        return own[i, j] > 0 and not is_stray
+
+    displaces, both = np.zeros((size, size), np.bool_), np.zeros((size, size), np.bool_)
+    for i in range(size):
+        for j in range(i + 1, size):
+            first, second = is_named(i, j), is_named(j, i)
+            displaces[i, j] = first and not second
+            both[i, j] = both[j, i] = first and second
+    return displaces, both
 
 
 def _answers_as_well(text: Array, is_unnamed: Array) -> Array:
@@ -170,22 +194,31 @@ def _sides(rivals: Array) -> list[int]:
 
 def _terms_of(phrasings: Sequence[Query], formula: Formula) -> tuple[Array, Array, Array]:
     """The terms of all phrasings, but for stop words; their counts, up to 1; and their weights."""
-    terms = np.concatenate([query.keywords.terms for query in phrasings])
-    counts = np.concatenate([query.keywords.counts for query in phrasings]).clip(max=1)
-    idf = np.concatenate([formula.idf_values(query.statistics) for query in phrasings])
-    at = np.fromiter({terms[at]: at for at in counts.nonzero()[0].tolist()}.values(), np.int64)
-    return terms[at], counts[at], counts[at] * idf[at]
+    counted = {
+        term: (min(count, 1), idf)
+        for query in phrasings
+        for (term, count), idf in zip(
+            query.keywords.counts_by_term.items(),
+            formula.idf_values(query.statistics).tolist(),
+            strict=True,
+        )
+        if count
+    }
+    counts, idf = np.array([*counted.values()]).reshape(-1, 2).T
+    return np.fromiter(counted, np.uint64), counts, counts * idf
 
 
 def _profiles(
     corpus: Corpus, terms: Array, weights: Array, found: Array, any_size: bool
 ) -> Profiles | None:
-    parts = corpus.map_views(View.profiles, terms, weights, found, MOST_NAMED, any_size)
-    if not (len(terms) and any(parts)):
+    parts = [*chain(*corpus.map_views(View.profiles, terms, weights, found, MOST_NAMED, any_size))]
+    if not (len(terms) and parts):
         return None
-    profiles = Profiles._make(map(np.concatenate, zip(*chain(*parts), strict=True)))
+    if len(parts) == 1:
+        return parts[0]
+    profiles = Profiles._make(map(np.concatenate, zip(*parts, strict=True)))
     # Each shard gave its own best names, so they are cut again.
-    by_name = np.lexsort([profiles.ids, -(profiles.counts[:, 0].clip(max=1) * weights).sum(axis=1)])
+    by_name = np.lexsort([profiles.ids, -(profiles.in_name * weights).sum(axis=1)])
     is_kept = positions(found, profiles.addresses[by_name]) >= 0
     is_kept[:MOST_NAMED] = True
     kept = by_name[is_kept]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hybrid_retriever.documents import Array
-from hybrid_retriever.jit import kernel
+from hybrid_retriever.jit import kernel, unchecked_kernel
 from hybrid_retriever.sparse.kernels import seek
 from hybrid_retriever.sparse.postings import BLOCK_ROWS, ROLE_BITS, Chunks, Postings
 from hybrid_retriever.sparse.scoring import LivePostings
@@ -23,14 +23,14 @@ SERIAL = re.compile(r"(?:^|#)\d+$|[0-9a-f-]{16,}")  # a row's number or a digest
 
 
 class Profiles(NamedTuple):
-    """What some documents hold of a query's terms. Each field has a row for each document."""
+    """What some documents are, and are named. Each field has a row for each document."""
 
     addresses: Array
     ids: Array
     sizes: Array  # in passages
     name_words: Array  # 64 bits, of which each word of the name sets one
     sketches: Array
-    counts: Array  # of each term: in the name, in the opening's passages, and in all passages
+    in_name: Array  # whether the name has each of a query's terms
 
 
 def document_arrays(
@@ -72,26 +72,36 @@ class LiveDocuments:
         self._stored, self._text, self.live = stored, text, live
         self.names = LivePostings(Postings._make(map(stored, NAME_ARRAYS)), allowed=live)
         self.has_several_passages = live & (stored("sketch_slots") > 0)
+        self._first_rows = stored("first_rows").astype(np.int64)
         self._known = np.zeros(len(text.postings.terms), np.uint32)
 
     def profiles(self, terms: Array, documents: Array, first_address: int) -> Profiles:
-        stored, names = self._stored, self.names
-        firsts, ends = stored("first_rows")[np.stack([documents, documents + 1])].astype(np.int64)
-        opening_ends = np.minimum(ends, firsts + OPENING_PASSAGES)
-        by_name, by_text = _postings_of(names, terms), _postings_of(self._text, terms)
-        counts = np.zeros((len(documents), 3, len(terms)), np.int32)
-        _count_in_ranges(*by_name, documents, documents + 1, counts, 0)
-        _count_in_ranges(*by_text, firsts, opening_ends, counts, 1)
-        _count_in_ranges(*by_text, firsts, ends, counts, 2)
-        sketches = stored("sketches")[stored("sketch_slots")[documents]]
-        ids, name_words = stored("ids")[documents], stored("name_words")[documents]
-        return Profiles(first_address + firsts, ids, ends - firsts, name_words, sketches, counts)
+        stored = self._stored
+        firsts, ends = self._first_rows[documents], self._first_rows[documents + 1]
+        return Profiles(
+            first_address + firsts,
+            stored("ids")[documents],
+            ends - firsts,
+            stored("name_words")[documents],
+            stored("sketches")[stored("sketch_slots")[documents]],
+            _count_in_ranges(*_postings_of(self.names, terms), documents, documents + 1) > 0,
+        )
 
-    def count(self, terms: Array, frequencies: Array) -> None:
-        """Add how many documents hold each term: in their name, then in any passage."""
-        self.names.count(self.names.look_up(terms), frequencies[0])
+    def counts(self, terms: Array, documents: Array, frequencies: Array) -> Array:
+        """For each document, how many passages hold each term: of its opening, then of all.
+
+        It also adds to `frequencies` how many live documents do: in their name, then anywhere.
+        """
         by_text, owners = _postings_of(self._text, terms), self._stored("owners")
+        self.names.count(self.names.look_up(terms), frequencies[0])
         _count_documents(*by_text, owners, self.live, self._known, frequencies[1])
+        firsts, ends = self._first_rows[documents], self._first_rows[documents + 1]
+        counts = np.empty((len(documents), 2, len(terms)), np.int32)
+        counts[:, 0] = _count_in_ranges(
+            *by_text, firsts, np.minimum(ends, firsts + OPENING_PASSAGES)
+        )
+        counts[:, 1] = _count_in_ranges(*by_text, firsts, ends)
+        return counts
 
 
 def _postings_of(live: LivePostings, terms: Array) -> tuple[Array, Array, Array]:
@@ -104,8 +114,10 @@ def _postings_of(live: LivePostings, terms: Array) -> tuple[Array, Array, Array]
 
 @kernel
 def _count_in_ranges(
-    starts: Array, rows: Array, numbers: Array, firsts: Array, ends: Array, out: Array, field: int
-) -> None:
+    starts: Array, rows: Array, numbers: Array, firsts: Array, ends: Array
+) -> Array:
+    """For each range of rows, how many hold each term."""
+    counts = np.zeros((len(firsts), len(numbers)), np.int32)
     for at in range(len(firsts)):
         for block in range(firsts[at] // BLOCK_ROWS, (ends[at] - 1) // BLOCK_ROWS + 1):
             first, end = firsts[at] - block * BLOCK_ROWS, ends[at] - block * BLOCK_ROWS
@@ -113,9 +125,8 @@ def _count_in_ranges(
                 if number >= 0:
                     high = np.int64(starts[block, number + 1])
                     low = seek(rows, np.int64(starts[block, number]), high, first)
-                    out[at, field, column] += (
-                        seek(rows, low, min(high, low + end - first), end) - low
-                    )
+                    counts[at, column] += seek(rows, low, min(high, low + end - first), end) - low
+    return counts
 
 
 @kernel
@@ -148,15 +159,21 @@ def _fill_sketches(terms: Array, starts: Array, rows: Array, slots: Array, sketc
                 sketches[slots[row], bucket] = byte
 
 
-@kernel
-def similarities(sketches: Array) -> Array:
-    """For each two documents, the share of their distinct terms that both hold (Jaccard)."""
-    shares = np.zeros((len(sketches), len(sketches)))
+@unchecked_kernel
+def similarities(sketches: Array, least: float) -> Array:
+    """For each two documents, the share of their distinct terms that both hold (Jaccard).
+
+    A share below `least` may be given as 0.
+    """
+    shares = np.zeros((len(sketches), len(sketches)), np.float32)
     for i in range(len(sketches)):
         for j in range(i):
             equal = empty = np.uint8(0)  # sums as narrow as this are the quickest
             for at in range(SKETCH_BYTES):
                 equal = np.uint8(equal + (sketches[i, at] == sketches[j, at]))
+            if equal < least * SKETCH_BYTES:
+                continue
+            for at in range(SKETCH_BYTES):
                 empty = np.uint8(empty + (sketches[i, at] | sketches[j, at] == 0))
             shares[i, j] = shares[j, i] = (equal - empty) / max(SKETCH_BYTES - int(empty), 1)
     return shares

@@ -278,10 +278,13 @@ def test_the_counts_equal_those_of_the_texts():
     }
     documents = view.passages_of(list(passages)).documents
     parts = view.profiles(query.terms, query.counts, documents, 2, True)
-    found = {id.decode(): c.tolist() for p in parts for id, c in zip(p.ids, p.counts, strict=True)}
+    addresses, ids, *_, in_name = map(np.concatenate, zip(*parts, strict=True))
+    counts, counted = view.document_counts(query.terms, addresses)
+    rows = zip(ids, in_name.tolist(), counts.tolist(), strict=True)
+    found = {id.decode(): [name, *text] for id, name, text in rows}
     assert found == expected
     frequencies = (np.array(list(expected.values())) > 0).sum(axis=0)[[0, 2]]
-    assert view.document_frequencies(query.terms).tolist() == frequencies.tolist()
+    assert counted.tolist() == frequencies.tolist()
 
 
 @pytest.mark.parametrize("shared", [0, 100, 250, 400])
@@ -295,7 +298,9 @@ def test_the_sketches_estimate_the_share_of_common_terms(shared):
     )
     documents = view.passages_of(["a", "b"]).documents
     [profiles] = view.profiles(np.zeros(1, np.uint64), np.ones(1), documents, 1, False)
-    assert similarities(profiles.sketches)[0, 1] == pytest.approx(shared / (800 - shared), abs=0.1)
+    assert similarities(profiles.sketches, 0)[0, 1] == pytest.approx(
+        shared / (800 - shared), abs=0.1
+    )
 
 
 def test_a_document_may_span_two_blocks_of_postings():
@@ -307,9 +312,10 @@ def test_a_document_may_span_two_blocks_of_postings():
     arrays["ids"] = np.array([b"x", b"y", b"z"])
     documents = LiveDocuments(arrays.get, LivePostings(postings.packed()), np.ones(3, np.bool_))
     terms, frequencies = parse_query(analyzer, "a b c").terms, np.zeros((2, 3))
-    documents.count(terms, frequencies)
+    counts = documents.counts(terms, np.array([1, 2]), frequencies)
     assert frequencies.tolist() == [[0, 0, 1], [2, 2, 1]]
-    assert documents.profiles(terms, np.array([1, 2]), 0).counts.tolist() == [
-        [[0, 0, 1], [2, 2, 0], [7, 7, 0]],
-        [[0, 0, 0], [0, 1, 1], [0, 1, 1]],
+    assert documents.profiles(terms, np.array([1, 2]), 0).in_name.tolist() == [[0, 0, 1], [0, 0, 0]]
+    assert counts.tolist() == [
+        [[2, 2, 0], [7, 7, 0]],
+        [[0, 1, 1], [0, 1, 1]],
     ]
