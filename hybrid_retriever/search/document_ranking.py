@@ -6,7 +6,9 @@ loses one rank to each look-alike that the question names in its place. The othe
 
 import re
 from collections.abc import Sequence
+from functools import reduce
 from itertools import chain
+from operator import add
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -130,7 +132,7 @@ def _term_scores(
     Then its IDF in texts, and how many of each document's passages are about it.
     """
     shards = corpus.map_views(View.document_counts, terms, documents.addresses)
-    held, frequencies = map(sum, zip(*shards, strict=True))
+    held, frequencies = (reduce(add, each) for each in zip(*shards, strict=True))
     name_idf, idf = counts * np.log((corpus.documents + 1) / (frequencies + 0.5))
     sizes, weights = documents.sizes[:, None], TEXT_SHARE * idf
     passages = np.where(documents.in_name, sizes, held[:, 1])  # a name is about all of them

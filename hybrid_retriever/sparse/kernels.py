@@ -18,6 +18,13 @@ QUERY_SPAN = 3  # query words up to this far apart make a pair
 PASSAGE_SPAN = 5  # and count in a passage up to this far apart
 MOST_WORDS = 64  # of a query; a longer one is a document, whose word order says little
 STOP_WORD_WEIGHT = 0.1  # enough to put "vitamin a" above "vitamin d"
+# What it counts to meet a word this many places on in the query, that far back in a passage.
+MEETING = np.array(
+    [
+        [(0 < back <= PASSAGE_SPAN) / (1 + abs(back + on)) ** 2 for back in range(PASSAGE_SPAN + 2)]
+        for on in range(-QUERY_SPAN, QUERY_SPAN + 1)
+    ]
+)
 
 
 @kernel
@@ -243,34 +250,41 @@ def proximity(tokens: Array, offsets: Array, words: Array, weights: Array) -> Ar
     earlier_word = np.zeros(size, np.int8)
     for i in range(size):
         earlier_word[i], last_word[words[i] % 1024] = last_word[words[i] % 1024], i + 1
-    seen_at = np.empty(size, np.int64)
-    counts = np.zeros((size, QUERY_SPAN + 1), np.float64)
-    result = np.zeros(len(offsets) - 1, np.float64)
+    # Both have a column for each query word around one, so that the inner loop has no branch.
+    seen_at, counts = np.empty(size + 2 * QUERY_SPAN, np.int64), np.empty((size, len(MEETING)))
+    matches, result = np.empty((len(tokens) + 1, 2), np.int64), np.zeros(len(offsets) - 1)
     for row in range(len(result)):
-        for i in range(size):
-            seen_at[i] = -PASSAGE_SPAN - 1
-        position = field = 0
-        for token in tokens[offsets[row] : offsets[row + 1]]:
-            position += token & POSITIONAL
-            i = last_word[(token >> ROLE_BITS) % 1024] - 1
-            if i < 0 or not token & POSITIONAL:
-                continue
-            position += PASSAGE_SPAN * (token & IN_TITLE != field)  # no pair spans title and body
-            field = token & IN_TITLE
+        seen_at.fill(-PASSAGE_SPAN - 1)
+        counts.fill(0)
+        for at in range(_find_words(tokens[offsets[row] : offsets[row + 1]], last_word, matches)):
+            word, position = matches[at, 0], matches[at, 1]
+            i = last_word[np.uint64(word % 1024)] - 1
             while i >= 0:
-                if words[i] == token >> ROLE_BITS:
-                    for j in range(max(0, i - QUERY_SPAN), min(size, i + QUERY_SPAN + 1)):
-                        if position - seen_at[j] <= PASSAGE_SPAN and words[j] != words[i]:
-                            off = abs(position - seen_at[j] - (i - j))
-                            counts[max(i, j), abs(i - j)] += 1 / (1 + off) ** 2
-                    seen_at[i] = position
-                i = earlier_word[i] - 1
+                if words[np.uint64(i)] == word:
+                    for j in range(len(MEETING)):
+                        distance = min(position - seen_at[np.uint64(i + j)], PASSAGE_SPAN + 1)
+                        counts[np.uint64(i), j] += MEETING[j, np.uint64(distance)]
+                    seen_at[np.uint64(i + QUERY_SPAN)] = position
+                i = earlier_word[np.uint64(i)] - 1
         for i in range(size):
             for gap in range(1, min(i, QUERY_SPAN) + 1):
+                count = counts[i, QUERY_SPAN - gap] + counts[i - gap, QUERY_SPAN + gap]
                 weight = max(min(weights[i], weights[i - gap]), STOP_WORD_WEIGHT)
-                result[row] += weight * counts[i, gap] / (counts[i, gap] + 1)
-                counts[i, gap] = 0
+                result[row] += (words[i] != words[i - gap]) * weight * count / (count + 1)
     return result
+
+
+@unchecked_kernel
+def _find_words(passage: Array, is_wanted: Array, matches: Array) -> int:
+    """Write the term and position of each token whose hash is wanted. Return how many."""
+    position = field = found = 0
+    for token in passage:
+        # No pair spans title and body.
+        position += (token & POSITIONAL) + PASSAGE_SPAN * (token & IN_TITLE != field)
+        field, term = token & IN_TITLE, token >> ROLE_BITS
+        matches[np.uint64(found), 0], matches[np.uint64(found), 1] = term, position
+        found += (is_wanted[np.uint64(term % 1024)] > 0) & (token & POSITIONAL)
+    return found
 
 
 @unchecked_kernel
