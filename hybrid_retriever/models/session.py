@@ -7,8 +7,9 @@ alone, and no time goes on padding. Many texts use the cores through threads ins
 import ctypes
 import os
 import re
-import threading
+import time
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -27,9 +28,8 @@ onnxruntime.disable_telemetry_events()  # Windows ignores the variable
 
 Input = str | tuple[str, str]
 MOST_THREADS_PER_TEXT = 4  # a query's matrices are too small to keep more busy
-CALLS_AFTER_OVERLAP = (
-    32  # on one thread each; a busy server's calls often miss each other by chance
-)
+CALLS_AFTER_OVERLAP = 32  # on one thread each; a busy server's calls often miss each other
+TRIAL_CALLS, CALLS_BETWEEN_TRIALS = 8, 256
 SLOWER_FUSIONS = ["SkipLayerNormFusion"]  # several times the cost of its two parts
 # torch and ONNX Runtime have no error class for these.
 NO_RESOURCES = re.compile(
@@ -65,6 +65,34 @@ def feed(tokenizer: Any, text: Input) -> dict[str, Array]:
     return {"tokens": np.array([encoding.ids, encoding.type_ids], np.int64)}
 
 
+class ThreadChoice:
+    """Whether one text has lately been quicker on one thread or on several.
+
+    Several are quicker with a large model and idle cores, but far slower on a busy machine.
+    """
+
+    def __init__(self) -> None:
+        self._recent = [deque[tuple[float, int]](maxlen=TRIAL_CALLS) for _ in range(2)]
+        self._calls = 0
+        self.is_threaded = False  # so a one-off search never pays for a second session
+
+    def record(self, seconds: float, tokens: int) -> None:
+        own, other = self._recent[self.is_threaded], self._recent[not self.is_threaded]
+        own.append((seconds, tokens))
+        self._calls += 1
+        if len(own) < TRIAL_CALLS:
+            return
+        if self._calls >= CALLS_BETWEEN_TRIALS:
+            other.clear()
+        if not other or _seconds_per_token(other) < _seconds_per_token(own):
+            self.is_threaded, self._calls = not self.is_threaded, 0
+
+
+def _seconds_per_token(calls: deque[tuple[float, int]]) -> float:
+    seconds, tokens = map(sum, zip(*calls, strict=True))
+    return float(seconds / max(tokens, 1))
+
+
 class Runner:
     """A graph and its tokenizer: texts in, one row of outputs for each."""
 
@@ -73,39 +101,39 @@ class Runner:
         self._tokenizer = tokenizer
         self._single_threaded = open_session(graph)
         self._threaded: Any = None
-        self._threaded_lock = threading.Lock()
         self._callers: list[None] = []
-        self._lone_calls = 0
-        self._is_forked = False
+        self._lone_calls = CALLS_AFTER_OVERLAP
+        self._choice = ThreadChoice() if cores() > 1 else None
         _runners.add(self)
 
     def __call__(self, texts: Sequence[Input]) -> Array:
         self._callers.append(None)
         try:
             session = self._single_threaded = self._single_threaded or open_session(self._graph)
-            if len(texts) == 1 and self._is_alone():
-                with self._threaded_lock:
-                    self._threaded = self._threaded or self._open_threaded()
-                    return self._run(self._threaded, texts[0])
+            self._lone_calls = lone_calls = self._lone_calls + 1 if len(self._callers) == 1 else 0
+            if len(texts) == 1 and lone_calls > CALLS_AFTER_OVERLAP and self._choice:
+                return self._run_alone(feed(self._tokenizer, texts[0]), self._choice)
             return np.concatenate(map_threads(lambda text: self._run(session, text), texts))
         finally:
             self._callers.pop()
 
     def after_fork(self) -> None:
         """A child has lost the sessions' threads, and any that held a session's locks."""
-        self._is_forked = True
+        self._choice = None
         for session in (self._single_threaded, self._threaded):  # freeing one waits for them
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
         if self._callers:
             self._single_threaded, self._callers = None, []
 
-    def _is_alone(self) -> bool:
-        """Whether to spread one text over the cores: only after a few calls with no other caller.
-
-        A one-off search then never pays for a second session, nor does a forked worker.
-        """
-        self._lone_calls = self._lone_calls + 1 if len(self._callers) == 1 else -CALLS_AFTER_OVERLAP
-        return self._lone_calls > 3 and not self._is_forked and cores() > 1
+    def _run_alone(self, inputs: dict[str, Array], choice: ThreadChoice) -> Array:
+        """While no other thread is calling."""
+        if choice.is_threaded:
+            self._threaded = self._threaded or self._open_threaded()
+        session = self._threaded if choice.is_threaded else self._single_threaded
+        started = time.perf_counter()
+        output: Array = session.run(None, inputs)[0]
+        choice.record(time.perf_counter() - started, inputs["tokens"].shape[1])
+        return output
 
     def _open_threaded(self) -> Any:
         with suppress(Exception):  # the cache may have been deleted

@@ -8,6 +8,7 @@ from conftest import MINILM, WordEncoder
 from sentence_transformers import SentenceTransformer
 
 from hybrid_retriever import HybridRetriever, HybridRetrieverError
+from hybrid_retriever.models.session import ThreadChoice
 from hybrid_retriever.models.transformer import TransformerEncoder
 from hybrid_retriever.settings import DEFAULT_MODEL
 
@@ -68,6 +69,22 @@ def test_a_vector_does_not_depend_on_its_batch_or_on_threads(minilm):
     for _ in range(3):  # enough lone calls to reach the threaded session
         alone = np.vstack([minilm.encode_documents([text]) for text in TEXTS])
         np.testing.assert_allclose(alone, together, atol=1e-6)
+
+
+def test_a_lone_text_gets_several_threads_only_while_they_are_quicker():
+    choice = ThreadChoice()
+
+    def share_threaded(seconds_threaded, calls=1000):
+        chosen = []
+        for tokens in np.random.default_rng(0).integers(5, 50, calls):
+            chosen.append(choice.is_threaded)
+            choice.record(tokens * (seconds_threaded if choice.is_threaded else 1), tokens)
+        return np.mean(chosen)
+
+    assert share_threaded(0.7, calls=5) == 0
+    assert share_threaded(0.7) > 0.95
+    assert share_threaded(2) < 0.05  # the machine has become busy
+    assert share_threaded(0.7) > 0.7
 
 
 @pytest.mark.parametrize(
