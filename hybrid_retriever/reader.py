@@ -32,6 +32,7 @@ from hybrid_retriever.search.request import Request, SearchOptions
 from hybrid_retriever.settings import CUSTOM, Ranking, Settings
 from hybrid_retriever.store.records import check_id
 from hybrid_retriever.text.analyzers import Analyzer
+from hybrid_retriever.timing import giving_way
 
 log = logging.getLogger(__name__)
 
@@ -245,7 +246,7 @@ class Reader:
         bounds = [[first, first + b"\xff"] for first in firsts]  # a byte that UTF-8 never has
         runs = self._read(lambda corpus: corpus.ids(), filter)
         found = (run[slice(*run.searchsorted(each))] for run in runs for each in bounds)
-        return map(bytes.decode, heapq.merge(*found))
+        return map(bytes.decode, giving_way(heapq.merge(*found)))
 
     def count(self, filter: calls.Where = None) -> int:
         """How many documents are inside `filter`."""

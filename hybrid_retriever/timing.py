@@ -1,8 +1,8 @@
-"""Times the stages of a search, for a caller that asks. Others pay one look-up a stage."""
+"""Lets a server time the stages of a search, and pause a long one. Others pay a look-up a stage."""
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
@@ -11,6 +11,8 @@ R = TypeVar("R")
 
 # Set it to a dict, and the calls in that context add their seconds to it, by stage.
 stage_seconds: ContextVar[dict[str, float] | None] = ContextVar("stage_seconds", default=None)
+# Set it to a function, and it is called before each stage and in long loops. It may block.
+give_way: ContextVar[Callable[[], None] | None] = ContextVar("give_way", default=None)
 
 
 def stage(name: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -19,6 +21,8 @@ def stage(name: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
         def timed(*arguments: P.args, **options: P.kwargs) -> R:
             if (seconds := stage_seconds.get()) is None:
                 return function(*arguments, **options)
+            if pause := give_way.get():
+                pause()
             started = time.perf_counter()
             try:
                 return function(*arguments, **options)
@@ -28,3 +32,14 @@ def stage(name: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
         return timed
 
     return decorate
+
+
+def giving_way(items: Iterable[R]) -> Iterable[R]:
+    """For a loop that may be long. Beside it, another thread waits each time it needs the GIL."""
+
+    def pausing(pause: Callable[[], None]) -> Iterator[R]:
+        for item in items:
+            pause()
+            yield item
+
+    return pausing(pause) if (pause := give_way.get()) else items

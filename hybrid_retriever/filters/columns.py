@@ -16,6 +16,7 @@ from hybrid_retriever.filters.values import Kind, readings, values_at
 from hybrid_retriever.metadata.encoding import MARK, ORIGIN, revive
 from hybrid_retriever.metadata.keys import folded
 from hybrid_retriever.parallel import ThreadLock
+from hybrid_retriever.timing import giving_way
 
 STORED_FROM = 4096  # documents; a key of fewer is read from their metadata in milliseconds
 SAMPLE = 256  # documents that show which keys there are
@@ -54,7 +55,7 @@ def column_arrays(keys: Iterable[str], metadata: Iterable[Any]) -> dict[str, dic
     for column in columns:
         by_path[loosely(column.key)].append(column)
     parents = {path[:at] for path in by_path for at, letter in enumerate(path) if letter == "."}
-    for fields in metadata:  # a key costs nothing in the documents that cannot have it
+    for fields in giving_way(metadata):  # a key costs nothing in the documents that cannot have it
         for path in set(_paths(fields, "", parents)):
             for column in by_path.get(path, ()):
                 column.add(size, fields)
@@ -135,7 +136,7 @@ class SortedValues(NamedTuple):
             inside: Array = (self.codes >= span.start) & (self.codes < span.stop)
             return inside
         wanted = np.zeros(len(self.values), np.bool_)
-        for span in spans:
+        for span in giving_way(spans):
             wanted[span] = True
         return wanted.take(self.codes)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from hybrid_retriever.metadata.cells import TypedCell, json_value
 from hybrid_retriever.metadata.keys import CHUNK, notes_of
+from hybrid_retriever.timing import giving_way
 
 MOST_VALUES = 50  # a key with more different ones lists none
 LONGEST_VALUE = 200  # characters; likewise
@@ -38,7 +39,7 @@ class KeyCounts:
         self._kinds: dict[str, set[str]] = defaultdict(set)
         self._values: dict[str, Counter[KindAndValue]] = defaultdict(Counter)
         self._unlisted: set[str] = set()
-        for fields in metadata:
+        for fields in giving_way(metadata):
             self._count(fields)
 
     @classmethod

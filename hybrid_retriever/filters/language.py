@@ -14,6 +14,7 @@ from hybrid_retriever import limits
 from hybrid_retriever.errors import InputError
 from hybrid_retriever.filters.values import Kind, Value, bounds, equals
 from hybrid_retriever.metadata.keys import ORIGIN_KEYS, OWN, root_key
+from hybrid_retriever.timing import giving_way
 
 RANGES = ("$gt", "$gte", "$lt", "$lte")
 OPERATORS = "$eq $ne $gt $gte $lt $lte $in $nin $exists $not; between filters, $and $or $not"
@@ -143,7 +144,7 @@ def _parse_test(key: str, operator: Any, operand: Any, depth: int) -> Filter:
 def _by_kind(values: Iterable[Value]) -> tuple[tuple[Kind, tuple[Any, ...]], ...]:
     """A pair for each value would make a long $in slow to hash, and to collect as garbage."""
     grouped = defaultdict(list)
-    for kind, value in values:
+    for kind, value in giving_way(values):
         grouped[kind].append(value)
     return tuple((kind, tuple(each)) for kind, each in grouped.items())
 

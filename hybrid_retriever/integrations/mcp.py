@@ -21,6 +21,7 @@ from hybrid_retriever.filters.values import Kind
 from hybrid_retriever.origin import folders_of
 from hybrid_retriever.plain import plain
 from hybrid_retriever.reader import Reader
+from hybrid_retriever.timing import giving_way
 
 with needs_extra("mcp"):
     from mcp.server.mcpserver import Context, MCPServer
@@ -317,7 +318,7 @@ def _suggestion(wanted: str, choices: Iterable[str]) -> str:
         return fuzz.ratio(wanted, choice, score_cutoff=LEAST_SIMILARITY)
 
     # One at a time: sorting a million ids would hold the GIL, and so stop all other callers.
-    ranked = ((-similarity(each.lower()), len(each), each) for each in choices)
+    ranked = ((-similarity(each.lower()), len(each), each) for each in giving_way(choices))
     score, _, best = min(ranked, default=(0, 0, ""))
     return f"; did you mean {best!r:.{TITLE_SIZE}}?" if score else ""
 

@@ -24,6 +24,7 @@ from hybrid_retriever.sparse.whole_documents import Profiles
 from hybrid_retriever.store.segment import Entry, Head
 from hybrid_retriever.store.snapshot import Part, Snapshot
 from hybrid_retriever.text.analyzers import Analyzer
+from hybrid_retriever.timing import giving_way
 
 R = TypeVar("R")
 
@@ -119,7 +120,10 @@ class View:
             p.segment.metadata(n) for p in self.parts for n in np.flatnonzero(p.live).tolist()
         )
         return {
-            each for fields in metadata for each in values_at(fields, key) if isinstance(each, str)
+            each
+            for fields in giving_way(metadata)
+            for each in values_at(fields, key)
+            if isinstance(each, str)
         }
 
     def lacking(self, keys: Sequence[str]) -> set[str]:

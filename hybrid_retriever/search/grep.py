@@ -21,6 +21,7 @@ from hybrid_retriever.search.corpus import Corpus, View
 from hybrid_retriever.search.excerpts import document_at, link_in
 from hybrid_retriever.store.segment import Segment
 from hybrid_retriever.store.snapshot import Part
+from hybrid_retriever.timing import giving_way
 
 LONGEST_PATTERN = 1_000
 MOST_SECONDS = 10  # for a regular expression
@@ -115,7 +116,7 @@ def _grep_view(view: View, literal: bytes, find: Finder, limit: int) -> GrepResu
     for part in view.parts:
         segment, starts = part.segment, part.segment.text_starts
         rows: list[tuple[int, int]] = []
-        for start, end, low, high in _ranges_with(literal, part):
+        for start, end, low, high in giving_way(_ranges_with(literal, part)):
             if not literal and time.monotonic() > deadline:
                 raise InputError(f"the pattern took over {MOST_SECONDS} s; simplify it, or filter")
             cuts = starts[low : high + 1] - start

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio.to_thread
 from fastapi import FastAPI, Request, Response
@@ -36,6 +36,8 @@ from hybrid_retriever.service.tokens import Callers
 from hybrid_retriever.timing import stage
 
 log = logging.getLogger(__name__)
+
+R = TypeVar("R")
 
 WAITING_THREADS = 32  # for queries that may wait on a network
 RELOAD_SECONDS = 1  # of the tokens file
@@ -203,7 +205,7 @@ def _threads_for(retriever: HybridRetriever) -> int:
     return WAITING_THREADS
 
 
-async def _run_in(pool: ThreadPoolExecutor | None, call: Any, *arguments: Any) -> Any:
+async def _run_in(pool: ThreadPoolExecutor | None, call: Callable[..., R], *arguments: Any) -> R:
     run = contextvars.copy_context().run  # the context has the request's timing
     return await asyncio.get_running_loop().run_in_executor(pool, run, call, *arguments)
 

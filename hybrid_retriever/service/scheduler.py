@@ -3,13 +3,16 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 
 from starlette.exceptions import HTTPException
 
+from hybrid_retriever.timing import give_way
+
 MOST_REQUESTS = 256  # running or queued; a large one counts as several
 COSTLY_SECONDS = 0.05  # of CPU, for one request
+STEP_SECONDS = 0.0005  # between a costly request's looks at the others
 MEMORY_SECONDS = 10  # for which a costly request, or another caller's, is remembered
 
 
@@ -22,6 +25,7 @@ class Scheduler:
         self._places: Counter[str] = Counter()
         self._running: list[str] = []
         self._queues: dict[str, list[asyncio.Event]] = {}  # in the order of their turns
+        self._last_start: dict[str, float] = {}
         self._costly_until: dict[str, float] = {}
         self._last_caller: str | None = None
         self._shared_until = 0.0
@@ -56,6 +60,8 @@ class Scheduler:
             if wake in queue:
                 raise HTTPException(499, "the client has left")
             started = time.process_time()
+            self._last_start[caller] = time.monotonic()
+            give_way.set(self._giving_way(caller))
             yield
             pause = self._charge(caller, (time.process_time() - started) / len(self._running))
         finally:
@@ -72,6 +78,27 @@ class Scheduler:
     def turn_to_write(self, caller: str) -> AbstractAsyncContextManager[None]:
         """Writes have threads of their own, of which a caller gets one while others are active."""
         return self._writing[caller] if time.monotonic() < self._shared_until else nullcontext()
+
+    def _giving_way(self, caller: str) -> Callable[[], None]:
+        """For a request's thread. Once it is costly, it stops for up to half of the time."""
+        due = 0 if self._is_costly(caller) else time.monotonic() + COSTLY_SECONDS
+
+        def pause() -> None:
+            nonlocal due
+            if (now := time.monotonic()) > due:
+                while self._has_quick_request(caller) and time.monotonic() < now + COSTLY_SECONDS:
+                    time.sleep(STEP_SECONDS)
+                due = 2 * time.monotonic() - now + STEP_SECONDS
+
+        return pause
+
+    def _has_quick_request(self, besides: str) -> bool:
+        recently = time.monotonic() - COSTLY_SECONDS
+        others = (each for each in set(self._running) - {besides} if not self._is_costly(each))
+        return any(self._last_start.get(each, 0) > recently for each in others)
+
+    def _is_costly(self, caller: str) -> bool:
+        return time.monotonic() < self._costly_until.get(caller, 0)
 
     def _charge(self, caller: str, seconds: float) -> float:
         """Returns for how long a heavy caller's thread rests, to let a light caller finish.
@@ -106,7 +133,6 @@ class Scheduler:
             return len(self._running) <= self._threads
         # Costly requests mostly hold the GIL, so each one more slows everybody.
         # A cost is known only afterwards, so no caller has all threads while others are active.
-        now = time.monotonic()
-        shares = 4 if now < self._costly_until.get(caller, 0) else 2
-        most = self._threads // shares if now < self._shared_until else self._threads
+        shares = 4 if self._is_costly(caller) else 2
+        most = self._threads // shares if time.monotonic() < self._shared_until else self._threads
         return own < most and len(self._running) < self._threads

@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 from contextlib import ExitStack, closing, suppress
+from types import SimpleNamespace
 
 import pytest
 from test_service import ACME, BOLT, READER, RESET, TOKENS, WRITER, Remote, eventually, running
@@ -249,6 +250,30 @@ async def test_a_caller_with_a_backlog_rests_while_a_light_caller_runs(monkeypat
     assert begun == [*"ba"]
     for task in (light, *backlog):
         task.cancel()
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [("/search", {**RESET, "filter": {"new": 1}}), ("/ids", {}), ("/grep", {"pattern": "Reset"})],
+)
+def test_a_costly_request_gives_way_to_another_callers_quick_one(path, body, monkeypatch):
+    monkeypatch.setattr(scheduler, "COSTLY_SECONDS", 60)
+    model, arrived, go, waits = Remote(), threading.Event(), threading.Event(), threading.Event()
+    monkeypatch.setattr(Scheduler, "_is_costly", lambda _, caller: caller == "heavy")
+    clock = {name: getattr(time, name) for name in ("monotonic", "process_time")}
+    monkeypatch.setattr(scheduler, "time", SimpleNamespace(**clock, sleep=lambda _: waits.set()))
+    tokens = json.dumps([{"token": ACME, "name": "heavy"}, {"token": BOLT}])
+    with running(model, tokens) as service, ExitStack() as stack:
+        stack.callback(go.set)
+        expected = service.ok(path, body, ACME)
+        assert not waits.is_set()
+        model.hook = lambda: (arrived.set(), go.wait(60))
+        stack.enter_context(connect(service, request("/search", {"query": "q"}, BOLT)))
+        assert arrived.wait(60)
+        costly = stack.enter_context(connect(service, request(path, body, ACME)))
+        assert waits.wait(60)
+        go.set()
+        assert json.loads(reply_to(costly)[1]) == expected
 
 
 async def test_a_caller_writes_one_at_a_time_only_while_another_is_active():
