@@ -23,7 +23,7 @@ from hybrid_retriever.models.local import CALIBRATION_TEXTS, CHECK_TEXTS, LocalM
 from hybrid_retriever.models.session import Input
 from hybrid_retriever.models.token_counting import count_by_file, token_counter
 from hybrid_retriever.parallel import cached_property
-from hybrid_retriever.settings import Signature
+from hybrid_retriever.settings import DEFAULT_MODEL, Signature
 from hybrid_retriever.text.language_detection import languages_known
 from hybrid_retriever.text.tokens import cautious_tokens
 
@@ -79,7 +79,9 @@ class TransformerEncoder(LocalModel, BaseEncoder):
 
     def without_layout(self, texts: Sequence[str], role: str) -> Sequence[str]:
         prompt = self.facts["prompts"][role]
-        return [_without_layout(text.removeprefix(prompt)) or text for text in texts]
+        # The default model was measured to need no line breaks. "fast" ranks worse without them.
+        line_break = " " if self.name == DEFAULT_MODEL else "\n"
+        return [_without_layout(text.removeprefix(prompt), line_break) or text for text in texts]
 
     @property
     def signature(self) -> Signature:
@@ -168,12 +170,13 @@ class TransformerEncoder(LocalModel, BaseEncoder):
         return Samples("sentence_embedding", calibration, checks, worst_cosine_distance)
 
 
-def _without_layout(text: str) -> str:
+def _without_layout(text: str, line_break: str) -> str:
     """One space for white space and a table's bars, and one mark for three or more of a kind.
 
     Layout is a tenth of the tokens of real files, and rankings are as good without it.
     """
-    return " ".join(REPEATED_MARK.sub(r"\1", text.replace("|", " ")).split())
+    lines = REPEATED_MARK.sub(r"\1", text.replace("|", " ")).split("\n")
+    return line_break.join(filter(None, (" ".join(line.split()) for line in lines)))
 
 
 def _rounded_unit(vector: Array) -> list[float]:

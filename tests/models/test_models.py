@@ -62,6 +62,7 @@ def test_the_default_model_compiles_and_reads_only_english():
     assert encoder.runtime == "ONNX Runtime, int8"
     assert least_cosine(encoder.encode_documents(TEXTS), expected) > 0.99
     assert (encoder.max_tokens, encoder.languages) == (510, ["english"])
+    assert encoder.without_layout(["| Tax |\n\n| Loss |"], "document") == ["Tax Loss"]
 
 
 def test_a_vector_does_not_depend_on_its_batch_or_on_threads(minilm):
@@ -90,9 +91,9 @@ def test_a_lone_text_gets_several_threads_only_while_they_are_quicker():
 @pytest.mark.parametrize(
     ("text", "read"),
     [
-        ("|  | 2016 |\n| --- | --- |\n| Tax | (20) |\n| Loss |  |", "2016 - Tax (20) Loss"),
-        ("def f(x):\n\n        return x == 1_000", "def f(x): return x == 1_000"),
-        ("Tides . . . . . 4\nKilns........9\n=======", "Tides . 4 Kilns.9 ="),
+        ("|  | 2016 |\n| --- | --- |\n| Tax | (20) |\n| Loss |  |", "2016\n-\nTax (20)\nLoss"),
+        ("def f(x):\n\n        return x == 1_000", "def f(x):\nreturn x == 1_000"),
+        ("Tides . . . . . 4\nKilns........9\n=======", "Tides . 4\nKilns.9\n="),
         ("C++ and __init__, 1000 www 图图图", "C++ and __init__, 1000 www 图图图"),
         (" | ", " | "),
     ],
