@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import IO, Any, TypeVar, cast
 
 from hybrid_retriever.errors import HybridRetrieverError
 from hybrid_retriever.forks import hold_during_forks
@@ -31,11 +31,13 @@ Task = Callable[[], Any]
 REPLY_PREFIX = b"hybrid-retriever says "  # tells the child's replies from whatever else it prints
 # Ctrl-C goes to a terminal's children too, but it is the parent that decides whether to stop.
 PROGRAM = f"""\
-import pickle, signal, sys
+import os, pickle, signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
-sys.path[:] = pickle.load(sys.stdin.buffer)
+pipe = open(os.dup(0), "rb")
+os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a library that asks for input gets none
+sys.path[:] = pickle.load(pipe)
 from {__name__} import child_main
-child_main()
+child_main(pipe)
 """
 START_SECONDS = 0.25  # about what a worker costs to start
 MOST_WORKERS = 8  # more would only wait for the one thread that takes their results
@@ -99,9 +101,10 @@ class ChildProcess:
     def kill(self) -> None:
         """From any thread."""
         self._process.kill()
+        self._process.wait()
 
     def close(self) -> None:
-        with suppress(OSError), self._process:  # which closes its pipes, and waits for it
+        with suppress(OSError), self._process:  # which closes its pipes
             self.kill()
 
 
@@ -110,13 +113,13 @@ def call_in_child(function: Callable[[], R], **environment: str) -> R:
         return child.call(function)
 
 
-def child_main() -> None:
+def child_main(pipe: IO[bytes]) -> None:
     limit_libraries()
     package = logging.getLogger("hybrid_retriever")
     package.addHandler(_LogToParent())
     package.setLevel(logging.DEBUG)
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_receive, args=[requests], daemon=True).start()
+    threading.Thread(target=_receive, args=[pipe, requests], daemon=True).start()
     while True:
         try:
             _reply("result", pickle.loads(requests.get())())
@@ -126,10 +129,10 @@ def child_main() -> None:
             _reply("error", ChildProcessError(f"{type(error).__name__}: {error}"))
 
 
-def _receive(requests: queue.SimpleQueue[bytes]) -> None:
+def _receive(pipe: IO[bytes], requests: queue.SimpleQueue[bytes]) -> None:
     try:
         while True:
-            requests.put(pickle.load(sys.stdin.buffer))
+            requests.put(pickle.load(pipe))
     finally:  # the parent has gone
         os._exit(0)
 
@@ -198,13 +201,12 @@ class WorkerPool:
         return results[::-1]
 
     def close(self) -> None:
+        """Its threads are not waited for: the garbage collector may call this, in any thread."""
         with self._changed:
             self._closed.set()
             self._changed.notify_all()
             for child in self._children:
                 child.kill()
-        for thread in self._threads:
-            thread.join()
 
     def _work(self, number: int) -> None:
         for _ in range(number + 1):

@@ -38,14 +38,15 @@ def hook(event, arguments):
 sys.addaudithook(hook)
 """
 UNGUARDED_SCRIPT = """
-import sys, time
+import sys
 from hybrid_retriever import processes
 from hybrid_retriever.readers import read
 
 print("the script runs", flush=True)
 processes.cores = lambda: 2
-for document in read(sys.argv[1]):
-    time.sleep(600)
+documents = read(sys.argv[1])
+next(documents)
+sys.stdin.read()
 """
 
 
@@ -209,6 +210,11 @@ def test_a_task_that_a_worker_cannot_take_is_done_here(use_workers):
             pool.result(tasks[2])
 
 
+def test_a_child_that_asks_for_input_gets_none():
+    with pytest.raises(ChildProcessError, match="EOFError"):
+        processes.call_in_child(input)
+
+
 def test_workers_wait_while_many_results_are_not_taken(use_workers, monkeypatch):
     use_workers()
     monkeypatch.setattr(processes, "MOST_WAITING_BYTES", 1000)
@@ -224,12 +230,13 @@ def test_workers_wait_while_many_results_are_not_taken(use_workers, monkeypatch)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it sends signals to a group")
-@pytest.mark.parametrize("how", ["Ctrl-C", "kill"])
+@pytest.mark.parametrize("how", ["Ctrl-C", "kill", "exit"])
 def test_a_script_runs_once_and_leaves_no_worker_behind(folder, tmp_path, faulty_children, how):
     (folder / "hang.html").write_text("<p>Never read.</p>")
     (tmp_path / "script.py").write_text(UNGUARDED_SCRIPT)
     with subprocess.Popen(
         [sys.executable, tmp_path / "script.py", folder],
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
@@ -237,7 +244,8 @@ def test_a_script_runs_once_and_leaves_no_worker_behind(folder, tmp_path, faulty
     ) as script:
         until((folder / "hang.html.begun").exists)
         workers = workers_of(psutil.Process(script.pid))
-        os.killpg(script.pid, signal.SIGINT) if how == "Ctrl-C" else script.kill()
+        interrupt = partial(os.killpg, script.pid, signal.SIGINT)
+        {"Ctrl-C": interrupt, "kill": script.kill, "exit": script.stdin.close}[how]()
         assert script.stdout.read() == b"the script runs\n"
     assert workers
     until(lambda: not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers))

@@ -59,10 +59,11 @@ def _result(pool: WorkerPool, task: Read) -> Reading | None:
 
 def _items(read: Read, file: File) -> Items | None:
     """None if the file must be read in its turn. Its `recognise` is told of each scanned page."""
+    recognise = file.recognise or (lambda _: _draw())
     if reading := read():
         with suppress(_PageWanted):
             for _ in range(reading.scanned_pages):
-                file.recognise(_draw) if file.recognise else _draw()
+                recognise(_draw)
             return iter(reading.items)
     return None
 
