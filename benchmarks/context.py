@@ -98,7 +98,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 found = index.context(
                     text, given.budget, count_tokens=count_tokens, embedding=vector
                 )
-                yield list(map(PassageSpan.of, found.sources)), found.tokens
+                yield [PassageSpan(s.id, s.start, s.end) for s in found.sources], found.tokens
 
     rankings = glue_rankings(documents, texts, given.model)
     systems: dict[str, Iterable[Packed]] = {

@@ -12,14 +12,12 @@ import random
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
 from benchmarks.results import table
-from benchmarks.timing import in_turns
 from benchmarks.vectors import CachedEncoder, cache_folder
 from hybrid_retriever import Hit, HybridRetriever
 from hybrid_retriever.evaluation import read_beir
@@ -81,17 +79,12 @@ def figures(folder: Path, model: str, most: int) -> dict[str, str]:
                 gains.append(1 / math.log2(1 + next(ranks, math.inf)))
             return f"{statistics.mean(map(bool, gains)):.2f} / {statistics.mean(gains):.3f}"
 
-        found = {
+        return {
             "questions": str(len(questions)),
             "without the list": scores(lambda _: WITHOUT),
             "with it": scores(lambda _: {}),
             "the right file as a filter": scores(lambda each: {"filter": {"source": each.id}}),
         }
-    with HybridRetriever(index) as retriever:  # embeds each query, as a user's search does
-        texts = [each.text for each in questions]
-        systems = {"without": partial(retriever.search, **WITHOUT), "with": retriever.search}
-        times = in_turns(systems, texts, warm_up=texts[:5], turn=5)
-    return found | {f"ms {name} it": f"{each.median_ms:.1f}" for name, each in times.items()}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -5,7 +5,7 @@ import random
 import shutil
 import statistics
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from benchmarks.quantised import quantised
 from benchmarks.results import OURS, Row
 from benchmarks.timing import Systems, in_turns
 from benchmarks.vectors import encode
-from hybrid_retriever import HybridRetriever
+from hybrid_retriever import Document, HybridRetriever
 from hybrid_retriever.dense.scan import COMPRESS_FROM
 from hybrid_retriever.documents import Array
 from hybrid_retriever.models.transformer import TransformerEncoder
@@ -40,46 +40,65 @@ def build(data: Collection) -> Iterator[Row]:
 
 def engine(data: Collection) -> Iterator[Row]:
     """A query's text and vector in, ten hits with their texts out; the median."""
-    queries, index = data.queries(), data.index
-    texts = [chunk.text for chunk in data.chunks]
-    peers: dict[str, Any] = {
+    index, texts = data.index, [chunk.text for chunk in data.chunks]
+    peers = {
         name: kind(texts, data.vectors, data.folder_for(name))
         for name, kind in ENGINES.items()
         if data.has(name.lower())
     }
     with HybridRetriever(index) as retriever:
-        asked = retriever.embed(queries.values())
-        recall = recall_among(data.vectors, asked)
-        if qdrant := peers.get("qdrant-edge"):
-            while recall(map(qdrant.nearest, asked)) < RECALL and qdrant.ef < len(texts):
-                qdrant.ef = round(qdrant.ef * 1.1)
-
-        # Too few queries are asked again, with their words rotated so that no cache has them whole.
-        rounds = range(data.most_queries // len(queries))
-        inputs = [
-            (" ".join(np.roll(text.split(), shift)), vector)
-            for shift in rounds
-            for text, vector in zip(queries.values(), asked, strict=True)
-        ]
-        systems: Systems[Any] = {OURS: lambda q: retriever.search(q[0], K, embedding=q[1])}
-        systems |= {name: lambda q, peer=peer: peer.search(*q, K) for name, peer in peers.items()}
-        warm_up = list(zip(data.warm_up, data.vectors, strict=False))
-        timed = in_turns(systems, inputs, warm_up=warm_up, turn=TURN)
-
+        asked = retriever.embed(data.queries().values())
         rows = {(chunk.id, chunk.start): row for row, chunk in enumerate(data.chunks)}
-        nearest = (retriever.search("", DEPTH, mode="dense", embedding=each) for each in asked)
-        recalls = {OURS: recall([rows[hit.id, hit.start] for hit in hits] for hits in nearest)}
+        yield from _time_engines(data, "query with its vector", retriever, rows, peers, asked)
+    if data.files:  # whole files also get the list of documents, which no peer has
+        with tempfile.TemporaryDirectory() as folder, HybridRetriever(folder, model=None) as flat:
+            pairs = enumerate(zip(texts, data.vectors, strict=True))
+            flat.add(Document(text, str(row), embedding=vector) for row, (text, vector) in pairs)
+            rows = {(str(row), 0): row for row in range(len(texts))}
+            yield from _time_engines(
+                data, "the same, a document a passage", flat, rows, peers, asked
+            )
+
+
+def _time_engines(
+    data: Collection,
+    case: str,
+    retriever: HybridRetriever,
+    rows: Mapping[tuple[str, int], int],
+    peers: Mapping[str, Any],
+    asked: Array,
+) -> Iterator[Row]:
+    """`rows` has each passage's row among the vectors, by its id and start."""
+    queries, recall = data.queries(), recall_among(data.vectors, asked)
+    if qdrant := peers.get("qdrant-edge"):
+        while recall(map(qdrant.nearest, asked)) < RECALL and qdrant.ef < len(rows):
+            qdrant.ef = round(qdrant.ef * 1.1)
+
+    # Too few queries are asked again, with their words rotated so that no cache has them whole.
+    rounds = range(data.most_queries // len(queries))
+    inputs = [
+        (" ".join(np.roll(text.split(), shift)), vector)
+        for shift in rounds
+        for text, vector in zip(queries.values(), asked, strict=True)
+    ]
+    systems: Systems[Any] = {OURS: lambda q: retriever.search(q[0], K, embedding=q[1])}
+    systems |= {name: lambda q, peer=peer: peer.search(*q, K) for name, peer in peers.items()}
+    warm_up = list(zip(data.warm_up, data.vectors, strict=False))
+    timed = in_turns(systems, inputs, warm_up=warm_up, turn=TURN)
+
+    nearest = (retriever.search("", DEPTH, mode="dense", embedding=each) for each in asked)
+    recalls = {OURS: recall([rows[hit.id, hit.start] for hit in hits] for hits in nearest)}
     recalls |= {name: recall(map(peer.nearest, asked)) for name, peer in peers.items()}
     for name, times in timed.items():
         first = 1000 * statistics.median(times.seconds[: len(queries)])
         notes = [
-            f"{len(texts):,} passages" if name == OURS else "",
+            f"{len(rows):,} passages" if name == OURS else "",
             f"ef={qdrant.ef}" if name == "qdrant-edge" else "",
             f"recall@{DEPTH} {recalls[name]:.3f}",
             f"{first:.2f} ms in the first round" if len(rounds) > 1 else "",
             _quality(data, queries, name, times.results[: len(queries)]),
         ]
-        yield Row("query with its vector", name, times.median_ms, "ms", _listed(notes))
+        yield Row(case, name, times.median_ms, "ms", _listed(notes))
 
 
 def query(data: Collection) -> Iterator[Row]:

@@ -10,11 +10,11 @@ from conftest import MINILM
 
 from benchmarks import pdf_tables, size, weights
 
-for library in ("matplotlib", "psutil", "threadpoolctl"):
+for library in ("matplotlib", "psutil", "threadpoolctl", "langchain_text_splitters", "PIL"):
     pytest.importorskip(library)
 
 from benchmarks import __main__ as speed  # noqa: E402
-from benchmarks import conversations, documents, features, grep, peers, quality, report  # noqa: E402
+from benchmarks import context, conversations, documents, features, grep, peers, quality, report  # noqa: E402
 from benchmarks.collection import PEERS, Collection, derive  # noqa: E402
 from benchmarks.peers import TunedGlue  # noqa: E402
 from benchmarks.results import OURS, Results, Row, comparison  # noqa: E402
@@ -136,6 +136,15 @@ def test_the_list_of_documents_is_scored(folder, tmp_path, capsys):
     (files.parent / "questions.jsonl").write_text(json.dumps(row))
     documents.main([str(files.parent), str(folder), "--model", MINILM])
     assert "| with it | 1.00 / 1.000 | 1.00 /" in capsys.readouterr().out
+
+
+def test_a_context_that_holds_everything_holds_the_answer(folder, capsys):
+    spans = [{"doc": "ferry", "start": 4, "end": 9}]
+    query = {"_id": "q1", "text": "ferries", "metadata": {"spans": spans}}
+    (folder / "queries.jsonl").write_text(json.dumps(query))
+    with np.errstate(invalid="ignore"):  # nothing is missed, so no change in that is defined
+        context.main([str(folder), "--tokenizer", MINILM])
+    assert capsys.readouterr().out.count("| 100.0% |") == 3
 
 
 def test_quality_tables(folder, tmp_path, capsys):
