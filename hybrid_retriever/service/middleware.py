@@ -8,6 +8,7 @@ import re
 import secrets
 import time
 from collections.abc import Collection, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -113,7 +114,7 @@ class RequestChecks:
             raise _too_large(most)
         places = max(1, math.ceil(size / BODY_BYTES))  # so the queue is bounded in bytes too
         with self.scheduler.place(caller.name, len(self.callers) < 2, places):
-            body = await _read_body(receive, most)
+            body = await _read_body(receive, most, self.scheduler.turn_to_upload(caller.name, size))
             if self.log_requests == "text":
                 scope["state"]["body"] = body[:LOGGED_BYTES].decode(errors="replace")
             wake = scope["state"].get("wake") or asyncio.Event()  # set if the connection is lost
@@ -173,11 +174,11 @@ def _host_name(authority: str) -> str:
     return (match[1] or match[2]) if match else ""
 
 
-async def _read_body(receive: Receive, most: int) -> bytes:
+async def _read_body(receive: Receive, most: int, turn: AbstractAsyncContextManager[None]) -> bytes:
     body = bytearray()
     message: Message = {"more_body": True}
     try:
-        async with asyncio.timeout(BODY_SECONDS):
+        async with asyncio.timeout(BODY_SECONDS), turn:
             while message.get("more_body") and len(body) <= most:
                 message = await receive()
                 body += message.get("body", b"")

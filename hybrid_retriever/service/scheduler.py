@@ -11,8 +11,9 @@ from starlette.exceptions import HTTPException
 from hybrid_retriever.timing import give_way
 
 MOST_REQUESTS = 256  # running or queued; a large one counts as several
+LARGE_BYTES, MOST_UPLOADS = 65_536, 4  # of a body; and of such bodies from one caller at once
 COSTLY_SECONDS = 0.05  # of CPU, for one request
-STEP_SECONDS = 0.0005  # between a costly request's looks at the others
+STEP_SECONDS = 0.0005  # between a paused request's looks at the others
 MEMORY_SECONDS = 10  # for which a costly request, or another caller's, is remembered
 
 
@@ -29,6 +30,9 @@ class Scheduler:
         self._costly_until: dict[str, float] = {}
         self._last_caller: str | None = None
         self._shared_until = 0.0
+        self._uploads: dict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(MOST_UPLOADS)
+        )
         self._writing: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @contextmanager
@@ -60,7 +64,6 @@ class Scheduler:
             if wake in queue:
                 raise HTTPException(499, "the client has left")
             started = time.process_time()
-            self._last_start[caller] = time.monotonic()
             give_way.set(self._giving_way(caller))
             yield
             pause = self._charge(caller, (time.process_time() - started) / len(self._running))
@@ -75,41 +78,53 @@ class Scheduler:
             else:
                 self._release(caller)
 
+    def turn_to_upload(self, caller: str, size: int) -> AbstractAsyncContextManager[None]:
+        """The event loop reads from every connection before it answers any."""
+        return self._uploads[caller] if size > LARGE_BYTES and self._is_shared() else nullcontext()
+
     def turn_to_write(self, caller: str) -> AbstractAsyncContextManager[None]:
         """Writes have threads of their own, of which a caller gets one while others are active."""
-        return self._writing[caller] if time.monotonic() < self._shared_until else nullcontext()
+        return self._writing[caller] if self._is_shared() else nullcontext()
 
     def _giving_way(self, caller: str) -> Callable[[], None]:
-        """For a request's thread. Once it is costly, it stops for up to half of the time."""
-        due = 0 if self._is_costly(caller) else time.monotonic() + COSTLY_SECONDS
+        """For a request's thread, which it stops for up to half of the time."""
+        started = due = time.monotonic()
 
         def pause() -> None:
             nonlocal due
             if (now := time.monotonic()) > due:
-                while self._has_quick_request(caller) and time.monotonic() < now + COSTLY_SECONDS:
+                is_long, latest = now > started + COSTLY_SECONDS, now + COSTLY_SECONDS
+                while self._must_give_way(caller, is_long) and time.monotonic() < latest:
                     time.sleep(STEP_SECONDS)
                 due = 2 * time.monotonic() - now + STEP_SECONDS
 
         return pause
 
-    def _has_quick_request(self, besides: str) -> bool:
-        recently = time.monotonic() - COSTLY_SECONDS
-        others = (each for each in set(self._running) - {besides} if not self._is_costly(each))
-        return any(self._last_start.get(each, 0) > recently for each in others)
+    def _must_give_way(self, caller: str, is_long: bool = False) -> bool:
+        """Whether a lighter caller's request has just begun: one that costs or asks far less."""
+        recently, is_costly = time.monotonic() - COSTLY_SECONDS, is_long or self._is_costly(caller)
+        return any(
+            is_costly or self._places[caller] > 2 * self._places[other]
+            for other in set(self._running) - {caller}
+            if self._last_start[other] > recently and not self._is_costly(other)
+        )
+
+    def _is_shared(self) -> bool:
+        return time.monotonic() < self._shared_until
 
     def _is_costly(self, caller: str) -> bool:
         return time.monotonic() < self._costly_until.get(caller, 0)
 
     def _charge(self, caller: str, seconds: float) -> float:
-        """Returns for how long a heavy caller's thread rests, to let a light caller finish.
+        """Returns for how long the request's thread rests, to let a lighter caller finish.
 
         A call that holds the GIL, such as compiling a pattern, then delays that caller only once.
         """
-        if is_costly := seconds > COSTLY_SECONDS:
+        # The seconds are a share of the whole process's, so a victim could be taken for the cause.
+        oldest = min(self._running, key=self._last_start.__getitem__)
+        if seconds > COSTLY_SECONDS and caller == oldest:
             self._costly_until[caller] = time.monotonic() + MEMORY_SECONDS
-        is_heavy = is_costly or caller in self._queues
-        light = set(self._running) - self._queues.keys() - {caller}
-        return min(seconds, COSTLY_SECONDS) if is_heavy and light else 0
+        return min(seconds, COSTLY_SECONDS) if self._must_give_way(caller) else 0
 
     def _release(self, caller: str) -> None:
         self._running.remove(caller)
@@ -121,6 +136,7 @@ class Scheduler:
             caller = min(callers, key=lambda each: each in self._running and self._places[each])
             queue = self._queues.pop(caller)
             queue.pop(0).set()
+            self._last_start[caller] = time.monotonic()
             self._running.append(caller)
             if queue:
                 self._queues[caller] = queue
@@ -134,5 +150,5 @@ class Scheduler:
         # Costly requests mostly hold the GIL, so each one more slows everybody.
         # A cost is known only afterwards, so no caller has all threads while others are active.
         shares = 4 if self._is_costly(caller) else 2
-        most = self._threads // shares if time.monotonic() < self._shared_until else self._threads
+        most = self._threads // shares if self._is_shared() else self._threads
         return own < most and len(self._running) < self._threads

@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -276,12 +277,24 @@ def test_a_costly_request_gives_way_to_another_callers_quick_one(path, body, mon
         assert json.loads(reply_to(costly)[1]) == expected
 
 
-async def test_a_caller_writes_one_at_a_time_only_while_another_is_active():
+async def test_a_request_that_a_costly_one_delayed_is_not_taken_for_costly(monkeypatch):
+    monkeypatch.setattr(time, "process_time", itertools.count().__next__)
+    turns = Scheduler(3)
+    async with turns.turn("cause", asyncio.Event()), turns.turn("victim", asyncio.Event()):
+        pass
+    assert turns._is_costly("cause") and not turns._is_costly("victim")
+
+
+@pytest.mark.parametrize(
+    "turn", [Scheduler.turn_to_write, partial(Scheduler.turn_to_upload, size=100_000)]
+)
+async def test_writes_and_uploads_are_limited_only_while_another_is_active(turn, monkeypatch):
+    monkeypatch.setattr(scheduler, "MOST_UPLOADS", 1)
     turns, begun, go = Scheduler(3), [], asyncio.Event()
 
     async def write(caller):
         with turns.place(caller, is_only_caller=False):
-            async with turns.turn_to_write(caller):
+            async with turn(turns, caller):
                 begun.append(caller)
                 await go.wait()
 
