@@ -4,6 +4,7 @@
 to daemons, and lose all their tasks when one worker crashes.
 """
 
+import gc
 import logging
 import os
 import pickle
@@ -157,7 +158,8 @@ class WorkerPool:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._queued: dict[Task, bool] = {}  # whether each is due; the next one is last
+        self._ahead: dict[Task, None] = {}  # queues, with the next task last
+        self._due: dict[Task, None] = {}
         self._running: set[Task] = set()
         self._done: dict[Task, tuple[Any, int]] = {}  # a result, and its size in bytes
         self._waiting_bytes = 0
@@ -167,9 +169,9 @@ class WorkerPool:
         self._size = min(cores(), MOST_WORKERS) if cores() > 1 and can_start_child() else 0
 
     def add(self, tasks: Sequence[Task], are_due: bool = False) -> None:
-        """Workers take these in order, before all earlier ones."""
+        """Workers take them in order. Those that are due come last, as the caller does them too."""
         with self._changed:
-            self._queued |= dict.fromkeys(reversed(tasks), are_due)
+            (self._due if are_due else self._ahead).update(dict.fromkeys(reversed(tasks)))
             self._changed.notify_all()
         for number in range(len(self._threads), min(self._size, len(tasks) - 1)):
             self._threads.append(threading.Thread(target=self._work, args=[number], daemon=True))
@@ -178,7 +180,8 @@ class WorkerPool:
     def result(self, task: Callable[[], R], here: Callable[[], R] | None = None) -> R:
         """`here` stands for `task` in this process. Raises `ChildCrashed` if its worker did."""
         with self._changed:
-            self._queued.pop(task, None)
+            self._ahead.pop(task, None)
+            self._due.pop(task, None)
             self._changed.wait_for(lambda: task not in self._running)
             result, size = self._done.pop(task, (task, 0))
             self._waiting_bytes -= size
@@ -215,19 +218,21 @@ class WorkerPool:
         with suppress(OSError):  # no child can start
             while child := self._start_child():
                 with closing(child):
-                    child.call(int)  # so that a failure to start is blamed on no task
+                    # Readers make many objects, and little garbage. A first call also keeps a
+                    # failure to start from being blamed on a task.
+                    child.call(partial(gc.set_threshold, 50_000))
                     while task := self._next_task(child):
                         self._do(task, child)
 
-    def _wait_for_task(self) -> bool:
-        """And, unless it is due, for room for its result. False once the pool is closed."""
+    def _wait_for_task(self) -> dict[Task, None]:
+        """The queue that has the next task, or an empty one once the pool is closed."""
         with self._changed:
             while not self._closed.is_set():
-                is_due = next(reversed(self._queued.values()), False)
-                if is_due or (self._queued and self._waiting_bytes < MOST_WAITING_BYTES):
-                    return True
+                has_room = self._waiting_bytes < MOST_WAITING_BYTES
+                if tasks := (self._ahead if has_room and self._ahead else self._due):
+                    return tasks
                 self._changed.wait()
-        return False
+        return {}
 
     def _start_child(self) -> ChildProcess | None:
         with self._changed:
@@ -238,9 +243,9 @@ class WorkerPool:
 
     def _next_task(self, child: ChildProcess) -> Task | None:
         with self._changed:
-            if not self._wait_for_task() or child.has_ended():
+            if not (tasks := self._wait_for_task()) or child.has_ended():
                 return None
-            self._running.add(task := self._queued.popitem()[0])
+            self._running.add(task := tasks.popitem()[0])
             return task
 
     def _do(self, task: Task, child: ChildProcess) -> None:

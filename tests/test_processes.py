@@ -82,7 +82,7 @@ def use_workers(monkeypatch):
     result = WorkerPool.result
 
     def patient_result(pool, task, *here):
-        until(lambda: task not in pool._queued or not pool._threads)
+        until(lambda: task not in pool._ahead | pool._due or not pool._threads)
         return result(pool, task, *here)
 
     def use():
