@@ -26,7 +26,6 @@ DETECTED_BYTES = 100_000_000  # the whole of nearly any file: its first accent m
 UNICODE = ("utf-8", "utf-16", "utf-32")  # no other encoding can be told for certain
 # With this error handler a byte that cannot be decoded spoils its own line, and no other.
 KEEP_BAD_BYTES = "surrogateescape"
-PLAIN_ASCII = re.compile(rb"[\t\n\r -~]+")  # of such encodings, only HZ differs, and it has "~{"
 BAD_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -187,8 +186,6 @@ class File:
 
 
 def encoding_of(data: bytes) -> str | None:
-    if len(data) < DETECTED_BYTES and PLAIN_ASCII.fullmatch(data) and b"~{" not in data:
-        return "utf-8"  # the detector would take longer than all else in reading a small file
     import chardet
 
     return chardet.detect(

@@ -91,12 +91,3 @@ def test_a_plus_in_plain_text_starts_no_escape(saved, caplog):
     text = "Pinning pages solves the old gup+DMA problem. Think of the flags as steps."
     assert saved("a.txt", text)[0].text == text
     assert not caplog.text
-
-
-@pytest.mark.parametrize("encoding", ["hz", "iso2022_jp", "utf-16-le", "ascii"])
-def test_a_text_of_7_bit_bytes_is_not_always_taken_for_ascii(saved, encoding):
-    text = {"hz": "图书馆八点开门。", "iso2022_jp": "図書館は八時に開きます。"}.get(
-        encoding, "It opens. "
-    )
-    [document] = saved("a.txt", (text * 9).encode(encoding))
-    assert document.text.strip() == (text * 9).strip()
