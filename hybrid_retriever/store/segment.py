@@ -122,7 +122,6 @@ class Segment:
     def __init__(self, arrays: Arrays) -> None:
         self.arrays = arrays
         self.ids, self.owners, self.spans = arrays["ids"], arrays["owners"], arrays["spans"]
-        self.first_rows, self._revisions = arrays["first_rows"], arrays["revisions"]
         self.has_vector, self.foreign = arrays["has_vector"], arrays["foreign"]
         self.is_pending = ~self.has_vector
         if self.is_pending.any():
@@ -146,6 +145,14 @@ class Segment:
     def keywords(self) -> LivePostings:
         postings = Postings._make(map(self._keyword_array, Postings._fields))
         return LivePostings(postings, self.arrays.verify)
+
+    @cached_property
+    def first_rows(self) -> Array:
+        return self.arrays["first_rows"]
+
+    @cached_property
+    def _revisions(self) -> Array:
+        return self.arrays["revisions"]
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
