@@ -173,8 +173,8 @@ def timed_searches(port: int, token: str, duration: float) -> list[float]:
     async def timed(request: bytes, due: float) -> float:
         await asyncio.sleep(due - time.perf_counter())
         connection = idle.pop() if idle else await asyncio.open_connection("127.0.0.1", port)
-        if await exchange(*connection, request) != 200:
-            raise RuntimeError("the quiet tenant was refused")
+        if (status := await exchange(*connection, request)) != 200:
+            raise RuntimeError(f"the quiet tenant was refused with {status}")
         idle.append(connection)
         return time.perf_counter() - due
 

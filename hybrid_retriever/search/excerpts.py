@@ -16,6 +16,7 @@ from hybrid_retriever.search.corpus import View
 from hybrid_retriever.store.segment import Segment
 from hybrid_retriever.text import definitions, outline
 from hybrid_retriever.text.boundaries import Span
+from hybrid_retriever.timing import giving_way
 
 MOST_SHARING = 10_000  # documents with one link, as the rows of a table have
 LINES = re.compile(r"L(\d{1,9})(?:-L?(\d{1,9}))?")
@@ -140,7 +141,7 @@ def document_at(segment: Segment, number: int) -> Document:
 
 def _by_address(segment: Segment) -> dict[str, list[int]]:
     numbers = defaultdict(list)
-    for number in range(len(segment.ids)):
+    for number in giving_way(range(len(segment.ids))):
         if address := _whole_link(document_at(segment, number)).partition("#")[0]:
             numbers[address].append(number)
     return numbers
