@@ -30,6 +30,7 @@ def joined(title: str, text: str) -> str:
 def recall_among(vectors: Array, queries: Array) -> Callable[[Iterable[Any]], float]:
     """Scores the rows found for each query, as a share of its `DEPTH` exact neighbours."""
     depth = min(DEPTH, len(vectors))
+    queries = queries / np.linalg.norm(queries, axis=1, keepdims=True)
     # By score, since texts that are the same tie.
     least = faiss.knn(queries, vectors, depth, faiss.METRIC_INNER_PRODUCT)[0][:, -1] - 1e-6
 
