@@ -41,7 +41,6 @@ class Backend(Protocol):
     overrides: dict[str, Any]  # ranking settings given when it was opened, above the stored ones
     selector: ModelSelector
     embedders: dict[Recipe, Embedder]
-    overlaps_legs: bool  # whether keywords are searched while a single query is embedded
     last_warning: str = ""  # of pending passages, so that a server does not repeat it
 
     def read(self, filter: Filter | None, phrases: Sequence[str], call: Callable[[Corpus], R]) -> R:
@@ -83,8 +82,6 @@ class Backend(Protocol):
 
 class LocalBackend(Backend):
     """The index in `store`, opened with a retriever's `options`."""
-
-    overlaps_legs = True
 
     def __init__(self, store: Store, options: Mapping[str, Any], create: bool = False) -> None:
         building, ranking, settings = split_options(options)

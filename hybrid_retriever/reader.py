@@ -381,8 +381,7 @@ class Reader:
             texts = [query, *request.phrasings]
             given = [embedding, *(None for _ in request.phrasings)]
             embedder = self._backend.embedder_for(corpus.settings.recipe)
-            overlap_legs = self._backend.overlaps_legs
-            phrasings = build_queries(corpus, request, embedder, texts, given, overlap_legs)
+            phrasings = build_queries(corpus, request, embedder, texts, given)
             return call(corpus, phrasings, request)
 
         return self._run_request(k, options, run)

@@ -6,11 +6,9 @@ import threading
 
 import numpy as np
 import pytest
-from conftest import WordEncoder
 
-from hybrid_retriever import DenseIndex, HybridRetriever, parallel
+from hybrid_retriever import DenseIndex, parallel
 from hybrid_retriever.dense import scan
-from hybrid_retriever.search import legs
 
 LATE_SEARCH = """
 import threading
@@ -31,16 +29,6 @@ def one_spare_thread(monkeypatch):
     parallel._spare_threads.cache_clear()
     yield
     parallel._spare_threads.cache_clear()
-
-
-def test_keywords_are_searched_while_the_query_is_embedded(monkeypatch):
-    searched, sparse_leg, encoder = threading.Event(), legs.sparse_leg, WordEncoder()
-    retriever = HybridRetriever(model=encoder)
-    retriever.add(["pear jam", "plum jam", "oak desk"])
-    expected, vectors = retriever.search_many(["plum"])[0], encoder.encode_queries(["plum"])
-    monkeypatch.setattr(legs, "sparse_leg", lambda *given: (sparse_leg(*given), searched.set())[0])
-    encoder.encode_queries = lambda texts: vectors if searched.wait(60) else None
-    assert retriever.search("plum") == expected
 
 
 def test_the_caller_does_a_task_once_if_no_thread_is_free():

@@ -46,8 +46,6 @@ READ_RETRIES = 2  # of a whole read, each after a shard restarted during it
 class ShardedBackend(Backend):
     """The cluster in `folder`, through a `Link` to each shard. With `shards`, it may be new."""
 
-    overlaps_legs = False  # one round trip fetches both
-
     def __init__(
         self,
         folder: Path,

@@ -7,7 +7,6 @@ import numpy as np
 
 from hybrid_retriever.documents import Array, Hit, LegRank
 from hybrid_retriever.fusion import fuse
-from hybrid_retriever.parallel import run_in_background
 from hybrid_retriever.search import legs, pending
 from hybrid_retriever.search.candidates import (
     NO_CANDIDATES,
@@ -22,7 +21,7 @@ from hybrid_retriever.search.highlighting import Highlighter
 from hybrid_retriever.search.history import vector_for_floor
 from hybrid_retriever.search.legs import Leg
 from hybrid_retriever.search.query_rewriting import Query
-from hybrid_retriever.search.request import DEFINITION, LEGS, RERANK, Request
+from hybrid_retriever.search.request import DEFINITION, RERANK, Request
 from hybrid_retriever.search.weights import leg_weights
 from hybrid_retriever.timing import stage
 
@@ -45,15 +44,6 @@ class Fused(NamedTuple):
                 if at >= 0:
                     own[leg.name] = LegRank(leg.ranks.item(at), leg.found.scores.item(at))
         return ranks
-
-
-def start_sparse_leg(corpus: Corpus, query: Query, request: Request) -> Query:
-    """Begin the keyword leg of a hybrid search, so that it runs while the query is embedded."""
-    if not all(map(request.runs, LEGS)):
-        return query
-    depth = leg_depth(request, is_fused=True)
-    matches = run_in_background(lambda: _sparse_results(corpus, query, request, depth))
-    return query._replace(running_sparse=(depth, matches))
 
 
 def rank(corpus: Corpus, phrasings: Sequence[Query], request: Request) -> Fused:
@@ -148,7 +138,7 @@ def diversify(vectors: Array, diversity: float, k: int) -> list[int]:
 def _legs(corpus: Corpus, query: Query, request: Request, depth: int, suffix: str) -> list[Leg]:
     found: dict[str, Candidates] = {}
     if request.runs("sparse"):
-        found["sparse"] = _sparse_results(corpus, query, request, depth)
+        found["sparse"] = legs.sparse_leg(corpus, query, request, depth)
     if request.runs("dense") and query.vector is not None:
         found["dense"] = legs.dense_leg(corpus, query.vector, request, depth)
     weights = dict.fromkeys(found, 1.0)
@@ -160,12 +150,6 @@ def _legs(corpus: Corpus, query: Query, request: Request, depth: int, suffix: st
     if corpus.pending and len(lists) == 2:
         return pending.adjust_for_pending(corpus, *lists)
     return lists
-
-
-def _sparse_results(corpus: Corpus, query: Query, request: Request, depth: int) -> Candidates:
-    if query.running_sparse and query.running_sparse[0] == depth:
-        return query.running_sparse[1]()
-    return legs.sparse_leg(corpus, query, request, depth)
 
 
 def _shortlist(corpus: Corpus, query: Query, request: Request, found: Candidates) -> Candidates:

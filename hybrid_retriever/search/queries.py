@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from hybrid_retriever.dense.vectors import unit_vector
 from hybrid_retriever.documents import Vector
 from hybrid_retriever.models.encoders import Embedder
-from hybrid_retriever.search import pipeline
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.search.history import History, turns_before
 from hybrid_retriever.search.query_rewriting import Query, rewrite_query
@@ -18,12 +17,10 @@ def build_queries(
     embedder: Embedder,
     texts: Sequence[str],
     given: Sequence[Vector | None],
-    overlap_legs: bool = False,
 ) -> list[Query]:
     """`given` has the user's vector for each text, or None. A blank text gets no vector.
 
-    The request's history goes before the first text, and is added to each. With `overlap_legs`, the
-    keyword leg starts in another thread while the texts are embedded.
+    The request's history goes before the first text, and is added to each.
     """
     space, typos = corpus.settings.space, bool(request.typos)
     queries = [rewrite_query(corpus, text, typos) for text in texts]
@@ -38,8 +35,6 @@ def build_queries(
     embeddable = queries if corpus.settings.recipe.model else queries[: len(texts)]
     missing = [i for i, each in enumerate(embeddable) if vectors[i] is None and each.text.strip()]
     if missing and needs_model(corpus, request):
-        if overlap_legs and not turns:
-            queries = [pipeline.start_sparse_leg(corpus, each, request) for each in queries]
         wanted = [queries[i].text for i in missing]
         if request.may_fall_back:
             made = embedder.embed_unless_down(wanted, space)

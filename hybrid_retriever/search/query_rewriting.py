@@ -1,7 +1,7 @@
 """Rewrites a query in the index's words: corrects typos, completes names, and adds compounds."""
 
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Container
 from itertools import compress, islice
 from typing import NamedTuple
 
@@ -10,7 +10,6 @@ import regex
 
 from hybrid_retriever.documents import Array
 from hybrid_retriever.parallel import ThreadLock
-from hybrid_retriever.search.candidates import Candidates
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.sparse.formula import Statistics
 from hybrid_retriever.sparse.postings import WordPattern, term_hash
@@ -49,8 +48,6 @@ class Query(NamedTuple):
     vector: Array | None = None
     history: "AddedHistory | None" = None  # if `keywords` and `vector` hold a chat's earlier turns
     fell_back: bool = False  # it has no vector, as the hosted model is down
-    # The keyword leg, if it has been started: its depth, and a call that waits for its results.
-    running_sparse: tuple[int, Callable[[], Candidates]] | None = None
 
 
 class AddedHistory(NamedTuple):
