@@ -1,7 +1,6 @@
-"""What a cluster adds to a query, a shard's unit costs, and the sizes that follow from them."""
+"""What a cluster adds to a query, and a shard's unit costs."""
 
 import argparse
-import math
 import sys
 import tempfile
 import time
@@ -24,7 +23,6 @@ from hybrid_retriever.store.records import BATCH_DOCUMENTS, checked_records
 from tests import local_ray
 
 CHARACTERS = 600  # of a passage, at most
-SHARD_PASSAGES = 10_000_000
 
 
 class RandomEncoder:
@@ -121,21 +119,6 @@ def measured(costs: Costs, extra: Overhead) -> str:
     return table(["measured", "cost"], ([name, f"{figure(n)} {unit}"] for name, n, unit in rows))
 
 
-def calculated(costs: Costs, extra: Overhead) -> str:
-    header = ["passages", "shards", "memory, GB", "disk, GB"]
-    header += ["embedding, core-hours", "indexing, core-hours", "query, ms"]
-    rows = []
-    for passages in (10_000_000, 100_000_000, 1_000_000_000):
-        shards = math.ceil(passages / SHARD_PASSAGES)
-        query = extra.latency["1 shard"] + (shards - 1) * extra.driver_for_each_shard
-        query += 1000 * costs.search * passages / shards
-        sizes = [passages * size / 1e9 for size in (costs.memory, costs.disk)]
-        hours = [passages * seconds / 3600 for seconds in (costs.embed, costs.index)]
-        rounded = (float(f"{number:.2g}") for number in (*sizes, *hours, query))
-        rows.append([f"{passages:,}", str(shards), *map(figure, rounded)])
-    return table(header, rows)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cluster", description=__doc__)
     parser.add_argument("folder", type=Path, help="a BEIR folder, whose texts are used in a cycle")
@@ -158,7 +141,6 @@ def main() -> int:
     length = sum(len(document.text) for document in documents) / len(documents)
     print(f"{hardware()}\n{given.model}, {len(documents):,} passages of {length:.0f} characters\n")
     print(measured(costs, extra))
-    print(f"Calculated from the above, not measured:\n\n{calculated(costs, extra)}")
     return 0
 
 

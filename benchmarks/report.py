@@ -1,31 +1,16 @@
-"""Tables, growth with the corpus, and a chart, from the JSON files of `python -m benchmarks`."""
+"""Tables and a chart, from the JSON files of `python -m benchmarks`."""
 
 import argparse
 from collections.abc import Sequence
-from itertools import combinations
 from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from benchmarks.results import OURS, Results, comparison, figure, ratios, table
+from benchmarks.results import OURS, Results, comparison, ratios
 
 CHARTED = ("engine", "query", "indexing", "bm25", "dense")  # the sections that have peers
 AHEAD, BEHIND = "#2a6fb0", "#d1662b"
-
-
-def growth(small: Results, large: Results) -> str:
-    """How our costs grow from one corpus to a larger one."""
-    before = {row.case: row.cost for row in small.rows if row.system == OURS}
-    rows = [row for row in large.rows if row.system == OURS and row.case in before]
-    return f"## {large.documents / small.documents:.1f}x the documents\n\n" + table(
-        ["case", f"{small.documents:,}", f"{large.documents:,}", "growth"],
-        (
-            [case, *(f"{figure(c)} {unit}" for c in (old, cost)), f"{cost / old:.2f}x"]
-            for case, _, cost, unit, _ in rows
-            for old in [before[case]]
-        ),
-    )
 
 
 def chart(runs: Sequence[Results], file: Path) -> None:
@@ -70,10 +55,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     runs = [Results.load(file) for file in given.files]
     for run in runs:
         print(run.heading(), comparison(run.rows), sep="\n")
-    # Sizes compare only if their vectors derive from like samples.
-    for small, large in combinations(sorted(runs, key=lambda run: run.documents), 2):
-        if (small.model, small.embedded) == (large.model, large.embedded):
-            print(growth(small, large))
     if given.chart:
         chart(runs, given.chart)
 

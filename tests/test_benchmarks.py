@@ -197,13 +197,12 @@ def test_systems_take_turns_after_warming_up():
     assert timed["b"].results == [1, 2, 3]
 
 
-def test_ratios_are_their_cost_over_ours_and_growth_is_large_over_small():
+def test_ratios_are_their_cost_over_ours():
     def run(documents, ours):
         rows = [Row("search", OURS, ours, "ms"), Row("search", "glue", 8, "ms")]
         return Results("c", documents, "m", 10, "", {"query": rows})
 
     assert "| search | glue | 8 ms | 4.00x |" in comparison(run(100, 2).rows)
-    assert "| search | 2 ms | 6 ms | 3.00x |" in report.growth(run(100, 2), run(1000, 6))
 
 
 def test_features_do_their_work(folder, capsys):
