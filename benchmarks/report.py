@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from benchmarks.results import OURS, Results, comparison, ratios
+from benchmarks.results import OURS, Results, Row, comparison, ratios
 
 CHARTED = ("engine", "query", "indexing", "bm25", "dense")  # the sections that have peers
 AHEAD, BEHIND = "#2a6fb0", "#d1662b"
@@ -15,11 +15,10 @@ AHEAD, BEHIND = "#2a6fb0", "#d1662b"
 
 def chart(runs: Sequence[Results], file: Path) -> None:
     """A bar for each rival in each case, from parity to how many times faster we are."""
-    panels = {
-        run.title: bars
-        for run in runs
-        if (bars := ratios([row for name in CHARTED for row in run.sections.get(name, [])]))
-    }
+    panels: dict[str, dict[Row, float]] = {}
+    for run in runs:
+        if bars := ratios([row for name in CHARTED for row in run.sections.get(name, [])]):
+            panels.setdefault(run.title, {}).update(bars)  # runs on one corpus share a panel
     if not panels:
         raise SystemExit(f"there is nothing to chart; run one of {', '.join(CHARTED)} with a peer")
     heights = [len(bars) + 1 for bars in panels.values()]

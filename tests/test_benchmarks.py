@@ -205,6 +205,15 @@ def test_ratios_are_their_cost_over_ours():
     assert "| search | glue | 8 ms | 4.00x |" in comparison(run(100, 2).rows)
 
 
+def test_the_chart_keeps_each_run_on_one_corpus(tmp_path):
+    def run(peer):
+        rows = [Row("search", OURS, 2, "ms"), Row("search", peer, 1, "ms")]
+        return Results("c", 10, "m", 10, "", {"query": rows})
+
+    report.chart([run("one peer"), run("another peer")], chart := tmp_path / "chart.svg")
+    assert "one peer" in chart.read_text() and "another peer" in chart.read_text()
+
+
 def test_features_do_their_work(folder, capsys):
     lines = [
         json.dumps({"_id": f"{id}-{day}", "text": f"Day {day}. {text}"})
