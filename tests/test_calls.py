@@ -30,7 +30,10 @@ from typing import Annotated
 from hybrid_retriever import calls
 
 option = calls.Option("Drop passages with fewer characters.", most=500)
-calls.QueryOptions.__annotations__["min_length"] = Annotated[int | None, option]  # the one field
+
+class QueryOptions(calls.QueryOptions, total=False):
+    min_length: Annotated[int | None, option]  # the one field
+calls.QueryOptions = QueryOptions
 
 from hybrid_retriever.search import pipeline
 
