@@ -169,7 +169,8 @@ def test_a_bad_key_or_an_outage_blames_no_passage_and_causes_no_storm(server, st
         retriever.catch_up()
     assert isinstance(raised.value, EndpointDown) == (status >= 429)
     assert retriever.pending() == 280
-    assert len(server.requests) <= answers + 8 * 8
+    rounds = 1 + answers if status == 429 else 1  # each answer to another renews a quota's retries
+    assert len(server.requests) <= answers + rounds * 8 * 8
     assert all(len(each) in (1, 2, 32) for each in server.requests)  # none was split
     server.fail_next()
     assert retriever.catch_up() == 280
