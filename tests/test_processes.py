@@ -38,14 +38,16 @@ def hook(event, arguments):
 sys.addaudithook(hook)
 """
 UNGUARDED_SCRIPT = """
-import sys
+import signal, sys
 from hybrid_retriever import processes
 from hybrid_retriever.readers import read
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 print("the script runs", flush=True)
 processes.cores = lambda: 2
 documents = read(sys.argv[1])
 next(documents)
+print("it waits", flush=True)
 sys.stdin.read()
 """
 
@@ -240,12 +242,14 @@ def test_a_script_runs_once_and_leaves_no_worker_behind(folder, tmp_path, faulty
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
-        preexec_fn=partial(signal.signal, signal.SIGINT, signal.default_int_handler),
     ) as script:
+        # Python can lose a Ctrl-C that comes during an import, so those must be over.
+        assert script.stdout.readline() + script.stdout.readline() == b"the script runs\nit waits\n"
         until((folder / "hang.html.begun").exists)
         workers = workers_of(psutil.Process(script.pid))
         interrupt = partial(os.killpg, script.pid, signal.SIGINT)
         {"Ctrl-C": interrupt, "kill": script.kill, "exit": script.stdin.close}[how]()
-        assert script.stdout.read() == b"the script runs\n"
+        script.wait(120)
+        assert script.stdout.read() == b""
     assert workers
     until(lambda: not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers))
