@@ -140,7 +140,8 @@ def test_the_micro_sign_finds_the_greek_letter(saved):
 def test_the_symbol_table_agrees_with_that_of_pypdf():
     from pypdf._codecs import charset_encoding
 
-    theirs, ours = charset_encoding["/Symbol"], symbols("Symbol")
+    theirs, ours = list(charset_encoding["/Symbol"]), symbols("Symbol")
+    theirs[0xA4] = "\N{FRACTION SLASH}"  # pypdf 6.16 has the division slash, of the same shape
     public = [code for code in ours if code < 256 and theirs[code] < "\ue000"]
     # For these, Unicode has two characters of one shape, or the font has none.
     assert {ours[code] for code in public if ours[code] != theirs[code]} == set(
