@@ -19,9 +19,9 @@ from hybrid_retriever.search.corpus import Cutoff, View
 from hybrid_retriever.search.legs import PROXIMITY_DEPTH
 from hybrid_retriever.settings import Recipe, Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics
-from hybrid_retriever.sparse.postings import WordPattern
 from hybrid_retriever.sparse.query import KeywordQuery
 from hybrid_retriever.sparse.scoring import sum_totals
+from hybrid_retriever.sparse.vocabulary import WordPattern
 from hybrid_retriever.store.segment import Entry
 from hybrid_retriever.text.analyzers import Analyzer
 

@@ -17,9 +17,9 @@ from hybrid_retriever.filters.values import values_at
 from hybrid_retriever.search.candidates import PART, SHARD, Candidates, best_first, join, positions
 from hybrid_retriever.settings import Settings
 from hybrid_retriever.sparse.formula import Formula, Statistics, Totals
-from hybrid_retriever.sparse.postings import WordPattern
 from hybrid_retriever.sparse.query import KeywordQuery, parse_query
 from hybrid_retriever.sparse.scoring import best_rows, sum_totals
+from hybrid_retriever.sparse.vocabulary import WordPattern
 from hybrid_retriever.sparse.whole_documents import Profiles
 from hybrid_retriever.store.segment import Entry, Head
 from hybrid_retriever.store.snapshot import Part, Snapshot

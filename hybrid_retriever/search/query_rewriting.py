@@ -12,8 +12,9 @@ from hybrid_retriever.documents import Array
 from hybrid_retriever.parallel import ThreadLock
 from hybrid_retriever.search.corpus import Corpus
 from hybrid_retriever.sparse.formula import Statistics
-from hybrid_retriever.sparse.postings import WordPattern, term_hash
+from hybrid_retriever.sparse.postings import term_hash
 from hybrid_retriever.sparse.query import PART_WEIGHT, KeywordQuery, parse_query
+from hybrid_retriever.sparse.vocabulary import WordPattern
 from hybrid_retriever.text.analyzers import DIGIT, LONGEST_WORD, NAME, NAME_SEPARATORS, fold
 from hybrid_retriever.text.dates import date_terms, terms_without_day, terms_without_year
 from hybrid_retriever.text.language_detection import NAMES

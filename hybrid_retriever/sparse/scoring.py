@@ -16,11 +16,10 @@ from hybrid_retriever.sparse.postings import (
     BLOCK_ROWS,
     NO_VALUES,
     Postings,
-    Vocabulary,
-    WordPattern,
     unpack_lists,
 )
 from hybrid_retriever.sparse.query import KeywordQuery
+from hybrid_retriever.sparse.vocabulary import Vocabulary, WordPattern
 
 EVERY_ROW = np.empty(0, np.bool_)
 READ_IN_PART = ("rows", "codes", "tokens", "word_rows")  # the large arrays

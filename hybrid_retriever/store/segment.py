@@ -22,8 +22,9 @@ from hybrid_retriever.metadata.cells import as_written
 from hybrid_retriever.metadata.encoding import ORIGIN_IN_JSON, decode_metadata
 from hybrid_retriever.origin import Origin
 from hybrid_retriever.parallel import cached_property
-from hybrid_retriever.sparse.postings import Chunks, Postings, Vocabulary
+from hybrid_retriever.sparse.postings import Chunks, Postings
 from hybrid_retriever.sparse.scoring import READ_IN_PART, LivePostings
+from hybrid_retriever.sparse.vocabulary import Vocabulary
 from hybrid_retriever.sparse.whole_documents import document_arrays, name_of
 from hybrid_retriever.store.document_store import CompressedColumn, DocumentStore, compress_column
 from hybrid_retriever.store.files import Arrays
